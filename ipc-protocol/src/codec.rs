@@ -1,0 +1,151 @@
+//! Messages to bytes and back. A request that decodes is within the limits and consistent in itself.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::lookup::{LookupCleanupMsg, LookupRequestMsg};
+use crate::messages::*;
+pub use crate::scan::Envelope;
+use crate::scan::{scan, shorten};
+use crate::{ClientId, HoldId, limits};
+
+macro_rules! requests {
+    ($($name:ident),*) => {
+        #[derive(Debug)]
+        pub enum Request { $($name($name)),* }
+
+        fn decode_as(kind: &str, message: &[u8]) -> Result<Request, Refusal> {
+            match kind {
+                $(stringify!($name) => fields(message).map(Request::$name),)*
+                _ => Err(Code::UnknownType.because(format!("unknown message type {:?}", shorten(kind, 64)))),
+            }
+        }
+    };
+}
+
+requests! {
+    Lookup, Acquire, Reserve, Commit, Release, Unpin, LookupRequestMsg, LookupCleanupMsg,
+    Hello, Attach, Declare, Remove, Clear, Reset, Stats
+}
+
+/// The envelope comes back even for a refused request, as far as it could be read.
+pub fn decode_request(message: &[u8]) -> (Envelope<'_>, Result<Request, Refusal>) {
+    let mut envelope = Envelope::default();
+    let request = scan(message, &mut envelope).and_then(|()| {
+        let kind = envelope.kind.ok_or_else(|| Code::Malformed.because("a message needs a string `type`"))?;
+        let request = decode_as(kind, message)?;
+        check(&request)?;
+        Ok(request)
+    });
+    (envelope, request)
+}
+
+pub fn encode(message: &impl Serialize, seq: Option<u64>) -> Vec<u8> {
+    encode_in(message, seq, None)
+}
+
+pub fn encode_refusal(refusal: &Refusal, request: Envelope<'_>) -> Vec<u8> {
+    encode_in(refusal, request.seq, request.lookup_id)
+}
+
+fn encode_in<T: Serialize>(message: &T, seq: Option<u64>, lookup_id: Option<&str>) -> Vec<u8> {
+    #[derive(Serialize)]
+    struct Enveloped<'a, T> {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        seq: Option<u64>,
+        #[serde(flatten)]
+        message: &'a T,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        lookup_id: Option<&'a str>,
+    }
+    rmp_serde::to_vec_named(&Enveloped { seq, message, lookup_id }).expect("a message is plain data")
+}
+
+/// Decodes the reply to request `seq`. Anything else is reported as malformed.
+pub fn decode_reply<T: DeserializeOwned>(message: &[u8], seq: u64) -> Result<T, Refusal> {
+    #[derive(Deserialize)]
+    struct Head<'a> {
+        r#type: &'a str,
+        seq: Option<u64>,
+    }
+    let malformed = |error| Code::Malformed.because(format!("the reply is not a sidecar's: {error}"));
+    let head: Head<'_> = rmp_serde::from_slice(message).map_err(malformed)?;
+    if head.seq != Some(seq) {
+        return Err(Code::Malformed.because(format!("the reply is not to request {seq}")));
+    }
+    if head.r#type == "Error" {
+        return Err(rmp_serde::from_slice(message).map_err(malformed)?);
+    }
+    rmp_serde::from_slice(message).map_err(malformed)
+}
+
+fn fields<T: DeserializeOwned>(message: &[u8]) -> Result<T, Refusal> {
+    rmp_serde::from_slice(message).or_else(|_| {
+        // Tracking the path costs time, so only a message that has failed pays for it.
+        serde_path_to_error::deserialize(&mut rmp_serde::Deserializer::from_read_ref(message))
+            .map_err(|error| Code::BadField.because(shorten(&error.to_string(), 256)))
+    })
+}
+
+fn check(request: &Request) -> Result<(), Refusal> {
+    match request {
+        Request::Attach(attach) => {
+            let range = ClientId::RANGE;
+            require(range.contains(&attach.client.0), || format!("client: must be in {range:?}"))?;
+            text_within("model", &attach.model, limits::MODEL_NAME_BYTES)
+        }
+        Request::Reserve(reserve) => {
+            require(!reserve.sizes.contains(&0), || "sizes: a chunk cannot be empty".into())?;
+            if !reserve.keys.is_empty() {
+                same_length(("keys", reserve.keys.len()), ("sizes", reserve.sizes.len()))?;
+            }
+            hold_within(reserve.first_hold)
+        }
+        Request::Commit(Commit { keys, holds, part, parts, .. }) => {
+            same_length(("keys", keys.len()), ("holds", holds.len()))?;
+            check_part(*part, *parts)
+        }
+        Request::Acquire(acquire) => acquire.first_hold.map_or(Ok(()), hold_within),
+        Request::Lookup(Lookup { pin: Some(pin), .. }) | Request::Unpin(Unpin { pin, .. }) => {
+            text_within("pin", pin, limits::ID_BYTES)
+        }
+        Request::LookupRequestMsg(lookup) => {
+            same_length(("hashes", lookup.hashes.len()), ("offsets", lookup.offsets.len()))?;
+            if let Err(name) = lookup.tags() {
+                let name = shorten(name, 64);
+                return Err(Code::BadField.because(format!("request_configs: {name:?} must be a string")));
+            }
+            text_within("lookup_id", &lookup.lookup_id, limits::ID_BYTES)
+        }
+        Request::LookupCleanupMsg(cleanup) => text_within("lookup_id", &cleanup.lookup_id, limits::ID_BYTES),
+        _ => Ok(()),
+    }
+}
+
+pub fn check_part(part: u16, parts: u16) -> Result<(), Refusal> {
+    if parts > limits::PARTS {
+        return Err(Code::Limit.because(format!("parts: {parts} is past the limit of {}", limits::PARTS)));
+    }
+    require(part < parts, || format!("part: {part} is not one of {parts} parts"))
+}
+
+pub fn text_within(field: &str, text: &str, most: usize) -> Result<(), Refusal> {
+    if text.len() > most {
+        return Err(
+            Code::Limit.because(format!("{field}: {} bytes are past the limit of {most}", text.len()))
+        );
+    }
+    Ok(())
+}
+
+fn hold_within(first: HoldId) -> Result<(), Refusal> {
+    require(first.0 < 1 << 63, || "first_hold: must be below 2^63".into())
+}
+
+fn same_length((one, ones): (&str, usize), (other, others): (&str, usize)) -> Result<(), Refusal> {
+    require(ones == others, || format!("{one} has {ones} items but {other} has {others}"))
+}
+
+fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(Code::BadField.because(otherwise())) }
+}

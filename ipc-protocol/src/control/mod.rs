@@ -1,0 +1,232 @@
+//! The control segment, format 1: all that a new sidecar needs to take a pool over.
+//!
+//! It is an array of little-endian 64-bit words: a header, three tables of fixed size, and one record for
+//! each page. The sidecar may die between any two stores, so every entry is written first and then
+//! published by one word. That word carries a check of the entry, which tells damage from a crash.
+//! `docs/formats.md` draws the layout.
+
+mod records;
+mod tables;
+
+pub use records::{Name, Page, ParentLink, Run};
+pub use tables::{ClientEntry, ClientSlot, HoldEntry, HoldKind, HoldSlot, ModelEntry, ModelSlot};
+
+use crate::{Generation, LayoutId, PIECE_BYTES};
+
+pub const FORMAT_VERSION: u32 = 1;
+pub const HEADER_BYTES: u64 = 4096;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"KVSIDECR");
+
+/// The header's words.
+#[derive(Clone, Copy)]
+pub enum Header {
+    Magic,
+    Version,
+    Geometry,
+    /// When this changes, clients unmap the pool and attach anew.
+    Layout,
+    /// Counts the sidecars that have served the pool.
+    Epoch,
+    /// Clients touch no data at or past this offset.
+    UsableBytes,
+    LastGeneration,
+    /// Tells whether the machine has restarted since the pool was last served.
+    Boot,
+}
+
+/// Words that outlive the process. Stores must become visible in the order in which they are made.
+pub trait Memory {
+    fn load(&self, word: usize) -> u64;
+    fn store(&self, word: usize, value: u64);
+}
+
+impl<M: Memory> Memory for std::sync::Arc<M> {
+    fn load(&self, word: usize) -> u64 {
+        M::load(self, word)
+    }
+
+    fn store(&self, word: usize, value: u64) {
+        M::store(self, word, value);
+    }
+}
+
+/// An entry fails its check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Damaged;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    page_shift: u8,
+    pages: u32,
+}
+
+impl Geometry {
+    pub const MIN_PAGE_BYTES: u64 = 4096;
+    pub const MAX_PAGE_BYTES: u64 = PIECE_BYTES;
+    pub const MAX_PAGES: u64 = 1 << 31;
+
+    /// `None` unless the page size is a power of two, and both numbers are in range.
+    pub fn new(page_bytes: u64, pages: u64) -> Option<Self> {
+        let valid = page_bytes.is_power_of_two()
+            && (Self::MIN_PAGE_BYTES..=Self::MAX_PAGE_BYTES).contains(&page_bytes)
+            && (1..=Self::MAX_PAGES).contains(&pages);
+        valid.then(|| Self { page_shift: page_bytes.ilog2() as u8, pages: pages as u32 })
+    }
+
+    pub fn page_bytes(self) -> u64 {
+        1 << self.page_shift
+    }
+
+    pub fn pages(self) -> u32 {
+        self.pages
+    }
+
+    pub fn bytes(self, pages: u32) -> u64 {
+        u64::from(pages) << self.page_shift
+    }
+
+    pub fn pages_for(self, bytes: u64) -> u64 {
+        bytes.div_ceil(self.page_bytes())
+    }
+
+    pub fn data_bytes(self) -> u64 {
+        self.bytes(self.pages)
+    }
+
+    pub fn control_bytes(self) -> u64 {
+        8 * records::record(Page(self.pages)) as u64
+    }
+
+    fn to_word(self) -> u64 {
+        let fields = u64::from(self.pages) | u64::from(self.page_shift) << 32;
+        fields | u64::from(checksum([fields])) << 40
+    }
+
+    fn from_word(word: u64) -> Option<Self> {
+        let page_bytes = 1u64.checked_shl(u32::from((word >> 32) as u8))?;
+        Self::new(page_bytes, word & 0xffff_ffff).filter(|geometry| geometry.to_word() == word)
+    }
+}
+
+/// What a header says of its file.
+#[derive(Debug, PartialEq)]
+pub enum Format {
+    Current(Geometry),
+    /// Written by another release, which this one must not touch.
+    Other(u32),
+    Damaged,
+}
+
+impl Format {
+    pub fn of(header: &impl Memory) -> Self {
+        let word = header.load(Header::Version as usize);
+        let version = word as u32;
+        if header.load(Header::Magic as usize) != MAGIC || word != version_word(version) {
+            return Self::Damaged;
+        }
+        if version != FORMAT_VERSION {
+            return Self::Other(version);
+        }
+        Geometry::from_word(header.load(Header::Geometry as usize)).map_or(Self::Damaged, Self::Current)
+    }
+}
+
+fn version_word(version: u32) -> u64 {
+    u64::from(version) | u64::from(!version) << 32
+}
+
+/// Typed access to a control segment of at least `geometry.control_bytes()`.
+#[derive(Clone)]
+pub struct Control<M> {
+    memory: M,
+    geometry: Geometry,
+}
+
+impl<M: Memory> Control<M> {
+    pub fn new(memory: M, geometry: Geometry) -> Self {
+        Self { memory, geometry }
+    }
+
+    /// Makes an empty segment of zeroed memory.
+    pub fn format(memory: M, geometry: Geometry, layout: LayoutId) -> Self {
+        let control = Self::new(memory, geometry);
+        control.empty_tables();
+        control.set(Header::Layout, layout.0);
+        control.write_format();
+        control
+    }
+
+    pub fn write_format(&self) {
+        self.set(Header::Geometry, self.geometry.to_word());
+        self.set(Header::Version, version_word(FORMAT_VERSION));
+        self.set(Header::Magic, MAGIC);
+    }
+
+    pub fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
+    pub fn get(&self, word: Header) -> u64 {
+        self.memory.load(word as usize)
+    }
+
+    pub fn set(&self, word: Header, value: u64) {
+        self.memory.store(word as usize, value);
+    }
+
+    pub fn layout(&self) -> LayoutId {
+        LayoutId(self.get(Header::Layout))
+    }
+
+    pub fn next_generation(&self) -> Generation {
+        let generation = self.get(Header::LastGeneration) + 1;
+        self.set(Header::LastGeneration, generation);
+        Generation(generation)
+    }
+
+    fn load_array<const WORDS: usize>(&self, start: usize) -> [u64; WORDS] {
+        std::array::from_fn(|index| self.memory.load(start + index))
+    }
+
+    fn store_all(&self, start: usize, words: &[u64]) {
+        for (index, &word) in words.iter().enumerate() {
+            self.memory.store(start + index, word);
+        }
+    }
+}
+
+/// CRC32C of the words' little-endian bytes.
+fn checksum(words: impl IntoIterator<Item = u64>) -> u32 {
+    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
+    let (mut batch, mut filled) = ([[0; 8]; 16], 0);
+    for word in words {
+        if filled == batch.len() {
+            digest.update(batch.as_flattened());
+            filled = 0;
+        }
+        batch[filled] = word.to_le_bytes();
+        filled += 1;
+    }
+    digest.update(batch[..filled].as_flattened());
+    digest.finalize() as u32
+}
+
+/// Pads with zeros.
+fn to_words<const WORDS: usize>(bytes: &[u8]) -> [u64; WORDS] {
+    let mut words = [[0; 8]; WORDS];
+    words.as_flattened_mut()[..bytes.len()].copy_from_slice(bytes);
+    words.map(u64::from_le_bytes)
+}
+
+fn to_key(words: &[u64]) -> crate::Key {
+    crate::Key(std::array::from_fn(|byte| words[byte / 8].to_le_bytes()[byte % 8]))
+}
+
+fn pair(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+fn halves(word: u64) -> (u32, u32) {
+    (word as u32, (word >> 32) as u32)
+}

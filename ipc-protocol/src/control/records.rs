@@ -1,0 +1,170 @@
+//! One record for each page. A part is described in the record of its first page, its head; the first page
+//! of each of its runs gives that run's length and the next run.
+
+use super::{
+    Control, Damaged, FORMAT_VERSION, Memory, ModelSlot, checksum, halves, pair, tables, to_key, to_words,
+};
+use crate::{Generation, Key};
+
+const RECORD_WORDS: usize = 12;
+
+const GENERATION: usize = 0;
+const LAST_USE: usize = 1;
+const PARENT: usize = 2;
+const RUN: usize = 3;
+const LENGTH: usize = 4;
+/// The check of the shape, and above it the check of the name.
+const CHECKS: usize = 5;
+/// Five words: the part's number, count and model, then the key. The record's last word is unused.
+const NAME: usize = 6;
+
+const NO_PAGE: u32 = u32::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Page(pub u32);
+
+/// Consecutive pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub start: Page,
+    pub pages: u32,
+}
+
+impl Run {
+    pub fn range(self) -> std::ops::Range<u32> {
+        self.start.0..self.start.0 + self.pages
+    }
+}
+
+/// What a commit binds a part to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Name {
+    pub key: Key,
+    pub part: u16,
+    pub parts: u16,
+    pub model: ModelSlot,
+}
+
+/// Points at one part of the chunk before this one. It is a hint, and may be out of date.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ParentLink {
+    pub head: Page,
+    /// The low half of that part's generation.
+    pub stamp: u32,
+}
+
+impl ParentLink {
+    pub fn new(head: Page, generation: Generation) -> Self {
+        Self { head, stamp: generation.0 as u32 }
+    }
+}
+
+pub(super) fn record(page: Page) -> usize {
+    tables::END + page.0 as usize * RECORD_WORDS
+}
+
+impl<M: Memory> Control<M> {
+    /// The byte offset of the word that readers check.
+    pub fn generation_offset(&self, head: Page) -> u64 {
+        8 * (record(head) + GENERATION) as u64
+    }
+
+    pub fn generation(&self, head: Page) -> Option<Generation> {
+        Some(Generation(self.memory.load(record(head) + GENERATION))).filter(|generation| generation.0 != 0)
+    }
+
+    /// Describes a new part's pages. It counts only once a hold or a generation publishes it.
+    pub fn set_shape(&self, length: u64, runs: &[Run]) {
+        for (index, run) in runs.iter().enumerate() {
+            let next = runs.get(index + 1).map_or(NO_PAGE, |next| next.start.0);
+            self.memory.store(record(run.start) + RUN, pair(run.pages, next));
+        }
+        let head = record(runs[0].start);
+        self.memory.store(head + LENGTH, length);
+        self.memory.store(head + CHECKS, self.shape_check(length, runs).into());
+    }
+
+    /// Appends the part's runs, which lie in the pool and have just enough pages, and returns its length.
+    pub fn shape<R>(&self, head: Page, runs: &mut R) -> Result<u64, Damaged>
+    where
+        R: Extend<Run> + std::ops::Deref<Target = [Run]>,
+    {
+        let pool = u64::from(self.geometry.pages());
+        if u64::from(head.0) >= pool {
+            return Err(Damaged);
+        }
+        let length = self.memory.load(record(head) + LENGTH);
+        let (mut next, mut wanted) = (head.0, self.geometry.pages_for(length));
+        if !(1..=pool).contains(&wanted) {
+            return Err(Damaged);
+        }
+        while wanted > 0 {
+            if u64::from(next) >= pool {
+                return Err(Damaged);
+            }
+            let (pages, after) = halves(self.memory.load(record(Page(next)) + RUN));
+            if pages == 0 || u64::from(pages) > wanted.min(pool - u64::from(next)) {
+                return Err(Damaged);
+            }
+            runs.extend([Run { start: Page(next), pages }]);
+            (next, wanted) = (after, wanted - u64::from(pages));
+        }
+        let (check, _) = halves(self.memory.load(record(head) + CHECKS));
+        if check == self.shape_check(length, runs) { Ok(length) } else { Err(Damaged) }
+    }
+
+    /// Commits a part whose shape is set. The last store makes it count.
+    pub fn publish(&self, head: Page, name: &Name, generation: Generation) {
+        let start = record(head);
+        let [a, b, c, d] = to_words(&name.key.0);
+        let details = u64::from(name.part) | u64::from(name.parts) << 16 | u64::from(name.model.0) << 32;
+        let words = [details, a, b, c, d];
+        let (shape, _) = halves(self.memory.load(start + CHECKS));
+        self.store_all(start + NAME, &words);
+        self.memory.store(start + CHECKS, pair(shape, name_check(words, shape, generation)));
+        self.memory.store(start + GENERATION, generation.0);
+    }
+
+    /// From this store on, readers see a miss and a restart does not find the part.
+    pub fn withdraw(&self, head: Page) {
+        self.memory.store(record(head) + GENERATION, 0);
+    }
+
+    pub fn name(&self, head: Page, generation: Generation) -> Result<Name, Damaged> {
+        let words = self.load_array(record(head) + NAME);
+        let (shape, check) = halves(self.memory.load(record(head) + CHECKS));
+        if check != name_check(words, shape, generation) {
+            return Err(Damaged);
+        }
+        let [part, parts, model] = [0, 16, 32].map(|shift| (words[0] >> shift) as u16);
+        Ok(Name { key: to_key(&words[1..]), part, parts, model: ModelSlot(model) })
+    }
+
+    pub fn last_use(&self, head: Page) -> u64 {
+        self.memory.load(record(head) + LAST_USE)
+    }
+
+    pub fn set_last_use(&self, head: Page, request: u64) {
+        self.memory.store(record(head) + LAST_USE, request);
+    }
+
+    pub fn parent(&self, head: Page) -> Option<ParentLink> {
+        let (head, stamp) = halves(self.memory.load(record(head) + PARENT));
+        (head != NO_PAGE).then_some(ParentLink { head: Page(head), stamp })
+    }
+
+    pub fn set_parent(&self, head: Page, parent: Option<ParentLink>) {
+        let word = parent.map_or(NO_PAGE.into(), |parent| pair(parent.head.0, parent.stamp));
+        self.memory.store(record(head) + PARENT, word);
+    }
+
+    /// Covers the format and the page size too, so that a record proves itself if the header is lost.
+    fn shape_check(&self, length: u64, runs: &[Run]) -> u32 {
+        let fixed = [FORMAT_VERSION.into(), self.geometry.page_bytes(), length];
+        checksum(fixed.into_iter().chain(runs.iter().map(|run| pair(run.start.0, run.pages))))
+    }
+}
+
+fn name_check(name: [u64; 5], shape: u32, generation: Generation) -> u32 {
+    checksum(name.into_iter().chain([shape.into(), generation.0]))
+}

@@ -1,0 +1,25 @@
+//! What the sidecar refuses. `docs/guarantees.md` lists these for users.
+
+/// Past this, libzmq drops the connection before the sidecar sees the message.
+pub const MESSAGE_BYTES: usize = 16 << 20;
+/// Items in any one list or map.
+pub const BATCH: usize = 65_536;
+/// Values in one request, however they are nested.
+pub const VALUES: usize = 4 * BATCH;
+pub const NESTING: usize = 16;
+pub const ID_BYTES: usize = 1024;
+pub const MODEL_NAME_BYTES: usize = 480;
+pub const SOCKET_PATH_BYTES: usize = 107;
+/// Parts of one chunk.
+pub const PARTS: u16 = 1024;
+
+pub const CLIENTS: usize = 1024;
+pub const MODELS: usize = 1024;
+/// Reservations and views together.
+pub const HOLDS_PER_CLIENT: usize = 65_536;
+pub const HOLDS: usize = 4 * HOLDS_PER_CLIENT;
+pub const PINS_PER_CLIENT: usize = 16_384;
+pub const PINS: usize = 8 * PINS_PER_CLIENT;
+/// Chunks under pins, counted once for each pin.
+pub const PINNED_CHUNKS_PER_CLIENT: usize = 1 << 20;
+pub const PINNED_CHUNKS: usize = 8 * PINNED_CHUNKS_PER_CLIENT;

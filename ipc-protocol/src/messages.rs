@@ -1,0 +1,204 @@
+//! The sidecar's own requests, each beside its reply. `docs/protocol.md` describes them for client authors.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{ClientId, Extent, Generation, HoldId, Key, LayoutId};
+
+/// A request, and what answers it unless it is refused.
+pub trait Call: Serialize {
+    type Reply: DeserializeOwned;
+}
+
+macro_rules! messages {
+    ($($(#[$doc:meta])* $name:ident $(-> $reply:ty)? { $($fields:tt)* })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(tag = "type")]
+        pub struct $name { $($fields)* }
+        $(impl Call for $name { type Reply = $reply; })?
+    )*};
+}
+
+messages! {
+    /// Asks where the pool is. `version` is the newest that the client speaks.
+    Hello -> Welcome { pub version: u32 }
+    Welcome {
+        pub version: u32,
+        pub layout: LayoutId,
+        pub size_bytes: u64,
+        /// Where to look for the pool, in order. A relative path starts at the socket's directory.
+        pub locations: Vec<Location>,
+    }
+
+    /// Sent once the client has locked its byte and mapped the pool.
+    Attach -> Attached {
+        pub version: u32,
+        pub client: ClientId,
+        pub layout: LayoutId,
+        /// What `Clear` and `Reset` call this client's chunks.
+        #[serde(default)]
+        pub model: String,
+        /// Scopes the integer hashes that this client looks up.
+        pub identity: Option<Key>,
+    }
+    Attached {
+        /// Zero until the model is first reset.
+        pub nonce: u64,
+    }
+
+    /// Asks for room for each of `sizes`. Item `i` becomes the hold `first_hold + i`.
+    Reserve -> Reserved {
+        pub client: ClientId,
+        pub first_hold: HoldId,
+        pub sizes: Vec<u64>,
+        /// The chain that will be committed, if known: what is cached of it is skipped, and not evicted.
+        #[serde(default)]
+        pub keys: Vec<Key>,
+        pub parent: Option<Key>,
+        #[serde(default)]
+        pub part: u16,
+        #[serde(default)]
+        pub contiguous: bool,
+    }
+    Reserved {
+        /// Nil for what is cached already. The list ends early if the pool has no more room.
+        pub extents: Vec<Option<Vec<Extent>>>,
+    }
+
+    /// Binds each key of a chain to its filled reservation, or to nothing if the hold is nil.
+    Commit -> Count {
+        pub client: ClientId,
+        pub keys: Vec<Key>,
+        pub holds: Vec<Option<HoldId>>,
+        pub parent: Option<Key>,
+        #[serde(default)]
+        pub part: u16,
+        #[serde(default = "one")]
+        pub parts: u16,
+        /// Whether the holds live on as views.
+        #[serde(default)]
+        pub keep: bool,
+    }
+
+    /// Asks where one part of each leading cached chunk is.
+    Acquire -> Acquired {
+        pub client: ClientId,
+        pub keys: Vec<Key>,
+        #[serde(default)]
+        pub part: u16,
+        /// If given, item `i` is held as the view `first_hold + i`.
+        pub first_hold: Option<HoldId>,
+    }
+    Acquired { pub parts: Vec<Found> }
+
+    /// Ends views, and aborts reservations.
+    Release -> Done { pub client: ClientId, pub holds: Vec<HoldId> }
+
+    /// Declares all that the client holds among the numbers under `below`. The rest is freed.
+    Declare -> Done { pub client: ClientId, pub below: HoldId, pub holds: Vec<HoldId> }
+
+    /// Counts the leading cached chunks and, given an id, pins them under it.
+    Lookup -> Count { pub client: Option<ClientId>, pub keys: Vec<Key>, pub pin: Option<String> }
+    Unpin -> Done { pub client: Option<ClientId>, pub pin: String }
+
+    Remove -> Count { pub keys: Vec<Key> }
+    /// Removes every chunk, or one model's.
+    Clear -> Count { pub model: Option<String> }
+    /// Sets the nonce that this client's model gives to clients that attach from now on.
+    Reset -> Done { pub client: ClientId, pub nonce: u64 }
+
+    Stats -> Report {}
+    Report { pub stats: Statistics }
+
+    Count { pub count: u64 }
+    Done {}
+}
+
+fn one() -> u16 {
+    1
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Location {
+    pub data: String,
+    pub control: String,
+}
+
+/// One part of a cached chunk.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Found {
+    pub extents: Vec<Extent>,
+    /// The byte offset in the control file of a word that equals `generation` while the bytes are good.
+    pub word: u64,
+    pub generation: Generation,
+}
+
+/// `docs/configuration.md` says what each of these means.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Statistics {
+    pub version: String,
+    pub epoch: u64,
+    pub size_bytes: u64,
+    pub capacity_bytes: u64,
+    pub page_bytes: u64,
+    pub used_bytes: u64,
+    pub held_bytes: u64,
+    pub free_bytes: u64,
+    pub chunks: u64,
+    pub pinned_chunks: u64,
+    pub clients: u64,
+    pub reservations: u64,
+    pub views: u64,
+    pub pins: u64,
+    pub lookups: u64,
+    pub asked_chunks: u64,
+    pub hit_chunks: u64,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    pub evictions: u64,
+    pub refused_chunks: u64,
+    pub bad_requests: u64,
+    pub models: Vec<ModelStatistics>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModelStatistics {
+    pub name: String,
+    pub chunks: u64,
+}
+
+/// The reply to a request that was not carried out. Such a request has changed nothing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[serde(tag = "type", rename = "Error")]
+#[error("{message}")]
+pub struct Refusal {
+    pub code: Code,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    /// Not one msgpack map with a `type`.
+    Malformed,
+    UnknownType,
+    BadField,
+    /// The message itself is past a limit.
+    Limit,
+    /// The message is fine, but a table that it needs room in is full.
+    Exhausted,
+    Version,
+    /// The client must attach anew.
+    NotAttached,
+    #[serde(other)]
+    Other,
+}
+
+impl Code {
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { code: self, message: message.into() }
+    }
+}
