@@ -1,0 +1,63 @@
+//! A flag and an environment variable for each setting.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Arg, ArgMatches, Command};
+
+use crate::config::{Config, Given, SETTINGS};
+
+pub struct Settings(ArgMatches);
+
+impl Settings {
+    pub fn resolve(&self) -> Result<Config> {
+        let file = self.0.get_one::<String>("config").cloned().or_else(|| variable("KVSIDECAR_CONFIG"));
+        let mut given =
+            file.map(|path| Given::from_file(&PathBuf::from(path))).transpose()?.unwrap_or_default();
+        for setting in SETTINGS {
+            if let Some(value) = self.0.get_one::<String>(setting.name) {
+                given.set(setting.name, value.clone(), format!("--{}", setting.name));
+            } else if let Some(value) = variable(&setting.variable()) {
+                given.set(setting.name, value, setting.variable());
+            }
+        }
+        given.resolve()
+    }
+}
+
+/// An empty variable is not set: compose files and charts leave many so.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var_os(name)
+        .map(|value| value.to_string_lossy().into_owned())
+        .filter(|value| !value.trim().is_empty())
+}
+
+impl clap::Args for Settings {
+    fn augment_args(command: Command) -> Command {
+        let file = "A TOML file with any of the settings below [env: KVSIDECAR_CONFIG]";
+        let flags = SETTINGS.iter().map(|setting| {
+            let help =
+                format!("{} [default: {}] [env: {}]", setting.help, setting.default, setting.variable());
+            Arg::new(setting.name).long(setting.name).value_name(setting.value_name).help(help)
+        });
+        command
+            .args_override_self(true)
+            .arg(Arg::new("config").long("config").value_name("FILE").help(file))
+            .args(flags)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for Settings {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self(matches.clone()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.0 = matches.clone();
+        Ok(())
+    }
+}

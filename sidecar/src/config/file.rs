@@ -1,0 +1,74 @@
+//! Reads a TOML file into settings, whichever editor saved it.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use toml::{Spanned, Value};
+
+pub const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, PartialEq)]
+pub struct Entry {
+    pub line: usize,
+    pub value: String,
+}
+
+/// The entries by their name in `known`. Letter case is ignored in keys, and `_` is `-`.
+pub fn parse<'a>(bytes: &[u8], known: &[&'a str]) -> Result<BTreeMap<&'a str, Entry>> {
+    ensure!(bytes.len() as u64 <= MAX_BYTES, "it is past the limit of {MAX_BYTES} bytes");
+    let text = decode(bytes)?;
+    let line_at = |offset: usize| 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+    let table: BTreeMap<Spanned<String>, Value> = toml::from_str(&text).map_err(|error| {
+        let line = line_at(error.span().map_or(0, |span| span.start));
+        let source: String = text.lines().nth(line - 1).unwrap_or_default().chars().take(24).collect();
+        let key = source.split(['=', ':']).next().unwrap_or_default().trim();
+        anyhow!(
+            "line {line}, at {key:?}: {}. Write settings as size = \"4GiB\", in straight quotes",
+            error.message()
+        )
+    })?;
+
+    let mut entries = BTreeMap::new();
+    for (key, value) in table {
+        let (line, key) = (line_at(key.span().start), key.into_inner());
+        let spelled = key.trim().to_lowercase().replace('_', "-");
+        let Some(&name) = known.iter().find(|&&name| name == spelled) else {
+            ensure!(
+                !value.is_table(),
+                "line {line}: settings go at the top of the file, not under [{key:?}]"
+            );
+            let short: String = spelled.chars().take(64).collect();
+            let nearest = known.iter().min_by_key(|name| strsim::damerau_levenshtein(name, &short));
+            bail!("line {line}: unknown key {key:?}; the nearest valid key is {:?}", nearest.unwrap_or(&""));
+        };
+        let value = match value {
+            Value::String(text) => text,
+            Value::Integer(number) => number.to_string(),
+            Value::Float(number) => number.to_string(),
+            Value::Boolean(flag) => flag.to_string(),
+            other => bail!("line {line}: {name} takes one value, not this {}", other.type_str()),
+        };
+        if let Some(first) = entries.insert(name, Entry { line, value }) {
+            bail!("lines {} and {} both set {name}", first.line.min(line), first.line.max(line));
+        }
+    }
+    Ok(entries)
+}
+
+fn decode(bytes: &[u8]) -> Result<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (units, odd) = rest.as_chunks();
+        let text = String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>());
+        text.ok().filter(|_| odd.is_empty()).context("it starts as UTF-16 but is not: save it as UTF-8")
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
+            let line = bytes[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n').count();
+            anyhow!("line {line} is not UTF-8: save the file as UTF-8")
+        })?,
+    };
+    ensure!(!text.contains('\0'), "it has NUL bytes, as UTF-16 does: save it as UTF-8");
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}

@@ -1,0 +1,119 @@
+//! The settings of `serve`. Each comes from its flag, else its environment variable, else the TOML file.
+
+mod file;
+pub mod values;
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kvsidecar_protocol::DEFAULT_SOCKET;
+use kvsidecar_protocol::control::Geometry;
+use tracing::level_filters::LevelFilter;
+
+pub use self::values::{LogFormat, PoolName};
+
+pub struct Setting {
+    pub name: &'static str,
+    pub value_name: &'static str,
+    pub default: &'static str,
+    pub help: &'static str,
+}
+
+impl Setting {
+    pub fn variable(&self) -> String {
+        format!("KVSIDECAR_{}", self.name.to_uppercase().replace('-', "_"))
+    }
+}
+
+const fn setting(
+    name: &'static str,
+    value_name: &'static str,
+    default: &'static str,
+    help: &'static str,
+) -> Setting {
+    Setting { name, value_name, default, help }
+}
+
+pub const SETTINGS: &[Setting] = &[
+    setting("socket", "PATH", DEFAULT_SOCKET, "Where clients connect"),
+    setting("pool", "shm:NAME|PATH", "shm:kvsidecar", "The shared memory that holds the chunks"),
+    setting("size", "SIZE", "4GiB", "The pool's payload bytes"),
+    setting("page-size", "SIZE", "256KiB", "The unit of allocation, a power of two from 4KiB"),
+    setting("http", "IP:PORT|off", "127.0.0.1:9470", "Where to serve /healthz"),
+    setting("pin-ttl", "DURATION", "60s", "How long a lookup's pin lasts if it is never released"),
+    setting("log-level", "LEVEL", "info", "error, warn, info, debug or off"),
+    setting("log-format", "FORMAT", "text", "text or json"),
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub socket: PathBuf,
+    pub pool: PoolName,
+    pub geometry: Geometry,
+    pub http: Option<SocketAddr>,
+    /// Nobody chose the address, so its being taken is no reason not to serve.
+    pub http_is_default: bool,
+    pub pin_ttl: Duration,
+    pub log_level: LevelFilter,
+    pub log_format: LogFormat,
+}
+
+/// Settings that were given, by name: the text, and where it was written.
+#[derive(Default)]
+pub struct Given(BTreeMap<&'static str, (String, String)>);
+
+impl Given {
+    pub fn from_file(path: &std::path::Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)
+            .and_then(|file| file.take(file::MAX_BYTES + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read the config file {path:?}"))?;
+        Self::from_toml(&bytes, &format!("{path:?}"))
+    }
+
+    pub fn from_toml(bytes: &[u8], origin: &str) -> Result<Self> {
+        let names: Vec<_> = SETTINGS.iter().map(|setting| setting.name).collect();
+        let mut given = Self::default();
+        for (name, entry) in
+            file::parse(bytes, &names).with_context(|| format!("bad config file {origin}"))?
+        {
+            given.set(name, entry.value, format!("{name} on line {} of {origin}", entry.line));
+        }
+        Ok(given)
+    }
+
+    pub fn set(&mut self, name: &'static str, value: String, source: String) {
+        self.0.insert(name, (value, source));
+    }
+
+    fn get<T>(&self, name: &str, parse: fn(&str) -> Result<T>) -> Result<T> {
+        match self.0.get(name) {
+            Some((text, source)) => parse(text.trim()).with_context(|| format!("{source} is {text:?}")),
+            None => {
+                parse(SETTINGS.iter().find(|setting| setting.name == name).expect("a known setting").default)
+            }
+        }
+    }
+
+    pub fn resolve(&self) -> Result<Config> {
+        let (size, page) = (self.get("size", values::size)?, self.get("page-size", values::page_size)?);
+        let geometry = Geometry::new(page, size / page).with_context(|| {
+            let most = Geometry::MAX_PAGES;
+            format!("a size of {size} bytes must make from 1 to {most} pages of {page} bytes: change size or page-size")
+        })?;
+        Ok(Config {
+            socket: self.get("socket", values::socket)?,
+            pool: self.get("pool", values::pool)?,
+            geometry,
+            http: self.get("http", values::address)?,
+            http_is_default: !self.0.contains_key("http"),
+            pin_ttl: self.get("pin-ttl", values::duration)?,
+            log_level: self.get("log-level", values::log_level)?,
+            log_format: self.get("log-format", values::log_format)?,
+        })
+    }
+}

@@ -1,0 +1,96 @@
+//! Settings' values, read as people write them.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytesize::ByteSize;
+use kvsidecar_protocol::control::Geometry;
+use tracing::level_filters::LevelFilter;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PoolName {
+    Shm(String),
+    Path(PathBuf),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+pub fn socket(text: &str) -> Result<PathBuf> {
+    Ok(kvsidecar_protocol::socket_path(text).map_err(|error| anyhow!(error))?.into())
+}
+
+pub fn pool(text: &str) -> Result<PoolName> {
+    let Some((_, name)) = text.split_once(':').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("shm"))
+    else {
+        ensure!(!text.is_empty() && !text.contains("://"), "a pool is shm:NAME or a file's path");
+        return Ok(PoolName::Path(text.into()));
+    };
+    let name = name.trim().trim_start_matches('/');
+    ensure!(!matches!(name, "" | "." | "..") && !name.contains('/'), "shm: takes a name without slashes");
+    Ok(PoolName::Shm(name.into()))
+}
+
+/// As in Kubernetes, `G` is 10^9 and `Gi` is 2^30.
+pub fn size(text: &str) -> Result<u64> {
+    if let Ok(bytes) = text.replace('_', "").parse::<u64>() {
+        return Ok(bytes);
+    }
+    if let Some(bytes) = text.parse::<f64>().ok().filter(|bytes| *bytes >= 0.0 && bytes.fract() == 0.0) {
+        return Ok(bytes as u64);
+    }
+    match text.split_whitespace().collect::<Vec<_>>().join(" ").parse::<ByteSize>() {
+        Ok(size) => Ok(size.0),
+        Err(_) => bail!("a size is a number of bytes, or a number and a unit such as 4GiB, 1.5Gi or 500M"),
+    }
+}
+
+pub fn page_size(text: &str) -> Result<u64> {
+    let bytes = size(text)?;
+    ensure!(
+        Geometry::new(bytes, 1).is_some(),
+        "{bytes} bytes is not a power of two from 4KiB to 1GiB (K is 1000 and Ki is 1024)"
+    );
+    Ok(bytes)
+}
+
+/// A bare number counts seconds.
+pub fn duration(text: &str) -> Result<Duration> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or_else(|| humantime::parse_duration(&text.to_lowercase()).ok());
+    let duration = duration.context("a duration is a number and a unit, such as 30s or 5min")?;
+    ensure!(duration <= Duration::from_secs(365 * 86_400), "a duration is at most a year");
+    Ok(duration)
+}
+
+/// `None` is off. A bare `:PORT` listens on every interface.
+pub fn address(text: &str) -> Result<Option<SocketAddr>> {
+    let text = text.to_lowercase();
+    if matches!(text.as_str(), "off" | "false") {
+        return Ok(None);
+    }
+    let text = match text.split_once(':') {
+        Some(("", port)) => format!("0.0.0.0:{port}"),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        _ => text,
+    };
+    Ok(Some(text.parse().ok().context("an address is IP:PORT, such as 127.0.0.1:9470, or off")?))
+}
+
+pub fn log_level(text: &str) -> Result<LevelFilter> {
+    let text = if text.eq_ignore_ascii_case("warning") { "warn" } else { text };
+    text.parse().ok().context("a level is error, warn, info, debug or off")
+}
+
+pub fn log_format(text: &str) -> Result<LogFormat> {
+    match text.to_lowercase().as_str() {
+        "text" => Ok(LogFormat::Text),
+        "json" => Ok(LogFormat::Json),
+        _ => bail!("a format is text or json"),
+    }
+}

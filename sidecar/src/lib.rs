@@ -1,0 +1,9 @@
+//! The sidecar. A request reads straight through: `server` takes it off the socket and decodes it, `store`
+//! decides, and `server` replies. `pool` owns the files and mappings underneath.
+
+pub mod cli;
+pub mod config;
+pub mod observe;
+pub mod pool;
+pub mod server;
+pub mod store;

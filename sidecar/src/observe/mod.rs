@@ -1,0 +1,20 @@
+//! What the sidecar tells its operator: logs and health.
+
+mod http;
+
+use std::io::IsTerminal;
+
+pub use self::http::{Health, start_http};
+use crate::config::{Config, LogFormat};
+
+pub fn start_logging(config: &Config) {
+    let logs = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(config.log_level)
+        .with_target(false)
+        .log_internal_errors(false);
+    match config.log_format {
+        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+}

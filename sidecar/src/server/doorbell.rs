@@ -1,0 +1,43 @@
+//! How other threads get the request loop's attention.
+
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixDatagram;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+pub struct Doorbell {
+    button: UnixDatagram,
+    bell: UnixDatagram,
+    stop: AtomicBool,
+}
+
+impl Doorbell {
+    pub fn new() -> io::Result<Self> {
+        let (button, bell) = UnixDatagram::pair()?;
+        button.set_nonblocking(true)?;
+        bell.set_nonblocking(true)?;
+        Ok(Self { button, bell, stop: AtomicBool::new(false) })
+    }
+
+    pub fn ring(&self) {
+        // If the queue is full, the bell is ringing already.
+        let _ = self.button.send(&[0]);
+    }
+
+    pub fn ask_to_stop(&self) {
+        self.stop.store(true, Ordering::Release);
+        self.ring();
+    }
+
+    pub fn should_stop(&self) -> bool {
+        self.stop.load(Ordering::Acquire)
+    }
+
+    pub(super) fn fd(&self) -> RawFd {
+        self.bell.as_raw_fd()
+    }
+
+    pub(super) fn silence(&self) {
+        while self.bell.recv(&mut [0]).is_ok() {}
+    }
+}

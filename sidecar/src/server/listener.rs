@@ -1,0 +1,146 @@
+//! The ROUTER socket and the loop around it. No peer can make the loop wait: a reply that a peer has no
+//! room for is dropped.
+
+use std::fs::{self, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use kvsidecar_protocol::limits;
+use kvsidecar_protocol::messages::Code;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
+
+use super::{Doorbell, Service};
+use crate::observe::Health;
+use crate::pool::{MODE, resolve};
+
+/// How often dead clients and expired pins are looked for.
+const UPKEEP: Duration = Duration::from_millis(250);
+const PREDECESSOR_GRACE: Duration = Duration::from_secs(1);
+
+pub struct Listener {
+    socket: zmq::Socket,
+    path: PathBuf,
+}
+
+impl Listener {
+    /// libzmq replaces whatever is at a path, so only a socket that nobody listens on may be there.
+    pub fn check_path(path: &Path) -> Result<PathBuf> {
+        let resolved = resolve(path).context("bad --socket")?;
+        if fs::metadata(path).is_ok_and(|metadata| !metadata.file_type().is_socket()) {
+            bail!("{path:?} exists and is not a socket: remove it, or set another --socket");
+        }
+        let deadline = Instant::now() + PREDECESSOR_GRACE;
+        while has_listener(path)? {
+            if Instant::now() > deadline {
+                bail!(
+                    "another sidecar is listening on {path:?}: stop it, or set another --socket and --pool"
+                );
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(resolved)
+    }
+
+    pub fn bind(path: &Path) -> Result<Self> {
+        // Each connection takes a descriptor, and the usual soft limit is below our limit on clients.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+
+        let socket = zmq::Context::new().socket(zmq::ROUTER)?;
+        socket.set_maxmsgsize(limits::MESSAGE_BYTES as i64)?;
+        socket.set_rcvhwm(32)?;
+        socket.set_sndhwm(1000)?;
+        socket.set_backlog(limits::CLIENTS as i32)?;
+        socket.set_linger(0)?;
+        socket
+            .bind(&format!("ipc://{}", path.display()))
+            .with_context(|| format!("cannot listen on {path:?}"))?;
+        fs::set_permissions(path, Permissions::from_mode(MODE))
+            .with_context(|| format!("cannot share {path:?}"))?;
+        Ok(Self { socket, path: path.to_owned() })
+    }
+
+    pub fn serve(&self, service: &mut Service, doorbell: &Doorbell, health: &Health) -> Result<()> {
+        let mut upkeep = Instant::now();
+        while !doorbell.should_stop() {
+            let now = Instant::now();
+            if now >= upkeep {
+                service.upkeep(now);
+                health.beat(now);
+                upkeep = now + UPKEEP;
+            }
+            let mut events =
+                [self.socket.as_poll_item(zmq::POLLIN), zmq::PollItem::from_fd(doorbell.fd(), zmq::POLLIN)];
+            let turn = zmq::poll(&mut events, (upkeep - now).as_millis() as i64 + 1).and_then(|_| {
+                if events[1].is_readable() {
+                    doorbell.silence();
+                }
+                if events[0].is_readable() { self.answer(service) } else { Ok(()) }
+            });
+            match turn {
+                Ok(()) | Err(zmq::Error::EINTR | zmq::Error::EAGAIN) => {}
+                Err(error) => return Err(error).context("the socket has failed"),
+            }
+        }
+        Ok(())
+    }
+
+    fn answer(&self, service: &mut Service) -> zmq::Result<()> {
+        let peer = self.socket.recv_msg(zmq::DONTWAIT)?;
+        let mut body = self.next_frame()?;
+        // A REQ socket puts an empty frame first, and expects one back.
+        let delimited = body.is_empty() && body.get_more();
+        if delimited {
+            body = self.next_frame()?;
+        }
+        let reply = if body.get_more() {
+            while self.next_frame()?.get_more() {}
+            Some(service.refuse(&Code::Malformed.because("a request is one frame"), Default::default()))
+        } else {
+            service.handle(&peer, &body)
+        };
+        let Some(reply) = reply else { return Ok(()) };
+        uninterrupted(|| self.socket.send(&*peer, zmq::SNDMORE | zmq::DONTWAIT))?;
+        if delimited {
+            uninterrupted(|| self.socket.send(&[][..], zmq::SNDMORE | zmq::DONTWAIT))?;
+        }
+        uninterrupted(|| self.socket.send(&reply, zmq::DONTWAIT))
+    }
+
+    /// A message arrives whole, so the rest of one is always there.
+    fn next_frame(&self) -> zmq::Result<zmq::Message> {
+        uninterrupted(|| self.socket.recv_msg(zmq::DONTWAIT))
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// Giving up halfway through a message would put its frames out of step with the next one's.
+fn uninterrupted<T>(call: impl Fn() -> zmq::Result<T>) -> zmq::Result<T> {
+    loop {
+        match call() {
+            Err(zmq::Error::EINTR) => {}
+            result => return result,
+        }
+    }
+}
+
+/// Does not block, even on a frozen listener whose backlog is full.
+fn has_listener(path: &Path) -> Result<bool> {
+    use std::os::fd::AsRawFd;
+    let probe = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_NONBLOCK, None)?;
+    match connect(probe.as_raw_fd(), &UnixAddr::new(path)?).map_err(std::io::Error::from) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(true),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(false),
+        Err(error) => Err(error).with_context(|| format!("cannot use the socket {path:?}")),
+    }
+}

@@ -1,0 +1,124 @@
+//! Attached clients: their arrival, their model, and their end.
+
+use hashbrown::{HashMap, HashSet};
+use kvsidecar_protocol::control::{ClientEntry, ClientSlot, HoldKind, Memory, ModelEntry, ModelSlot};
+use kvsidecar_protocol::messages::{Attach, Attached, Code, Refusal, Reset};
+use kvsidecar_protocol::{ClientId, HoldId, Key, limits};
+
+use super::holds::{Hold, HoldSlots};
+use super::{PinOwner, Store};
+
+pub struct Client {
+    pub slot: ClientSlot,
+    pub entry: ClientEntry,
+    pub holds: HashMap<HoldId, Hold>,
+    /// Numbers below this can no longer become holds, except those in `awaited`: their requests were given up.
+    pub floor: HoldId,
+    pub awaited: HashSet<HoldId>,
+}
+
+pub struct Clients {
+    by_id: HashMap<ClientId, Client>,
+    pub hold_slots: HoldSlots,
+}
+
+impl Clients {
+    pub fn new(hold_slots: HoldSlots) -> Self {
+        Self { by_id: HashMap::new(), hold_slots }
+    }
+
+    pub fn add(&mut self, slot: ClientSlot, entry: ClientEntry) {
+        let client = Client { slot, entry, holds: HashMap::new(), floor: HoldId(0), awaited: HashSet::new() };
+        self.by_id.insert(entry.id, client);
+    }
+
+    pub fn get(&self, id: ClientId) -> Result<&Client, Refusal> {
+        self.by_id.get(&id).ok_or_else(|| not_attached(id))
+    }
+
+    pub fn get_mut(&mut self, id: ClientId) -> Result<&mut Client, Refusal> {
+        self.by_id.get_mut(&id).ok_or_else(|| not_attached(id))
+    }
+
+    /// Reservations, and views.
+    pub fn count_holds(&self) -> (u64, u64) {
+        let holds = || self.by_id.values().flat_map(|client| client.holds.values());
+        let count = |kind| holds().filter(|hold| hold.kind == kind).count() as u64;
+        (count(HoldKind::Reservation), count(HoldKind::View))
+    }
+
+    fn spare_slot(&self) -> Option<ClientSlot> {
+        let taken: HashSet<_> = self.by_id.values().map(|client| client.slot).collect();
+        (0..limits::CLIENTS as u16).map(ClientSlot).find(|slot| !taken.contains(slot))
+    }
+}
+
+fn not_attached(id: ClientId) -> Refusal {
+    Code::NotAttached.because(format!("client {} is not attached", id.0))
+}
+
+impl<M: Memory> Store<M> {
+    pub fn clients(&self) -> impl Iterator<Item = ClientId> {
+        self.clients.by_id.keys().copied()
+    }
+
+    pub fn identity(&self, client: ClientId) -> Result<Option<Key>, Refusal> {
+        Ok(self.clients.get(client)?.entry.identity)
+    }
+
+    /// The caller has seen that the client's lock is held. Attaching twice is attaching once.
+    pub fn attach(&mut self, request: &Attach) -> Result<Attached, Refusal> {
+        if request.layout != self.control.layout() {
+            return Err(Code::NotAttached.because("layout: the pool has changed since Hello"));
+        }
+        if self.clients.get(request.client).is_err() {
+            let slot = self.clients.spare_slot().ok_or_else(|| {
+                Code::Exhausted.because(format!("the limit of {} clients is reached", limits::CLIENTS))
+            })?;
+            let model = self.model_named(&request.model)?;
+            let entry =
+                ClientEntry { id: request.client, layout: request.layout, model, identity: request.identity };
+            self.control.set_client(slot, Some(&entry));
+            self.clients.add(slot, entry);
+        }
+        let model = self.clients.get(request.client)?.entry.model;
+        Ok(Attached { nonce: self.models.entry(model).nonce })
+    }
+
+    /// Frees all that a client held. Call it only once the client can no longer touch the pool.
+    pub fn bury(&mut self, id: ClientId) {
+        let Some(client) = self.clients.by_id.remove(&id) else { return };
+        client.holds.into_values().for_each(|hold| self.end_hold(hold));
+        self.unpin_all(&PinOwner::Client(id));
+        self.control.set_client(client.slot, None);
+    }
+
+    pub fn reset(&mut self, request: &Reset) -> Result<(), Refusal> {
+        let model = self.clients.get(request.client)?.entry.model;
+        self.control.set_nonce(model, request.nonce);
+        self.models.entry(model).nonce = request.nonce;
+        Ok(())
+    }
+
+    /// A client that mapped an earlier layout may finish what it holds, but is given no new offsets.
+    pub(super) fn check_layout(&self, id: ClientId) -> Result<(), Refusal> {
+        if self.clients.get(id)?.entry.layout != self.control.layout() {
+            return Err(Code::NotAttached.because("the pool has been resized: map it and attach anew"));
+        }
+        Ok(())
+    }
+
+    fn model_named(&mut self, name: &str) -> Result<ModelSlot, Refusal> {
+        if let Some(slot) = self.models.find(name) {
+            return Ok(slot);
+        }
+        let has_clients = |slot| self.clients.by_id.values().any(|client| client.entry.model == slot);
+        let slot = self.models.spare(has_clients).ok_or_else(|| {
+            Code::Exhausted.because(format!("the limit of {} model names is reached", limits::MODELS))
+        })?;
+        let entry = ModelEntry { name: name.to_owned(), nonce: 0 };
+        self.control.set_model(slot, Some(&entry));
+        self.models.set(slot, entry);
+        Ok(slot)
+    }
+}

@@ -1,0 +1,207 @@
+//! Who owns each page of the pool: a state machine with no I/O, which is told the time.
+//!
+//! Every change that a restart must know of is written to the control segment before the method returns, in
+//! an order that is safe to stop at any point. A page is free, or belongs to one part. A part lives while a
+//! chunk names it or a client holds it, and no timer ever ends a hold.
+
+mod clients;
+mod holds;
+mod index;
+mod models;
+mod pages;
+mod pins;
+mod read;
+mod relayout;
+mod restore;
+mod survey;
+#[cfg(test)]
+mod tests;
+mod write;
+
+use kvsidecar_protocol::control::{
+    Control, Geometry, Header, Memory, ModelSlot, Name, Page, ParentLink, Run,
+};
+use kvsidecar_protocol::messages::Statistics;
+use kvsidecar_protocol::{Extent, Generation, Key};
+use slotmap::SlotMap;
+
+use self::clients::Clients;
+use self::index::{ChunkId, Index, Tick};
+use self::models::Models;
+use self::pages::{FreePages, Runs};
+use self::pins::Pins;
+pub use self::pins::{Pin, PinOwner};
+pub use self::survey::Survey;
+
+slotmap::new_key_type! {
+    pub struct PartId;
+}
+
+struct Part {
+    runs: Runs,
+    length: u64,
+    /// The chunk that names it, and its generation there. A reservation has neither.
+    chunk: Option<ChunkId>,
+    generation: Generation,
+    holds: u32,
+}
+
+impl Part {
+    fn head(&self) -> Page {
+        self.runs[0].start
+    }
+
+    fn pages(&self) -> u32 {
+        self.runs.iter().map(|run| run.pages).sum()
+    }
+}
+
+/// The bytes of `runs` that a part of this length fills.
+fn extents(geometry: Geometry, runs: &[Run], mut length: u64) -> Vec<Extent> {
+    let extent = |run: &Run| {
+        let filled = length.min(geometry.bytes(run.pages));
+        length -= filled;
+        Extent { offset: geometry.bytes(run.start.0), length: filled }
+    };
+    runs.iter().map(extent).collect()
+}
+
+pub struct Store<M> {
+    control: Control<M>,
+    /// Pages from here on have no memory behind them yet.
+    usable_pages: u32,
+    free: FreePages,
+    parts: SlotMap<PartId, Part>,
+    index: Index,
+    clients: Clients,
+    models: Models,
+    pins: Pins,
+    cuts: write::Cuts,
+    now: Tick,
+    /// Only the running totals in here are kept up to date.
+    counters: Statistics,
+}
+
+impl<M: Memory> Store<M> {
+    pub fn control(&self) -> &Control<M> {
+        &self.control
+    }
+
+    pub fn usable_bytes(&self) -> u64 {
+        self.geometry().bytes(self.usable_pages)
+    }
+
+    /// Takes the pool's first `bytes` into use.
+    pub fn grow_to(&mut self, bytes: u64) {
+        let pages = (bytes / self.geometry().page_bytes()) as u32;
+        if pages > self.usable_pages {
+            self.free.give(Run { start: Page(self.usable_pages), pages: pages - self.usable_pages });
+            self.usable_pages = pages;
+            self.control.set(Header::UsableBytes, self.usable_bytes());
+        }
+    }
+
+    pub fn remove(&mut self, keys: &[Key]) -> u64 {
+        keys.iter().filter_map(|key| self.index.find(key).map(|id| self.remove_chunk(id))).count() as u64
+    }
+
+    /// Removes every chunk, or one model's. Views keep their bytes.
+    pub fn clear(&mut self, model: Option<&str>) -> u64 {
+        let wanted = model.map(|name| self.models.find(name));
+        let chosen = |slot: ModelSlot| wanted.is_none_or(|wanted| wanted == Some(slot));
+        let ids: Vec<_> =
+            self.index.iter().filter(|(_, chunk)| chosen(chunk.model)).map(|(id, _)| id).collect();
+        ids.iter().for_each(|&id| self.remove_chunk(id));
+        ids.len() as u64
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        let (geometry, totals) = (self.geometry(), self.index.totals());
+        let (reservations, views) = self.clients.count_holds();
+        Statistics {
+            epoch: self.control.get(Header::Epoch),
+            size_bytes: geometry.data_bytes(),
+            capacity_bytes: self.usable_bytes(),
+            page_bytes: geometry.page_bytes(),
+            used_bytes: geometry.bytes(self.usable_pages - self.free.count()),
+            held_bytes: geometry.bytes(self.usable_pages - self.free.count() - totals.pages),
+            free_bytes: geometry.bytes(self.free.count()),
+            chunks: totals.whole_chunks,
+            pinned_chunks: totals.guarded_chunks,
+            clients: self.clients().count() as u64,
+            reservations,
+            views,
+            pins: self.pins.len() as u64,
+            models: self.models.statistics(),
+            ..self.counters.clone()
+        }
+    }
+
+    fn geometry(&self) -> Geometry {
+        self.control.geometry()
+    }
+
+    fn tick(&mut self) {
+        self.now.0 += 1;
+    }
+
+    fn extents(&self, part: PartId) -> Vec<Extent> {
+        extents(self.geometry(), &self.parts[part].runs, self.parts[part].length)
+    }
+
+    /// The chunk that a part with this name would join, which is made if need be. `None` if it has that part.
+    fn chunk_lacking(&mut self, name: &Name, head: Page, last_use: Tick) -> Option<ChunkId> {
+        let Some(id) = self.index.find(&name.key) else {
+            self.models.add_chunk(name.model);
+            return Some(self.index.insert(name.key, name.model, name.parts, head, last_use));
+        };
+        let chunk = &self.index[id];
+        (chunk.parts.len() == usize::from(name.parts) && chunk.part(name.part).is_none()).then_some(id)
+    }
+
+    fn join_chunk(&mut self, id: PartId, chunk: ChunkId, number: u16, generation: Generation) {
+        let part = &mut self.parts[id];
+        (part.chunk, part.generation) = (Some(chunk), generation);
+        self.index.add_part(chunk, number, id, part.pages());
+        (0..part.holds).for_each(|_| self.index.guard(chunk));
+    }
+
+    /// Records a use of a chunk, and the hint that it follows `parent`.
+    fn visit(&mut self, id: ChunkId, parent: Option<ChunkId>) {
+        let home = self.index[id].home;
+        if let Some(parent) = parent
+            && self.index.link(id, parent)
+        {
+            let part = self.index[parent].parts.iter().flatten().next().expect("a chunk has a part");
+            let part = &self.parts[*part];
+            self.control.set_parent(home, Some(ParentLink::new(part.head(), part.generation)));
+        }
+        self.index.touch(id, self.now);
+        self.control.set_last_use(home, self.now.0);
+    }
+
+    fn evict_one(&mut self) -> bool {
+        let Some(victim) = self.index.next_victim() else { return false };
+        self.remove_chunk(victim);
+        self.counters.evictions += 1;
+        true
+    }
+
+    fn remove_chunk(&mut self, id: ChunkId) {
+        let chunk = self.index.remove(id);
+        self.models.remove_chunk(chunk.model);
+        for part in chunk.parts.into_iter().flatten() {
+            self.control.withdraw(self.parts[part].head());
+            self.parts[part].chunk = None;
+            self.free_if_unused(part);
+        }
+    }
+
+    fn free_if_unused(&mut self, id: PartId) {
+        let part = &self.parts[id];
+        if part.chunk.is_none() && part.holds == 0 {
+            part.runs.iter().for_each(|&run| self.free.give(run));
+            self.parts.remove(id);
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Reserving pages, evicting to make room for them, and binding them to keys.
+
+use std::collections::VecDeque;
+
+use kvsidecar_protocol::control::{HoldKind, Memory, Name};
+use kvsidecar_protocol::messages::{Commit, Refusal, Reserve, Reserved};
+use kvsidecar_protocol::{Generation, HoldId, Key};
+
+use super::holds::Hold;
+use super::index::ChunkId;
+use super::pages::Runs;
+use super::{Part, PartId, Store};
+
+/// Chains that were lately cut short for lack of room: the last key that was asked for, and the last that was
+/// stored. A put that continues such a chain names a parent that is not here, and would otherwise evict the
+/// chain's head to store its tail.
+#[derive(Default)]
+pub struct Cuts(VecDeque<(Key, Key)>);
+
+impl Cuts {
+    const REMEMBERED: usize = 256;
+
+    fn last_stored(&self, asked: &Key) -> Option<Key> {
+        self.0.iter().rev().find(|(key, _)| key == asked).map(|&(_, stored)| stored)
+    }
+
+    fn remember(&mut self, asked: Key, stored: Key) {
+        if self.0.len() == Self::REMEMBERED {
+            self.0.pop_front();
+        }
+        self.0.push_back((asked, stored));
+    }
+}
+
+impl<M: Memory> Store<M> {
+    /// How many more bytes would have to be free for this request to evict nothing.
+    pub fn shortfall(&self, request: &Reserve) -> u64 {
+        let geometry = self.geometry();
+        let pages = request.sizes.iter().map(|&size| geometry.pages_for(size)).fold(0, u64::saturating_add);
+        geometry.bytes(pages.saturating_sub(self.free.count().into()).min(geometry.pages().into()) as u32)
+    }
+
+    pub fn reserve(&mut self, request: &Reserve) -> Result<Reserved, Refusal> {
+        self.check_layout(request.client)?;
+        self.check_new_holds(request.client, request.first_hold, request.sizes.len())?;
+        self.tick();
+
+        // A chain never evicts itself.
+        let parent = request.parent.and_then(|key| self.index.find(&key));
+        let anchor = parent.or_else(|| self.index.find(&self.cuts.last_stored(&request.parent?)?));
+        let cached: Vec<Option<ChunkId>> = request.keys.iter().map(|key| self.index.find(key)).collect();
+        let own_chain = || cached.iter().flatten().copied().chain(anchor);
+        own_chain().for_each(|chunk| self.index.guard(chunk));
+
+        let mut extents = Vec::with_capacity(request.sizes.len());
+        let mut previous = parent;
+        for (item, &length) in request.sizes.iter().enumerate() {
+            let chunk = cached.get(item).copied().flatten();
+            if let Some(chunk) = chunk {
+                self.visit(chunk, previous);
+            }
+            previous = chunk;
+            if chunk.is_some_and(|chunk| self.index[chunk].part(request.part).is_some()) {
+                extents.push(None);
+                continue;
+            }
+            let Some(part) = self.new_part(length, request.contiguous) else { break };
+            let id = HoldId(request.first_hold.0 + item as u64);
+            self.new_hold(request.client, id, part, HoldKind::Reservation);
+            extents.push(Some(self.extents(part)));
+        }
+        own_chain().for_each(|chunk| self.index.unguard(chunk));
+
+        if extents.len() < request.sizes.len() {
+            self.counters.refused_chunks += (request.sizes.len() - extents.len()) as u64;
+            let stored = request.keys.iter().take(extents.len()).next_back().copied();
+            let stored = stored.or(anchor.map(|chunk| self.index[chunk].key));
+            if let Some((&asked, stored)) = request.keys.last().zip(stored) {
+                self.cuts.remember(asked, stored);
+            }
+        }
+        Ok(Reserved { extents })
+    }
+
+    /// Returns how many leading keys now have this part. Committing twice is committing once.
+    pub fn commit(&mut self, request: &Commit) -> Result<u64, Refusal> {
+        let model = self.clients.get(request.client)?.entry.model;
+        self.tick();
+        let mut previous = request.parent.and_then(|key| self.index.find(&key));
+        let (mut stored, mut unbroken) = (0, true);
+        for (&key, &id) in request.keys.iter().zip(&request.holds) {
+            let holds = &self.clients.get(request.client)?.holds;
+            if let Some((id, &hold)) = id.and_then(|id| Some((id, holds.get(&id)?)))
+                && hold.kind == HoldKind::Reservation
+            {
+                self.bind(hold.part, &Name { key, part: request.part, parts: request.parts, model });
+                if request.keep {
+                    self.record_hold(request.client, id, Hold { kind: HoldKind::View, ..hold });
+                } else {
+                    self.release_one(request.client, id);
+                }
+            }
+            let chunk = self.index.find(&key);
+            if let Some(chunk) = chunk {
+                self.visit(chunk, previous);
+            }
+            previous = chunk;
+            unbroken &= chunk.is_some_and(|chunk| self.index[chunk].part(request.part).is_some());
+            stored += u64::from(unbroken);
+        }
+        Ok(stored)
+    }
+
+    /// If another writer was first, the part stays nameless and goes with its hold.
+    fn bind(&mut self, part: PartId, name: &Name) {
+        let head = self.parts[part].head();
+        let Some(chunk) = self.chunk_lacking(name, head, self.now) else { return };
+        let generation = self.control.next_generation();
+        self.control.set_parent(head, None);
+        self.control.set_last_use(head, self.now.0);
+        self.control.publish(head, name, generation);
+        self.join_chunk(part, chunk, name.part, generation);
+        self.counters.written_bytes += self.parts[part].length;
+    }
+
+    fn new_part(&mut self, length: u64, contiguous: bool) -> Option<PartId> {
+        let runs = self.make_room(self.geometry().pages_for(length).try_into().ok()?, contiguous)?;
+        self.control.set_shape(length, &runs);
+        Some(self.parts.insert(Part { runs, length, chunk: None, generation: Generation(0), holds: 0 }))
+    }
+
+    fn make_room(&mut self, pages: u32, contiguous: bool) -> Option<Runs> {
+        let totals = self.index.totals();
+        let could_be_free = self.free.count() + totals.pages - totals.guarded_pages;
+        if pages > could_be_free || (contiguous && pages > self.free.longest_possible_run()) {
+            return None;
+        }
+        loop {
+            if let Some(runs) = self.free.take(pages, contiguous) {
+                return Some(runs);
+            }
+            if !self.evict_one() {
+                return None;
+            }
+        }
+    }
+}
