@@ -1,0 +1,50 @@
+"""An engine's client, and the root that its keys start from."""
+
+import hashlib
+import secrets
+from typing import Any
+
+from kvsidecar import _core, keys
+from kvsidecar.client import Client
+
+
+def label(model: str) -> str:
+    """A model's name, shortened if it is past the sidecar's limit."""
+    encoded = model.encode("utf-8", "replace")
+    if len(encoded) <= _core.MODEL_NAME_BYTES:
+        return encoded.decode()
+    return f"{hashlib.sha256(encoded).hexdigest()[:16]}…{encoded[-400:].decode(errors='ignore')}"
+
+
+def connect(model: str, socket: str | None = None, **options: Any) -> Client:
+    return Client(socket, model=label(model), **options)
+
+
+class Namespace:
+    """Mixes an engine's resets into its identity.
+
+    A reset means that the weights may have changed in place. The engine then takes a nonce that nobody else
+    learns, since a restarted engine loads the weights on disk again. It also gives the sidecar a second one
+    for engines that start later, so that they see nothing older either.
+    """
+
+    def __init__(self, client: Client, identity: keys.Identity) -> None:
+        self._connection = client._connection
+        self._identity = identity.root()
+        self._root: bytes | None = None
+
+    @property
+    def known_root(self) -> bytes | None:
+        """The root if it has been learned. This never waits."""
+        return self._root
+
+    def root(self) -> bytes | None:
+        """None until the sidecar has been reached once, which this may wait a timeout for."""
+        if self._root is None and (nonce := self._connection.nonce()) is not None:
+            # A reset may have come in while we waited.
+            self._root = self._root or keys.derive(self._identity, nonce)
+        return self._root
+
+    def reset(self) -> None:
+        self._root = keys.derive(self._identity, secrets.token_bytes(16))
+        self._connection.reset(secrets.randbits(63) | 1)

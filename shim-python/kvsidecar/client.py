@@ -1,0 +1,143 @@
+"""The byte layer: chunks under 32-byte keys."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any, Self, TypeAlias
+
+from kvsidecar import _core
+from kvsidecar._core import Span
+
+Buffer: TypeAlias = Any
+"""Anything with the buffer protocol, a torch tensor, `PagedKV.blocks(...)`, or a list of those."""
+
+
+class Client:
+    """A connection to the sidecar. It is safe across threads and fork.
+
+    While the sidecar is out of reach, one call waits for `timeout` seconds and later ones miss at once,
+    until the client has found it again by itself. A `strict` client raises `Unavailable` instead of
+    missing. Misuse always raises `ValueError` or `TypeError`.
+
+    Args:
+        socket: A path or an ipc:// URL. The default is $KVSIDECAR_SOCKET, else /dev/shm/kvsidecar.sock.
+        model: The name under which `stats` and `clear` know the chunks that this client stores.
+        populate: Whether to build the pool's page tables in the background. A client that only looks
+            up has no use for them.
+        cuda_device: A device through which to register the pool with CUDA ahead of the first copy.
+        copy_threads: The most threads that one call copies with. The default is the cores, up to 4.
+    """
+
+    def __init__(
+        self,
+        socket: str | os.PathLike[str] | None = None,
+        *,
+        strict: bool = False,
+        timeout: float = 2.0,
+        model: str = "",
+        populate: bool = True,
+        cuda_device: int | None = None,
+        copy_threads: int | None = None,
+    ) -> None:
+        socket = socket or os.environ.get("KVSIDECAR_SOCKET", "").strip() or _core.DEFAULT_SOCKET
+        path = os.fspath(socket).removeprefix("ipc://")
+        self._connection = _core.Connection(
+            {
+                # A relative path must not change its meaning when the client reconnects.
+                "socket": path if "://" in path else os.path.abspath(path),
+                "strict": bool(strict),
+                "timeout": timeout,
+                "model": model,
+                "populate": bool(populate),
+                "cuda_device": cuda_device,
+                "copy_threads": copy_threads or min(4, len(os.sched_getaffinity(0))),
+            }
+        )
+
+    def put(
+        self,
+        keys: Sequence[bytes],
+        buffers: Sequence[Buffer],
+        *,
+        parent: bytes | None = None,
+        part: int = 0,
+        parts: int = 1,
+    ) -> int:
+        """Stores a chain of chunks, and returns how many leading ones are now cached.
+
+        Those that are there already are not copied. `parent` is the key before `keys[0]`. A chunk that is
+        split over ranks is a hit once each of its `parts` has been put.
+        """
+        return self._connection.put(keys, buffers, parent, part, parts)
+
+    def lookup(self, keys: Sequence[bytes], *, pin: str | None = None) -> int:
+        """Returns the length of the leading run that is cached.
+
+        With `pin`, that run is not evicted until `unpin(pin)`, the next lookup with the same `pin`, or the
+        end of the sidecar's --pin-ttl.
+        """
+        return self._connection.lookup(keys, pin)
+
+    def unpin(self, pin: str) -> None:
+        """Ends a pin, if there is one."""
+        self._connection.unpin(pin)
+
+    def get_into(self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0) -> int:
+        """Returns how many leading buffers were filled, each whole and right. The rest are undefined."""
+        return self._connection.get_into(keys, buffers, part)
+
+    def view(self, keys: Sequence[bytes], *, part: int = 0, writable: bool = False) -> list[Span]:
+        """Lends the leading cached chunks without a copy. Each stays until its last reference is gone.
+
+        `writable` is for consumers that reject read-only memory, as torch does. Never write to a view.
+        """
+        return self._connection.view(keys, part, writable)
+
+    def read(self, spans: Sequence[Span], buffers: Sequence[Buffer], *, offset: int = 0) -> None:
+        """Fills each buffer from its span, starting `offset` bytes in. It works without the sidecar."""
+        self._connection.read(spans, buffers, offset)
+
+    def reserve(self, sizes: Sequence[int]) -> list[Span]:
+        """Lends contiguous memory to fill and `commit`, for as many leading sizes as there is room for."""
+        return self._connection.reserve(sizes)
+
+    def commit(
+        self,
+        keys: Sequence[bytes],
+        spans: Sequence[Span],
+        *,
+        parent: bytes | None = None,
+        part: int = 0,
+        parts: int = 1,
+    ) -> int:
+        """Like `put` for reserved spans, with no copy. They become views: do not write to them again."""
+        return self._connection.commit(keys, spans, parent, part, parts)
+
+    def remove(self, keys: Sequence[bytes]) -> int:
+        """Removes these chunks, and returns how many of them there were."""
+        return self._connection.remove(keys)
+
+    def clear(self, model: str | None = None) -> int:
+        """Removes every chunk, or one model's, and returns how many."""
+        return self._connection.clear(model)
+
+    def flush(self, timeout: float = 30.0) -> bool:
+        """Returns whether everything put so far has reached every tier.
+
+        The pool is the only tier, and `put` returns after the commit, so this is whether the sidecar answers.
+        """
+        return bool(self.stats())
+
+    def stats(self) -> dict[str, Any]:
+        """What `kvsidecar stats --json` prints, or an empty dict if the sidecar is out of reach."""
+        stats: dict[str, Any] = json.loads(self._connection.stats() or "{}")
+        return stats
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

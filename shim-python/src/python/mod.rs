@@ -1,0 +1,79 @@
+//! `kvsidecar._core`. The package's Python modules wrap it, and it is no public interface.
+
+mod blocks;
+mod buffers;
+mod client;
+mod span;
+
+use kvsidecar_protocol::lookup::Scope;
+use kvsidecar_protocol::{Key, limits};
+use pyo3::exceptions::{PyConnectionError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyBytes, PyString};
+
+pyo3::create_exception!(
+    kvsidecar,
+    Unavailable,
+    PyConnectionError,
+    "The sidecar cannot serve a strict client's call."
+);
+
+fn key(object: &Bound<'_, PyAny>) -> PyResult<Key> {
+    let key = match (object.cast::<PyBytes>(), object.cast::<PyByteArray>()) {
+        (Ok(bytes), _) => Key::try_from(bytes.as_bytes()),
+        (_, Ok(bytes)) => Key::try_from(&*bytes.to_vec()),
+        _ => {
+            return Err(PyTypeError::new_err(format!("a key is 32 bytes, not {}", object.get_type().name()?)));
+        }
+    };
+    key.map_err(PyValueError::new_err)
+}
+
+/// The items of a sequence that is within the batch limit.
+fn items<'py>(what: &str, sequence: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    if sequence.is_instance_of::<PyBytes>()
+        || sequence.is_instance_of::<PyByteArray>()
+        || sequence.is_instance_of::<PyString>()
+    {
+        return Err(PyTypeError::new_err(format!(
+            "{what} must be a list, not one {}",
+            sequence.get_type().name()?
+        )));
+    }
+    let items: Vec<_> = sequence.try_iter()?.take(limits::BATCH + 1).collect::<PyResult<_>>()?;
+    if items.len() > limits::BATCH {
+        return Err(PyValueError::new_err(format!("{what}: past the batch limit of {}", limits::BATCH)));
+    }
+    Ok(items)
+}
+
+fn keys(sequence: &Bound<'_, PyAny>) -> PyResult<Vec<Key>> {
+    items("keys", sequence)?.iter().map(key).collect()
+}
+
+/// The keys that the sidecar derives from integer hashes, for a client with this identity.
+#[pyfunction]
+fn scoped_keys<'py>(
+    identity: &Bound<'py, PyAny>,
+    mut tags: Vec<(String, String)>,
+    hashes: Vec<i128>,
+) -> PyResult<Vec<Bound<'py, PyBytes>>> {
+    tags.sort();
+    let tags: Vec<_> = tags.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
+    let scope = Scope::new(key(identity)?, &tags);
+    Ok(hashes.into_iter().map(|hash| PyBytes::new(identity.py(), &scope.key(hash).0)).collect())
+}
+
+/// Forking relies on the GIL: no thread that lacks it has a client's `session` locked.
+#[pymodule(gil_used = true)]
+fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<client::Connection>()?;
+    module.add_class::<span::Span>()?;
+    module.add_class::<blocks::BlockMap>()?;
+    module.add_class::<blocks::Blocks>()?;
+    module.add_function(wrap_pyfunction!(scoped_keys, module)?)?;
+    module.add("Unavailable", module.py().get_type::<Unavailable>())?;
+    module.add("DEFAULT_SOCKET", kvsidecar_protocol::DEFAULT_SOCKET)?;
+    module.add("MODEL_NAME_BYTES", limits::MODEL_NAME_BYTES)?;
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))
+}

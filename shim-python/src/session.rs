@@ -1,0 +1,182 @@
+//! Whether the sidecar is within reach, and what a call does when it is not: the first waits out its timeout,
+//! and the rest fail at once until the keeper has got through again.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use kvsidecar_protocol::messages::{Call, Code};
+
+use crate::attachment::Attachment;
+use crate::error::{Fault, Result};
+use crate::keeper;
+use crate::link::Link;
+
+#[derive(Clone)]
+pub struct Options {
+    pub socket: String,
+    pub timeout: Duration,
+    pub model: String,
+    pub populate: bool,
+    pub cuda_device: Option<u16>,
+    pub copy_threads: usize,
+}
+
+/// Something for Python's log, which only a thread with the GIL can reach.
+pub enum Notice {
+    Lost(String),
+    Regained,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub attachment: Option<Arc<Attachment>>,
+    /// Why calls fail at once.
+    outage: Option<String>,
+    /// The model's nonce, as of the last attach.
+    pub nonce: u64,
+    /// A reset that the sidecar has yet to record.
+    pub pending_nonce: Option<u64>,
+    notices: Vec<Notice>,
+}
+
+pub struct Session {
+    pub options: Options,
+    pub link: Link,
+    state: Mutex<State>,
+    changed: Condvar,
+    keeper: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Session {
+    pub fn start(options: Options) -> Result<Arc<Self>> {
+        let link = Link::new(&options.socket);
+        let session = Arc::new(Self {
+            options,
+            link,
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            keeper: Mutex::default(),
+        });
+        let kept = session.clone();
+        let keeper = std::thread::Builder::new().name("kvsidecar".into()).spawn(move || keeper::run(&kept));
+        *session.keeper.lock().unwrap() = Some(keeper.map_err(|error| Fault::System(error.to_string()))?);
+        Ok(session)
+    }
+
+    /// The pool stays mapped until the last view of it is gone.
+    pub fn close(&self) {
+        self.link.close();
+        let keeper = self.keeper.lock().unwrap().take();
+        if let Some(keeper) = keeper {
+            keeper.thread().unpark();
+            let _ = keeper.join();
+        }
+        let attachment = self.state().attachment.take();
+        self.changed.notify_all();
+        drop(attachment);
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn take_notices(&self) -> Vec<Notice> {
+        std::mem::take(&mut self.state().notices)
+    }
+
+    pub fn deadline(&self) -> Instant {
+        Instant::now() + self.options.timeout
+    }
+
+    /// Runs `operation` again if the sidecar restarts or has the pool mapped anew before the deadline.
+    pub fn attempt<T>(
+        &self,
+        deadline: Instant,
+        mut operation: impl FnMut(&Arc<Attachment>) -> Result<T>,
+    ) -> Result<T> {
+        loop {
+            let attachment = self.attachment(deadline)?;
+            match operation(&attachment) {
+                Err(Fault::Restarted) => {}
+                Err(Fault::Refused(refusal)) if refusal.code == Code::NotAttached => self.detach(&attachment),
+                Err(Fault::Timeout) => return Err(self.lose(&Fault::Timeout)),
+                result => return result,
+            }
+            if Instant::now() >= deadline {
+                return Err(self.lose(&Fault::Timeout));
+            }
+        }
+    }
+
+    /// A request that is safe to repeat.
+    pub fn ask<C: Call>(&self, request: impl Fn(&Attachment) -> C) -> Result<C::Reply> {
+        let deadline = self.deadline();
+        self.attempt(deadline, |attachment| self.link.call(&request(attachment), Some(attachment), deadline))
+    }
+
+    pub fn attachment(&self, deadline: Instant) -> Result<Arc<Attachment>> {
+        let attaching = |state: &mut State| {
+            state.attachment.is_none() && state.outage.is_none() && !self.link.is_closed()
+        };
+        let patience = deadline.saturating_duration_since(Instant::now());
+        let (state, _) = self.changed.wait_timeout_while(self.state(), patience, attaching).unwrap();
+        match (&state.outage, &state.attachment) {
+            _ if self.link.is_closed() => Err(Fault::Closed),
+            (Some(outage), _) => Err(Fault::Down(outage.clone())),
+            (None, Some(attachment)) => Ok(attachment.clone()),
+            (None, None) => {
+                drop(state);
+                Err(self.lose(&Fault::Timeout))
+            }
+        }
+    }
+
+    /// Begins an outage, or gives a new reason for one.
+    pub fn lose(&self, fault: &Fault) -> Fault {
+        let mut state = self.state();
+        let reason = fault.to_string();
+        let is_news =
+            state.outage.as_ref().is_none_or(|known| *known != reason && !matches!(fault, Fault::Timeout));
+        if is_news {
+            state.outage = Some(reason.clone());
+            state.notify(Notice::Lost(reason.clone()));
+        }
+        drop(state);
+        self.changed.notify_all();
+        self.wake_keeper();
+        Fault::Down(reason)
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.state().outage.is_some()
+    }
+
+    pub fn regain(&self, attachment: Arc<Attachment>) {
+        let mut state = self.state();
+        state.attachment = Some(attachment);
+        if state.outage.take().is_some() {
+            state.notify(Notice::Regained);
+        }
+        self.changed.notify_all();
+    }
+
+    pub fn detach(&self, attachment: &Arc<Attachment>) {
+        self.state().attachment.take_if(|current| Arc::ptr_eq(current, attachment));
+        self.wake_keeper();
+    }
+
+    pub fn wake_keeper(&self) {
+        if let Some(keeper) = &*self.keeper.lock().unwrap() {
+            keeper.thread().unpark();
+        }
+    }
+}
+
+impl State {
+    fn notify(&mut self, notice: Notice) {
+        if self.notices.len() < 16 {
+            self.notices.push(notice);
+        }
+    }
+}
