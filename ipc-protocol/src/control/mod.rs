@@ -11,6 +11,8 @@ mod tables;
 pub use records::{Name, Page, ParentLink, Run};
 pub use tables::{ClientEntry, ClientSlot, HoldEntry, HoldKind, HoldSlot, ModelEntry, ModelSlot};
 
+use smallvec::SmallVec;
+
 use crate::{Generation, LayoutId, PIECE_BYTES};
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -198,18 +200,8 @@ impl<M: Memory> Control<M> {
 
 /// CRC32C of the words' little-endian bytes.
 fn checksum(words: impl IntoIterator<Item = u64>) -> u32 {
-    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
-    let (mut batch, mut filled) = ([[0; 8]; 16], 0);
-    for word in words {
-        if filled == batch.len() {
-            digest.update(batch.as_flattened());
-            filled = 0;
-        }
-        batch[filled] = word.to_le_bytes();
-        filled += 1;
-    }
-    digest.update(batch[..filled].as_flattened());
-    digest.finalize() as u32
+    let bytes: SmallVec<[[u8; 8]; 16]> = words.into_iter().map(u64::to_le_bytes).collect();
+    crc_fast::crc32_iscsi(bytes.as_flattened())
 }
 
 /// Pads with zeros.

@@ -130,11 +130,6 @@ impl<M: Memory> Control<M> {
         self.memory.store(start, entry.map_or(VACANT, hold_word));
     }
 
-    /// Whether a word belongs to the table of holds.
-    pub fn is_hold_word(word: usize) -> bool {
-        (HOLDS..END).contains(&word)
-    }
-
     fn checked<const WORDS: usize>(
         &self,
         check: usize,

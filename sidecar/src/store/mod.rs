@@ -4,6 +4,7 @@
 //! an order that is safe to stop at any point. A page is free, or belongs to one part. A part lives while a
 //! chunk names it or a client holds it, and no timer ever ends a hold.
 
+pub mod audit;
 mod clients;
 mod holds;
 mod index;

@@ -73,7 +73,6 @@ impl FreePages {
         Some(runs)
     }
 
-    #[cfg(test)]
     pub fn runs(&self) -> impl Iterator<Item = Run> {
         self.by_start.iter().map(|(&start, &pages)| Run { start: Page(start), pages })
     }

@@ -5,13 +5,13 @@
 
 use hashbrown::HashMap;
 use kvsidecar_protocol::control::{Control, Geometry, Header, Memory, ModelSlot, Page, ParentLink, Run};
-use kvsidecar_protocol::{Extent, Generation};
+use kvsidecar_protocol::{Extent, Generation, PIECE_BYTES};
 
 use super::pages::{FreePages, Runs};
 use super::{Store, Survey, extents};
 
 impl<M: Memory> Store<M> {
-    /// Fills `new`, which is empty, and returns how many parts did not fit. `copy` moves one part's bytes.
+    /// Fills `new`, which is empty, and returns how many parts did not fit. `copy` moves bytes in the pool.
     pub fn carry_over<N: Memory, E>(
         mut self,
         new: &Control<N>,
@@ -37,14 +37,7 @@ impl<M: Memory> Store<M> {
         for part in &survey.parts {
             let Some((name, generation)) = part.commit else { continue };
             let source = extents(from, &part.runs, part.length);
-            let runs = match in_place(to, &source) {
-                Some(runs) => runs,
-                None => {
-                    let Some(runs) = free.take(to.pages_for(part.length) as u32, false) else { continue };
-                    copy(&source, &extents(to, &runs, part.length))?;
-                    runs
-                }
-            };
+            let Some(runs) = place(to, &source, &mut free, &mut copy)? else { continue };
             let head = runs[0].start;
             new.set_shape(part.length, &runs);
             new.set_last_use(head, old.last_use(part.head()));
@@ -76,15 +69,54 @@ impl<M: Memory> Store<M> {
     }
 }
 
-/// The same bytes as runs of the new pages, if they line up with them.
-fn in_place(geometry: Geometry, extents: &[Extent]) -> Option<Runs> {
-    let page = geometry.page_bytes();
-    let run = |(index, extent): (usize, &Extent)| {
-        let lines_up = extent.offset.is_multiple_of(page)
-            && (extent.length.is_multiple_of(page) || index + 1 == extents.len())
-            && extent.offset + extent.length <= geometry.data_bytes();
-        let pages = geometry.pages_for(extent.length) as u32;
-        lines_up.then_some(Run { start: Page((extent.offset / page) as u32), pages })
+/// A part's runs in the new layout. Each page's worth of it stays where it is if it can, and else moves.
+fn place<E>(
+    geometry: Geometry,
+    source: &[Extent],
+    free: &mut FreePages,
+    copy: &mut impl FnMut(&[Extent], &[Extent]) -> Result<(), E>,
+) -> Result<Option<Runs>, E> {
+    let page_bytes = geometry.page_bytes();
+    let stays_at = |pieces: &[Extent]| match pieces {
+        [only] if only.offset.is_multiple_of(page_bytes) && only.offset < geometry.data_bytes() => {
+            Some(Page((only.offset / page_bytes) as u32))
+        }
+        _ => None,
     };
-    extents.iter().enumerate().map(run).collect()
+    let pages = split(source, page_bytes);
+    let moving = pages.iter().filter(|pieces| stays_at(pieces).is_none()).count();
+    let Some(spare) = free.take(moving as u32, false) else { return Ok(None) };
+    let mut spare = spare.into_iter().flat_map(Run::range).map(Page);
+
+    let mut runs = Runs::new();
+    for pieces in &pages {
+        let page = stays_at(pieces).or_else(|| spare.next()).expect("there is a page for each that moves");
+        let offset = geometry.bytes(page.0);
+        if stays_at(pieces).is_none() {
+            copy(pieces, &[Extent { offset, length: pieces.iter().map(|piece| piece.length).sum() }])?;
+        }
+        match runs.last_mut() {
+            Some(run) if run.range().end == page.0 && !offset.is_multiple_of(PIECE_BYTES) => run.pages += 1,
+            _ => runs.push(Run { start: page, pages: 1 }),
+        }
+    }
+    Ok(Some(runs))
+}
+
+/// The same bytes, in groups of `size`.
+fn split(extents: &[Extent], size: u64) -> Vec<Vec<Extent>> {
+    let (mut groups, mut room) = (Vec::<Vec<Extent>>::new(), 0);
+    for &Extent { mut offset, length } in extents {
+        let end = offset + length;
+        while offset < end {
+            if room == 0 {
+                groups.push(Vec::new());
+                room = size;
+            }
+            let length = room.min(end - offset);
+            groups.last_mut().expect("one was pushed").push(Extent { offset, length });
+            (offset, room) = (offset + length, room - length);
+        }
+    }
+    groups
 }

@@ -1,0 +1,81 @@
+//! What the tests and the fuzzers need from inside the store: memory that can crash, and a check of the books.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use kvsidecar_protocol::control::{Geometry, Memory};
+
+use super::Store;
+
+/// A control segment on the heap. Its clones share it.
+#[derive(Clone)]
+pub struct Heap {
+    words: Rc<[Cell<u64>]>,
+    stores_left: Rc<Cell<u64>>,
+}
+
+impl Heap {
+    pub fn new(geometry: Geometry) -> Self {
+        let words = vec![Cell::new(0); geometry.control_bytes() as usize / 8];
+        Self { words: words.into(), stores_left: Rc::new(Cell::new(u64::MAX)) }
+    }
+
+    pub fn words(&self) -> usize {
+        self.words.len()
+    }
+
+    /// Later stores are lost, as if the process had been killed.
+    pub fn crash_after(&self, stores: u64) {
+        self.stores_left.set(stores);
+    }
+}
+
+impl Memory for Heap {
+    fn load(&self, word: usize) -> u64 {
+        self.words[word].get()
+    }
+
+    fn store(&self, word: usize, value: u64) {
+        if let Some(left) = self.stores_left.get().checked_sub(1) {
+            self.stores_left.set(left);
+            self.words[word].set(value);
+        }
+    }
+}
+
+impl<M: Memory> Store<M> {
+    /// Checks that each page has exactly one owner, and that the running totals are the true ones.
+    pub fn audit(&self) -> Result<(), String> {
+        let mut owners = vec![0; self.usable_pages as usize];
+        let runs = self.free.runs().chain(self.parts.values().flat_map(|part| part.runs.iter().copied()));
+        runs.flat_map(|run| run.range()).for_each(|page| owners[page as usize] += 1);
+        if let Some(page) = owners.iter().position(|&owners| owners != 1) {
+            return Err(format!("page {page} has {} owners", owners[page]));
+        }
+        let (reservations, views) = self.clients.count_holds();
+        let cached = self.parts.values().filter(|part| part.chunk.is_some());
+        let recorded = |part: &&super::Part| self.control.generation(part.head()) == Some(part.generation);
+        let whole = self.index.iter().filter(|(_, chunk)| chunk.parts.iter().all(Option::is_some));
+        for (what, kept, counted) in [
+            ("free pages", self.free.count().into(), self.free.runs().map(|run| u64::from(run.pages)).sum()),
+            (
+                "cached pages",
+                self.index.totals().pages.into(),
+                cached.clone().map(|part| u64::from(part.pages())).sum(),
+            ),
+            ("holds", reservations + views, self.parts.values().map(|part| u64::from(part.holds)).sum()),
+            ("recorded parts", cached.clone().count() as u64, cached.filter(recorded).count() as u64),
+            ("whole chunks", self.index.totals().whole_chunks, whole.count() as u64),
+            (
+                "parts without an owner",
+                0,
+                self.parts.values().filter(|part| part.chunk.is_none() && part.holds == 0).count() as u64,
+            ),
+        ] {
+            if kept != counted {
+                return Err(format!("{what}: expected {kept}, counted {counted}"));
+            }
+        }
+        Ok(())
+    }
+}
