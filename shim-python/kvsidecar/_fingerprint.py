@@ -67,7 +67,7 @@ def of_model(name: str, revision: str | None = None) -> str | None:
     fingerprint = of_files(name) if os.path.exists(name) else _hub_commit(name, revision)
     if fingerprint is None:
         logger.warning(
-            "only its name identifies the model %r: if its weights change, set weights_version or clear the cache",
+            "only its name identifies the model %r: if its weights change, set weights_version",
             name,
         )
     return fingerprint or revision

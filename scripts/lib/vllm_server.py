@@ -1,0 +1,82 @@
+"""A real `vllm serve` on the CPU, for the tests and the benchmarks."""
+
+import contextlib
+import json
+import random
+import time
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness import MODEL, eventually, free_port, running
+
+CONNECTOR = {
+    "kv_connector": "KVSidecarConnector",
+    "kv_connector_module_path": "kvsidecar.engines.vllm",
+    "kv_role": "kv_both",
+}
+_WORDS = "the a of river stone light keeper ship winter harbour old wrote found carried north evening letter"
+
+
+def long_prompt(tokens: int, seed: int, model: str = MODEL) -> list[int]:
+    from transformers import AutoTokenizer
+
+    text = " ".join(random.Random(seed).choices(_WORDS.split(), k=tokens))
+    return list(AutoTokenizer.from_pretrained(model).encode(text)[:tokens])
+
+
+@dataclass
+class Answer:
+    tokens: list[int]
+    cached_tokens: int
+    seconds_to_first_token: float
+
+
+class Server:
+    def __init__(self, port: int) -> None:
+        self._url = f"http://127.0.0.1:{port}"
+
+    def is_ready(self) -> bool:
+        try:
+            urllib.request.urlopen(f"{self._url}/health", timeout=5).close()
+        except OSError:
+            time.sleep(0.2)
+            return False
+        return True
+
+    def complete(self, prompt: list[int], max_tokens: int) -> Answer:
+        body: dict[str, Any] = {
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
+        body |= {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{self._url}/v1/completions", json.dumps(body).encode(), headers)
+        answer, start = Answer([], 0, 0.0), time.perf_counter()
+        with urllib.request.urlopen(request, timeout=300) as lines:
+            for event in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
+                answer.seconds_to_first_token = answer.seconds_to_first_token or time.perf_counter() - start
+                answer.tokens += [token for choice in event["choices"] for token in choice["token_ids"]]
+                if details := (event.get("usage") or {}).get("prompt_tokens_details"):
+                    answer.cached_tokens = details["cached_tokens"]
+        return answer
+
+
+@contextlib.contextmanager
+def serve(socket: str, log: Path) -> Iterator[Server]:
+    """It ends with SIGKILL."""
+    port = free_port()
+    command = ["vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager"]
+    command += ["--dtype", "float32", "--max-model-len", "4608", "--enable-prompt-tokens-details"]
+    command += ["--kv-cache-memory-bytes", str(1 << 30), "--gpu-memory-utilization", "0.2"]
+    command += ["--kv-transfer-config", json.dumps(CONNECTOR)]
+    with running(command, log, KVSIDECAR_SOCKET=socket) as process:
+        server = Server(port)
+        eventually(lambda: process.poll() is not None or server.is_ready(), 400)
+        if process.poll() is not None:
+            raise RuntimeError(f"vLLM did not start:\n{log.read_text()[-6000:]}")
+        yield server

@@ -1,0 +1,109 @@
+"""All that decides the KV of a vLLM request, as keys."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.lora.utils import get_adapter_absolute_path
+from vllm.v1.request import Request
+
+from kvsidecar import _fingerprint, keys
+from kvsidecar.engines.vllm._messages import RankLayout
+from kvsidecar.engines.vllm._settings import Paging, Settings
+
+logger = logging.getLogger("kvsidecar")
+
+
+def _stable(value: object) -> str:
+    return json.dumps(
+        value, sort_keys=True, default=lambda item: getattr(item, "__dict__", None) or str(item)
+    )
+
+
+def engine_identity(
+    config: VllmConfig, settings: Settings, paging: Paging, ranks: Mapping[tuple[int, int], RankLayout]
+) -> keys.Identity:
+    model, draft = config.model_config, config.speculative_config
+    described = model.hf_config.to_dict()
+    described = _stable({name: described[name] for name in described.keys() - {"transformers_version"}})
+    # These two kinds of RoPE are scaled by the length that the engine is started with.
+    length_matters = '"longrope"' in described or '"dynamic"' in described
+    revision = settings.weights_version or _fingerprint.of_model(
+        model.model_weights or model.model, model.revision
+    )
+    return keys.Identity(
+        model=model.model,
+        revision=str(revision),
+        dtype=f"{model.dtype}/{config.cache_config.cache_dtype}",
+        layout=[[*rank, ranks[rank].layout, ranks[rank].backends] for rank in sorted(ranks)],
+        chunk_tokens=paging.chunk_tokens,
+        split=[config.parallel_config.tensor_parallel_size, config.parallel_config.pipeline_parallel_size],
+        extra={
+            "engine": "vllm",
+            "config": described,
+            "quantization": [model.quantization, _stable(getattr(model, "quantization_config", None))],
+            "blocks": [paging.block_tokens, paging.replicas],
+            "max_model_len": model.max_model_len if length_matters else None,
+            "sliding_window": not model.disable_sliding_window,
+            "dummy_seed": model.seed if config.load_config.load_format == "dummy" else None,
+            "draft": draft and [draft.method, draft.model],
+            "media": model.multimodal_config and _stable(model.multimodal_config.mm_processor_kwargs),
+        },
+    )
+
+
+def media_is_hashed(config: VllmConfig) -> bool:
+    """With both of its caches off, vLLM numbers images instead, and the numbers repeat after a restart."""
+    media = config.model_config.multimodal_config
+    return bool(media is None or media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching)
+
+
+def _digest(tensor: torch.Tensor) -> keys.Value:
+    data = tensor.cpu().contiguous().view(torch.uint8).numpy()
+    return [str(tensor.dtype), hashlib.sha256(data).digest()]
+
+
+def chunk_key(parent: bytes, request: Request, start: int, end: int) -> bytes:
+    extra: list[keys.Value] = []
+    for item in request.mm_features:
+        place = item.mm_position
+        if place.offset < end and start < place.offset + place.length:
+            extra.append([item.modality, item.identifier, place.offset - start, place.length])
+    if request.prompt_embeds is not None and start < len(request.prompt_embeds):
+        mixed = request.prompt_is_token_ids
+        extra.append([_digest(request.prompt_embeds[start:end]), mixed and mixed[start:end]])
+    return keys.link(parent, request.all_token_ids[start:end], extra)
+
+
+class Adapters:
+    """Fingerprints of LoRA adapters, taken when each is first used."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, tuple[Any, str | None]] = {}
+        self._stamps: dict[tuple[str, str], set[bytes]] = {}
+
+    def fingerprint(self, adapter: LoRARequest) -> str | None:
+        """None if we cannot tell which weights the engine has for it."""
+        path = get_adapter_absolute_path(adapter.lora_path)
+        stamp = keys.encode([path, _fingerprint.change_stamp(path)])
+        self._stamps.setdefault((adapter.lora_name, adapter.lora_path), set()).add(stamp)
+        if adapter.lora_int_id not in self._by_id:
+            self._by_id[adapter.lora_int_id] = stamp, _fingerprint.of_files(path)
+        first_stamp, fingerprint = self._by_id[adapter.lora_int_id]
+        if stamp != first_stamp and fingerprint is not None:
+            # Each worker has the old weights or the new, depending on when it last loaded them.
+            logger.warning(
+                "the adapter %r changed while loaded: unload and load it to cache it", adapter.lora_name
+            )
+            self._by_id[adapter.lora_int_id] = stamp, None
+            return None
+        return fingerprint
+
+    def was_replaced(self, adapter: LoRARequest) -> bool:
+        """vLLM's own prefix cache goes by name and path, so it may then hold the KV of other weights."""
+        return len(self._stamps.get((adapter.lora_name, adapter.lora_path), ())) > 1

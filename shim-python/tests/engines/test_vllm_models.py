@@ -1,0 +1,144 @@
+"""Engines that differ in their model, their inputs or their split."""
+
+import json
+
+import PIL.Image
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from vllm.lora.request import LoRARequest
+
+from engines import tiny
+from engines.vllm_engine import engine
+from harness import MODEL, eventually
+
+PROMPT = tiny.prompt(0, 600)
+
+
+@pytest.fixture
+def llama(tmp_path):
+    tiny.model().save_pretrained(tmp_path / "llama")
+    return tmp_path / "llama"
+
+
+def test_the_same_name_with_other_weights_dtype_or_blocks_or_after_a_reset_misses(sidecar, llama):
+    def hit(settings=None, reset=False, **options):
+        with engine(llama, sidecar, settings, **options) as vllm:
+            cached = vllm.hit(PROMPT)
+            vllm.llm.reset_prefix_cache(reset_connector=reset)
+            return cached
+
+    assert [hit(), hit(dtype="bfloat16"), hit(block_size=64)] == [0, 0, 0]
+    assert [hit({"fixed_weights": True}, reset=True), hit(reset=True), hit()] == [512, 512, 0]
+    tiny.model(seed=1).save_pretrained(llama)
+    assert hit() == 0
+
+
+def test_a_sliding_window_model_gives_the_same_tokens_from_the_cache(sidecar, tmp_path):
+    tiny.model(
+        "gemma3_text", sliding_window=160, layer_types=["sliding_attention", "full_attention"] * 2
+    ).save_pretrained(tmp_path)
+    options = {"block_size": 32, "max_num_batched_tokens": 200, "max_num_seqs": 4}
+    with engine(tmp_path, sidecar, **options) as vllm:
+        assert len(vllm.llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config.kv_cache_groups) > 1
+        ((expected, cached),) = vllm.run(PROMPT, tokens=24)
+        assert cached == 0 and len(set(expected)) > 5
+    with engine(tmp_path, sidecar, **options) as vllm:
+        assert vllm.run(PROMPT, tokens=24) == [(expected, 512)]
+        assert vllm.run(PROMPT[:300]) == [(*vllm.expect(PROMPT[:300]), 256)]
+
+
+def test_a_model_with_mamba_layers_is_refused_by_name(sidecar, tmp_path):
+    tiny.model("mamba").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="mamba layers"), engine(tmp_path, sidecar):
+        pass
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_ranks_each_store_a_part_and_a_missing_one_ends_the_hit(sidecar, client, llama, split, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+
+    def lose_saves_on_rank_one(worker):
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        half = get_kv_transfer_group()._worker
+        half._saves_its_part = half._part == 0
+
+    with engine(llama, sidecar, distributed_executor_backend="mp", **{split: 2}) as vllm:
+        (expected,) = vllm.expect(PROMPT)
+        eventually(lambda: client.stats()["chunks"] == 4)
+        vllm.run(PROMPT[:300])
+        eventually(lambda: client.stats()["chunks"] == 6)
+        vllm.llm.collective_rpc(lose_saves_on_rank_one)
+        written = client.stats()["written_bytes"]
+        assert vllm.run(PROMPT) == [(expected, 256)]
+        eventually(lambda: client.stats()["written_bytes"] == written + written // 6)
+        assert vllm.run(PROMPT) == [(expected, 256)]
+
+
+def write_adapter(folder, seed):
+    torch.manual_seed(seed)
+    folder.mkdir(exist_ok=True)
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
+    weights = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(128, 8)}
+    safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
+    return str(folder)
+
+
+def test_another_adapter_or_new_weights_under_its_name_miss(sidecar, llama, tmp_path):
+    first, second = write_adapter(tmp_path / "first", 1), write_adapter(tmp_path / "second", 2)
+    with engine(llama, sidecar, enable_lora=True, max_lora_rank=8, dtype="bfloat16") as vllm:
+
+        def hit(*adapter):
+            return vllm.hit(PROMPT, lora_request=LoRARequest(*adapter))
+
+        assert [vllm.hit(PROMPT), hit("a", 1, first), hit("b", 2, second), hit("a", 1, first)] == [
+            0,
+            0,
+            0,
+            512,
+        ]
+        write_adapter(tmp_path / "first", 3)
+        # The engine still has the old weights under id 1, so they must not be saved as the new ones.
+        assert [hit("a", 1, first), hit("a", 1, first), hit("a", 3, first), hit("a", 3, first)] == [
+            0,
+            0,
+            0,
+            512,
+        ]
+
+
+def test_another_image_misses_from_the_image_on(sidecar, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        MODEL, extra_special_tokens={"image_token": "<image>"}
+    )
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=32, patch_size=8, **vision),
+        text_config=transformers.LlamaConfig(**tiny.SIZES | {"vocab_size": len(tokenizer)}),
+        image_token_id=tokenizer.image_token_id,
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    transformers.LlavaProcessor(images, tokenizer, **options).save_pretrained(tmp_path)
+
+    def prompt(colour, uuid=None):
+        tokens = [*PROMPT[:150], tokenizer.image_token_id, *PROMPT[:250]]
+        media = {"multi_modal_data": {"image": PIL.Image.new("RGB", (32, 32), colour)}}
+        return (
+            {"prompt_token_ids": tokens} | media | ({"multi_modal_uuids": {"image": [uuid]}} if uuid else {})
+        )
+
+    with engine(tmp_path, sidecar, skip_tokenizer_init=False) as vllm:
+        assert [vllm.hit(prompt(colour)) for colour in ("red", "blue", "red")] == [0, 128, 384]
+        assert [vllm.hit(prompt("green", "abcd" + end * 60)) for end in "010"] == [128, 128, 384]
+    options = {"mm_processor_cache_gb": 0, "enable_prefix_caching": False}
+    with engine(tmp_path, sidecar, skip_tokenizer_init=False, **options) as vllm:
+        assert [vllm.hit(prompt("red")) for _ in range(2)] == [0, 0], "vLLM has not hashed the image"
