@@ -8,6 +8,9 @@ mkdir -p "$CACHE"
 export KVSIDECAR_DEV_BINARY="$TARGET/release/kvsidecar"
 
 export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 LMCACHE_TRACK_USAGE=false HF_HUB_DISABLE_TELEMETRY=1
+# The engines start several times sooner from compiled modules, which are kept out of the checkout.
+unset PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX="$CACHE/pycache"
 
 say() { printf '==> %s\n' "$*" >&2; }
 

@@ -23,7 +23,10 @@ fn key(object: &Bound<'_, PyAny>) -> PyResult<Key> {
         (Ok(bytes), _) => Key::try_from(bytes.as_bytes()),
         (_, Ok(bytes)) => Key::try_from(&*bytes.to_vec()),
         _ => {
-            return Err(PyTypeError::new_err(format!("a key is 32 bytes, not {}", object.get_type().name()?)));
+            return Err(PyTypeError::new_err(format!(
+                "a key is 32 bytes, not {}",
+                object.get_type().name()?
+            )));
         }
     };
     key.map_err(PyValueError::new_err)

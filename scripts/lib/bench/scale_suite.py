@@ -1,0 +1,88 @@
+"""What a large index costs: two sidecars, one with ten times the chunks of the other."""
+
+import contextlib
+import hashlib
+import random
+import re
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+from bench.timing import fresh_keys, require, timed
+from harness import Sidecar, eventually
+from kvsidecar import Client
+
+COUNTS, CHAIN, PAGE = (100_000, 1_000_000), 125, 4096
+
+
+def chain(number: int) -> list[bytes]:
+    digest = hashlib.shake_128(b"%d" % number).digest(32 * CHAIN)
+    return [digest[start : start + 32] for start in range(0, len(digest), 32)]
+
+
+def resident(sidecar: Sidecar, field: str) -> int:
+    assert sidecar.process is not None
+    status = Path(f"/proc/{sidecar.process.pid}/status").read_text()
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0])
+
+
+def fill(sidecar: Sidecar, count: int) -> None:
+    with sidecar.client() as client:
+        eventually(lambda: client.stats()["capacity_bytes"] == count * PAGE, 300)
+        for number in range(count // CHAIN):
+            keys = chain(number)
+            require(client.put(keys, keys) == CHAIN, "a put was cut short")
+
+
+def restart(sidecar: Sidecar) -> float:
+    """From starting the process to the first hit."""
+    sidecar.stop()
+    start = time.perf_counter()
+    with sidecar.start().client() as client:
+        require(client.lookup(chain(0)) == CHAIN, "the restarted sidecar missed")
+        return time.perf_counter() - start
+
+
+def count_served(client: Client, count: int) -> int:
+    served, buffers = 0, [bytearray(32) for _ in range(CHAIN)]
+    for keys in map(chain, range(count // CHAIN)):
+        filled = client.get_into(keys, buffers)
+        require(list(map(bytes, buffers[:filled])) == keys[:filled], "wrong bytes")
+        served += filled
+    return served
+
+
+def main() -> None:
+    rows: dict[str, list[float]] = defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        clients = {}
+        for count in COUNTS:
+            sidecar = stack.enter_context(Sidecar(size=count * PAGE, page_size=PAGE)).start()
+            fill(sidecar, count)
+            rows["heap, bytes a chunk"].append(resident(sidecar, "RssAnon") / count)
+            rows["heap and records, bytes"].append(resident(sidecar, "VmRSS") / count)
+            rows["restart to first hit, ms"].append(1e3 * median(restart(sidecar) for _ in range(3)))
+            rows["heap after restart, bytes"].append(resident(sidecar, "RssAnon") / count)
+            clients[count] = stack.enter_context(sidecar.client())
+            rows["served after kill -9, %"].append(100 * count_served(clients[count], count) / count)
+
+        seconds: dict[tuple[str, int], list[float]] = defaultdict(list)
+        for _ in range(20):
+            for count, client in clients.items():
+                for keys in [chain(random.randrange(count // CHAIN)) for _ in range(100)]:
+                    elapsed, hits = timed(client.lookup, keys)
+                    require(hits == CHAIN, "a lookup missed")
+                    seconds["lookup", count].append(elapsed)
+        buffers = [bytes(PAGE)] * CHAIN
+        for _ in range(20):
+            for count, client in clients.items():
+                seconds["evicting put", count] += [
+                    timed(client.put, fresh_keys(CHAIN), buffers)[0] for _ in range(25)
+                ]
+        for (call, _), samples in seconds.items():
+            rows[f"{call} of {CHAIN}, µs"].append(1e6 * median(samples))
+
+    print(f"\n{'chunks':28}{COUNTS[0]:>12,}{COUNTS[1]:>12,}{'ratio':>8}")
+    for name, (small, large) in rows.items():
+        print(f"{name:28}{small:12.1f}{large:12.1f}{large / small:8.2f}")
