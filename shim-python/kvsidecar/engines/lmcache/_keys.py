@@ -1,0 +1,86 @@
+"""The sidecar's keys for an LMCache engine's keys. A scheduler and its workers derive the same ones.
+
+Each rank, and with `use_layerwise` each layer, has keys of its own rather than a part of a shared chunk:
+LMCache's ranks store and look up by themselves, and may be on different nodes.
+"""
+
+import logging
+import os
+from collections.abc import Sequence
+
+from lmcache.utils import CacheEngineKey, LayerCacheEngineKey
+from lmcache.v1.config import LMCacheEngineConfig
+from lmcache.v1.metadata import LMCacheMetadata
+
+from kvsidecar import _fingerprint, keys
+from kvsidecar._namespace import Namespace
+from kvsidecar.client import Client
+from kvsidecar.engines.lmcache._settings import EngineSettings
+
+logger = logging.getLogger("kvsidecar")
+
+BATCH = 65_536
+"""The most keys that the sidecar takes in one call. A hit ends there."""
+
+
+class EngineKeys:
+    def __init__(self, client: Client, config: LMCacheEngineConfig, metadata: LMCacheMetadata) -> None:
+        if config.enable_blending:
+            raise ValueError(
+                "kvsidecar does not store the token positions that blending needs: "
+                "turn enable_blending off, or take kvsidecar out of storage_plugins"
+            )
+        _warn_of_seeded_hashes(config.pre_caching_hash_algorithm)
+        switches = ["save_only_first_rank", "remote_enable_mla_worker_id_as0"]
+        self._ranks_share = metadata.use_mla and any(
+            config.get_extra_config_value(name, True) for name in switches
+        )
+        self.ranks = range(1 if self._ranks_share else metadata.world_size)
+        """The ranks that hold different bytes."""
+        self.per_chunk: int = metadata.kv_shape[0] if config.use_layerwise else 1
+        """How many keys one rank has for a chunk."""
+        self._layerwise = config.use_layerwise
+        identity = keys.Identity(
+            model=metadata.model_name,
+            revision=_fingerprint.of_model(metadata.model_name),
+            dtype=str(metadata.kv_dtype),
+            layout=[
+                "lmcache",
+                metadata.kv_shape,
+                metadata.use_mla,
+                config.use_layerwise,
+                config.use_gpu_connector_v3,
+            ],
+            chunk_tokens=config.chunk_size,
+            split=[metadata.world_size, self._ranks_share, os.environ.get("VLLM_PP_LAYER_PARTITION")],
+            extra={
+                "hash": config.pre_caching_hash_algorithm,
+                "weights_version": EngineSettings.of(config).weights_version,
+            },
+        )
+        self._namespace = Namespace(client, identity)
+
+    def of(self, engine_keys: Sequence[CacheEngineKey]) -> list[bytes]:
+        """One key for each, or none at all until the sidecar has been reached once."""
+        root = self._namespace.root()
+        return [self._derive(root, key) for key in engine_keys] if root else []
+
+    def layers(self, key: CacheEngineKey) -> list[CacheEngineKey]:
+        """The keys that make up the chunk that `key` belongs to."""
+        return list(key.split_layers(self.per_chunk)) if self._layerwise else [key]
+
+    def _derive(self, root: bytes, key: CacheEngineKey) -> bytes:
+        rank = 0 if self._ranks_share else key.worker_id
+        layer = key.layer_id if isinstance(key, LayerCacheEngineKey) else None
+        # A tag is whatever JSON the request had. LMCache's own stores key by its text too.
+        tags = {name: str(value) for name, value in key.tags or ()}
+        return keys.derive(root, key.model_name, key.chunk_hash, rank, layer, tags)
+
+
+def _warn_of_seeded_hashes(algorithm: str) -> None:
+    if not algorithm.startswith("sha256") and os.environ.get("PYTHONHASHSEED", "random") in ("", "random"):
+        logger.warning(
+            "LMCache's %r chunk hashes differ between processes, so no other process, nor this one after "
+            "a restart, will find these chunks: set pre_caching_hash_algorithm to sha256_cbor",
+            algorithm,
+        )
