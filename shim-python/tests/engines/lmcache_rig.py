@@ -5,39 +5,34 @@ As a program, it stores a prompt through the sidecar in $KVSIDECAR_SOCKET.
 
 import contextlib
 import gc
+import tempfile
 import uuid
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from lmcache.v1.cache_engine import LMCacheEngine
 from lmcache.v1.config import LMCacheEngineConfig
 from lmcache.v1.gpu_connector.gpu_connectors import GPUConnectorInterface, VLLMPagedMemLayerwiseGPUConnector
 from lmcache.v1.metadata import LMCacheMetadata
 from lmcache.v1.token_database import ChunkedTokenDatabase
 
-from harness import eventually
+from harness import ROOT, eventually
 
 CHUNK, LAYERS, HEADS, HEAD_SIZE = 16, 3, 2, 32
 PROMPT = list(range(1000, 1000 + 4 * CHUNK + 5))
 
 
 def configure(name="MaruBackend", extra=None, **changes):
-    """The configuration in docs/lmcache.md, with small chunks."""
-    plugin = {
-        f"storage_plugin.{name}.module_path": "kvsidecar.engines.lmcache",
-        f"storage_plugin.{name}.class_name": "KVSidecarBackend",
-    }
-    settings = {
-        "chunk_size": CHUNK,
-        "save_unfull_chunk": True,
-        "local_cpu": False,
-        "max_local_cpu_size": 0,
-        "pre_caching_hash_algorithm": "sha256_cbor",
-        "storage_plugins": [name],
-        "extra_config": plugin | (extra or {}),
-    }
-    return LMCacheEngineConfig.from_defaults(**settings | changes)
+    """The configuration that docs/lmcache.md gives, with small chunks and partial ones."""
+    pasted = (ROOT / "docs/lmcache.md").read_text().split("```yaml")[1].split("```")[0]
+    settings = yaml.safe_load(pasted.replace("MaruBackend", name))
+    settings["extra_config"] |= extra or {}
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(settings | {"chunk_size": CHUNK, "save_unfull_chunk": True} | changes, file)
+        file.flush()
+        return LMCacheEngineConfig.from_file(file.name)
 
 
 def describe(rank=0, ranks=1, mla=False, **changes):

@@ -135,8 +135,10 @@ def test_lmcaches_blocking_client_works_over_the_backend(make_worker, sidecar):
     assert nothing_is_held(sidecar)
 
 
-def test_lmcaches_asynchronous_client_works_over_the_backend(make_worker, sidecar):
-    kv, worker = make_worker().store(), make_worker(configure(enable_async_loading=True), start=False)
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_lmcaches_asynchronous_client_works_over_the_backend(make_worker, sidecar, client, layerwise):
+    kv = make_worker(configure(use_layerwise=layerwise)).store()
+    worker = make_worker(configure(use_layerwise=layerwise, enable_async_loading=True), start=False)
     # Closing either would end a ZeroMQ context under its own thread, so they live until the process exits.
     server = LookupClientFactory.create_lookup_server(worker.engine, worker.metadata)
     lookups = LookupClientFactory.create_lookup_client(worker.config, worker.metadata)
@@ -145,6 +147,7 @@ def test_lmcaches_asynchronous_client_works_over_the_backend(make_worker, sideca
         assert lookups.lookup_cache(request) == -1
         assert lookups.lookup(PROMPT, request) is None
         assert outcome(lookups, request) == len(PROMPT)
+    client.clear()
     assert worker.restores(kv, req_id="served")
     worker.engine.lookup_unpin("served")
     lookups.cancel_lookup("aborted")

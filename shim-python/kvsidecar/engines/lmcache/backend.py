@@ -1,6 +1,7 @@
 """An LMCache storage plug-in that is also the allocator: a put only commits, and a get is a view."""
 
 import asyncio
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -45,7 +46,7 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
         self._allocator = self.initialize_allocator(config, metadata)
         self._puts = Puts(self._store, settings.max_puts_in_flight)
         self._pins = Pins()
-        self._prefetches: dict[str, list[Span]] = {}
+        self._prefetches: set[str] = set()
         self._closed = False
         loop.call_soon_threadsafe(self._expire_pins)
 
@@ -136,9 +137,7 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
     ) -> int:
         count = await asyncio.to_thread(self.batched_contains, keys, pin)
         if pin and count:
-            # LMCache never calls `unpin` for these: the objects that it gets next take the views over.
-            self._prefetches[lookup_id] = self._pins.leading(keys[:count])
-            self.batched_unpin(keys[:count])
+            self._prefetches.add(lookup_id)
         return count
 
     def get_blocking(self, key: CacheEngineKey) -> MemoryObj | None:
@@ -165,16 +164,19 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
     async def batched_get_non_blocking(
         self, lookup_id: str, keys: list[CacheEngineKey], transfer_spec: Any = None
     ) -> list[MemoryObj]:
-        prefetched = self._prefetches.pop(lookup_id, None)
-        views = prefetched or await asyncio.to_thread(self._views, keys)
-        if prefetched is None and self.config.use_layerwise and len(views) < len(keys):
+        views = await asyncio.to_thread(self._views, keys)
+        objects = await asyncio.to_thread(list, map(self._allocator.open, views))
+        if lookup_id in self._prefetches:
+            self._prefetches.remove(lookup_id)
+            for key, memory in zip(keys, objects, strict=False):
+                # LMCache never unpins a prefetched key, so the pin ends with the object. A collection can
+                # run inside any lock, hence the detour through the loop.
+                weakref.finalize(memory, self.loop.call_soon_threadsafe, self.unpin, key).atexit = False
+                # It counts the object down after the load, and again when the request ends.
+                memory.ref_count_up()
+        elif self.config.use_layerwise and len(objects) < len(keys):
             # A layer-wise load cannot report a miss: the model would run on whatever the blocks held.
             raise Unavailable("a chunk was lost during a layer-wise load: pin it with a lookup first")
-        objects = await asyncio.to_thread(list, map(self._allocator.open, views[: len(keys)]))
-        if prefetched is not None:
-            for memory in objects:
-                # LMCache counts a prefetched object down after the load, and again when the request ends.
-                memory.ref_count_up()
         return objects
 
     def pin(self, key: CacheEngineKey) -> bool:
@@ -213,7 +215,6 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
         self._closed = True
         self._puts.close()
         self._pins.clear()
-        self._prefetches.clear()
         self._client.close()
 
     def _views(self, keys: Sequence[CacheEngineKey]) -> list[Span]:

@@ -1,11 +1,13 @@
 """vLLM's LMCache connector with our lookup client in it, since LMCache has no setting that loads one."""
 
+import copy
 import logging
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.lmcache_connector import LMCacheConnectorV1
 
+from kvsidecar import keys
 from kvsidecar.engines.lmcache.lookup import KVSidecarLookupClient
 
 logger = logging.getLogger("kvsidecar")
@@ -25,13 +27,39 @@ class KVSidecarLMCacheConnector(LMCacheConnectorV1):
         manager.close_lookup_client()
         manager._lookup_client = self._lookups
 
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
+        # vLLM calls this before it schedules a request, so the stores get the same tag.
+        if configs := _request_configs(request):
+            params = request.sampling_params = copy.copy(request.sampling_params)
+            extra = params.extra_args = dict(params.extra_args or {})
+            extra["kv_transfer_params"] = (extra.get("kv_transfer_params") or {}) | configs
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+
     def request_finished(self, request: Any, block_ids: list[int]) -> Any:
         if self._lookups is not None:
             self._lookups.cancel_lookup(request.request_id)
         return super().request_finished(request, block_ids)
 
 
+def _request_configs(request: Any) -> dict[str, Any]:
+    """What changes a request's KV, or who may share it, and is missing from LMCache's keys."""
+    if request.sampling_params is None:
+        return {}
+    if request.lora_request is not None or request.prompt_embeds is not None:
+        alone = keys.derive(b"", request.request_id, request.arrival_time)
+        return {"lmcache.tag.kvsidecar": alone.hex(), "lmcache.skip_save": True}
+    if request.cache_salt is not None:
+        return {"lmcache.tag.kvsidecar": keys.derive(b"", request.cache_salt).hex()}
+    return {}
+
+
 def _obstacle(config: Any, parallel: Any) -> str | None:
+    classes = (
+        config.get_extra_config_value(f"storage_plugin.{name}.class_name")
+        for name in config.storage_plugins or ()
+    )
+    if "KVSidecarBackend" not in classes:
+        return "KVSidecarBackend is not among its storage_plugins"
     if config.enable_blending:
         return "kvsidecar does not store blended chunks"
     if config.enable_async_loading:

@@ -1,0 +1,104 @@
+"""The scheduler's half of the connector. LMCache's worker half needs a GPU, so a CPU engine stores."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from lmcache.integration.vllm import utils
+from lmcache.integration.vllm.vllm_v1_adapter import extract_request_configs
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request, RequestStatus
+
+from engines import lmcache_rig
+from engines.lmcache_rig import PROMPT, configure, nothing_is_held
+from engines.lmcache_vllm import save_tiny_model
+from harness import eventually
+
+make_worker = lmcache_rig.make_worker
+
+
+@pytest.fixture(scope="module")
+def vllm_config(tmp_path_factory):
+    connector = KVTransferConfig(
+        kv_connector="KVSidecarLMCacheConnector",
+        kv_connector_module_path="kvsidecar.engines.lmcache.connector",
+        kv_role="kv_both",
+    )
+    model = save_tiny_model(tmp_path_factory.mktemp("model"))
+    return EngineArgs(
+        model, skip_tokenizer_init=True, enforce_eager=True, kv_transfer_config=connector
+    ).create_engine_config()
+
+
+@pytest.fixture
+def make_connector(vllm_config, make_worker, monkeypatch):
+    connectors = []
+
+    def make(config):
+        # LMCache reads its configuration file once in a process, and keeps the result here.
+        monkeypatch.setattr(utils, "_config_instance", config)
+        role, caches = KVConnectorRole.SCHEDULER, KVCacheConfig(0, [], [])
+        connectors.append(KVConnectorFactory.create_connector(vllm_config, role, caches))
+        return connectors[-1]
+
+    yield make
+    for connector in connectors:
+        connector._lmcache_engine.shutdown()
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_vllms_scheduler_asks_the_sidecar_with_no_worker_running(
+    make_connector, make_worker, sidecar, asynchronous
+):
+    config = configure(extra={"kvsidecar.async_lookup": asynchronous})
+    connector = make_connector(config)
+    metadata = connector._lmcache_engine.lmcache_engine_metadata
+    make_worker(config, dataclasses.replace(metadata, role="worker")).store()
+
+    request = Request("request", PROMPT, SamplingParams(), None)
+    first, _ = connector.get_num_new_matched_tokens(request, 0)
+    assert first == (None if asynchronous else len(PROMPT) - 1)
+    assert eventually(lambda: connector.get_num_new_matched_tokens(request, 0)[0]) == len(PROMPT) - 1
+    assert sidecar.stats()["pinned_chunks"] == 5
+    request.status = RequestStatus.FINISHED_ABORTED
+    connector.request_finished(request, [])
+    assert nothing_is_held(sidecar)
+
+
+def test_a_salt_an_adapter_or_embeddings_keep_a_request_apart(make_connector, make_worker):
+    connector, shared = make_connector(configure()), SamplingParams()
+    metadata = connector._lmcache_engine.lmcache_engine_metadata
+    worker, names = make_worker(configure(), dataclasses.replace(metadata, role="worker")), itertools.count()
+
+    def hits_and_stores(**inputs):
+        request = Request(str(next(names)), PROMPT, shared, None, **inputs)
+        hit, _ = connector.get_num_new_matched_tokens(request, 0)
+        worker.store(request_configs=extract_request_configs(request.sampling_params))
+        return hit > 0
+
+    assert [hits_and_stores(cache_salt=salt) for salt in [None, "a", "b"] * 2] == [False] * 3 + [True] * 3
+    for inputs in [
+        {"lora_request": LoRARequest("a", 1, "a")},
+        {"prompt_embeds": torch.ones(len(PROMPT), 128)},
+    ] * 2:
+        assert not hits_and_stores(**inputs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"use_layerwise": True}, "cannot report a miss"),
+        ({"storage_plugins": None}, "not among its storage_plugins"),
+    ],
+)
+def test_lmcaches_own_client_stays_where_ours_cannot_work(make_connector, caplog, settings, reason):
+    connector = make_connector(configure(**settings))
+    assert type(connector._lmcache_engine.lookup_client).__name__ == "LMCacheLookupClient"
+    assert reason in caplog.text

@@ -1,0 +1,209 @@
+import contextlib
+import itertools
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
+from lmcache.v1.distributed.l2_adapters import create_l2_adapter
+from lmcache.v1.distributed.l2_adapters.plugin_l2_adapter import PluginL2AdapterConfig
+from lmcache.v1.memory_management import MemoryObjMetadata, TensorMemoryObj
+
+from chunks import MIB, payload, turn_over
+from engines import lmcache_vllm
+from engines.lmcache_rig import nothing_is_held
+from harness import eventually, free_port, running
+
+ADAPTER = {"type": "plugin", "module_path": "kvsidecar.engines.lmcache", "class_name": "KVSidecarL2Adapter"}
+LAYOUT = MemoryLayoutDesc([torch.Size([2, 3, 16, 64])], [torch.bfloat16])
+
+
+@contextlib.contextmanager
+def lmcache_server(sidecar, port, log):
+    flags = f"--host 127.0.0.1 --port {port} --http-host 127.0.0.1 --http-port {free_port()} --l1-size-gb 0.1"
+    flags += " --no-l1-use-lazy --eviction-policy LRU --supported-transfer-mode engine_driven"
+    command = ["lmcache", "server", *flags.split(), "--l2-adapter", json.dumps(ADAPTER)]
+    with running(command, log, KVSIDECAR_SOCKET=sidecar.socket) as server:
+        yield server
+
+
+def wait_for(server, port, log):
+    def is_listening():
+        assert server.poll() is None, log.read_text()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    eventually(is_listening, 180)
+
+
+@contextlib.contextmanager
+def vllm(model, port, log):
+    """Gives a function from a prompt to its cached tokens and its completion."""
+
+    def complete(prompt):
+        print(json.dumps(prompt), file=engine.stdin, flush=True)
+        answer = engine.stdout.readline()
+        assert answer, log.read_text()
+        return tuple(json.loads(answer))
+
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(
+            [sys.executable, lmcache_vllm.__file__, model, str(port)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            start_new_session=True,
+        ) as engine,
+    ):
+        try:
+            yield complete
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(engine.pid, signal.SIGKILL)
+
+
+def test_vllm_hits_through_the_adapter_after_lmcaches_server_is_restarted(sidecar, tmp_path):
+    model, port, log = lmcache_vllm.save_tiny_model(tmp_path / "model"), free_port(), tmp_path / "server.log"
+    prompt, fillers = list(range(100, 700)), ([token] * 257 for token in itertools.count())
+
+    def caches_again():
+        before = sidecar.stats()["chunks"], sidecar.stats()["lookups"]
+        complete(next(fillers))
+        return sidecar.stats()["chunks"] > before[0] and sidecar.stats()["lookups"] > before[1]
+
+    with vllm(model, port, tmp_path / "vllm.log") as complete:
+        with lmcache_server(sidecar, port, log) as server:
+            wait_for(server, port, log)
+            cached, cold = complete(prompt)
+            assert (cached, len(cold)) == (0, 16)
+            eventually(lambda: sidecar.stats()["chunks"] == 2)
+            # Otherwise wrong KV could pass for right.
+            assert complete([7] * 512 + prompt[512:])[1] != cold
+        with lmcache_server(sidecar, port, log) as server:
+            wait_for(server, port, log)
+            eventually(caches_again, 60)
+            hits = sidecar.stats()["hit_chunks"]
+            assert complete(prompt) == (512, cold)
+            assert sidecar.stats()["hit_chunks"] == hits + 2
+            assert nothing_is_held(sidecar)
+
+
+class Adapter:
+    """Calls the adapter as the server does: it submits, waits on the eventfd, and takes the result once."""
+
+    def __init__(self, **params):
+        self.l2 = create_l2_adapter(PluginL2AdapterConfig.from_dict(ADAPTER | {"adapter_params": params}))
+
+    def store(self, keys, layout=LAYOUT):
+        task = self.l2.submit_store_task(keys, [chunk(layout, key) for key in keys])
+        return self._result(
+            self.l2.get_store_event_fd(), lambda: self.l2.pop_completed_store_tasks().get(task)
+        )
+
+    def lock(self, keys, layout=LAYOUT):
+        task = self.l2.submit_lookup_and_lock_task(keys, {0: layout, 1: layout})
+        fd = self.l2.get_lookup_and_lock_event_fd()
+        return self._result(fd, lambda: self.l2.query_lookup_and_lock_result(task)).get_indices_list()
+
+    def load(self, keys, layout=LAYOUT):
+        """The indices of those that were loaded. They must be right."""
+        objects = [chunk(layout, "blank") for _ in keys]
+        task = self.l2.submit_load_task(keys, objects)
+        loaded = self._result(self.l2.get_load_event_fd(), lambda: self.l2.query_load_result(task))
+        for index in loaded.get_indices_list():
+            assert torch.equal(objects[index].raw_data, chunk(layout, keys[index]).raw_data)
+        return loaded.get_indices_list()
+
+    def _result(self, fd, take):
+        assert select.select([fd], [], [], 20)[0]
+        os.eventfd_read(fd)
+        result = take()
+        assert take() is None
+        return result
+
+
+def chunk(layout, key):
+    size = sum(
+        shape.numel() * dtype.itemsize for shape, dtype in zip(layout.shapes, layout.dtypes, strict=True)
+    )
+    data = torch.frombuffer(bytearray(payload(repr((key, layout)).encode(), size)), dtype=torch.uint8)
+    groups = {"shapes": layout.shapes, "dtypes": layout.dtypes}
+    return TensorMemoryObj(
+        data, MemoryObjMetadata(layout.shapes[0], layout.dtypes[0], 0, size, 1, **groups), None
+    )
+
+
+def object_keys(count, **changes):
+    return [
+        ObjectKey(bytes([index]), **{"model_name": "tiny", "kv_rank": 0} | changes) for index in range(count)
+    ]
+
+
+@pytest.fixture
+def make_adapter(sidecar):
+    with contextlib.ExitStack() as stack:
+
+        def make(**params):
+            adapter = Adapter(socket=sidecar.socket, **params)
+            stack.callback(adapter.l2.close)
+            return adapter
+
+        yield make
+
+
+def test_each_rank_and_group_is_answered_key_by_key(make_adapter):
+    layout = MemoryLayoutDesc(
+        [torch.Size([3, 16, 64]), torch.Size([3, 16, 12])], [torch.bfloat16, torch.uint8]
+    )
+    rows = object_keys(8), object_keys(8, kv_rank=1), object_keys(8, object_group_id=1)
+    keys = [key for column in zip(*rows, strict=True) for key in column]
+    present = [index for index in range(24) if index not in (2, 5, 7, 21)]
+    stored = [keys[index] for index in present]
+    assert make_adapter().store(stored, layout).bytes_transferred() == 20 * chunk(layout, "").get_size()
+    adapter = make_adapter()
+    assert adapter.lock(keys, layout) == present
+    assert adapter.load(stored, layout) == list(range(20))
+
+
+def test_another_identity_misses_in_l2(make_adapter):
+    adapter, keys = make_adapter(), object_keys(2)
+    assert adapter.store(keys).is_successful()
+    for change in [{"model_name": "other"}, {"kv_rank": 1}, {"object_group_id": 1}, {"cache_salt": "user"}]:
+        assert adapter.lock(object_keys(2, **change)) == []
+    assert make_adapter(weights_version="2").lock(keys) == []
+    assert adapter.lock(keys) == [0, 1]
+    half = MemoryLayoutDesc(LAYOUT.shapes, [torch.float16])
+    assert adapter.lock(keys, half) == adapter.load(keys, half) == []
+
+
+def test_locks_are_counted_and_outlast_heavy_writes(make_adapter, sidecar, client):
+    adapter, keys = make_adapter(), object_keys(3)
+    adapter.store(keys)
+    assert adapter.lock(keys) == adapter.lock(keys) == [0, 1, 2]
+    adapter.l2.submit_unlock(keys)
+    turn_over(client, "other", 80 * MIB)
+    assert adapter.load(keys) == [0, 1, 2]
+    adapter.l2.submit_unlock(keys * 2)
+    assert nothing_is_held(sidecar)
+    adapter.l2.delete(keys[1:2])
+    assert adapter.lock(keys) == [0, 2]
+
+
+def test_every_task_ends_while_the_sidecar_is_away(make_adapter, sidecar):
+    adapter, keys = make_adapter(), object_keys(2)
+    adapter.store(keys)
+    assert adapter.lock(keys) == [0, 1]
+    assert adapter.l2.report_status()["connected"]
+    sidecar.stop()
+    assert adapter.load(keys) == adapter.lock(keys) == []
+    assert not adapter.store(keys).is_successful()
+    sidecar.start()
+    assert eventually(lambda: adapter.load(keys)) == [0, 1]
