@@ -5,6 +5,7 @@ As a program, it stores a prompt through the sidecar in $KVSIDECAR_SOCKET.
 
 import contextlib
 import gc
+import multiprocessing
 import tempfile
 import uuid
 from pathlib import Path
@@ -174,6 +175,8 @@ def make_worker(sidecar, monkeypatch):
         # Each engine starts with a full collection, which otherwise takes longer than its test.
         gc.freeze()
         stack.callback(gc.unfreeze)
+        # An engine also changes the start method for the whole process.
+        stack.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(), force=True)
         yield lambda *arguments, **options: stack.enter_context(
             contextlib.closing(Worker(*arguments, **options))
         )

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -32,9 +34,10 @@ def vllm_config(tmp_path_factory):
         kv_role="kv_both",
     )
     model = save_tiny_model(tmp_path_factory.mktemp("model"))
-    return EngineArgs(
-        model, skip_tokenizer_init=True, enforce_eager=True, kv_transfer_config=connector
-    ).create_engine_config()
+    arguments = EngineArgs(model, skip_tokenizer_init=True, enforce_eager=True, kv_transfer_config=connector)
+    # vLLM sets variables for its workers, which the processes of later tests must not inherit.
+    with patch.dict(os.environ):
+        yield arguments.create_engine_config()
 
 
 @pytest.fixture
