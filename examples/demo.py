@@ -102,7 +102,8 @@ def lighthouse_log(days: int = 150) -> str:
     cargo = ["timber", "salt", "wool", "coal", "oranges", "rope", "tea"]
     entries = [
         f"Day {day}: The weather was {rng.choice(weather)}. "
-        f"A ship carrying {rng.choice(cargo)} passed at {rng.randint(1, 11)} o'clock, and the lamp burned all night."
+        f"A ship carrying {rng.choice(cargo)} passed at {rng.randint(1, 11)} o'clock, "
+        "and the lamp burned all night."
         for day in range(1, days + 1)
     ]
     question = "In one sentence, what does the lighthouse keeper write down each day?"
@@ -123,7 +124,7 @@ def ask(title: str, model: str, prompt: str, socket: str) -> Run:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         run = process.submit(engine, model, prompt, socket).result()
     print(
-        f"  restored {run.restored_tokens} of {run.prompt_tokens} prompt tokens; {run.saved_tokens} are now cached"
+        f"  restored {run.restored_tokens} of {run.prompt_tokens} tokens; {run.saved_tokens} are now cached"
     )
     print(f"  time to first token: {run.seconds_to_first_token:.2f} s\n  answer: {run.answer}")
     return run

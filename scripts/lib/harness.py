@@ -95,13 +95,14 @@ class Sidecar:
         self.process.send_signal(number)
         return self.process.wait(30)
 
-    def restart(self, **changes: object) -> Self:
+    def restart(self, **changes: Any) -> Self:
         self.stop()
         return self.start(**changes)
 
     def client(self, **options: Any) -> kvsidecar.Client:
         """A strict client unless told otherwise, so that a fault cannot pass for a miss."""
-        return kvsidecar.Client(self.socket, **{"strict": True, "timeout": 10.0} | options)
+        options = {"strict": True, "timeout": 10.0} | options
+        return kvsidecar.Client(self.socket, **options)
 
     def run(self, subcommand: str, *arguments: str) -> str:
         command = [BINARY, subcommand, "--socket", self.socket, *arguments]

@@ -1,4 +1,4 @@
-"""The calls that the shim makes on the CUDA driver. This shows their order and arguments, not that a GPU works."""
+"""The order and arguments of the shim's calls on the CUDA driver. It does not show that a GPU works."""
 
 import subprocess
 from pathlib import Path
@@ -14,7 +14,8 @@ SCRIPT = """
     from kvsidecar.layout import Layer, PagedKV
 
     stream = types.SimpleNamespace(cuda_stream=1234)
-    sys.modules["torch"] = types.SimpleNamespace(cuda=types.SimpleNamespace(current_stream=lambda device: stream))
+    cuda = types.SimpleNamespace(current_stream=lambda device: stream)
+    sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
     driver = ctypes.CDLL("libcuda.so.1")
     counter = lambda name: ctypes.c_int.in_dll(driver, name)
 

@@ -103,15 +103,14 @@ def throughput(stores: dict[str, Store], size: int) -> None:
         for name, store in stores.items():
             keys = fresh_keys(CHUNKS)
             source += 1
-            for call, buffers in [(store.put, source), (store.get_into, target)]:
-                elapsed, count = timed(call, keys, list(buffers))
+            for method, buffers in [(store.put, source), (store.get_into, target)]:
+                elapsed, count = timed(method, keys, list(buffers))
                 require(count == CHUNKS, f"{name} took or gave {count} of {CHUNKS} chunks")
-                seconds[name, call.__name__].append(elapsed)
+                seconds[name, method.__name__].append(elapsed)
             require(np.array_equal(source, target), f"{name} gave wrong bytes")
 
-    print(
-        f"\n{f'{CHUNKS} chunks of {size >> 10} KiB':24}{'put GB/s':>10}{'/memcpy':>9}{'get GB/s':>10}{'/memcpy':>9}"
-    )
+    title = f"{CHUNKS} chunks of {size >> 10} KiB"
+    print(f"\n{title:24}{'put GB/s':>10}{'/memcpy':>9}{'get GB/s':>10}{'/memcpy':>9}")
     for name in stores:
         cells = ""
         for call in ("put", "get_into"):

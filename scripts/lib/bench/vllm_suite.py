@@ -29,7 +29,5 @@ def main() -> None:
         ("from vLLM's own cache", own),
     ]:
         seconds = [one.seconds_to_first_token for one in answers]
-        each = " ".join(f"{one:.3f}" for one in seconds)
-        print(
-            f"{name:32}{answers[0].cached_tokens:11}{median(seconds):10.3f}{baseline / median(seconds):11.1f}  {each}"
-        )
+        middle, each = median(seconds), " ".join(f"{one:.3f}" for one in seconds)
+        print(f"{name:32}{answers[0].cached_tokens:11}{middle:10.3f}{baseline / middle:11.1f}  {each}")

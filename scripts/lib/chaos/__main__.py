@@ -46,6 +46,7 @@ class Chaos:
         self._recoveries: dict[object, tuple[float, Callable[[], object]]] = {}
 
     def run(self, faults: int) -> None:
+        victims: list[Sidecar | Client] = [self.sidecar, *self.clients]
         while self.faults.total() < faults or self._recoveries:
             time.sleep(self.rng.uniform(0, 0.08))
             for victim, (due, recover) in list(self._recoveries.items()):
@@ -53,7 +54,7 @@ class Chaos:
                     del self._recoveries[victim]
                     recover()
             if self.faults.total() < faults:
-                self.strike(self.rng.choice([self.sidecar, *self.clients]))
+                self.strike(self.rng.choice(victims))
 
     def strike(self, victim: Sidecar | Client) -> None:
         if victim in self._recoveries or (isinstance(victim, Client) and not victim.is_at_work()):

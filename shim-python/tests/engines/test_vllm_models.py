@@ -37,7 +37,7 @@ def test_the_same_name_with_other_weights_dtype_or_blocks_or_after_a_reset_misse
 
 def test_a_sliding_window_model_gives_the_same_tokens_from_the_cache(sidecar, tmp_path):
     tiny.model(
-        "gemma3_text", sliding_window=160, layer_types=["sliding_attention", "full_attention"] * 2
+        "llama", sliding_window=160, layer_types=["sliding_attention", "full_attention"] * 2
     ).save_pretrained(tmp_path)
     options = {"block_size": 32, "max_num_batched_tokens": 200, "max_num_seqs": 4}
     with engine(tmp_path, sidecar, **options) as vllm:
@@ -47,6 +47,25 @@ def test_a_sliding_window_model_gives_the_same_tokens_from_the_cache(sidecar, tm
     with engine(tmp_path, sidecar, **options) as vllm:
         assert vllm.run(PROMPT, tokens=24) == [(expected, 512)]
         assert vllm.run(PROMPT[:300]) == [(*vllm.expect(PROMPT[:300]), 256)]
+
+
+def test_an_mla_model_gives_the_same_tokens_from_the_cache(sidecar, tmp_path):
+    latent = {"kv_lora_rank": 512, "q_lora_rank": None, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
+    dense = {"first_k_dense_replace": 4, "n_routed_experts": 2, "num_experts_per_tok": 1, "v_head_dim": 128}
+    tiny.model("deepseek_v2", **latent, **dense).save_pretrained(tmp_path)
+    with engine(tmp_path, sidecar) as vllm:
+        assert vllm.llm.llm_engine.model_config.use_mla
+        (expected,) = vllm.expect(PROMPT)
+        assert vllm.hit(PROMPT) == 0 and len(set(expected)) > 3
+        assert vllm.run(PROMPT) == [(expected, 512)]
+
+
+def test_rejected_draft_tokens_are_not_saved(sidecar, llama):
+    drafts = {"method": "ngram", "num_speculative_tokens": 8, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    with engine(llama, sidecar, speculative_config=drafts) as vllm:
+        ((answer, _),) = vllm.run(PROMPT, tokens=180)
+        (expected,) = vllm.expect(PROMPT + answer)
+        assert vllm.run(PROMPT + answer) == [(expected, 768)]
 
 
 def test_a_model_with_mamba_layers_is_refused_by_name(sidecar, tmp_path):
@@ -62,6 +81,11 @@ def test_ranks_each_store_a_part_and_a_missing_one_ends_the_hit(sidecar, client,
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
+    def warm_up(worker):
+        # An eager engine on the CPU skips this, and with it the buffers between pipeline stages.
+        runner = worker.model_runner
+        runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(1024, torch.float32, "cpu")
+
     def lose_saves_on_rank_one(worker):
         from vllm.distributed.kv_transfer import get_kv_transfer_group
 
@@ -69,6 +93,7 @@ def test_ranks_each_store_a_part_and_a_missing_one_ends_the_hit(sidecar, client,
         half._saves_its_part = half._part == 0
 
     with engine(llama, sidecar, distributed_executor_backend="mp", **{split: 2}) as vllm:
+        vllm.llm.collective_rpc(warm_up)
         (expected,) = vllm.expect(PROMPT)
         eventually(lambda: client.stats()["chunks"] == 4)
         vllm.run(PROMPT[:300])
@@ -124,7 +149,8 @@ def test_another_image_misses_from_the_image_on(sidecar, tmp_path):
         text_config=transformers.LlamaConfig(**tiny.SIZES | {"vocab_size": len(tokenizer)}),
         image_token_id=tokenizer.image_token_id,
     )
-    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
+    config.architectures = ["LlavaForConditionalGeneration"]
+    config.save_pretrained(tmp_path)
     images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
     options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
     transformers.LlavaProcessor(images, tokenizer, **options).save_pretrained(tmp_path)
@@ -136,9 +162,9 @@ def test_another_image_misses_from_the_image_on(sidecar, tmp_path):
             {"prompt_token_ids": tokens} | media | ({"multi_modal_uuids": {"image": [uuid]}} if uuid else {})
         )
 
-    with engine(tmp_path, sidecar, skip_tokenizer_init=False) as vllm:
+    with engine(tmp_path, sidecar, skip_tokenizer_init=False, load_format="dummy") as vllm:
         assert [vllm.hit(prompt(colour)) for colour in ("red", "blue", "red")] == [0, 128, 384]
         assert [vllm.hit(prompt("green", "abcd" + end * 60)) for end in "010"] == [128, 128, 384]
     options = {"mm_processor_cache_gb": 0, "enable_prefix_caching": False}
-    with engine(tmp_path, sidecar, skip_tokenizer_init=False, **options) as vllm:
+    with engine(tmp_path, sidecar, skip_tokenizer_init=False, load_format="dummy", **options) as vllm:
         assert [vllm.hit(prompt("red")) for _ in range(2)] == [0, 0], "vLLM has not hashed the image"

@@ -16,6 +16,7 @@ SIZES = {
     "head_dim": 64,
     "max_position_embeddings": 2048,
     "initializer_range": 0.15,
+    "tie_word_embeddings": False,
 }
 
 

@@ -16,7 +16,7 @@ class Engine:
         self.llm = llm
 
     def run(self, *prompts, tokens=8, **options):
-        """Each prompt's new tokens, and how many of its own were cached. vLLM's own cache is emptied first."""
+        """Each prompt's new tokens and cached tokens. vLLM's own cache is emptied first."""
         self.llm.reset_prefix_cache()
         return self.run_warm(*prompts, tokens=tokens, **options)
 

@@ -18,20 +18,28 @@ fn write(control: &Control<Heap>, heap: &Heap, [kind, a, b, c, d, e]: [u8; 6]) {
     let (model, client) = (ModelSlot((b % 3).into()), ClientSlot((a % 3).into()));
     match kind % 7 {
         0 => {
-            let runs = [(a, b), (c, d)].map(|(start, pages)| Run { start: page(start), pages: (1 + pages % 3).into() });
+            let runs = [(a, b), (c, d)]
+                .map(|(start, pages)| Run { start: page(start), pages: (1 + pages % 3).into() });
             let runs = &runs[..usize::from(1 + e % 2)];
             control.set_shape(runs.iter().map(|run| 4096 * u64::from(run.pages)).sum(), runs);
         }
         1 => {
-            let name = Name { key: Key([c % 4; 32]), part: (c >> 6).into(), parts: (c >> 4 & 3).into(), model };
+            let name =
+                Name { key: Key([c % 4; 32]), part: (c >> 6).into(), parts: (c >> 4 & 3).into(), model };
             control.publish(page(a), &name, Generation(extreme));
         }
         2 => control.set_parent(page(a), Some(ParentLink::new(Page(b.into()), Generation(extreme)))),
         3 => control.set_model(model, Some(&ModelEntry { name: (a % 3).to_string(), nonce: extreme })),
-        4 => control.set_client(client, Some(&ClientEntry { id: ClientId(c.into()), layout: LayoutId(0), model, identity: None })),
+        4 => control.set_client(
+            client,
+            Some(&ClientEntry { id: ClientId(c.into()), layout: LayoutId(0), model, identity: None }),
+        ),
         5 => {
             let kind = if c % 2 == 0 { HoldKind::View } else { HoldKind::Reservation };
-            control.set_hold(HoldSlot(c.into()), Some(&HoldEntry { id: HoldId(extreme), client, kind, head: Page(b.into()) }));
+            control.set_hold(
+                HoldSlot(c.into()),
+                Some(&HoldEntry { id: HoldId(extreme), client, kind, head: Page(b.into()) }),
+            );
         }
         _ => heap.store(if b % 2 == 0 { a.into() } else { heap.words() - 1 - usize::from(a) }, extreme),
     }
@@ -51,7 +59,17 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     store.clients().collect::<Vec<_>>().into_iter().for_each(|client| store.bury(client));
     let client = ClientId(1000);
-    store.attach(&Attach { version: 1, client, layout: control.layout(), model: "new".into(), identity: None }).unwrap();
-    let all = Reserve { client, first_hold: HoldId(0), sizes: vec![size], keys: vec![], parent: None, part: 0, contiguous: true };
+    store
+        .attach(&Attach { version: 1, client, layout: control.layout(), model: "new".into(), identity: None })
+        .unwrap();
+    let all = Reserve {
+        client,
+        first_hold: HoldId(0),
+        sizes: vec![size],
+        keys: vec![],
+        parent: None,
+        part: 0,
+        contiguous: true,
+    };
     assert_eq!(store.reserve(&all).unwrap().extents.len(), 1);
 });

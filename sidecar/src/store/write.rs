@@ -36,7 +36,8 @@ impl<M: Memory> Store<M> {
     /// How many more bytes would have to be free for this request to evict nothing.
     pub fn shortfall(&self, request: &Reserve) -> u64 {
         let geometry = self.geometry();
-        let pages = request.sizes.iter().map(|&size| geometry.pages_for(size)).fold(0, u64::saturating_add);
+        let possible = request.sizes.iter().take_while(|&&size| size <= geometry.data_bytes());
+        let pages: u64 = possible.map(|&size| geometry.pages_for(size)).sum();
         geometry.bytes(pages.saturating_sub(self.free.count().into()).min(geometry.pages().into()) as u32)
     }
 
@@ -118,7 +119,7 @@ impl<M: Memory> Store<M> {
         let generation = self.control.next_generation();
         self.control.set_parent(head, None);
         self.control.set_last_use(head, self.now.0);
-        self.control.publish(head, name, generation);
+        self.control.publish(head, &Name { model: self.index[chunk].model, ..*name }, generation);
         self.join_chunk(part, chunk, name.part, generation);
         self.counters.written_bytes += self.parts[part].length;
     }
