@@ -1,0 +1,90 @@
+"""SGLang's device pools as buffers for the client. A pool of a kind that is not known here is refused."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+
+from kvsidecar.client import Buffer
+from kvsidecar.keys import Value
+from kvsidecar.layout import Layer, PagedKV
+
+# Most tensors have a row for each token slot, and some have one for each page.
+_BY_SLOT, _BY_PAGE = 0, 1
+
+Tables = tuple[list[int], list[int]]
+"""One page's rows in tensors of either kind."""
+
+
+class DevicePool:
+    """The layers of a model that share slot numbers."""
+
+    def __init__(self, pool: Any, model_layers: Sequence[int]) -> None:
+        layers = [_layers(pool, index) for index in range(len(model_layers))]
+        self._kv = PagedKV([layer for group in layers for layer in group])
+        self._page_size: int = pool.page_size
+        self.device: torch.device = layers[0][0].tensors[0].device
+        self.replicated = isinstance(pool, MLATokenToKVPool)
+        """Whether all tensor-parallel ranks hold the same bytes."""
+        # Every kind of fp8 is kept in uint8 tensors, so the tensors do not tell the dtype.
+        order = getattr(pool, "kv_cache_layout", None)
+        self.layout: Value = [str(pool.dtype), order, list(model_layers), self._kv.layout]
+        numbers = iter(range(sum(map(len, layers))))
+        self._numbers = {
+            model_layer: [next(numbers) for _ in group]
+            for model_layer, group in zip(model_layers, layers, strict=True)
+        }
+
+    def pages(self, slots: torch.Tensor) -> list[Tables]:
+        """Splits a slot mapping into pages. A slot of -1 is one that a load leaves alone."""
+        pages = slots.cpu().view(-1, self._page_size).tolist()
+        return [(page, [max(page) // self._page_size]) for page in pages]
+
+    def whole(self, pages: Sequence[Tables]) -> list[Buffer]:
+        return [self._kv.blocks(*page) for page in pages]
+
+    def layer(self, pages: Sequence[Tables], model_layer: int) -> tuple[list[Buffer], int] | None:
+        """One layer of each page, and where that starts in a chunk. None if the layer is in another pool."""
+        if (numbers := self._numbers.get(model_layer)) is None:
+            return None
+        buffers = [[self._kv.blocks(*page, layer=number) for number in numbers] for page in pages]
+        return buffers, self._kv.offset(numbers[0], self._page_size, 1)
+
+
+def of_cache(cache: Any) -> Mapping[PoolName, DevicePool]:
+    if type(cache) is not SWAKVPool:
+        return {PoolName.KV: DevicePool(cache, range(cache.layer_num))}
+    places = sorted(cache.layers_mapping.items(), key=lambda item: item[1])
+    full = [layer for layer, (_, sliding) in places if not sliding]
+    if not full:
+        raise unsupported("a model with sliding-window layers only")
+    pools = {PoolName.KV: DevicePool(cache.full_kv_pool, full)}
+    if window := [layer for layer, (_, sliding) in places if sliding]:
+        pools[PoolName.SWA] = DevicePool(cache.swa_kv_pool, window)
+    return pools
+
+
+def unsupported(what: str) -> ValueError:
+    return ValueError(f"KVSidecarLinker does not support {what}: use the HiCache backend, KVSidecarStorage")
+
+
+def _layers(pool: Any, index: int) -> list[Layer]:
+    # Exact types, because a subclass can keep state elsewhere, and a load without it would be garbage.
+    kind = type(pool)
+    if kind is MHATokenToKVPool:
+        if pool.k_scale_buffer is not None or pool.native_k_scale_buffer is not None:
+            raise unsupported("a KV cache with a scale for each token")
+        table = _BY_SLOT if pool.kv_cache_layout == "nhd" else _BY_PAGE
+        return [Layer([pool.k_buffer[index], pool.v_buffer[index]], table=table)]
+    if kind not in (MLATokenToKVPool, DSATokenToKVPool):
+        raise unsupported(f"the KV pool {kind.__name__}")
+    if pool.kv_scale_buffer is not None:
+        raise unsupported("a KV cache with a scale for each token")
+    layers = [Layer([pool.kv_buffer[index]], table=_BY_SLOT)]
+    # A layer that reuses the top-k of the one before has no index keys.
+    if kind is DSATokenToKVPool and len(index_keys := pool.index_k_with_scale_buffer[index]):
+        layers.append(Layer([index_keys], table=_BY_PAGE))
+    return layers

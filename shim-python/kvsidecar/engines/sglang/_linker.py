@@ -1,0 +1,221 @@
+"""The layer-wise connector: pages go between SGLang's device pools and the sidecar, with no host pool between.
+
+SGLang aborts a request whose load fails once it has started. So a load first takes views of all its pages, on
+every rank, or is refused and recomputed. Views outlast both eviction and the sidecar.
+"""
+
+import hashlib
+import itertools
+import logging
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.mem_cache.unified_cache.unified_cache_linker import LayerWiseLoadCounter, UnifiedCacheLinker
+from sglang.srt.runtime_context import get_context, get_parallel
+
+from kvsidecar._core import Span
+from kvsidecar.engines.sglang import _device_pools
+from kvsidecar.engines.sglang._device_pools import DevicePool, unsupported
+from kvsidecar.engines.sglang._pages import Pages
+
+logger = logging.getLogger("kvsidecar")
+
+
+class _Load(NamedTuple):
+    pool: DevicePool
+    slots: torch.Tensor
+    spans: list[Span]
+
+
+class _Store(NamedTuple):
+    pool: DevicePool
+    slots: torch.Tensor
+    keys: list[bytes]
+
+
+class KVSidecarLinker(UnifiedCacheLinker):
+    """Loaded by `--unified-cache-external-linker-backend dynamic`. Only the scheduler's thread calls it."""
+
+    def __init__(
+        self,
+        server_args: object,
+        params: CacheInitParams,
+        *,
+        components: Collection[ComponentType],
+        extra_config: Mapping[str, Any] | None = None,
+        forward_stream: object = None,
+    ) -> None:
+        _check_supported(params, components)
+        cache = params.token_to_kv_pool_allocator.get_kvcache()
+        self.pools = _device_pools.of_cache(cache)
+        self.forward_stream = forward_stream
+        self.layer_done_counter = LayerWiseLoadCounter(cache.layer_num)
+        self._device = self.pools[PoolName.KV].device
+        self._pages = Pages(extra_config or {}, cuda_device=self._device.index)
+
+        parallel = get_parallel()
+        for name, pool in self.pools.items():
+            split = {
+                "tp": None if pool.replicated else [parallel.attn_tp_rank, parallel.attn_tp_size],
+                "cp": [params.attn_cp_rank, params.attn_cp_size],
+            }
+            self._pages.add_pool(name, pool.layout, split)
+        # Each node has a sidecar of its own, so each needs a writer of the pages that all ranks share.
+        ranks_per_node = max(1, parallel.tp_size // get_context().config_leaf("nnodes"))
+        self._writes_replicated = parallel.attn_tp_rank == 0 or parallel.tp_rank % ranks_per_node == 0
+        self._groups = _groups(params)
+
+        self._pins: set[str] = set()
+        self._queued: dict[str, list[_Load]] = {}
+        self._stores: deque[Future[bool]] = deque()
+        # A thread each, so that a load never waits behind a store.
+        self._loader = ThreadPoolExecutor(1, "kvsidecar-load")
+        self._storer = ThreadPoolExecutor(1, "kvsidecar-store")
+
+    def lookup(self, rid: str, transfers: list[PoolTransfer]) -> list[int]:
+        # The user chooses a request's id, so it can be longer than a pin's name may be.
+        request = hashlib.sha256(rid.encode(errors="replace")).hexdigest()
+        pins = {transfer.name: f"{request}/{transfer.name}" for transfer in transfers}
+        full, *others = sorted(transfers, key=lambda transfer: transfer.name != PoolName.KV)
+        lengths, longest = self._pages.restorable(full.keys, others, pins)
+        if longest[PoolName.KV]:
+            self._pins.update(pins.values())
+        return lengths
+
+    def load(self, rid: str, transfers: list[PoolTransfer]) -> bool:
+        loads, whole = [], True
+        for transfer in transfers:
+            chain = self._pages.keys(transfer.name, transfer.keys)
+            spans = self._pages.client.view(chain) if chain else []
+            whole &= len(spans) == len(transfer.keys)
+            loads.append(_Load(self.pools[transfer.name], transfer.device_indices, spans))
+        everywhere = torch.tensor([int(whole)])
+        for group in self._groups:
+            torch.distributed.all_reduce(everywhere, torch.distributed.ReduceOp.MIN, group)
+        if not everywhere.item():
+            return False
+        self._queued[rid] = loads
+        return True
+
+    def cancel_queued_load(self, rid: str) -> bool:
+        return self._queued.pop(rid, None) is not None
+
+    def start_layer_wise_loading(self) -> int:
+        self._unpin()
+        if not self._queued:
+            return -1
+        loads = list(itertools.chain.from_iterable(self._queued.values()))
+        self._queued.clear()
+        index: int = self.layer_done_counter.update_producer()
+        # The slots may be ones that the forward pass before this is still using.
+        self._loader.submit(self._load_layers, index, loads, self.record_offload_ready())
+        return index
+
+    def finish_layer_wise_loading(self, counter_index: int) -> bool:
+        return bool(self.layer_done_counter.finish(counter_index))
+
+    def offload(self, transfers: list[PoolTransfer], session_id: str | None = None) -> bool:
+        """Always accepts, so that all ranks agree. SGLang keeps the node locked until the result is popped."""
+        stores, whole = [], True
+        for transfer in transfers:
+            pool = self.pools[transfer.name]
+            if self._writes_replicated or not pool.replicated:
+                # The keys are made now, since the weights may have changed by the time of the copy.
+                chain = self._pages.keys(transfer.name, transfer.keys)
+                whole &= len(chain) == len(transfer.keys)
+                stores.append(_Store(pool, transfer.device_indices, chain))
+        self._stores.append(self._storer.submit(self._store, stores, whole, self.record_offload_ready()))
+        return True
+
+    def num_completed_offloads(self) -> int:
+        # This is called once in each step of the scheduler, and a lookup is only good for its own step.
+        self._unpin()
+        return sum(1 for _ in itertools.takewhile(Future.done, self._stores))
+
+    def pop_completed_offload(self) -> bool:
+        return self._stores.popleft().result()
+
+    def reset(self) -> None:
+        self._unpin()
+        self._queued.clear()
+        for index in list(self.layer_done_counter.futures):
+            self.layer_done_counter.finish(index)
+        self.layer_done_counter.reset()
+        wait(self._stores)
+        self._stores.clear()
+
+    def close(self) -> None:
+        self.reset()
+        self._loader.shutdown()
+        self._storer.shutdown()
+        self._pages.close()
+
+    def _unpin(self) -> None:
+        while self._pins:
+            self._pages.client.unpin(self._pins.pop())
+
+    @contextmanager
+    def _beside_the_engine(self, ready: Sequence[Any]) -> Iterator[None]:
+        """A copy waits for the work on its thread's stream, so the thread must not share the engine's."""
+        device = torch.get_device_module(self._device)
+        device.set_device(self._device)
+        for event in ready:
+            event.synchronize()
+        with device.stream(device.Stream()):
+            yield
+
+    def _load_layers(self, index: int, loads: list[_Load], ready: Sequence[Any]) -> None:
+        try:
+            with self._beside_the_engine(ready):
+                pages = [load.pool.pages(load.slots) for load in loads]
+                for layer in range(self.layer_done_counter.num_layers):
+                    for load, tables in zip(loads, pages, strict=True):
+                        if (place := load.pool.layer(tables, layer)) is not None:
+                            buffers, offset = place
+                            self._pages.client.read(load.spans, buffers, offset=offset)
+                    self.layer_done_counter.complete(index, layer)
+        except Exception as error:
+            logger.exception("a layer-wise load failed")
+            # The counter keeps the error, and its traceback would keep the views.
+            self.layer_done_counter.fail(index, RuntimeError(str(error)))
+
+    def _store(self, stores: list[_Store], whole: bool, ready: Sequence[Any]) -> bool:
+        try:
+            with self._beside_the_engine(ready):
+                for pool, slots, chain in stores:
+                    buffers = pool.whole(pool.pages(slots)[: len(chain)])
+                    whole &= bool(chain) and self._pages.client.put(chain, buffers) == len(chain)
+        except Exception:
+            logger.exception("a store failed")
+            return False
+        return whole
+
+
+def _check_supported(params: CacheInitParams, components: Collection[ComponentType]) -> None:
+    if others := set(components) - {ComponentType.FULL, ComponentType.SWA}:
+        raise unsupported(" or ".join(sorted(f"{other.name.title()} layers" for other in others)))
+    if params.mtp_draft_device_pools or params.sidecar_draft_device_pools:
+        raise unsupported("a draft model's KV")
+    if params.pp_size > 1:
+        # SGLang does not make the stages agree on a linker's hit.
+        raise unsupported("pipeline parallelism")
+    if get_parallel().attn_dcp_size > 1:
+        raise ValueError("kvsidecar does not support decode context parallelism")
+
+
+def _groups(params: CacheInitParams) -> list[Any]:
+    """The process groups over which SGLang makes a batch's ranks agree."""
+
+    def several(*groups: Any) -> list[Any]:
+        return [
+            group for group in groups if group is not None and torch.distributed.get_world_size(group) > 1
+        ]
+
+    return several(params.attn_cp_cache_group, params.attn_tp_cache_group) or several(params.tp_cache_group)

@@ -1,0 +1,124 @@
+"""Real SGLang engines on a CPU."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import traceback
+from typing import NamedTuple
+from unittest import mock
+
+import sglang
+import sglang.srt.entrypoints.engine
+import torch
+from sglang.srt.mem_cache.pool_host import common, dsa, mha, mla
+
+from engines.sglang_models import PAGE
+
+# A child that is forked after OpenMP has started its threads hangs.
+torch.set_num_threads(1)
+
+STORAGE = {
+    "backend_name": "kvsidecar",
+    "module_path": "kvsidecar.engines.sglang",
+    "class_name": "KVSidecarStorage",
+}
+LINKER = {"linker": "KVSidecarLinker", "linker_module_path": "kvsidecar.engines.sglang"}
+ON_CPU = {
+    "device": "cpu",
+    "attention_backend": "torch_native",
+    "disable_overlap_schedule": True,
+    "dtype": "float32",
+    "page_size": PAGE,
+    "max_total_tokens": 2048,
+    "max_running_requests": 4,
+    "skip_tokenizer_init": True,
+    "host": "127.0.0.1",
+}
+
+
+def _to_host(src_ptrs, dst_ptrs, src_indices, dst_indices, page_size):
+    layers = len(src_ptrs) // len(dst_ptrs)
+    for number, layer in enumerate(src_ptrs):
+        host = dst_ptrs[number // layers][:, number % layers]
+        host[dst_indices // page_size, dst_indices % page_size] = layer[src_indices]
+
+
+def _to_device(src_ptrs, dst_ptrs, src_indices, dst_indices, layer_id, page_size):
+    for host, layer in zip(src_ptrs, dst_ptrs, strict=True):
+        layer[dst_indices] = host[src_indices // page_size, layer_id, src_indices % page_size]
+
+
+def replace_cuda_calls():
+    """These are all between HiCache's host pool and the device. The linker needs none of them."""
+    common._cuda_host_register = lambda *arguments: None
+    torch.cpu.Stream.synchronize = lambda stream: None
+    for module in (mha, mla, dsa):
+        module.transfer_kv_all_layer_direct_lf_pf = _to_host
+        module.transfer_kv_per_layer_direct_pf_lf = _to_device
+
+
+class Answer(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+    cached: int
+
+
+class Engine:
+    """An engine in a process group of its own, which ends with SIGKILL."""
+
+    def __init__(self, **options):
+        context = multiprocessing.get_context("fork")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=self._serve, args=(theirs, ON_CPU | options))
+        self._process.start()
+        theirs.close()
+
+    def _serve(self, pipe, options):
+        os.setsid()
+        self._pipe.close()
+        try:
+            if options.get("enable_hierarchical_cache"):
+                replace_cuda_calls()
+            # Forked workers need not import SGLang again, which is most of the time that a start takes.
+            multiprocessing.set_start_method("fork", force=True)
+            with mock.patch("multiprocessing.set_start_method"):
+                engine = sglang.Engine(**options)
+            while True:
+                method, arguments = pipe.recv()
+                pipe.send(getattr(engine, method)(**arguments))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+    def call(self, method, **arguments):
+        self._pipe.send((method, arguments))
+        assert self._pipe.poll(120), f"the engine did not answer {method}"
+        return self._pipe.recv()
+
+    def generate_all(self, prompts, **request):
+        sampling = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+        replies = self.call(
+            "generate", input_ids=prompts, sampling_params=sampling, return_logprob=True, **request
+        )
+        return [
+            Answer(
+                reply["output_ids"],
+                [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]],
+                reply["meta_info"]["cached_tokens"],
+            )
+            for reply in replies
+        ]
+
+    def generate(self, prompt, **request):
+        return self.generate_all([prompt], **request)[0]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.join()

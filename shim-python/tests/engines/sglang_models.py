@@ -1,0 +1,51 @@
+"""Tiny randomly initialised models."""
+
+import torch
+import transformers
+
+VOCABULARY = 512
+PAGE = 16
+WINDOW = 32
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 1024,
+    # Large weights make every token of the output depend on the whole prompt.
+    "initializer_range": 0.2,
+}
+_CONFIGS = {
+    "mha": lambda: transformers.LlamaConfig(**_COMMON, num_key_value_heads=2),
+    "mla": lambda: transformers.DeepseekV2Config(
+        **_COMMON,
+        num_key_value_heads=4,
+        first_k_dense_replace=4,
+        kv_lora_rank=32,
+        q_lora_rank=None,
+        qk_nope_head_dim=16,
+        qk_rope_head_dim=16,
+        v_head_dim=16,
+    ),
+    "swa": lambda: transformers.Gemma2Config(
+        **_COMMON,
+        num_key_value_heads=2,
+        head_dim=32,
+        sliding_window=WINDOW,
+        tie_word_embeddings=True,
+        is_hybrid_swa=True,
+        hybrid_layer_pattern=[1, 0, 1, 0],
+    ),
+}
+
+
+def save_model(directory, kind="mha", seed=0):
+    torch.manual_seed(seed)
+    transformers.AutoModelForCausalLM.from_config(_CONFIGS[kind]()).save_pretrained(directory)
+    return str(directory)
+
+
+def prompt(seed, tokens=10 * PAGE + 5):
+    return torch.randint(3, VOCABULARY, (tokens,), generator=torch.Generator().manual_seed(seed)).tolist()
