@@ -4,14 +4,20 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import tempfile
 import traceback
 from typing import NamedTuple
 from unittest import mock
 
 import sglang
 import sglang.srt.entrypoints.engine
+import sglang.srt.models.registry
 import torch
 from sglang.srt.mem_cache.pool_host import common, dsa, mha, mla
+from sglang.srt.models.deepseek_common.attention_backend_handler import (
+    AttentionBackendRegistry,
+    AttnForwardMethod,
+)
 
 from engines.sglang_models import PAGE
 
@@ -58,6 +64,11 @@ def replace_cuda_calls():
         module.transfer_kv_per_layer_direct_pf_lf = _to_device
 
 
+def use_absorbed_mla():
+    """SGLang prefills a cold MLA prompt in a form that only its GPU kernels have. This one is equivalent."""
+    AttentionBackendRegistry.register("torch_native", lambda *arguments: AttnForwardMethod.MLA)
+
+
 class Answer(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
@@ -68,6 +79,7 @@ class Engine:
     """An engine in a process group of its own, which ends with SIGKILL."""
 
     def __init__(self, **options):
+        self._directory = tempfile.TemporaryDirectory()
         context = multiprocessing.get_context("fork")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=self._serve, args=(theirs, ON_CPU | options))
@@ -77,7 +89,12 @@ class Engine:
     def _serve(self, pipe, options):
         os.setsid()
         self._pipe.close()
+        # SGLang wants a NUMA node for each rank, or else this. It only binds threads with its own kernels.
+        os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"
+        # The default is a TCP store, which listens on every interface.
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self._directory.name}/ranks"
         try:
+            use_absorbed_mla()
             if options.get("enable_hierarchical_cache"):
                 replace_cuda_calls()
             # Forked workers need not import SGLang again, which is most of the time that a start takes.
@@ -122,3 +139,4 @@ class Engine:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         self._process.join()
+        self._directory.cleanup()

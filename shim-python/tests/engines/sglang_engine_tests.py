@@ -3,7 +3,9 @@
 import json
 
 import pytest
+from sglang.srt.runtime_context import get_parallel
 
+import kvsidecar
 from engines.sglang_cpu import LINKER, STORAGE, Engine
 from engines.sglang_models import PAGE, prompt, save_model
 from harness import eventually
@@ -38,6 +40,13 @@ def flush(engine):
     eventually(lambda: engine.call("flush_cache").success)
 
 
+def scrub(engine):
+    """A flush leaves the KV in its slots, where it could hide a load that copies nothing."""
+    flush(engine)
+    engine.generate(prompt(9, 24 * PAGE))
+    flush(engine)
+
+
 def assert_same(answer, expected, cached):
     assert (answer.cached, answer.tokens) == (cached, expected.tokens)
     assert answer.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
@@ -52,3 +61,114 @@ def test_a_restarted_engine_answers_from_the_sidecar_with_the_same_tokens(start,
     assert cold.cached == 0
     with start(model) as engine:
         assert_same(engine.generate(prompt(1)), cold, cached=10 * PAGE)
+
+
+def test_answers_are_right_through_partial_hits_salts_batches_and_an_outage(start, sidecar, tmp_path):
+    first, second = prompt(1), prompt(2)
+    branch = first[: 4 * PAGE + 3] + prompt(3, 3 * PAGE)
+    with start(save_model(tmp_path), chunked_prefill_size=4 * PAGE) as engine:
+        # The salt makes these answers cold, and keeps them from being reused below.
+        cold = {}
+        for number, tokens in enumerate([first, second, branch, first[: 10 * PAGE]]):
+            cold[tuple(tokens)] = engine.generate(tokens, cache_salt=f"cold {number}")
+        assert not any(answer.cached for answer in cold.values())
+
+        def check(tokens, cached, **request):
+            assert_same(engine.generate(tokens, **request), cold[tuple(tokens)], cached)
+
+        scrub(engine)
+        check(first, cached=0, cache_salt="another")
+        check(first, cached=0)
+        check(second, cached=0)
+
+        scrub(engine)
+        # A whole cached prompt leaves a token to compute, and so its last page.
+        check(first[: 10 * PAGE], cached=9 * PAGE)
+
+        scrub(engine)
+        check(branch, cached=4 * PAGE)
+        # SGLang now holds four of these pages, and loads the other six.
+        check(first, cached=10 * PAGE)
+
+        scrub(engine)
+        for answer, tokens in zip(engine.generate_all([first, second]), [first, second], strict=True):
+            assert_same(answer, cold[tuple(tokens)], cached=10 * PAGE)
+        flush(engine)
+        eventually(lambda: sidecar.stats()["views"] == sidecar.stats()["pins"] == 0)
+
+        sidecar.stop()
+        check(first, cached=0)
+        sidecar.start()
+
+        def hits_again():
+            flush(engine)
+            return engine.generate(second).cached
+
+        eventually(hits_again)
+        scrub(engine)
+        check(second, cached=10 * PAGE)
+
+
+def test_nothing_older_is_served_after_the_weights_are_updated_in_place(start, sidecar, tmp_path):
+    old, new = save_model(tmp_path / "old"), save_model(tmp_path / "new", seed=1)
+    with start(old) as engine:
+        before = engine.generate(prompt(1))
+        flush(engine)
+        assert engine.call("update_weights_from_disk", model_path=new)[0]
+        after = engine.generate(prompt(1))
+        assert after.cached == 0 and after.tokens != before.tokens
+        eventually(lambda: sidecar.stats()["chunks"] == 20)
+
+        # Without a flush, SGLang goes on with KV from the weights before, which must not be stored.
+        flush(engine)
+        engine.call("begin_weight_update")
+        engine.call("end_weight_update")
+        assert engine.generate(prompt(1)).cached == 0
+        flush(engine)
+        assert sidecar.stats()["chunks"] == 20
+    with start(old) as engine:
+        assert_same(engine.generate(prompt(1)), before, cached=0)
+
+
+def test_two_ranks_share_one_copy_of_mla(start, sidecar, tmp_path):
+    with start(save_model(tmp_path, "mla"), tp_size=2) as engine:
+        cold = engine.generate(prompt(1))
+        flush(engine)
+        assert sidecar.stats()["chunks"] == 10
+        scrub(engine)
+        assert_same(engine.generate(prompt(1)), cold, cached=10 * PAGE)
+
+
+def test_a_page_that_one_rank_lacks_ends_the_hit_on_both(start, client, tmp_path, monkeypatch):
+    written, lose = tmp_path / "written by rank 1", tmp_path / "lose after the lookup"
+    put, lookup = kvsidecar.Client.put, kvsidecar.Client.lookup
+
+    def recording_put(self, keys, *arguments, **options):
+        if get_parallel().tp_rank == 1:
+            with written.open("a") as file:
+                file.writelines(f"{key.hex()}\n" for key in keys)
+        return put(self, keys, *arguments, **options)
+
+    def losing_lookup(self, keys, **options):
+        hit = lookup(self, keys, **options)
+        if get_parallel().tp_rank == 1 and lose.exists():
+            self.remove(keys[:1])
+        return hit
+
+    # The ranks are forked from this process.
+    monkeypatch.setattr(kvsidecar.Client, "put", recording_put)
+    monkeypatch.setattr(kvsidecar.Client, "lookup", losing_lookup)
+    with start(save_model(tmp_path / "model"), tp_size=2) as engine:
+        cold = engine.generate(prompt(1))
+        flush(engine)
+        assert client.stats()["chunks"] == 20
+        scrub(engine)
+        assert_same(engine.generate(prompt(1)), cold, cached=10 * PAGE)
+
+        scrub(engine)
+        assert client.remove([bytes.fromhex(written.read_text().split()[6])]) == 1
+        assert_same(engine.generate(prompt(1)), cold, cached=6 * PAGE)
+
+        scrub(engine)
+        lose.touch()
+        assert_same(engine.generate(prompt(1)), cold, cached=0)

@@ -1,7 +1,7 @@
 """What, in SGLang's configuration, decides the KV of a token.
 
-SGLang's page hashes cover the tokens, the images, the cache salt, the extra key and the adapter's id. They say
-nothing of the model.
+SGLang's page hashes cover the tokens, the images, the cache salt, the extra key and the adapter's id. They
+say nothing of the model.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The layer-wise connector: pages go between SGLang's device pools and the sidecar, with no host pool between.
+"""The layer-wise connector: pages go straight between SGLang's device pools and the sidecar.
 
 SGLang aborts a request whose load fails once it has started. So a load first takes views of all its pages, on
 every rank, or is refused and recomputed. Views outlast both eviction and the sidecar.
@@ -55,6 +55,8 @@ class KVSidecarLinker(UnifiedCacheLinker):
         _check_supported(params, components)
         cache = params.token_to_kv_pool_allocator.get_kvcache()
         self.pools = _device_pools.of_cache(cache)
+        if PoolName.SWA in self.pools and ComponentType.SWA not in components:
+            raise unsupported("sliding-window layers that the radix cache does not track")
         self.forward_stream = forward_stream
         self.layer_done_counter = LayerWiseLoadCounter(cache.layer_num)
         self._device = self.pools[PoolName.KV].device
@@ -122,7 +124,7 @@ class KVSidecarLinker(UnifiedCacheLinker):
         return bool(self.layer_done_counter.finish(counter_index))
 
     def offload(self, transfers: list[PoolTransfer], session_id: str | None = None) -> bool:
-        """Always accepts, so that all ranks agree. SGLang keeps the node locked until the result is popped."""
+        """Always accepts, so that all ranks agree. SGLang locks the node until the result is popped."""
         stores, whole = [], True
         for transfer in transfers:
             pool = self.pools[transfer.name]
@@ -183,8 +185,11 @@ class KVSidecarLinker(UnifiedCacheLinker):
                     self.layer_done_counter.complete(index, layer)
         except Exception as error:
             logger.exception("a layer-wise load failed")
-            # The counter keeps the error, and its traceback would keep the views.
-            self.layer_done_counter.fail(index, RuntimeError(str(error)))
+            self.layer_done_counter.fail(index, error)
+        finally:
+            # An error's traceback would keep the views for as long as anything keeps the error.
+            for load in loads:
+                load.spans.clear()
 
     def _store(self, stores: list[_Store], whole: bool, ready: Sequence[Any]) -> bool:
         try:

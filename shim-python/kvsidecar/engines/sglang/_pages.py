@@ -28,7 +28,7 @@ class Pages:
         identity = _identity.of_engine(settings.weights_version)
         if identity.chunk_tokens < 16:
             logger.warning(
-                "each page of %d token(s) takes up a whole page of the sidecar: start SGLang with --page-size 64",
+                "every %d token(s) take up a whole page of the sidecar: start SGLang with --page-size 64",
                 identity.chunk_tokens,
             )
         self.client = _namespace.connect(
