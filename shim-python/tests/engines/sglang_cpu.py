@@ -6,9 +6,11 @@ import os
 import signal
 import tempfile
 import traceback
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import psutil
 import sglang
 import sglang.srt.entrypoints.engine
 import sglang.srt.models.registry
@@ -89,6 +91,7 @@ class Engine:
     def _serve(self, pipe, options):
         os.setsid()
         self._pipe.close()
+        tempfile.tempdir = self._directory.name
         # SGLang wants a NUMA node for each rank, or else this. It only binds threads with its own kernels.
         os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"
         # The default is a TCP store, which listens on every interface.
@@ -135,8 +138,14 @@ class Engine:
         return self
 
     def __exit__(self, *exception):
+        engine = psutil.Process(self._process.pid)
+        processes = [engine, *engine.children(recursive=True)]
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         self._process.join()
         self._directory.cleanup()
+        for process in processes:
+            for pattern in (f"sgl_shm_*_{process.pid}_*", f"__KMP_REGISTERED_LIB_{process.pid}_*"):
+                for leftover in Path("/dev/shm").glob(pattern):
+                    leftover.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from sglang.srt import runtime_context
+from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorageConfig,
     HiCacheStorageExtraInfo,
@@ -13,7 +14,8 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransfer,
 )
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
-from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import build_kv_host_pool
+from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import build_kv_host_pool, build_mamba_host_pool
+from sglang.srt.mem_cache.memory_pool import MambaPool
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
 from sglang.srt.mem_cache.storage import StorageBackendFactory
@@ -156,6 +158,25 @@ def test_mla_is_stored_once_for_all_ranks(attach, sidecar):
     assert all(attach(reader, tp_rank=1, tp_size=2).batch_get_v1(KEYS, TARGET))
     assert torch.equal(host_contents(reader, TARGET), host_contents(writer, SOURCE))
     assert sidecar.stats()["chunks"] == 5
+
+
+def test_a_recurrent_state_beside_mla_is_bit_equal_and_stored_for_each_rank(attach):
+    sizes = {"intermediate_size": 32, "num_heads": 4, "head_dim": 8, "state_size": 8, "conv_kernel": 4}
+    shape = Mamba2StateShape.create(tp_world_size=1, n_groups=1, **sizes)
+    params = Mamba2CacheParams(shape=shape, layers=[0, 1])
+    device = MambaPool(size=4, spec_state_size=0, cache_params=params, mamba_layer_ids=[0, 1], device="cpu")
+    ranks = [attach(host_pool("mla"), tp_rank=rank, tp_size=2) for rank in range(2)]
+    pool = build_mamba_host_pool(device, *device.get_device_pool_infos(), host_size=0, layout="page_first")
+    for rank in ranks:
+        rank.register_mem_host_pool_v2(pool, PoolName.MAMBA)
+    states = [state.view(torch.uint8).random_(1, 256) for state in (pool.temporal_buffer, *pool.conv_buffer)]
+
+    def at(slot):
+        return [PoolTransfer(PoolName.MAMBA, torch.tensor([slot]), keys=KEYS[-1:])]
+
+    assert ranks[0].batch_set_v2(at(1)) == {PoolName.MAMBA: [True]}
+    assert [rank.batch_get_v2(at(3))[PoolName.MAMBA] for rank in ranks] == [[True], [False]]
+    assert all(torch.equal(state[3], state[1]) for state in states)
 
 
 def test_another_layout_dtype_or_split_misses(attach):

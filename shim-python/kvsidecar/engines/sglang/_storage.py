@@ -53,8 +53,8 @@ class KVSidecarStorage(HiCacheStorage):
         sizes = (
             None if flat else [len(piece) for piece in _pieces(host_pool, torch.arange(host_pool.page_size))]
         )
-        dtype = str(getattr(host_pool, "dtype", None))
-        layout = [type(host_pool).__name__, host_pool.storage_format_tag, host_pool.layout, dtype, sizes]
+        dtypes = [str(getattr(host_pool, name, None)) for name in ("dtype", "temporal_dtype")]
+        layout = [type(host_pool).__name__, host_pool.storage_format_tag, host_pool.layout, dtypes, sizes]
 
         config = self._config
         # Even beside MLA, a recurrent state and an MHA draft model's KV differ from rank to rank.
