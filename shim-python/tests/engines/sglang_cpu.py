@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import tempfile
 import traceback
@@ -139,13 +140,20 @@ class Engine:
 
     def __exit__(self, *exception):
         engine = psutil.Process(self._process.pid)
-        processes = [engine, *engine.children(recursive=True)]
+        leftovers = [
+            file for process in (engine, *engine.children(recursive=True)) for file in _shared(process)
+        ]
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         self._process.join()
         self._directory.cleanup()
-        for process in processes:
-            for pattern in (f"sgl_shm_*_{process.pid}_*", f"__KMP_REGISTERED_LIB_{process.pid}_*"):
-                for leftover in Path("/dev/shm").glob(pattern):
-                    leftover.unlink(missing_ok=True)
+        for file in leftovers:
+            file.unlink(missing_ok=True)
+
+
+def _shared(process):
+    """The files in /dev/shm that SGLang and OpenMP would remove at a clean exit."""
+    yield Path(f"/dev/shm/__KMP_REGISTERED_LIB_{process.pid}_{os.getuid()}")
+    with contextlib.suppress(OSError):
+        yield from map(Path, re.findall(r"/dev/shm/sgl\S+", Path(f"/proc/{process.pid}/maps").read_text()))
