@@ -13,10 +13,11 @@ pub const SOCKET_PATH_BYTES: usize = 107;
 /// Parts of one chunk.
 pub const PARTS: u16 = 1024;
 
-pub const CLIENTS: usize = 1024;
-pub const MODELS: usize = 1024;
+// Under a fuzzer the tables are small, since every run scans them.
+pub const CLIENTS: usize = if cfg!(fuzzing) { 4 } else { 1024 };
+pub const MODELS: usize = if cfg!(fuzzing) { 4 } else { 1024 };
 /// Reservations and views together.
-pub const HOLDS_PER_CLIENT: usize = 65_536;
+pub const HOLDS_PER_CLIENT: usize = if cfg!(fuzzing) { 64 } else { 65_536 };
 pub const HOLDS: usize = 4 * HOLDS_PER_CLIENT;
 pub const PINS_PER_CLIENT: usize = 16_384;
 pub const PINS: usize = 8 * PINS_PER_CLIENT;

@@ -16,7 +16,8 @@ import kvsidecar
 
 T = TypeVar("T")
 
-CHAINS, DEPTH = 60, 6
+# About one and a half pools of chunks, so that reads both hit and race with eviction.
+CHAINS, DEPTH = 16, 6
 TIMEOUT = 0.3
 # A call may also take its copy's time, and its turn on a busy core.
 SLACK = 0.5

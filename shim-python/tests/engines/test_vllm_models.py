@@ -49,15 +49,13 @@ def test_a_sliding_window_model_gives_the_same_tokens_from_the_cache(sidecar, tm
         assert vllm.run(PROMPT[:300]) == [(*vllm.expect(PROMPT[:300]), 256)]
 
 
-def test_an_mla_model_gives_the_same_tokens_from_the_cache(sidecar, tmp_path):
+def test_a_backend_that_cannot_continue_from_a_prefix_is_refused_by_name(sidecar, tmp_path):
     latent = {"kv_lora_rank": 512, "q_lora_rank": None, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
     dense = {"first_k_dense_replace": 4, "n_routed_experts": 2, "num_experts_per_tok": 1, "v_head_dim": 128}
     tiny.model("deepseek_v2", **latent, **dense).save_pretrained(tmp_path)
-    with engine(tmp_path, sidecar) as vllm:
-        assert vllm.llm.llm_engine.model_config.use_mla
-        (expected,) = vllm.expect(PROMPT)
-        assert vllm.hit(PROMPT) == 0 and len(set(expected)) > 3
-        assert vllm.run(PROMPT) == [(expected, 512)]
+    options = {"attention_config": {"backend": "CPU_MLA"}}
+    with pytest.raises(ValueError, match="CPU_MLA"), engine(tmp_path, sidecar, **options):
+        pass
 
 
 def test_rejected_draft_tokens_are_not_saved(sidecar, llama):

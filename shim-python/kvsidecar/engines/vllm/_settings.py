@@ -82,6 +82,8 @@ def _check_supported(config: VllmConfig, cache: KVCacheConfig) -> None:
                     f"kvsidecar cannot serve this model's {kind} layers ({type(spec).__name__}): "
                     "start it without the connector"
                 )
+    if not config.model_config.is_prefix_caching_supported:
+        raise ValueError("kvsidecar cannot serve a model for which vLLM supports no prefix caching")
     parallel = config.parallel_config
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         raise ValueError("kvsidecar cannot serve an engine with context parallelism")

@@ -40,6 +40,9 @@ class Worker:
         self.layout = RankLayout(
             self._kv.layout, sorted(backend.get_name() for backend in get_current_attn_backends(config))
         )
+        if "CPU_MLA" in self.layout.backends:
+            # vLLM turns its own prefix cache off for this one: after a prefix it computes other tokens.
+            raise ValueError("kvsidecar cannot serve the CPU_MLA backend, which supports no cached prefix")
         shard, replica = divmod(get_tp_group().rank_in_group, paging.replicas)
         self._part, self._parts = get_pp_group().rank_in_group * paging.parts_per_stage + shard, paging.parts
         self._saves_its_part = replica == 0
