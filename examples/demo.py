@@ -73,18 +73,16 @@ def engine(name: str, prompt: str, socket: str) -> Run:
         )
     cache = PrefixCache(model, socket=socket, chunk_tokens=chunk)
 
+    def generate(ids: torch.Tensor, **options: object) -> torch.Tensor:
+        return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
+
+    # A process's first call loads code. As in a server, that is done before any request is timed.
+    generate(input_ids[:, :chunk], max_new_tokens=2)
+
     watch = Stopwatch()
     past = cache.restore(input_ids)
     restored = past.get_seq_length()
-    mask = torch.ones_like(input_ids)
-    output = model.generate(
-        input_ids,
-        attention_mask=mask,
-        past_key_values=past,
-        max_new_tokens=NEW_TOKENS,
-        do_sample=False,
-        streamer=watch,
-    )
+    output = generate(input_ids, past_key_values=past, max_new_tokens=NEW_TOKENS, streamer=watch)
     saved = cache.save(output, past)
 
     digest = hashlib.sha256()
@@ -96,7 +94,7 @@ def engine(name: str, prompt: str, socket: str) -> Run:
     return Run(answer, length, restored, saved, watch.times[2] - watch.times[0], digest.hexdigest())
 
 
-def lighthouse_log(days: int = 150) -> str:
+def lighthouse_log(days: int = 126) -> str:
     rng = random.Random(0)
     weather = ["calm", "foggy", "stormy", "cold and clear", "wet and windy"]
     cargo = ["timber", "salt", "wool", "coal", "oranges", "rope", "tea"]
@@ -106,7 +104,7 @@ def lighthouse_log(days: int = 150) -> str:
         "and the lamp burned all night."
         for day in range(1, days + 1)
     ]
-    question = "In one sentence, what does the lighthouse keeper write down each day?"
+    question = "Question: According to the log, what burned all night?"
     return "\n".join(["Here is a lighthouse keeper's log.", *entries, "", question])
 
 

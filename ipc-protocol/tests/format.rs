@@ -37,5 +37,8 @@ fn format_1_never_changes() {
 
     assert_eq!(control.generation_offset(Page(0)), 4676 << 10);
     let bytes: Vec<u8> = words.iter().flat_map(|word| word.get().to_le_bytes()).collect();
-    assert_eq!(hex::encode(Sha256::digest(bytes)), "GOLD");
+    assert_eq!(
+        hex::encode(Sha256::digest(bytes)),
+        "53f40845a43682736efe029c540f16bba6f68910e5f70fca3da41005891107f8"
+    );
 }

@@ -7,6 +7,7 @@ cache.save(output, past)
 """
 
 import hashlib
+import inspect
 import json
 from collections.abc import Sequence
 
@@ -99,12 +100,10 @@ class PrefixCache:
 
     def _identify(self) -> None:
         model, probe = self._model, DynamicCache()
+        # Later releases of transformers have renamed this argument.
+        name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         with torch.no_grad():
-            model(
-                torch.zeros(1, 1, dtype=torch.long, device=model.device),
-                past_key_values=probe,
-                use_cache=True,
-            )
+            model(torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=True, **{name: probe})
         self._probe = [[layer.keys, layer.values] for layer in probe.layers]
         config = model.config.to_dict()
         config.pop("transformers_version", None)

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use kvsidecar_protocol::messages::Location;
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
-use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, statfs};
 use shared_memory::ShmemConf;
 
 use crate::config::PoolName;
@@ -38,7 +38,11 @@ impl Files {
         }
         let mut control = data.clone().into_os_string();
         control.push(".control");
-        let in_memory = statfs(directory(&data))?.filesystem_type() == TMPFS_MAGIC;
+        let filesystem = statfs(directory(&data))?.filesystem_type();
+        if filesystem == HUGETLBFS_MAGIC {
+            bail!("{data:?} is on hugetlbfs, which is not supported: use a tmpfs mounted with huge=always");
+        }
+        let in_memory = filesystem == TMPFS_MAGIC;
         Ok(Self { name: name.clone(), data, control: control.into(), in_memory })
     }
 
