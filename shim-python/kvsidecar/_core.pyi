@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, final
 
 DEFAULT_SOCKET: str
@@ -27,7 +27,16 @@ class BlockMap:
 
 @final
 class Connection:
-    def __new__(cls, settings: Mapping[str, object]) -> Connection: ...
+    def __new__(
+        cls,
+        socket: str,
+        strict: bool,
+        timeout: float,
+        model: str,
+        populate: bool,
+        cuda_device: int | None,
+        copy_threads: int,
+    ) -> Connection: ...
     def close(self) -> None: ...
     def put(
         self, keys: Iterable[bytes], buffers: Iterable[Any], parent: bytes | None, part: int, parts: int

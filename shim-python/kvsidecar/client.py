@@ -42,16 +42,14 @@ class Client:
         socket = socket or os.environ.get("KVSIDECAR_SOCKET", "").strip() or _core.DEFAULT_SOCKET
         path = os.fspath(socket).removeprefix("ipc://")
         self._connection = _core.Connection(
-            {
-                # A relative path must not change its meaning when the client reconnects.
-                "socket": path if "://" in path else os.path.abspath(path),
-                "strict": bool(strict),
-                "timeout": timeout,
-                "model": model,
-                "populate": bool(populate),
-                "cuda_device": cuda_device,
-                "copy_threads": copy_threads or min(4, len(os.sched_getaffinity(0))),
-            }
+            # A relative path must not change its meaning when the client reconnects.
+            socket=path if "://" in path else os.path.abspath(path),
+            strict=bool(strict),
+            timeout=timeout,
+            model=model,
+            populate=bool(populate),
+            cuda_device=cuda_device,
+            copy_threads=copy_threads or min(4, len(os.sched_getaffinity(0))),
         )
 
     def put(

@@ -71,7 +71,7 @@ class PagedKV:
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         pagings = [[_paging(tensor, layer) for tensor in layer.tensors] for layer in layers]
-        self._map = _core.BlockMap(list(itertools.chain.from_iterable(pagings)))
+        self._map = _core.BlockMap([paging[:-1] for tensors in pagings for paging in tensors])
         self._first_tensor = [0, *itertools.accumulate(map(len, pagings))]
         self._block_bytes = [
             (layer.table, sum(len(paging.offsets) * paging.piece_bytes for paging in tensors))

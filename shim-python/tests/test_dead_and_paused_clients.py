@@ -45,23 +45,23 @@ def test_a_reader_that_pauses_in_its_copy_past_its_pin_gets_a_miss(make_sidecar)
             client.put(keys, [data])
             client.lookup(keys, pin="hit")
             print("reading")
-            while client.get_into(keys, [out]):
+            while (hit := client.get_into(keys, [out])) and out == data:
                 pass
             # A miss that leaves the buffer as it was came before the copy, not after it.
-            print("torn" if out != data and any(out[:64]) else "clean")
+            print("wrong" if hit else "torn" if out != data and any(out[:64]) else "clean")
             input()
     """
     with sidecar.client() as client, actor(sidecar.socket, reading) as reader:
-        for turn in range(20):
+        for turn in range(60):
             assert reader.hear() == "reading"
             time.sleep(0.05)
             reader.send(signal.SIGSTOP)
             eventually(lambda: client.stats()["pins"] == 0)
-            turn_over(client, turn, 64 * MIB)
-            reads = client.stats()["read_bytes"]
+            turn_over(client, f"writes/{turn}", 64 * MIB)
             reader.send(signal.SIGCONT)
-            if reader.hear() == "torn":
-                assert client.stats()["read_bytes"] == reads
+            outcome = reader.hear()
+            assert outcome in ("torn", "clean")
+            if outcome == "torn":
                 return
             reader.go_on()
     pytest.fail("the reader was never paused in a copy")
@@ -126,6 +126,7 @@ def test_forks_amid_busy_threads_work_and_exit_cleanly(sidecar):
         statuses = set()
         for turn in range(30):
             if os.fork() == 0:
+                signal.alarm(30)
                 if turn % 2:
                     client.close()
                     sys.exit(0)

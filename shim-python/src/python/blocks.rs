@@ -6,17 +6,9 @@ use pyo3::prelude::*;
 use super::buffers::device_of;
 use crate::copy::{Buffer, Piece, SKIPPED};
 
-/// Where one tensor keeps its blocks. `kvsidecar.layout` works these out from its strides.
-#[derive(FromPyObject)]
-struct Description<'py> {
-    tensor: Bound<'py, PyAny>,
-    table: usize,
-    blocks: usize,
-    block_stride: usize,
-    /// Where each contiguous piece of block 0 starts.
-    offsets: Vec<usize>,
-    piece_bytes: usize,
-}
+/// A tensor, its block table, its number of blocks, their stride, where each contiguous piece of block 0
+/// starts, and the length of a piece. `kvsidecar.layout` works these out.
+type Description<'py> = (Bound<'py, PyAny>, usize, usize, usize, Vec<usize>, usize);
 
 struct Paged {
     _tensor: Py<PyAny>,
@@ -40,17 +32,12 @@ pub struct Blocks {
 impl BlockMap {
     #[new]
     fn new(tensors: Vec<Description<'_>>) -> PyResult<Self> {
-        let paged =
-            |Description { tensor, table, blocks, block_stride, offsets, piece_bytes }: Description<'_>| {
-                let (base, device) =
-                    (tensor.call_method0("data_ptr")?.extract::<usize>()?, device_of(&tensor)?);
-                let pieces = offsets.iter().map(|offset| Piece {
-                    address: base + offset,
-                    length: piece_bytes,
-                    device,
-                });
-                Ok(Paged { pieces: pieces.collect(), _tensor: tensor.unbind(), table, blocks, block_stride })
-            };
+        let paged = |(tensor, table, blocks, block_stride, offsets, piece_bytes): Description<'_>| {
+            let (base, device) = (tensor.call_method0("data_ptr")?.extract::<usize>()?, device_of(&tensor)?);
+            let pieces =
+                offsets.iter().map(|offset| Piece { address: base + offset, length: piece_bytes, device });
+            Ok(Paged { pieces: pieces.collect(), _tensor: tensor.unbind(), table, blocks, block_stride })
+        };
         tensors.into_iter().map(paged).collect::<PyResult<_>>().map(Self)
     }
 

@@ -2,7 +2,6 @@
 
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyMemoryView, PyTuple};
 
@@ -70,7 +69,7 @@ impl Borrowed {
             self.owners.push(object.clone().unbind());
             return Ok(());
         }
-        if object.hasattr(intern!(object.py(), "data_ptr"))? {
+        if object.hasattr("data_ptr")? {
             return self.add_tensor(buffer, object, direction);
         }
         // Some exporters, such as ctypes, leave out the strides that a memoryview then supplies.
@@ -99,11 +98,11 @@ impl Borrowed {
     ) -> PyResult<()> {
         let py = tensor.py();
         let device = device_of(tensor)?;
-        let length: usize = tensor.call_method0(intern!(py, "element_size"))?.extract()?;
-        let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
-        let strides: Vec<isize> = tensor.call_method0(intern!(py, "stride"))?.extract()?;
+        let length: usize = tensor.call_method0("element_size")?.extract()?;
+        let shape: Vec<usize> = tensor.getattr("shape")?.extract()?;
+        let strides: Vec<isize> = tensor.call_method0("stride")?.extract()?;
         let strides: Vec<isize> = strides.iter().map(|stride| stride * length as isize).collect();
-        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let address = tensor.call_method0("data_ptr")?.extract()?;
         self.note_device(py, device)?;
         self.owners.push(tensor.clone().unbind());
         self.add_array(buffer, Piece { address, length, device }, &shape, &strides, direction)
@@ -165,8 +164,8 @@ fn push_each(buffer: &mut Buffer, piece: Piece, axes: &[(usize, isize)]) {
 }
 
 pub fn device_of(tensor: &Bound<'_, PyAny>) -> PyResult<Option<u16>> {
-    let device = tensor.getattr(intern!(tensor.py(), "device"))?;
-    match device.getattr(intern!(tensor.py(), "type"))?.extract::<String>()?.as_str() {
+    let device = tensor.getattr("device")?;
+    match device.getattr("type")?.extract::<String>()?.as_str() {
         "cpu" => Ok(None),
         "cuda" => Ok(Some(device.getattr("index")?.extract()?)),
         other => Err(PyTypeError::new_err(format!(

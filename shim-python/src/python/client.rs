@@ -19,18 +19,6 @@ use crate::fork::Origin;
 use crate::session::{Notice, Options, Session};
 use crate::transfer::{Chain, Lease};
 
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct Settings {
-    socket: String,
-    strict: bool,
-    timeout: f64,
-    model: String,
-    populate: bool,
-    cuda_device: Option<u16>,
-    copy_threads: usize,
-}
-
 #[pyclass(frozen, module = "kvsidecar._core")]
 pub struct Connection {
     /// `None` once closed. Locked only with the GIL held, so never at a fork.
@@ -61,24 +49,31 @@ fn leases<'a>(spans: &'a [Bound<'_, Span>]) -> PyResult<Vec<&'a Lease>> {
 #[pymethods]
 impl Connection {
     #[new]
-    fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
-        codec::text_within("model", &settings.model, limits::MODEL_NAME_BYTES).map_err(misuse)?;
-        if !(settings.timeout > 0.0 && settings.timeout <= 86_400.0) {
-            return Err(misuse(format!(
-                "timeout must be above 0 and at most a day, not {}",
-                settings.timeout
-            )));
+    #[allow(clippy::too_many_arguments)]
+    fn new(
+        py: Python<'_>,
+        socket: &str,
+        strict: bool,
+        timeout: f64,
+        model: String,
+        populate: bool,
+        cuda_device: Option<u16>,
+        copy_threads: usize,
+    ) -> PyResult<Self> {
+        codec::text_within("model", &model, limits::MODEL_NAME_BYTES).map_err(misuse)?;
+        if !(timeout > 0.0 && timeout <= 86_400.0) {
+            return Err(misuse(format!("timeout must be above 0 and at most a day, not {}", timeout)));
         }
         let options = Options {
-            socket: kvsidecar_protocol::socket_path(&settings.socket).map_err(misuse)?.to_owned(),
-            timeout: Duration::from_secs_f64(settings.timeout),
-            model: settings.model,
-            populate: settings.populate,
-            cuda_device: settings.cuda_device,
-            copy_threads: settings.copy_threads,
+            socket: kvsidecar_protocol::socket_path(socket).map_err(misuse)?.to_owned(),
+            timeout: Duration::from_secs_f64(timeout),
+            model,
+            populate,
+            cuda_device,
+            copy_threads,
         };
         let session = Mutex::new(Some((Origin::here(), start(&options)?)));
-        let connection = Self { session, logged: Mutex::default(), options, strict: settings.strict };
+        let connection = Self { session, logged: Mutex::default(), options, strict };
         if connection.strict {
             connection.nonce(py)?;
         }

@@ -9,7 +9,7 @@ use kvsidecar_protocol::lookup::Scope;
 use kvsidecar_protocol::{Key, limits};
 use pyo3::exceptions::{PyConnectionError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes, PyString};
+use pyo3::types::{PyByteArray, PyBytes, PyList, PyString};
 
 pyo3::create_exception!(
     kvsidecar,
@@ -67,9 +67,22 @@ fn scoped_keys<'py>(
     Ok(hashes.into_iter().map(|hash| PyBytes::new(identity.py(), &scope.key(hash).0)).collect())
 }
 
+/// PyO3 sets some things up on first use, with the GIL released. A child that was forked just then would wait
+/// for that forever, so they are used once here, and this crate makes no more of them: it has no `intern!`, nor a
+/// derived `FromPyObject`, which uses that.
+fn finish_lazy_set_up(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.hasattr("absent")?;
+    module.get_type().name()?;
+    PyList::empty(module.py()).try_iter()?.size_hint();
+    u64::MAX.into_pyobject(module.py())?.extract::<i128>()?;
+    let _ = module.extract::<Vec<u64>>().map_err(|error| error.to_string());
+    Ok(())
+}
+
 /// Forking relies on the GIL: no thread that lacks it has a client's `session` locked.
 #[pymodule(gil_used = true)]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    finish_lazy_set_up(module)?;
     module.add_class::<client::Connection>()?;
     module.add_class::<span::Span>()?;
     module.add_class::<blocks::BlockMap>()?;
