@@ -1,5 +1,7 @@
 """One engine with little memory and short steps, so that prefill is chunked and requests are preempted."""
 
+import dataclasses
+import threading
 import time
 
 import pytest
@@ -65,6 +67,26 @@ def test_generated_tokens_are_saved_for_the_next_turn(vllm):
     assert vllm.run(turn) == [(expected, 2 * CHUNK)]
 
 
+@pytest.mark.parametrize(("blocks_are_discarded", "cached"), [(False, CHUNK), (True, 0)])
+def test_a_chunk_that_is_known_only_when_its_request_ends_is_saved_unless_the_engine_sleeps(
+    vllm, monkeypatch, blocks_are_discarded, cached
+):
+    prompt = tiny.prompt(14 + blocks_are_discarded, 120)
+    half = vllm.llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler
+    unsaved = half._unsaved
+    with monkeypatch.context() as patch:
+        # As with asynchronous scheduling, which the CPU lacks, the last step is planned too early to save.
+        patch.setattr(
+            half, "_unsaved", lambda one, tokens: one.request.is_finished() and unsaved(one, tokens)
+        )
+        patch.setattr(half, "_settings", dataclasses.replace(half._settings, fixed_weights=True))
+        ((answer, _),) = vllm.run(prompt, tokens=9)
+        vllm.llm.reset_prefix_cache(reset_connector=blocks_are_discarded)
+    vllm.llm.llm_engine.step()
+    vllm.worker.drain()
+    assert vllm.run(prompt + answer)[0] == (*vllm.expect(prompt + answer), cached)
+
+
 def test_blocks_that_are_reused_during_a_slow_save_leave_the_chunk_right_or_absent(
     vllm, sidecar, monkeypatch
 ):
@@ -113,7 +135,8 @@ def test_requests_that_are_aborted_before_or_in_their_load_leave_nothing_held(vl
     for prompt in prompts:
         vllm.hit(prompt)
     vllm.llm.reset_prefix_cache()
-    monkeypatch.setattr(vllm.worker, "_load", lambda transfer: time.sleep(1) or load(transfer))
+    aborted = threading.Event()
+    monkeypatch.setattr(vllm.worker, "_load", lambda transfer: aborted.wait(60) and load(transfer))
     for name, prompt in zip("ab", prompts, strict=True):
         core.add_request(name, {"prompt_token_ids": prompt}, greedy(8))
     # There are blocks for one of them only, so the other is looked up at every step.
@@ -122,6 +145,7 @@ def test_requests_that_are_aborted_before_or_in_their_load_leave_nothing_held(vl
         time.sleep(0.02)
     assert sidecar.stats()["pins"] == 2
     core.abort_request(["a", "b"])
+    aborted.set()
     assert vllm.run_warm(prompts[1])[0][1] == 896
 
 

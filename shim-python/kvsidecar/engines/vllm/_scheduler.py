@@ -13,7 +13,7 @@ from itertools import count
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from kvsidecar import _namespace, keys
 from kvsidecar.engines.vllm import _identity
@@ -25,6 +25,8 @@ logger = logging.getLogger("kvsidecar")
 _PATIENCE = 0.005
 # A request that waits for blocks asks again well before its pin expires.
 _REFRESH = 10.0
+# A request that ends in another way may have blocks that were never filled.
+_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
 @dataclass
@@ -150,10 +152,12 @@ class Scheduler:
             self._unpin(tracked)
             # With asynchronous scheduling, the last token was not known when its step was planned.
             computed = request.num_computed_tokens - request.num_in_flight_tokens
-            if request.num_output_tokens and (tokens := self._unsaved(tracked, computed)):
+            if request.status in _COMPLETED and (tokens := self._unsaved(tracked, computed)):
                 self._last_saves += self._save(tracked, tokens, block_ids)
 
     def reset(self) -> None:
+        # The engine may be going to sleep, which discards the blocks that these would read.
+        self._last_saves = []
         if self._settings.fixed_weights or self._namespace is None:
             return
         self._namespace.reset()
