@@ -11,7 +11,7 @@ import pytest
 
 import kvsidecar
 from chunks import KIB, MIB, chain, payload, store, turn_over, verified
-from harness import eventually
+from harness import ROOT, eventually
 
 
 @pytest.mark.parametrize("size", [1, 63, 4096, 4097, 300_001, 9 * MIB + 7])
@@ -230,6 +230,13 @@ def test_stats_are_what_the_command_prints(sidecar, client):
     assert stats == json.loads(sidecar.run("stats", "--json"))
     assert (stats["capacity_bytes"], stats["used_bytes"], stats["chunks"]) == (64 * MIB, 24 * KIB, 3)
     assert "used_bytes       24.0 KiB" in sidecar.run("stats")
+
+
+def test_the_manuals_first_example_runs(sidecar, monkeypatch):
+    monkeypatch.setenv("KVSIDECAR_SOCKET", sidecar.socket)
+    names = {}
+    exec((ROOT / "docs/python.md").read_text().split("```")[1].removeprefix("python"), names)
+    assert names["buffers"] == [b"first", b"second"]
 
 
 def test_the_package_imports_neither_torch_nor_numpy():

@@ -49,7 +49,8 @@ fn a_file_loads_however_it_was_saved_or_typed() {
 #[test]
 fn a_mistake_is_refused_with_its_line_and_its_cause() {
     let deep = format!("size = {}", "[".repeat(100_000));
-    let cases: [(&[u8], &[&str]); 12] = [
+    let cases: [(&[u8], &[&str]); 13] = [
+        ("size =\u{a0}'1Gi'".as_bytes(), &["line 1", "special space"]),
         (
             b"\r\nsize = '1Gi'\r\npgae-size = '4Ki'",
             &["line 3", "\"pgae-size\"", "nearest valid key is \"page-size\""],

@@ -20,12 +20,14 @@ pub fn parse<'a>(bytes: &[u8], known: &[&'a str]) -> Result<BTreeMap<&'a str, En
     let line_at = |offset: usize| 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
     let table: BTreeMap<Spanned<String>, Value> = toml::from_str(&text).map_err(|error| {
         let line = line_at(error.span().map_or(0, |span| span.start));
-        let source: String = text.lines().nth(line - 1).unwrap_or_default().chars().take(24).collect();
-        let key = source.split(['=', ':']).next().unwrap_or_default().trim();
-        anyhow!(
-            "line {line}, at {key:?}: {}. Write settings as size = \"4GiB\", in straight quotes",
-            error.message()
-        )
+        let source = text.lines().nth(line - 1).unwrap_or_default();
+        match source.chars().find(|letter| letter.is_whitespace() && !letter.is_ascii()) {
+            Some(space) => anyhow!("line {line} has the special space {space:?}: type a plain one"),
+            None => anyhow!(
+                "line {line}: {}. Write settings as size = \"4GiB\", in straight quotes",
+                error.message()
+            ),
+        }
     })?;
 
     let mut entries = BTreeMap::new();

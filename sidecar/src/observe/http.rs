@@ -1,6 +1,7 @@
 //! The HTTP routes. They run on tokio, and never wait for the thread that owns the store.
 
-use std::net::TcpListener;
+use std::io;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,8 @@ use axum::routing::get;
 use tracing::warn;
 
 use crate::config::Config;
+
+const RETRY: Duration = Duration::from_secs(1);
 
 /// When the request loop last turned.
 #[derive(Default)]
@@ -36,15 +39,39 @@ async fn healthz(State(health): State<Arc<Health>>) -> (StatusCode, &'static str
 /// Call it within a tokio runtime.
 pub fn start_http(config: &Config, health: Arc<Health>) -> Result<()> {
     let Some(address) = config.http else { return Ok(()) };
-    let listener = match TcpListener::bind(address) {
-        Err(error) if config.http_is_default => {
-            warn!(%address, %error, "serving without HTTP: set --http to another address, or to off");
-            return Ok(());
+    let routes = Router::new().route("/healthz", get(healthz)).with_state(health);
+    let bound = if config.http_is_default {
+        TcpListener::bind(address)
+            .inspect_err(|error| warn!(%address, %error, "no HTTP until the address is free"))
+            .ok()
+    } else {
+        Some(bind_after_predecessor(address).with_context(|| format!("cannot listen on --http {address}"))?)
+    };
+    tokio::spawn(serve(bound, address, routes));
+    Ok(())
+}
+
+/// A sidecar that is just stopping may still have the address.
+fn bind_after_predecessor(address: SocketAddr) -> io::Result<TcpListener> {
+    let deadline = Instant::now() + RETRY;
+    loop {
+        match TcpListener::bind(address) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            outcome => return outcome,
         }
-        bound => bound.with_context(|| format!("cannot listen on --http {address}"))?,
+    }
+}
+
+async fn serve(mut bound: Option<TcpListener>, address: SocketAddr, routes: Router) -> io::Result<()> {
+    let listener = loop {
+        if let Some(listener) = bound {
+            break listener;
+        }
+        tokio::time::sleep(RETRY).await;
+        bound = TcpListener::bind(address).ok();
     };
     listener.set_nonblocking(true)?;
-    let routes = Router::new().route("/healthz", get(healthz)).with_state(health);
-    tokio::spawn(axum::serve(tokio::net::TcpListener::from_std(listener)?, routes).into_future());
-    Ok(())
+    axum::serve(tokio::net::TcpListener::from_std(listener)?, routes).await
 }
