@@ -4,11 +4,17 @@ import contextlib
 import gc
 import os
 
+from llvmlite.binding import ffi
 from vllm import LLM, SamplingParams
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
 
 from vllm_server import CONNECTOR
+
+# A starting engine reads the `__dict__` of every global in every module. Once numba has been imported, as
+# LMCache and n-gram drafts do, one of those answers any name with a C function.
+_c_function = ffi._lib_wrapper.__getattr__
+ffi._lib_wrapper.__getattr__ = lambda lib, name: {} if name == "__dict__" else _c_function(lib, name)
 
 
 class Engine:
