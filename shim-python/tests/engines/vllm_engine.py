@@ -6,7 +6,7 @@ import os
 
 from llvmlite.binding import ffi
 from vllm import LLM, SamplingParams
-from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown, get_kv_transfer_group
 from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
 
 from vllm_server import CONNECTOR
@@ -70,6 +70,8 @@ def engine(model, sidecar, settings=None, **options):
     finally:
         if llm:
             llm.llm_engine.engine_core.shutdown()
+        # An engine that was refused has left its connector behind.
+        ensure_kv_transfer_shutdown()
         cleanup_dist_env_and_memory()
         os.environ.clear()
         os.environ.update(saved_environment)
