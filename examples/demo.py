@@ -6,6 +6,7 @@ It needs torch, transformers, the kvsidecar package, and the `kvsidecar` command
 import argparse
 import hashlib
 import multiprocessing
+import os
 import random
 import subprocess
 import sys
@@ -18,6 +19,13 @@ from pathlib import Path
 import kvsidecar
 
 NEW_TOKENS = 32
+# For both engine processes. On a CPU, transformers otherwise spends half of a hit's time faulting in the
+# memory of temporary tensors that malloc has just given back.
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
 
 
 @dataclass
@@ -159,6 +167,7 @@ def main() -> None:
     parser.add_argument("--prompt-file", type=Path, help="a long text that ends with a question")
     parser.add_argument("--size", default="1GiB", help="the pool's size (default 1GiB)")
     options = parser.parse_args()
+    os.environ.update(ALLOCATOR | os.environ)
     try:
         prompt = read_prompt(options.prompt_file) if options.prompt_file else lighthouse_log()
         sys.exit(not demo(options.model, prompt, options.size))
