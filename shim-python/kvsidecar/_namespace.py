@@ -33,11 +33,6 @@ class Namespace:
         self._identity = identity.root()
         self._root: bytes | None = None
 
-    @property
-    def known_root(self) -> bytes | None:
-        """The root if it has been learned. This never waits."""
-        return self._root
-
     def root(self) -> bytes | None:
         """None until the sidecar has been reached once, which this may wait a timeout for."""
         if self._root is None and (nonce := self._connection.nonce()) is not None:
