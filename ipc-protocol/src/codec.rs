@@ -25,7 +25,7 @@ macro_rules! requests {
 
 requests! {
     Lookup, Acquire, Reserve, Commit, Release, Unpin, LookupRequestMsg, LookupCleanupMsg,
-    Hello, Attach, Declare, Remove, Clear, Reset, Stats
+    Hello, Attach, Declare, Remove, Clear, Reset, Flush, Stats
 }
 
 /// The envelope comes back even for a refused request, as far as it could be read.
@@ -105,6 +105,7 @@ fn check(request: &Request) -> Result<(), Refusal> {
             same_length(("keys", keys.len()), ("holds", holds.len()))?;
             check_part(*part, *parts)
         }
+        Request::Clear(Clear { model: Some(model) }) => text_within("model", model, limits::MODEL_NAME_BYTES),
         Request::Acquire(acquire) => acquire.first_hold.map_or(Ok(()), hold_within),
         Request::Lookup(Lookup { pin: Some(pin), .. }) | Request::Unpin(Unpin { pin, .. }) => {
             text_within("pin", pin, limits::ID_BYTES)

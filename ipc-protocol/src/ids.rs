@@ -72,6 +72,10 @@ number! {
     /// Names a pool at one size and page size. A client's mappings are good for one layout only.
     LayoutId
 }
+number! {
+    /// Nanoseconds since 1970. Zero is "never".
+    Timestamp
+}
 
 impl ClientId {
     /// Byte 0 is the sidecar's own lock.

@@ -12,6 +12,7 @@ pub const MODEL_NAME_BYTES: usize = 480;
 pub const SOCKET_PATH_BYTES: usize = 107;
 /// Parts of one chunk.
 pub const PARTS: u16 = 1024;
+pub const TIERS: usize = 8;
 
 // Under a fuzzer the tables are small, since every run scans them.
 pub const CLIENTS: usize = if cfg!(fuzzing) { 4 } else { 1024 };

@@ -27,6 +27,9 @@ messages! {
         pub version: u32,
         pub layout: LayoutId,
         pub size_bytes: u64,
+        /// Where the pool starts in the data file.
+        #[serde(default)]
+        pub data_offset: u64,
         /// Where to look for the pool, in order. A relative path starts at the socket's directory.
         pub locations: Vec<Location>,
     }
@@ -89,6 +92,8 @@ messages! {
         pub part: u16,
         /// If given, item `i` is held as the view `first_hold + i`.
         pub first_hold: Option<HoldId>,
+        /// The longest to wait for tiers, if that is less than the sidecar's deadline.
+        pub wait_ms: Option<u32>,
     }
     Acquired { pub parts: Vec<Found> }
 
@@ -99,7 +104,12 @@ messages! {
     Declare -> Done { pub client: ClientId, pub below: HoldId, pub holds: Vec<HoldId> }
 
     /// Counts the leading cached chunks and, given an id, pins them under it.
-    Lookup -> Count { pub client: Option<ClientId>, pub keys: Vec<Key>, pub pin: Option<String> }
+    Lookup -> Count {
+        pub client: Option<ClientId>,
+        pub keys: Vec<Key>,
+        pub pin: Option<String>,
+        pub wait_ms: Option<u32>,
+    }
     Unpin -> Done { pub client: Option<ClientId>, pub pin: String }
 
     Remove -> Count { pub keys: Vec<Key> }
@@ -107,6 +117,15 @@ messages! {
     Clear -> Count { pub model: Option<String> }
     /// Sets the nonce that this client's model gives to clients that attach from now on.
     Reset -> Done { pub client: ClientId, pub nonce: u64 }
+
+    /// Waits until each chunk committed so far has reached every tier, or has been given up.
+    Flush -> Flushed { pub wait_ms: u32 }
+    Flushed {
+        /// False if the time ran out first.
+        pub done: bool,
+        /// Changes whenever a chunk is given up. It is also a word of the control segment's header.
+        pub losses: u64,
+    }
 
     Stats -> Report {}
     Report { pub stats: Statistics }
@@ -152,6 +171,7 @@ pub struct Statistics {
     pub reservations: u64,
     pub views: u64,
     pub pins: u64,
+    pub waiting_lookups: u64,
     pub lookups: u64,
     pub asked_chunks: u64,
     pub hit_chunks: u64,
@@ -161,6 +181,24 @@ pub struct Statistics {
     pub refused_chunks: u64,
     pub bad_requests: u64,
     pub models: Vec<ModelStatistics>,
+    pub tiers: Vec<TierStatistics>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TierStatistics {
+    /// The URL without its credentials and options.
+    pub name: String,
+    pub up: bool,
+    pub queued_chunks: u64,
+    pub written_chunks: u64,
+    pub written_bytes: u64,
+    pub read_chunks: u64,
+    pub read_bytes: u64,
+    pub dropped_chunks: u64,
+    pub corrupt_chunks: u64,
+    pub errors: u64,
+    pub last_error: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 use std::cell::Cell;
 
 use kvsidecar_protocol::control::*;
-use kvsidecar_protocol::{ClientId, HoldId, Key, LayoutId};
+use kvsidecar_protocol::{ClientId, HoldId, Key, LayoutId, Timestamp};
 use sha2::{Digest, Sha256};
 
 struct Words<'a>(&'a [Cell<u64>]);
@@ -24,7 +24,8 @@ fn format_1_never_changes() {
     let control = Control::format(Words(&words), geometry, LayoutId(1));
     let (model, client, head, key) =
         (ModelSlot(2), ClientSlot(3), Page(4), Key(std::array::from_fn(|at| at as u8)));
-    control.set_model(model, Some(&ModelEntry { name: "a model".into(), nonce: 5 }));
+    control
+        .set_model(model, Some(&ModelEntry { name: "a model".into(), nonce: 5, cleared_at: Timestamp(11) }));
     control.set_client(
         client,
         Some(&ClientEntry { id: ClientId(6), layout: LayoutId(1), model, identity: Some(key) }),
@@ -33,12 +34,15 @@ fn format_1_never_changes() {
     control.set_shape(9000, &[Run { start: head, pages: 2 }, Run { start: Page(1), pages: 1 }]);
     control.set_parent(head, Some(ParentLink { head: Page(0), stamp: 9 }));
     control.set_last_use(head, 10);
+    control.set_owed(head, 12);
+    control.set(Header::ClearedAt, 13);
+    control.set(Header::Losses, 14);
     control.publish(head, &Name { key, part: 1, parts: 2, model }, control.next_generation());
 
     assert_eq!(control.generation_offset(Page(0)), 4676 << 10);
     let bytes: Vec<u8> = words.iter().flat_map(|word| word.get().to_le_bytes()).collect();
     assert_eq!(
         hex::encode(Sha256::digest(bytes)),
-        "53f40845a43682736efe029c540f16bba6f68910e5f70fca3da41005891107f8"
+        "636506b05a9b2ce19f80b9500feea3e454ca9298a83cca09a136f6aefc1c4c98"
     );
 }

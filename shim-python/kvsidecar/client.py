@@ -69,7 +69,7 @@ class Client:
         return self._connection.put(keys, buffers, parent, part, parts)
 
     def lookup(self, keys: Sequence[bytes], *, pin: str | None = None) -> int:
-        """Returns the length of the leading run that is cached.
+        """Returns the length of the leading run that is cached, after bringing it into the pool.
 
         With `pin`, that run is not evicted until `unpin(pin)`, the next lookup with the same `pin`, or the
         end of the sidecar's --pin-ttl.
@@ -112,7 +112,7 @@ class Client:
         return self._connection.commit(keys, spans, parent, part, parts)
 
     def remove(self, keys: Sequence[bytes]) -> int:
-        """Removes these chunks, and returns how many of them there were."""
+        """Removes these chunks, from the tiers too, and returns how many of them the pool had."""
         return self._connection.remove(keys)
 
     def clear(self, model: str | None = None) -> int:
@@ -120,11 +120,12 @@ class Client:
         return self._connection.clear(model)
 
     def flush(self, timeout: float = 30.0) -> bool:
-        """Returns whether everything put so far has reached every tier.
+        """Waits until everything put so far has reached every tier, and returns whether it has.
 
-        The pool is the only tier, and `put` returns after the commit, so this is whether the sidecar answers.
+        It is False if the time runs out, or if any chunk was dropped on its way to a tier since this
+        client's last flush (or else its first put), whoever put that chunk.
         """
-        return bool(self.stats())
+        return self._connection.flush(timeout)
 
     def stats(self) -> dict[str, Any]:
         """What `kvsidecar stats --json` prints, or an empty dict if the sidecar is out of reach."""

@@ -84,6 +84,10 @@ impl Attachment {
         self.header(Header::Layout) != self.layout.0
     }
 
+    pub fn losses(&self) -> u64 {
+        self.header(Header::Losses)
+    }
+
     pub fn usable_bytes(&self) -> u64 {
         self.header(Header::UsableBytes).min(self.data.bytes())
     }

@@ -37,6 +37,8 @@ pub struct State {
     pub nonce: u64,
     /// A reset that the sidecar has yet to record.
     pub pending_nonce: Option<u64>,
+    /// The pool's count of losses as of the last flush, or else the first put.
+    pub losses: Option<u64>,
     notices: Vec<Notice>,
 }
 
@@ -87,6 +89,11 @@ impl Session {
 
     pub fn deadline(&self) -> Instant {
         Instant::now() + self.options.timeout
+    }
+
+    /// Less than the timeout, so that a slow tier is never taken for an outage.
+    pub fn tier_wait_ms(&self) -> Option<u32> {
+        Some((self.options.timeout.as_millis() * 3 / 4) as u32)
     }
 
     /// Runs `operation` again if the sidecar restarts or has the pool mapped anew before the deadline.

@@ -1,9 +1,9 @@
 //! The calls that move or lend bytes: two round trips for a write and one for a read, whatever the batch.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use kvsidecar_protocol::messages::{Acquire, Commit, Found, Reserve};
+use kvsidecar_protocol::messages::{Acquire, Commit, Flush, Found, Reserve};
 use kvsidecar_protocol::{Extent, HoldId, Key};
 
 use crate::attachment::Attachment;
@@ -35,6 +35,7 @@ impl Session {
         let sizes: Vec<u64> = batch.buffers.iter().map(|buffer| buffer.length).collect();
         let deadline = self.deadline();
         let (holds, places) = self.reserve_pages(&sizes, Some(chain), false, deadline)?;
+        self.watch_losses(&holds.attachment);
         if places.iter().all(Option::is_none) {
             holds.ended();
             return Ok(places.len() as u64);
@@ -111,9 +112,29 @@ impl Session {
     pub fn commit_leases(&self, chain: &Chain, leases: &[&Lease]) -> Result<u64> {
         let deadline = self.deadline();
         let attachment = self.attachment(deadline)?;
+        self.watch_losses(&attachment);
         let id =
             |lease: &&Lease| Arc::ptr_eq(&lease.hold.attachment, &attachment).then(|| lease.hold.ids()[0]);
         self.commit(&attachment, chain, leases.iter().map(id).collect(), true, deadline)
+    }
+
+    /// Whether every chunk has reached every tier, with none given up since the last flush or the first put.
+    pub fn flush(&self, timeout: Duration) -> Result<bool> {
+        let end = Instant::now() + timeout;
+        let deadline = self.deadline().max(end + Duration::from_millis(250));
+        let before = self.watch_losses(&*self.attachment(self.deadline())?);
+        let reply = self.attempt(deadline, |attachment| {
+            let wait_ms = end.saturating_duration_since(Instant::now()).as_millis() as u32;
+            self.link.call(&Flush { wait_ms }, Some(attachment), deadline)
+        })?;
+        if reply.done {
+            self.state().losses = Some(reply.losses);
+        }
+        Ok(reply.done && reply.losses == before)
+    }
+
+    fn watch_losses(&self, attachment: &Attachment) -> u64 {
+        *self.state().losses.get_or_insert_with(|| attachment.losses())
     }
 
     fn reserve_pages(
@@ -178,7 +199,13 @@ impl Session {
         self.attempt(deadline, |attachment| {
             let (mut holds, first_hold) =
                 hold.then(|| Holds::number(attachment, keys.len())).transpose()?.unzip();
-            let request = Acquire { client: attachment.id, keys: keys.to_vec(), part, first_hold };
+            let request = Acquire {
+                client: attachment.id,
+                keys: keys.to_vec(),
+                part,
+                first_hold,
+                wait_ms: self.tier_wait_ms(),
+            };
             let found = self.link.call(&request, Some(attachment), deadline)?.parts;
             if let Some(holds) = &mut holds {
                 holds.granted(found.len());

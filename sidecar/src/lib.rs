@@ -1,5 +1,6 @@
 //! The sidecar. A request reads straight through: `server` takes it off the socket and decodes it, `store`
-//! decides, and `server` replies. `pool` owns the files and mappings underneath.
+//! decides, and `server` replies. `pool` owns the files and mappings underneath, and `tiers` the
+//! disk and the remote stores behind the pool.
 
 pub mod cli;
 pub mod config;
@@ -7,3 +8,4 @@ pub mod observe;
 pub mod pool;
 pub mod server;
 pub mod store;
+pub mod tiers;

@@ -35,6 +35,10 @@ pub enum Header {
     LastGeneration,
     /// Tells whether the machine has restarted since the pool was last served.
     Boot,
+    /// When everything was last cleared, as a `Timestamp`.
+    ClearedAt,
+    /// Changes whenever a chunk fails to reach a tier.
+    Losses,
 }
 
 /// Words that outlive the process. Stores must become visible in the order in which they are made.

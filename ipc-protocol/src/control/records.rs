@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{Generation, Key};
 
-const RECORD_WORDS: usize = 12;
+const RECORD_WORDS: usize = 13;
 
 const GENERATION: usize = 0;
 const LAST_USE: usize = 1;
@@ -15,8 +15,10 @@ const RUN: usize = 3;
 const LENGTH: usize = 4;
 /// The check of the shape, and above it the check of the name.
 const CHECKS: usize = 5;
-/// Five words: the part's number, count and model, then the key. The record's last word is unused.
+/// Five words: the part's number, count and model, then the key.
 const NAME: usize = 6;
+/// A bit for each tier that has yet to get the chunk.
+const OWED: usize = 12;
 
 const NO_PAGE: u32 = u32::MAX;
 
@@ -146,6 +148,14 @@ impl<M: Memory> Control<M> {
 
     pub fn set_last_use(&self, head: Page, request: u64) {
         self.memory.store(record(head) + LAST_USE, request);
+    }
+
+    pub fn owed(&self, head: Page) -> u64 {
+        self.memory.load(record(head) + OWED)
+    }
+
+    pub fn set_owed(&self, head: Page, tiers: u64) {
+        self.memory.store(record(head) + OWED, tiers);
     }
 
     pub fn parent(&self, head: Page) -> Option<ParentLink> {

@@ -1,7 +1,7 @@
 //! The tables of clients, models and holds. An entry's first word publishes it.
 
 use super::{Control, Damaged, HEADER_BYTES, Memory, Page, checksum, halves, pair, to_key, to_words};
-use crate::{ClientId, HoldId, Key, LayoutId, limits};
+use crate::{ClientId, HoldId, Key, LayoutId, Timestamp, limits};
 
 /// Not zero, so that a table that was wiped is seen as damaged rather than as holding nothing.
 const VACANT: u64 = u64::from_le_bytes(*b"(vacant)");
@@ -37,6 +37,7 @@ pub struct ClientEntry {
 pub struct ModelEntry {
     pub name: String,
     pub nonce: u64,
+    pub cleared_at: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +88,8 @@ impl<M: Memory> Control<M> {
         let Some(words) = self.checked::<{ NAME_WORDS + 1 }>(start, start + 3)? else { return Ok(None) };
         let name = words[1..].iter().flat_map(|word| word.to_le_bytes()).take(words[0] as usize).collect();
         let name = String::from_utf8(name).map_err(|_| Damaged)?;
-        Ok(Some(ModelEntry { name, nonce: self.memory.load(start + 1) }))
+        let [nonce, cleared_at] = self.load_array(start + 1);
+        Ok(Some(ModelEntry { name, nonce, cleared_at: Timestamp(cleared_at) }))
     }
 
     pub fn set_model(&self, slot: ModelSlot, entry: Option<&ModelEntry>) {
@@ -95,6 +97,7 @@ impl<M: Memory> Control<M> {
         self.memory.store(start, VACANT);
         let Some(entry) = entry else { return };
         self.set_nonce(slot, entry.nonce);
+        self.set_cleared_at(slot, entry.cleared_at);
         let mut words = vec![entry.name.len() as u64];
         words.extend(to_words::<NAME_WORDS>(entry.name.as_bytes()));
         self.publish_entry(start, start + 3, &words);
@@ -103,6 +106,11 @@ impl<M: Memory> Control<M> {
     /// The nonce is outside the check, so that one store changes it.
     pub fn set_nonce(&self, slot: ModelSlot, nonce: u64) {
         self.memory.store(model_start(slot) + 1, nonce);
+    }
+
+    /// Outside the check, like the nonce.
+    pub fn set_cleared_at(&self, slot: ModelSlot, time: Timestamp) {
+        self.memory.store(model_start(slot) + 2, time.0);
     }
 
     pub fn hold(&self, slot: HoldSlot) -> Result<Option<HoldEntry>, Damaged> {

@@ -114,6 +114,7 @@ impl Connection {
                 client: Some(attachment.id),
                 keys: keys.clone(),
                 pin: pin.clone(),
+                wait_ms: session.tier_wait_ms(),
             });
             if let Some(pin) = pin.filter(|_| reply.is_err() && !was_down) {
                 unpin_later(session, pin);
@@ -177,6 +178,13 @@ impl Connection {
 
     fn clear(&self, py: Python<'_>, model: Option<String>) -> PyResult<u64> {
         self.run(py, |session| Ok(session.ask(|_| Clear { model: model.clone() })?.count))
+    }
+
+    fn flush(&self, py: Python<'_>, timeout: f64) -> PyResult<bool> {
+        if timeout.is_nan() || timeout < 0.0 {
+            return Err(misuse(format!("timeout must be 0 or more, not {timeout}")));
+        }
+        self.run(py, |session| session.flush(Duration::from_secs_f64(timeout.min(86_400.0))))
     }
 
     fn nonce(&self, py: Python<'_>) -> PyResult<Option<u64>> {

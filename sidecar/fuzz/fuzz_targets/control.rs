@@ -8,7 +8,7 @@ use kvsidecar::store::audit::Heap;
 use kvsidecar::store::{Store, Survey};
 use kvsidecar_protocol::control::*;
 use kvsidecar_protocol::messages::{Attach, Reserve};
-use kvsidecar_protocol::{ClientId, Generation, HoldId, Key, LayoutId};
+use kvsidecar_protocol::{ClientId, Generation, HoldId, Key, LayoutId, Timestamp};
 
 const PAGES: u8 = 16;
 
@@ -29,7 +29,10 @@ fn write(control: &Control<Heap>, heap: &Heap, [kind, a, b, c, d, e]: [u8; 6]) {
             control.publish(page(a), &name, Generation(extreme));
         }
         2 => control.set_parent(page(a), Some(ParentLink::new(Page(b.into()), Generation(extreme)))),
-        3 => control.set_model(model, Some(&ModelEntry { name: (a % 3).to_string(), nonce: extreme })),
+        3 => control.set_model(
+            model,
+            Some(&ModelEntry { name: (a % 3).to_string(), nonce: extreme, cleared_at: Timestamp(extreme) }),
+        ),
         4 => control.set_client(
             client,
             Some(&ClientEntry { id: ClientId(c.into()), layout: LayoutId(0), model, identity: None }),

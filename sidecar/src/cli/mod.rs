@@ -1,10 +1,16 @@
 //! The command line, one file for each subcommand.
 
 mod clear;
+mod completions;
+mod doctor;
+mod health;
 mod remote;
+mod replay;
+mod reuse;
 mod serve;
 mod settings;
 mod stats;
+mod top;
 
 use std::process::ExitCode;
 
@@ -25,6 +31,18 @@ enum Command {
     Stats(stats::Options),
     /// Remove every chunk, or one model's, from a running sidecar
     Clear(clear::Options),
+    /// Watch a running sidecar: hits, misses and their causes, tiers, and what more memory would buy
+    Top(top::Options),
+    /// Start, stop or reset a running sidecar's reuse statistics
+    Reuse(reuse::Options),
+    /// Run a trace of requests through the store at several sizes
+    Replay(replay::Options),
+    /// Check this machine and each tier against the settings of `serve`
+    Doctor(settings::Settings),
+    /// Exit with 0 if a sidecar answers on the socket, for a container's health check
+    Health(health::Options),
+    /// Print a shell's completion script
+    Completions(completions::Options),
 }
 
 pub fn main() -> ExitCode {
@@ -32,6 +50,12 @@ pub fn main() -> ExitCode {
         Command::Serve(settings) => serve::run(&settings),
         Command::Stats(options) => stats::run(&options),
         Command::Clear(options) => clear::run(&options),
+        Command::Top(options) => top::run(&options),
+        Command::Reuse(options) => reuse::run(&options),
+        Command::Replay(options) => replay::run(&options),
+        Command::Doctor(settings) => doctor::run(&settings),
+        Command::Health(options) => health::run(&options),
+        Command::Completions(options) => completions::run(&options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

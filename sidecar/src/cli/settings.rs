@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Arg, ArgMatches, Command};
+use clap::{Arg, ArgAction, ArgMatches, Command};
 
-use crate::config::{Config, Given, SETTINGS};
+use crate::config::{Config, Given, SETTINGS, TIER};
 
 pub struct Settings(ArgMatches);
 
@@ -15,8 +15,9 @@ impl Settings {
         let mut given =
             file.map(|path| Given::from_file(&PathBuf::from(path))).transpose()?.unwrap_or_default();
         for setting in SETTINGS {
-            if let Some(value) = self.0.get_one::<String>(setting.name) {
-                given.set(setting.name, value.clone(), format!("--{}", setting.name));
+            if let Some(values) = self.0.get_many::<String>(setting.name) {
+                let value = values.map(String::as_str).collect::<Vec<_>>().join("\n");
+                given.set(setting.name, value, format!("--{}", setting.name));
             } else if let Some(value) = variable(&setting.variable()) {
                 given.set(setting.name, value, setting.variable());
             }
@@ -36,9 +37,14 @@ impl clap::Args for Settings {
     fn augment_args(command: Command) -> Command {
         let file = "A TOML file with any of the settings below [env: KVSIDECAR_CONFIG]";
         let flags = SETTINGS.iter().map(|setting| {
-            let help =
-                format!("{} [default: {}] [env: {}]", setting.help, setting.default, setting.variable());
-            Arg::new(setting.name).long(setting.name).value_name(setting.value_name).help(help)
+            let default = if setting.default.is_empty() { "none" } else { setting.default };
+            let help = format!("{} [default: {default}] [env: {}]", setting.help, setting.variable());
+            let flag = Arg::new(setting.name).long(setting.name).value_name(setting.value_name).help(help);
+            match (setting.name, setting.value_name) {
+                (TIER, _) => flag.action(ArgAction::Append),
+                (_, "on|off") => flag.num_args(0..=1).default_missing_value("on"),
+                _ => flag,
+            }
         });
         command
             .args_override_self(true)

@@ -48,6 +48,10 @@ pub fn parse<'a>(bytes: &[u8], known: &[&'a str]) -> Result<BTreeMap<&'a str, En
             Value::Integer(number) => number.to_string(),
             Value::Float(number) => number.to_string(),
             Value::Boolean(flag) => flag.to_string(),
+            Value::Array(items) if name == super::TIER => {
+                let urls: Option<Vec<_>> = items.iter().map(Value::as_str).collect();
+                urls.with_context(|| format!("line {line}: {name} takes a list of quoted URLs"))?.join("\n")
+            }
             other => bail!("line {line}: {name} takes one value, not this {}", other.type_str()),
         };
         if let Some(first) = entries.insert(name, Entry { line, value }) {

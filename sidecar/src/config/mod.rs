@@ -1,6 +1,7 @@
 //! The settings of `serve`. Each comes from its flag, else its environment variable, else the TOML file.
 
 mod file;
+mod tier_url;
 pub mod values;
 
 use std::collections::BTreeMap;
@@ -14,7 +15,8 @@ use kvsidecar_protocol::DEFAULT_SOCKET;
 use kvsidecar_protocol::control::Geometry;
 use tracing::level_filters::LevelFilter;
 
-pub use self::values::{LogFormat, PoolName};
+pub use self::tier_url::{TierOptions, TierUrl};
+pub use self::values::{Eviction, LogFormat, Numa, PoolName};
 
 pub struct Setting {
     pub name: &'static str,
@@ -38,11 +40,26 @@ const fn setting(
     Setting { name, value_name, default, help }
 }
 
+/// The one setting that takes a list.
+pub const TIER: &str = "tier";
+
 pub const SETTINGS: &[Setting] = &[
     setting("socket", "PATH", DEFAULT_SOCKET, "Where clients connect"),
     setting("pool", "shm:NAME|PATH", "shm:kvsidecar", "The shared memory that holds the chunks"),
     setting("size", "SIZE", "4GiB", "The pool's payload bytes"),
     setting("page-size", "SIZE", "256KiB", "The unit of allocation, a power of two from 4KiB"),
+    setting("pool-offset", "SIZE", "0", "Where this sidecar's range of a DAX device starts"),
+    setting("lock", "on|off", "off", "Whether to lock the pool in memory"),
+    setting("numa", "NODE|gpu:N|nic:NAME|off", "off", "The NUMA node that the pool's memory comes from"),
+    setting("eviction", "learned|lru", "learned", "How to choose the chunk to evict"),
+    setting(
+        TIER,
+        "URL",
+        "",
+        "A store behind the pool: file, valkey, s3, mooncake or maru. Repeat it, fastest first",
+    ),
+    setting("tier-deadline", "DURATION", "1s", "The longest that a lookup waits for tiers"),
+    setting("drain", "DURATION", "20s", "How long queued writes to tiers may take after SIGTERM"),
     setting("http", "IP:PORT|off", "127.0.0.1:9470", "Where to serve /healthz"),
     setting("pin-ttl", "DURATION", "60s", "How long a lookup's pin lasts if it is never released"),
     setting("log-level", "LEVEL", "info", "error, warn, info, debug or off"),
@@ -54,6 +71,13 @@ pub struct Config {
     pub socket: PathBuf,
     pub pool: PoolName,
     pub geometry: Geometry,
+    pub pool_offset: u64,
+    pub lock: bool,
+    pub numa: Option<Numa>,
+    pub eviction: Eviction,
+    pub tiers: Vec<TierUrl>,
+    pub tier_deadline: Duration,
+    pub drain: Duration,
     pub http: Option<SocketAddr>,
     /// Nobody chose the address, so its being taken is no reason not to serve.
     pub http_is_default: bool,
@@ -92,6 +116,10 @@ impl Given {
 
     fn get<T>(&self, name: &str, parse: fn(&str) -> Result<T>) -> Result<T> {
         match self.0.get(name) {
+            // A tier's URL may hold a secret.
+            Some((text, source)) if name == TIER => {
+                parse(text.trim()).with_context(|| format!("bad {source}"))
+            }
             Some((text, source)) => parse(text.trim()).with_context(|| format!("{source} is {text:?}")),
             None => {
                 parse(SETTINGS.iter().find(|setting| setting.name == name).expect("a known setting").default)
@@ -109,6 +137,13 @@ impl Given {
             socket: self.get("socket", values::socket)?,
             pool: self.get("pool", values::pool)?,
             geometry,
+            pool_offset: self.get("pool-offset", values::size)?,
+            lock: self.get("lock", values::switch)?,
+            numa: self.get("numa", values::numa)?,
+            eviction: self.get("eviction", values::eviction)?,
+            tiers: self.get(TIER, TierUrl::parse_list)?,
+            tier_deadline: self.get("tier-deadline", values::duration)?,
+            drain: self.get("drain", values::duration)?,
             http: self.get("http", values::address)?,
             http_is_default: !self.0.contains_key("http"),
             pin_ttl: self.get("pin-ttl", values::duration)?,

@@ -21,6 +21,49 @@ pub enum LogFormat {
     Json,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub enum Numa {
+    Node(u16),
+    /// An index or a PCI address.
+    Gpu(String),
+    /// A network interface or an RDMA device.
+    Nic(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Eviction {
+    Learned,
+    Lru,
+}
+
+pub fn switch(text: &str) -> Result<bool> {
+    match text.to_lowercase().as_str() {
+        "on" | "true" | "yes" | "1" => Ok(true),
+        "off" | "false" | "no" | "0" => Ok(false),
+        _ => bail!("it is on or off"),
+    }
+}
+
+pub fn numa(text: &str) -> Result<Option<Numa>> {
+    let (kind, name) = text.split_once(':').unwrap_or((text, ""));
+    let (kind, name) = (kind.trim().to_lowercase(), name.trim().to_owned());
+    let is_name = !matches!(name.as_str(), "" | "." | "..") && !name.contains('/');
+    Ok(Some(match kind.as_str() {
+        "off" | "false" if name.is_empty() => return Ok(None),
+        "gpu" if is_name => Numa::Gpu(name),
+        "nic" if is_name => Numa::Nic(name),
+        _ => Numa::Node(text.parse().ok().context("it is a node's number, gpu:N, nic:NAME or off")?),
+    }))
+}
+
+pub fn eviction(text: &str) -> Result<Eviction> {
+    match text.to_lowercase().as_str() {
+        "learned" => Ok(Eviction::Learned),
+        "lru" => Ok(Eviction::Lru),
+        _ => bail!("a policy is learned or lru"),
+    }
+}
+
 pub fn socket(text: &str) -> Result<PathBuf> {
     Ok(kvsidecar_protocol::socket_path(text).map_err(|error| anyhow!(error))?.into())
 }

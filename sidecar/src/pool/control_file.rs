@@ -93,6 +93,14 @@ impl ControlFile {
         let _ = fs::remove_file(self.draft_path());
     }
 
+    /// Takes a client's lock, which lasts until every process that has the returned file has closed it.
+    pub fn lock_as(&self, client: ClientId) -> Result<File> {
+        let file = open_shared(&self.path)?;
+        fcntl(&file, FcntlArg::F_OFD_SETLK(&write_lock(client.0, 1)))
+            .with_context(|| format!("cannot lock {:?}", self.path))?;
+        Ok(file)
+    }
+
     pub fn is_alive(&self, client: ClientId) -> bool {
         ClientId::RANGE.contains(&client.0) && self.is_locked(client.0, 1)
     }

@@ -24,7 +24,7 @@ struct Progress {
 
 pub struct Growth {
     file: File,
-    mapping: Mapping,
+    mapping: Arc<Mapping>,
     size: u64,
     progress: Mutex<Progress>,
     advanced: Condvar,
@@ -33,7 +33,7 @@ pub struct Growth {
 impl Growth {
     /// Returns once the first step, and all up to `in_use`, has memory. `allocated` is what the file has now.
     pub fn start(file: File, size: u64, in_use: u64, allocated: u64) -> Result<Arc<Self>> {
-        let mapping = Mapping::new(&file, size).context("cannot map the pool")?;
+        let mapping = Arc::new(Mapping::new(&file, size).context("cannot map the pool")?);
         let ready = if allocated >= size { size } else { size.min(in_use.max(1).next_multiple_of(STEP)) };
         let progress = Mutex::new(Progress { ready, stuck: false });
         let growth = Arc::new(Self { file, mapping, size, progress, advanced: Condvar::new() });
@@ -44,6 +44,10 @@ impl Growth {
             std::thread::Builder::new().name("growth".into()).spawn(move || background.run(ready))?;
         }
         Ok(growth)
+    }
+
+    pub fn mapping(&self) -> Arc<Mapping> {
+        self.mapping.clone()
     }
 
     pub fn ready_bytes(&self) -> u64 {

@@ -1,4 +1,4 @@
-//! A shared, writable mapping of a whole file. All of the sidecar's unsafe code is in this module.
+//! A shared, writable mapping of a whole file.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -31,6 +31,12 @@ impl Mapping {
         let start =
             unsafe { mmap(None, length, access, MapFlags::MAP_SHARED | MapFlags::MAP_NORESERVE, file, 0) }?;
         Ok(Self { start, bytes })
+    }
+
+    /// The address of a range, which must be within the mapping.
+    pub fn address(&self, offset: u64, length: u64) -> *mut u8 {
+        assert!(offset.checked_add(length).is_some_and(|end| end <= self.bytes));
+        self.start.as_ptr().cast::<u8>().wrapping_add(offset as usize)
     }
 
     /// Has the kernel clear these pages now, so that no client pays for it, and then drops our page tables.

@@ -66,6 +66,8 @@ impl Takeover<'_> {
         self.files.remove_data()?;
         self.control.replace(self.wanted, |control| {
             control.set(Header::Boot, boot_id());
+            // So that a client of an earlier pool does not take its chunks for flushed.
+            control.set(Header::Losses, control.layout().0);
             self.files.open_data(self.wanted.data_bytes()).map(drop)
         })
     }

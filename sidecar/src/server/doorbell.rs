@@ -3,12 +3,12 @@
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixDatagram;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 pub struct Doorbell {
     button: UnixDatagram,
     bell: UnixDatagram,
-    stop: AtomicBool,
+    stops: AtomicU32,
 }
 
 impl Doorbell {
@@ -16,7 +16,7 @@ impl Doorbell {
         let (button, bell) = UnixDatagram::pair()?;
         button.set_nonblocking(true)?;
         bell.set_nonblocking(true)?;
-        Ok(Self { button, bell, stop: AtomicBool::new(false) })
+        Ok(Self { button, bell, stops: AtomicU32::new(0) })
     }
 
     pub fn ring(&self) {
@@ -25,12 +25,17 @@ impl Doorbell {
     }
 
     pub fn ask_to_stop(&self) {
-        self.stop.store(true, Ordering::Release);
+        self.stops.fetch_add(1, Ordering::Release);
         self.ring();
     }
 
     pub fn should_stop(&self) -> bool {
-        self.stop.load(Ordering::Acquire)
+        self.stops.load(Ordering::Acquire) > 0
+    }
+
+    /// Whether it has been asked twice.
+    pub fn should_stop_now(&self) -> bool {
+        self.stops.load(Ordering::Acquire) > 1
     }
 
     pub(super) fn fd(&self) -> RawFd {

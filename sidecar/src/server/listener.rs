@@ -12,6 +12,7 @@ use kvsidecar_protocol::limits;
 use kvsidecar_protocol::messages::Code;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
+use smallvec::SmallVec;
 
 use super::{Doorbell, Service};
 use crate::observe::Health;
@@ -20,6 +21,14 @@ use crate::pool::{MODE, resolve};
 /// How often dead clients and expired pins are looked for.
 const UPKEEP: Duration = Duration::from_millis(250);
 const PREDECESSOR_GRACE: Duration = Duration::from_secs(1);
+
+/// Where a reply goes.
+#[derive(Clone)]
+pub struct Caller {
+    pub peer: SmallVec<[u8; 8]>,
+    /// A REQ socket puts an empty frame first, and expects one back.
+    delimited: bool,
+}
 
 pub struct Listener {
     socket: zmq::Socket,
@@ -64,9 +73,16 @@ impl Listener {
         Ok(Self { socket, path: path.to_owned() })
     }
 
-    pub fn serve(&self, service: &mut Service, doorbell: &Doorbell, health: &Health) -> Result<()> {
+    /// `is_done` is asked after each request and each ring of the doorbell, and at each upkeep.
+    pub fn serve(
+        &self,
+        service: &mut Service,
+        doorbell: &Doorbell,
+        health: &Health,
+        is_done: impl Fn(&Service) -> bool,
+    ) -> Result<()> {
         let mut upkeep = Instant::now();
-        while !doorbell.should_stop() {
+        while !is_done(service) {
             let now = Instant::now();
             if now >= upkeep {
                 service.upkeep(now);
@@ -75,12 +91,19 @@ impl Listener {
             }
             let mut events =
                 [self.socket.as_poll_item(zmq::POLLIN), zmq::PollItem::from_fd(doorbell.fd(), zmq::POLLIN)];
-            let turn = zmq::poll(&mut events, (upkeep - now).as_millis() as i64 + 1).and_then(|_| {
+            let wake = service.next_deadline().map_or(upkeep, |deadline| deadline.min(upkeep));
+            let wait_ms = wake.saturating_duration_since(now).as_millis() as i64 + 1;
+            let turn = zmq::poll(&mut events, wait_ms).and_then(|_| {
                 if events[1].is_readable() {
                     doorbell.silence();
                 }
                 if events[0].is_readable() { self.answer(service) } else { Ok(()) }
             });
+            let turn = service
+                .advance()
+                .iter()
+                .map(|(caller, reply)| self.send(caller, reply))
+                .fold(turn, Result::and);
             match turn {
                 Ok(()) | Err(zmq::Error::EINTR | zmq::Error::EAGAIN) => {}
                 Err(error) => return Err(error).context("the socket has failed"),
@@ -92,23 +115,26 @@ impl Listener {
     fn answer(&self, service: &mut Service) -> zmq::Result<()> {
         let peer = self.socket.recv_msg(zmq::DONTWAIT)?;
         let mut body = self.next_frame()?;
-        // A REQ socket puts an empty frame first, and expects one back.
-        let delimited = body.is_empty() && body.get_more();
-        if delimited {
+        let caller =
+            Caller { peer: SmallVec::from_slice(&peer), delimited: body.is_empty() && body.get_more() };
+        if caller.delimited {
             body = self.next_frame()?;
         }
         let reply = if body.get_more() {
             while self.next_frame()?.get_more() {}
             Some(service.refuse(&Code::Malformed.because("a request is one frame"), Default::default()))
         } else {
-            service.handle(&peer, &body)
+            service.handle(&caller, &body)
         };
-        let Some(reply) = reply else { return Ok(()) };
-        uninterrupted(|| self.socket.send(&*peer, zmq::SNDMORE | zmq::DONTWAIT))?;
-        if delimited {
+        reply.map_or(Ok(()), |reply| self.send(&caller, &reply))
+    }
+
+    fn send(&self, caller: &Caller, reply: &[u8]) -> zmq::Result<()> {
+        uninterrupted(|| self.socket.send(&caller.peer[..], zmq::SNDMORE | zmq::DONTWAIT))?;
+        if caller.delimited {
             uninterrupted(|| self.socket.send(&[][..], zmq::SNDMORE | zmq::DONTWAIT))?;
         }
-        uninterrupted(|| self.socket.send(&reply, zmq::DONTWAIT))
+        uninterrupted(|| self.socket.send(reply, zmq::DONTWAIT))
     }
 
     /// A message arrives whole, so the rest of one is always there.

@@ -1,9 +1,12 @@
 //! The one thread that owns the store: socket, decode, store, reply.
 
+mod deferred;
 mod doorbell;
 mod listener;
+mod questions;
 mod service;
+mod tiering;
 
 pub use self::doorbell::Doorbell;
-pub use self::listener::Listener;
+pub use self::listener::{Caller, Listener};
 pub use self::service::Service;

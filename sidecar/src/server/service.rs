@@ -2,35 +2,64 @@
 //! how much of the pool has memory, and the time.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use kvsidecar_protocol::codec::{self, Envelope, Request};
-use kvsidecar_protocol::lookup::{Hash, LookupRequestMsg, LookupResponseMsg, Scope};
+use kvsidecar_protocol::lookup::{Hash, LookupRequestMsg, Scope};
 use kvsidecar_protocol::messages::*;
 use kvsidecar_protocol::{ClientId, Key, PROTOCOL_VERSION};
 use tracing::{debug, info, warn};
 
+use super::deferred::Deferred;
+use super::questions::{Form, Question};
+use super::tiering::{self, Erasure, Tiering};
+use super::{Caller, Doorbell};
+use crate::config::Config;
 use crate::pool::{Pool, Segment};
-use crate::store::{Pin, PinOwner, Store};
-
-/// How long a write may wait for a pool that is still growing before it evicts instead.
-const GROWTH_PATIENCE: Duration = Duration::from_secs(1);
+use crate::store::{PinOwner, Store};
+use crate::tiers::Plan;
 
 pub struct Service {
-    pool: Pool,
-    store: Store<Segment>,
+    pub(super) pool: Pool,
+    pub(super) store: Store<Segment>,
+    pub(super) tiering: Option<Tiering<Question>>,
+    pub(super) deferred: Vec<Deferred>,
+    pub(super) pin_ttl: Duration,
+    pub(super) tier_deadline: Duration,
     locations: Vec<Location>,
-    pin_ttl: Duration,
     /// The connection that each client last attached on, for messages that name no client.
     attached_on: HashMap<Vec<u8>, ClientId>,
     bad_requests: u64,
 }
 
 impl Service {
-    pub fn new(pool: Pool, store: Store<Segment>, socket: &Path, pin_ttl: Duration) -> Self {
-        let locations = pool.files.locations(socket);
-        Self { pool, store, locations, pin_ttl, attached_on: HashMap::new(), bad_requests: 0 }
+    pub fn new(pool: Pool, store: Store<Segment>, socket: &Path, config: &Config) -> Self {
+        Self {
+            locations: pool.files.locations(socket),
+            pool,
+            store,
+            tiering: None,
+            deferred: Vec::new(),
+            pin_ttl: config.pin_ttl,
+            tier_deadline: config.tier_deadline,
+            attached_on: HashMap::new(),
+            bad_requests: 0,
+        }
+    }
+
+    /// Each plan comes with its tier's name.
+    pub fn start_tiers(
+        &mut self,
+        plans: &[(String, Box<dyn Plan>)],
+        doorbell: Arc<Doorbell>,
+    ) -> anyhow::Result<()> {
+        if !plans.is_empty() {
+            self.bury_the_dead();
+            self.tiering = Some(Tiering::start(plans, &self.pool, &mut self.store, doorbell)?);
+        }
+        Ok(())
     }
 
     pub fn upkeep(&mut self, now: Instant) {
@@ -39,9 +68,10 @@ impl Service {
         self.store.grow_to(self.pool.growth.ready_bytes());
     }
 
-    pub fn handle(&mut self, peer: &[u8], message: &[u8]) -> Option<Vec<u8>> {
+    /// Returns the reply, unless there is none or `advance` will give it.
+    pub fn handle(&mut self, caller: &Caller, message: &[u8]) -> Option<Vec<u8>> {
         let (envelope, request) = codec::decode_request(message);
-        let reply = request.and_then(|request| self.dispatch(peer, request, envelope.seq));
+        let reply = request.and_then(|request| self.dispatch(caller, request, envelope.seq));
         reply.unwrap_or_else(|refusal| Some(self.refuse(&refusal, envelope)))
     }
 
@@ -56,38 +86,63 @@ impl Service {
 
     fn dispatch(
         &mut self,
-        peer: &[u8],
+        caller: &Caller,
         request: Request,
         seq: Option<u64>,
     ) -> Result<Option<Vec<u8>>, Refusal> {
         let count = |count: u64| codec::encode(&Count { count }, seq);
         let done = |()| codec::encode(&Done {}, seq);
+        let peer = &caller.peer[..];
+        let question = |owner, pin, form| Question { caller: caller.clone(), seq, owner, pin, form };
         Ok(Some(match request {
-            Request::Lookup(Lookup { client, keys, pin }) => {
-                let pin = pin.map(|id| self.pin(self.owner(peer, client), id));
-                count(self.store.lookup(&keys, pin)? as u64)
+            Request::Lookup(Lookup { client, keys, pin, wait_ms }) => {
+                return Ok(self.ask(question(self.owner(peer, client), pin, Form::Chunks), keys, wait_ms));
             }
-            Request::Acquire(request) => codec::encode(&self.store.acquire(&request)?, seq),
-            Request::Reserve(request) => codec::encode(&self.reserve(&request)?, seq),
-            Request::Commit(request) => count(self.store.commit(&request)?),
+            Request::Acquire(mut request) => {
+                let (keys, wait_ms) = (std::mem::take(&mut request.keys), request.wait_ms);
+                let question = question(PinOwner::Client(request.client), None, Form::Acquire(request));
+                return Ok(self.ask(question, keys, wait_ms));
+            }
+            Request::Reserve(request) => {
+                let reserved = self.pool.reserve(&mut self.store, &request)?;
+                // Putting a chunk again is how a client retries one that a tier dropped.
+                self.write_behind(&request.keys);
+                codec::encode(&reserved, seq)
+            }
+            Request::Commit(request) => {
+                let stored = self.store.commit(&request)?;
+                self.write_behind(&request.keys);
+                count(stored)
+            }
             Request::Release(request) => self.store.release(&request).map(done)?,
             Request::Unpin(Unpin { client, pin }) => {
-                self.store.unpin(&self.owner(peer, client), &pin);
+                self.unpin(&self.owner(peer, client), &pin);
                 done(())
             }
-            Request::LookupRequestMsg(request) => codec::encode(&self.lookup_tokens(peer, request)?, seq),
+            Request::LookupRequestMsg(request) => {
+                let owner = self.owner(peer, request.client);
+                let keys = self.keys_of(&owner, &request)?;
+                let LookupRequestMsg { lookup_id, offsets, .. } = request;
+                let question = question(owner, Some(lookup_id.clone()), Form::Tokens { lookup_id, offsets });
+                return Ok(self.ask(question, keys, None));
+            }
             Request::LookupCleanupMsg(cleanup) => {
-                self.store.unpin(&self.owner(peer, cleanup.client), &cleanup.lookup_id);
+                self.unpin(&self.owner(peer, cleanup.client), &cleanup.lookup_id);
                 return Ok(None);
             }
             Request::Hello(hello) => codec::encode(&self.welcome(&hello)?, seq),
             Request::Attach(request) => codec::encode(&self.attach(peer, &request)?, seq),
             Request::Declare(request) => self.store.declare(&request).map(done)?,
-            Request::Remove(request) => count(self.store.remove(&request.keys)),
-            Request::Clear(request) => {
-                let chunks = self.store.clear(request.model.as_deref());
-                info!(model = ?request.model, chunks, "cleared");
-                count(chunks)
+            Request::Remove(Remove { keys }) => {
+                let chunks = self.store.remove(&keys);
+                return Ok(self.erase(caller, seq, Erasure::Remove(keys), chunks));
+            }
+            Request::Clear(Clear { model }) => {
+                let chunks = self.clear(model.as_deref())?;
+                return Ok(self.erase(caller, seq, Erasure::Clear(model), chunks));
+            }
+            Request::Flush(flush) => {
+                return self.flush(caller, seq, Duration::from_millis(flush.wait_ms.into()));
             }
             Request::Reset(request) => self.store.reset(&request).map(done)?,
             Request::Stats(_) => codec::encode(&Report { stats: self.statistics() }, seq),
@@ -97,8 +152,9 @@ impl Service {
     fn welcome(&self, hello: &Hello) -> Result<Welcome, Refusal> {
         let (version, control) = (hello.version.min(PROTOCOL_VERSION), self.store.control());
         check_version(version)?;
-        let size_bytes = control.geometry().data_bytes();
-        Ok(Welcome { version, layout: control.layout(), size_bytes, locations: self.locations.clone() })
+        let (size_bytes, data_offset) = (control.geometry().data_bytes(), self.pool.data_offset());
+        let locations = self.locations.clone();
+        Ok(Welcome { version, layout: control.layout(), size_bytes, data_offset, locations })
     }
 
     fn attach(&mut self, peer: &[u8], request: &Attach) -> Result<Attached, Refusal> {
@@ -118,23 +174,25 @@ impl Service {
         Ok(attached)
     }
 
-    /// Grows before it evicts.
-    fn reserve(&mut self, request: &Reserve) -> Result<Reserved, Refusal> {
-        let usable = self.store.usable_bytes();
-        if usable < self.store.control().geometry().data_bytes() {
-            self.store
-                .grow_to(self.pool.growth.wait_for(usable + self.store.shortfall(request), GROWTH_PATIENCE));
+    fn write_behind(&mut self, keys: &[Key]) {
+        if let Some(tiering) = &mut self.tiering {
+            tiering.write_behind(&self.store, keys);
         }
-        self.store.reserve(request)
     }
 
-    fn lookup_tokens(
-        &mut self,
-        peer: &[u8],
-        request: LookupRequestMsg,
-    ) -> Result<LookupResponseMsg, Refusal> {
-        let owner = self.owner(peer, request.client);
-        let identity = match owner {
+    fn clear(&mut self, model: Option<&str>) -> Result<u64, Refusal> {
+        // A model's time takes an entry in the table of names, so it is kept only if there is a use for it.
+        if model.is_none() || self.tiering.is_some() {
+            self.store.record_clear(model, tiering::now())?;
+        }
+        let chunks = self.store.clear(model);
+        info!(?model, chunks, "cleared");
+        Ok(chunks)
+    }
+
+    /// The keys of the leading hashes that have one.
+    fn keys_of(&self, owner: &PinOwner, request: &LookupRequestMsg) -> Result<Vec<Key>, Refusal> {
+        let identity = match *owner {
             PinOwner::Client(client) => self.store.identity(client)?,
             PinOwner::Connection(_) => None,
         };
@@ -143,25 +201,25 @@ impl Service {
             Hash::Key(key) => Some(key),
             Hash::Integer(hash) => Some(scope.as_ref()?.key(hash)),
         };
-        let keys: Vec<Key> = request.hashes.iter().map_while(key).collect();
-        let hits = self.store.lookup(&keys, Some(self.pin(owner, request.lookup_id.clone())))?;
-        let num_hit_tokens = request.offsets[..hits].iter().copied().map(u64::from).sum();
-        Ok(LookupResponseMsg { lookup_id: request.lookup_id, num_hit_tokens })
+        Ok(request.hashes.iter().map_while(key).collect())
     }
 
-    fn statistics(&mut self) -> Statistics {
+    pub fn statistics(&mut self) -> Statistics {
         self.upkeep(Instant::now());
         let version = env!("CARGO_PKG_VERSION").to_owned();
-        Statistics { version, bad_requests: self.bad_requests, ..self.store.statistics() }
+        let mut statistics =
+            Statistics { version, bad_requests: self.bad_requests, ..self.store.statistics() };
+        if let Some(tiering) = &self.tiering {
+            statistics.clients -= 1;
+            statistics.waiting_lookups = tiering.waiting_lookups() as u64;
+            statistics.tiers = tiering.statistics();
+        }
+        statistics
     }
 
     fn owner(&self, peer: &[u8], client: Option<ClientId>) -> PinOwner {
         let client = client.or_else(|| self.attached_on.get(peer).copied());
         client.map_or_else(|| PinOwner::Connection(peer.to_vec()), PinOwner::Client)
-    }
-
-    fn pin(&self, owner: PinOwner, id: String) -> Pin {
-        Pin { owner, id, expires: Instant::now() + self.pin_ttl }
     }
 
     fn bury_the_dead(&mut self) {

@@ -3,7 +3,7 @@
 use hashbrown::{HashMap, HashSet};
 use kvsidecar_protocol::control::{ClientEntry, ClientSlot, HoldKind, Memory, ModelEntry, ModelSlot};
 use kvsidecar_protocol::messages::{Attach, Attached, Code, Refusal, Reset};
-use kvsidecar_protocol::{ClientId, HoldId, Key, limits};
+use kvsidecar_protocol::{ClientId, HoldId, Key, Timestamp, limits};
 
 use super::holds::{Hold, HoldSlots};
 use super::{PinOwner, Store};
@@ -108,15 +108,15 @@ impl<M: Memory> Store<M> {
         Ok(())
     }
 
-    fn model_named(&mut self, name: &str) -> Result<ModelSlot, Refusal> {
+    pub(super) fn model_named(&mut self, name: &str) -> Result<ModelSlot, Refusal> {
         if let Some(slot) = self.models.find(name) {
             return Ok(slot);
         }
         let has_clients = |slot| self.clients.by_id.values().any(|client| client.entry.model == slot);
-        let slot = self.models.spare(has_clients).ok_or_else(|| {
+        let slot = self.models.spare(has_clients, self.cleared_at(None)).ok_or_else(|| {
             Code::Exhausted.because(format!("the limit of {} model names is reached", limits::MODELS))
         })?;
-        let entry = ModelEntry { name: name.to_owned(), nonce: 0 };
+        let entry = ModelEntry { name: name.to_owned(), nonce: 0, cleared_at: Timestamp(0) };
         self.control.set_model(slot, Some(&entry));
         self.models.set(slot, entry);
         Ok(slot)

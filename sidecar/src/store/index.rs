@@ -173,7 +173,7 @@ impl Index {
         self.change(id, |chunk| chunk.guards -= 1);
     }
 
-    fn parent(&self, id: ChunkId) -> Option<ChunkId> {
+    pub fn parent(&self, id: ChunkId) -> Option<ChunkId> {
         self.chunks[id].parent.filter(|&parent| self.chunks.contains_key(parent))
     }
 

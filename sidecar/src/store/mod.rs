@@ -17,6 +17,7 @@ mod restore;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod tiering;
 mod write;
 
 use kvsidecar_protocol::control::{
@@ -33,6 +34,7 @@ use self::pages::{FreePages, Runs};
 use self::pins::Pins;
 pub use self::pins::{Pin, PinOwner};
 pub use self::survey::Survey;
+pub use self::tiering::{Guarded, Lent, TierSet};
 
 slotmap::new_key_type! {
     pub struct PartId;
@@ -78,6 +80,8 @@ pub struct Store<M> {
     models: Models,
     pins: Pins,
     cuts: write::Cuts,
+    /// The tiers that each new chunk is owed to.
+    tiers: TierSet,
     now: Tick,
     /// Only the running totals in here are kept up to date.
     counters: Statistics,
@@ -183,6 +187,9 @@ impl<M: Memory> Store<M> {
 
     fn evict_one(&mut self) -> bool {
         let Some(victim) = self.index.next_victim() else { return false };
+        if !self.owed_of(victim).is_empty() {
+            self.count_loss();
+        }
         self.remove_chunk(victim);
         self.counters.evictions += 1;
         true

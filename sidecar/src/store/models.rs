@@ -1,8 +1,8 @@
-//! The names that chunks are filed under, each with its reset nonce.
+//! The names that chunks are filed under, each with its reset nonce and the time when it was cleared.
 
 use kvsidecar_protocol::control::{ModelEntry, ModelSlot};
-use kvsidecar_protocol::limits;
 use kvsidecar_protocol::messages::ModelStatistics;
+use kvsidecar_protocol::{Timestamp, limits};
 
 struct Model {
     entry: ModelEntry,
@@ -21,17 +21,28 @@ impl Models {
         self.slot_where(|_, model| model.is_some_and(|model| model.entry.name == name))
     }
 
-    /// A slot that is empty, or else one that nothing depends on. A nonce is never forgotten.
-    pub fn spare(&self, has_clients: impl Fn(ModelSlot) -> bool) -> Option<ModelSlot> {
+    /// A slot that is empty, or else one that nothing depends on. A nonce is never forgotten, nor a clear
+    /// that came after `all_cleared_at`.
+    pub fn spare(
+        &self,
+        has_clients: impl Fn(ModelSlot) -> bool,
+        all_cleared_at: Timestamp,
+    ) -> Option<ModelSlot> {
         self.slot_where(|_, model| model.is_none()).or_else(|| {
             self.slot_where(|slot, model| {
-                model.is_some_and(|model| model.chunks == 0 && model.entry.nonce == 0) && !has_clients(slot)
+                model.is_some_and(|Model { entry, chunks }| {
+                    *chunks == 0 && entry.nonce == 0 && entry.cleared_at <= all_cleared_at
+                }) && !has_clients(slot)
             })
         })
     }
 
     pub fn set(&mut self, slot: ModelSlot, entry: ModelEntry) {
         self.0[usize::from(slot.0)] = Some(Model { entry, chunks: 0 });
+    }
+
+    pub fn get(&self, slot: ModelSlot) -> &ModelEntry {
+        &self.0[usize::from(slot.0)].as_ref().expect("a model outlives its chunks and clients").entry
     }
 
     pub fn entry(&mut self, slot: ModelSlot) -> &mut ModelEntry {

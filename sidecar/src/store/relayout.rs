@@ -41,6 +41,7 @@ impl<M: Memory> Store<M> {
             let head = runs[0].start;
             new.set_shape(part.length, &runs);
             new.set_last_use(head, old.last_use(part.head()));
+            new.set_owed(head, old.owed(part.head()));
             new.publish(head, &name, generation);
             moved.insert(part.head(), (head, generation));
         }
@@ -51,9 +52,10 @@ impl<M: Memory> Store<M> {
             });
             new.set_parent(head, parent);
         }
-        for word in [Header::Epoch, Header::LastGeneration, Header::Boot] {
+        for word in [Header::Epoch, Header::LastGeneration, Header::Boot, Header::ClearedAt] {
             new.set(word, old.get(word));
         }
+        new.set(Header::Losses, old.get(Header::Losses).wrapping_add((parts_before - moved.len()) as u64));
         Ok(parts_before - moved.len())
     }
 

@@ -32,6 +32,7 @@ impl<M: Memory> Store<M> {
             models: Models::new(survey.models),
             pins: Default::default(),
             cuts: Default::default(),
+            tiers: Default::default(),
             now: Tick(0),
             counters: Default::default(),
             control,

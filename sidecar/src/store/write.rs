@@ -9,7 +9,7 @@ use kvsidecar_protocol::{Generation, HoldId, Key};
 use super::holds::Hold;
 use super::index::ChunkId;
 use super::pages::Runs;
-use super::{Part, PartId, Store};
+use super::{Part, PartId, Store, TierSet};
 
 /// Chains that were lately cut short for lack of room: the last key that was asked for, and the last that was
 /// stored. A put that continues such a chain names a parent that is not here, and would otherwise evict the
@@ -94,7 +94,11 @@ impl<M: Memory> Store<M> {
             if let Some((id, &hold)) = id.and_then(|id| Some((id, holds.get(&id)?)))
                 && hold.kind == HoldKind::Reservation
             {
-                self.bind(hold.part, &Name { key, part: request.part, parts: request.parts, model });
+                self.bind(
+                    hold.part,
+                    &Name { key, part: request.part, parts: request.parts, model },
+                    self.tiers,
+                );
                 if request.keep {
                     self.record_hold(request.client, id, Hold { kind: HoldKind::View, ..hold });
                 } else {
@@ -113,12 +117,13 @@ impl<M: Memory> Store<M> {
     }
 
     /// If another writer was first, the part stays nameless and goes with its hold.
-    fn bind(&mut self, part: PartId, name: &Name) {
+    pub(super) fn bind(&mut self, part: PartId, name: &Name, owed: TierSet) {
         let head = self.parts[part].head();
         let Some(chunk) = self.chunk_lacking(name, head, self.now) else { return };
         let generation = self.control.next_generation();
         self.control.set_parent(head, None);
         self.control.set_last_use(head, self.now.0);
+        self.control.set_owed(head, owed.0);
         self.control.publish(head, &Name { model: self.index[chunk].model, ..*name }, generation);
         self.join_chunk(part, chunk, name.part, generation);
         self.counters.written_bytes += self.parts[part].length;

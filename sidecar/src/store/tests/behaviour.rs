@@ -63,7 +63,7 @@ impl Fixture {
     }
 
     fn find(&mut self, key: Key) -> Option<Vec<Extent>> {
-        let request = Acquire { client: CLIENT, keys: vec![key], part: 0, first_hold: None };
+        let request = Acquire { client: CLIENT, keys: vec![key], part: 0, first_hold: None, wait_ms: None };
         Some(self.store.acquire(&request).unwrap().parts.pop()?.extents)
     }
 }
@@ -148,6 +148,7 @@ fn each_full_table_is_refused_by_name() {
     assert_exhausted(pool.store.attach(&attach(ClientId(5000))), "1024 clients");
 
     let views = |client, count| Acquire {
+        wait_ms: None,
         client: ClientId(client),
         keys: vec![keys[0]; count],
         part: 0,

@@ -367,7 +367,8 @@ impl World {
         let zero_copy = self.one_in(2);
         let first_hold =
             (zero_copy && !self.has(Flaw::NoViewForZeroCopy)).then(|| self.number(who, keys.len()));
-        let request = Acquire { client: self.actors[who].id, keys: keys.clone(), part, first_hold };
+        let request =
+            Acquire { client: self.actors[who].id, keys: keys.clone(), part, first_hold, wait_ms: None };
         let Some(Acquired { mut parts }) = self.call(|store| store.acquire(&request))? else {
             self.actors[who].in_doubt = true;
             return Ok(());

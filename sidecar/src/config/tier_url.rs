@@ -1,0 +1,146 @@
+//! A tier's URL. Its credentials and options may be secret, so only `name` is ever shown.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use anyhow::{Context, Result, bail, ensure};
+use kvsidecar_protocol::limits;
+use percent_encoding::percent_decode_str;
+use url::{Position, Url};
+
+#[derive(Clone, PartialEq)]
+pub struct TierUrl(Url);
+
+impl TierUrl {
+    /// A new URL starts after each space, line end or comma that a scheme follows.
+    pub fn parse_list(text: &str) -> Result<Vec<Self>> {
+        let is_gap = |letter: char| letter.is_whitespace() || letter == ',';
+        let starts_url = |rest: &str| {
+            let scheme =
+                rest.len() - rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '+').len();
+            scheme > 0 && rest[scheme..].starts_with("://")
+        };
+        let gaps = text
+            .match_indices(is_gap)
+            .filter(|(at, gap)| gap == &"\n" || starts_url(&text[at + gap.len()..]));
+        let (mut urls, mut start) = (Vec::<Self>::new(), 0);
+        for end in gaps.map(|(at, _)| at).chain([text.len()]) {
+            let piece = text[std::mem::replace(&mut start, end)..end].trim_matches(is_gap);
+            if piece.is_empty() {
+                continue;
+            }
+            ensure!(urls.len() < limits::TIERS, "there are more than {} tiers", limits::TIERS);
+            let url = Self::parse(piece).with_context(|| format!("tier {}", urls.len() + 1))?;
+            ensure!(urls.iter().all(|other| other.name() != url.name()), "{url} is given twice");
+            urls.push(url);
+        }
+        Ok(urls)
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        const ESCAPE: &str = "in a password, write @ / ? and # as %40 %2F %3F and %23";
+        ensure!(
+            text.contains("://"),
+            "it is not a URL, such as file:///DIR?size=100GiB or valkey://HOST:PORT"
+        );
+        let url = Url::parse(text).map_err(|error| anyhow::anyhow!("it is not a URL: {error} ({ESCAPE})"))?;
+        // What was meant as a password would otherwise be shown as a port and a path.
+        let has_stray_at = url.scheme() != "file"
+            && (url.path().contains('@') || url.query_pairs().any(|(name, _)| name.contains('@')));
+        ensure!(!has_stray_at && url.fragment().is_none(), "it has a stray @ or # ({ESCAPE})");
+        Ok(Self(url))
+    }
+
+    /// What logs, statistics and metrics call the tier.
+    pub fn name(&self) -> String {
+        format!("{}://{}", self.0.scheme(), &self.0[Position::BeforeHost..Position::AfterPath])
+    }
+
+    pub fn scheme(&self) -> &str {
+        self.0.scheme()
+    }
+
+    /// An IPv6 address keeps its brackets.
+    pub fn host(&self) -> Option<&str> {
+        self.0.host_str().filter(|host| !host.is_empty())
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        self.0.port()
+    }
+
+    pub fn path(&self) -> String {
+        decode(self.0.path())
+    }
+
+    pub fn user(&self) -> Option<String> {
+        Some(decode(self.0.username())).filter(|user| !user.is_empty())
+    }
+
+    pub fn password(&self) -> Option<String> {
+        self.0.password().map(decode)
+    }
+
+    pub fn options(&self) -> TierOptions {
+        let mut options = TierOptions::default();
+        for pair in self.0.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty()) {
+            let (name, value) = pair.split_once('=').unwrap_or((pair, "on"));
+            let name = decode(name).trim().to_lowercase().replace('-', "_");
+            options.given.entry(name).or_default().push(decode(value).trim().to_owned());
+        }
+        options
+    }
+}
+
+/// Unlike in a form, `+` stays as it is: secret keys have it.
+fn decode(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().into_owned()
+}
+
+impl fmt::Display for TierUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name())
+    }
+}
+
+impl fmt::Debug for TierUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.name())
+    }
+}
+
+/// The query of a URL. Letter case is ignored in names, and `-` is `_`. No error repeats a value.
+#[derive(Default)]
+pub struct TierOptions {
+    given: BTreeMap<String, Vec<String>>,
+    known: Vec<&'static str>,
+}
+
+impl TierOptions {
+    pub fn take_all(&mut self, name: &'static str) -> Vec<String> {
+        self.known.push(name);
+        self.given.remove(name).unwrap_or_default()
+    }
+
+    pub fn take<T>(&mut self, name: &'static str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+        match &self.take_all(name)[..] {
+            [] => Ok(None),
+            [value] => parse(value).map(Some).with_context(|| format!("bad option {name}")),
+            _ => bail!("the option {name} is given twice"),
+        }
+    }
+
+    pub fn text(&mut self, name: &'static str) -> Result<Option<String>> {
+        self.take(name, |value| Ok(value.to_owned()))
+    }
+
+    /// Refuses whatever was not taken.
+    pub fn finish(self) -> Result<()> {
+        let Some(name) = self.given.keys().next() else { return Ok(()) };
+        let name: String = name.chars().take(64).collect();
+        match self.known.iter().min_by_key(|known| strsim::damerau_levenshtein(known, &name)) {
+            Some(nearest) => bail!("unknown option {name:?}; the nearest valid one is {nearest:?}"),
+            None => bail!("unknown option {name:?}; this tier takes none"),
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Replies that wait for the tiers, and the turn of the loop that sends them.
+
+use std::time::{Duration, Instant};
+
+use kvsidecar_protocol::codec;
+use kvsidecar_protocol::control::Header;
+use kvsidecar_protocol::messages::{Code, Count, Flushed, Refusal};
+
+use super::tiering::{Erasure, Mark};
+use super::{Caller, Service};
+
+const DEFERRED: usize = 4096;
+
+/// The reply to a flush, or to a removal of `removed` chunks.
+pub struct Deferred {
+    caller: Caller,
+    seq: Option<u64>,
+    mark: Mark,
+    deadline: Instant,
+    removed: Option<u64>,
+}
+
+impl Service {
+    /// The replies that are ready. Call it after each request, each ring of the doorbell and `next_deadline`.
+    pub fn advance(&mut self) -> Vec<(Caller, Vec<u8>)> {
+        let Some(tiering) = &mut self.tiering else { return Vec::new() };
+        let now = Instant::now();
+        let answered = tiering.advance(&self.pool, &mut self.store, now);
+        let is_due =
+            |deferred: &mut Deferred| now >= deferred.deadline || tiering.has_reached(&deferred.mark);
+        let due = self
+            .deferred
+            .extract_if(.., is_due)
+            .map(|it| (tiering.has_reached(&it.mark), it))
+            .collect::<Vec<_>>();
+
+        let mut replies = Vec::new();
+        for (question, keys, provenance) in answered {
+            replies.push((question.caller.clone(), self.answer(question, keys, provenance)));
+        }
+        for (done, Deferred { caller, seq, removed, .. }) in due {
+            let reply =
+                removed.map_or_else(|| self.flushed(done, seq), |count| codec::encode(&Count { count }, seq));
+            replies.push((caller, reply));
+        }
+        replies
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.deferred
+            .iter()
+            .map(|deferred| deferred.deadline)
+            .chain(self.tiering.as_ref()?.next_deadline())
+            .min()
+    }
+
+    /// The end of the writes that are queued now, if there are tiers.
+    pub fn mark(&self) -> Option<Mark> {
+        self.tiering.as_ref().map(|tiering| tiering.mark())
+    }
+
+    pub fn has_reached(&self, mark: &Mark) -> bool {
+        self.tiering.as_ref().is_none_or(|tiering| tiering.has_reached(mark))
+    }
+
+    pub fn close(&self) {
+        self.tiering.iter().for_each(|tiering| tiering.close());
+    }
+
+    pub(super) fn flush(
+        &mut self,
+        caller: &Caller,
+        seq: Option<u64>,
+        wait: Duration,
+    ) -> Result<Option<Vec<u8>>, Refusal> {
+        let Some(mark) = self.mark() else { return Ok(Some(self.flushed(true, seq))) };
+        if self.deferred.len() >= DEFERRED {
+            return Err(
+                Code::Exhausted.because(format!("the limit of {DEFERRED} waiting flushes is reached"))
+            );
+        }
+        self.deferred.push(Deferred {
+            caller: caller.clone(),
+            seq,
+            mark,
+            deadline: Instant::now() + wait,
+            removed: None,
+        });
+        Ok(None)
+    }
+
+    /// Does in the tiers what the store has just done. The reply waits for them, up to their deadline.
+    pub(super) fn erase(
+        &mut self,
+        caller: &Caller,
+        seq: Option<u64>,
+        erasure: Erasure,
+        count: u64,
+    ) -> Option<Vec<u8>> {
+        let mark = self.tiering.as_mut().map(|tiering| tiering.erase(&self.store, erasure));
+        let Some(mark) = mark.filter(|_| self.deferred.len() < DEFERRED) else {
+            return Some(codec::encode(&Count { count }, seq));
+        };
+        // These requests do not say how long their client waits, so this stays under the default.
+        let deadline = Instant::now() + self.tier_deadline.min(Duration::from_secs(1));
+        self.deferred.push(Deferred { caller: caller.clone(), seq, mark, deadline, removed: Some(count) });
+        None
+    }
+
+    fn flushed(&self, done: bool, seq: Option<u64>) -> Vec<u8> {
+        codec::encode(&Flushed { done, losses: self.store.control().get(Header::Losses) }, seq)
+    }
+}

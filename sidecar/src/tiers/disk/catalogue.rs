@@ -1,0 +1,53 @@
+//! Which files there are, how large, and in what order they were last used.
+
+use std::collections::BTreeMap;
+
+use hashbrown::HashMap;
+use kvsidecar_protocol::Key;
+
+struct Entry {
+    bytes: u64,
+    turn: u64,
+}
+
+#[derive(Default)]
+pub struct Catalogue {
+    entries: HashMap<Key, Entry>,
+    by_turn: BTreeMap<u64, Key>,
+    turns: u64,
+    bytes: u64,
+}
+
+impl Catalogue {
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn has(&self, key: &Key) -> bool {
+        self.entries.contains_key(key)
+    }
+
+    /// Least recently used first.
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.by_turn.values()
+    }
+
+    pub fn insert(&mut self, key: Key, bytes: u64) {
+        self.remove(&key);
+        self.turns += 1;
+        self.entries.insert(key, Entry { bytes, turn: self.turns });
+        self.by_turn.insert(self.turns, key);
+        self.bytes += bytes;
+    }
+
+    pub fn remove(&mut self, key: &Key) -> Option<u64> {
+        let entry = self.entries.remove(key)?;
+        self.by_turn.remove(&entry.turn);
+        self.bytes -= entry.bytes;
+        Some(entry.bytes)
+    }
+
+    pub fn touch(&mut self, key: &Key) -> bool {
+        self.remove(key).map(|bytes| self.insert(*key, bytes)).is_some()
+    }
+}

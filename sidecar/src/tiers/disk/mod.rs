@@ -1,0 +1,114 @@
+//! A directory of files, one for each chunk, under a size cap. One sidecar uses a directory at a time; another
+//! waits for it, with the tier down.
+//!
+//! Nothing is synced. A file appears under its name only when it is complete, and what a power cut tears fails
+//! its checksum.
+
+mod catalogue;
+mod directory;
+mod transfer;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
+use futures_util::future::try_join_all;
+use kvsidecar_protocol::Key;
+
+use self::directory::Directory;
+use super::{Arrival, Batching, Fault, Object, Plan, Tier};
+use crate::config::{TierUrl, values};
+use crate::pool::Access;
+
+/// Reading a header is one wait for the disk, so several threads share a long chain's.
+const FIND_THREADS: usize = 8;
+
+struct Settings {
+    path: PathBuf,
+    size: u64,
+}
+
+pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
+    ensure!(url.host().is_none(), "write a directory with three slashes, as in file:///var/cache/kvsidecar");
+    let mut options = url.options();
+    let size = options.take("size", values::size)?;
+    options.finish()?;
+    let size = size.filter(|&size| size > 0).context("it needs a size cap, as in ?size=100GiB")?;
+    Ok(Box::new(Settings { path: url.path().into(), size }))
+}
+
+#[async_trait]
+impl Plan for Settings {
+    fn open(&self, _: &Arc<Access>) -> Result<Box<dyn Tier>> {
+        Ok(Box::new(Disk(Arc::new(Directory::new(&self.path, self.size)))))
+    }
+
+    async fn diagnose(&self) -> Result<Vec<String>> {
+        directory::diagnose(&self.path, self.size)
+    }
+}
+
+struct Disk(Arc<Directory>);
+
+impl Disk {
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Directory) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, Fault> {
+        let directory = self.0.clone();
+        let outcome = tokio::task::spawn_blocking(move || work(&directory)).await;
+        outcome.map_err(io::Error::other).flatten().map_err(|error| Fault::Refused(error.to_string()))
+    }
+}
+
+#[async_trait]
+impl Tier for Disk {
+    async fn probe(&self) -> Result<(), Fault> {
+        self.blocking(Directory::probe).await
+    }
+
+    async fn find(&self, keys: &[Key]) -> Result<Vec<Vec<u8>>, Fault> {
+        let keys = &keys[..self.0.leading_run(keys)];
+        let shares = keys.chunks(keys.len().div_ceil(FIND_THREADS).max(2)).map(<[Key]>::to_vec).map(|keys| {
+            self.blocking(move |directory| {
+                keys.iter().map(|key| directory.header(key)).collect::<io::Result<Vec<_>>>()
+            })
+        });
+        Ok(try_join_all(shares).await?.into_iter().flatten().map_while(|header| header).collect())
+    }
+
+    async fn read(&self, objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault> {
+        self.blocking(move |directory| {
+            let read = |mut object| directory.read(&mut object).map(|arrival| (object, arrival));
+            objects.into_iter().map(read).collect()
+        })
+        .await
+    }
+
+    async fn write(&self, objects: Vec<Object>) -> Result<(), Fault> {
+        self.blocking(move |directory| objects.into_iter().try_for_each(|object| directory.write(&object)))
+            .await
+    }
+
+    async fn remove(&self, keys: &[Key]) -> Result<(), Fault> {
+        let keys = keys.to_vec();
+        self.blocking(move |directory| keys.iter().try_for_each(|key| directory.remove(key))).await
+    }
+
+    async fn touch(&self, keys: &[Key]) -> Result<Vec<Key>, Fault> {
+        let keys = keys.to_vec();
+        self.blocking(move |directory| Ok(keys.into_iter().filter(|key| !directory.touch(key)).collect()))
+            .await
+    }
+
+    async fn clear(&self, model: Option<&str>) -> Result<(), Fault> {
+        let model = model.map(str::to_owned);
+        self.blocking(move |directory| directory.clear(model.as_deref())).await
+    }
+
+    fn batching(&self) -> Batching {
+        Batching { chunks: 8, bytes: 4 << 20, parallel: 8 }
+    }
+}

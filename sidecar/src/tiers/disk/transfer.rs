@@ -1,0 +1,96 @@
+//! One object to or from one file, around the page cache where the filesystem allows.
+//!
+//! Direct I/O moves whole aligned blocks. The pool's extents start on one, so only the header and the end of a
+//! part go through a block of our own, and in the file each part is padded with zeros to a whole block.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::path::Path;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
+use crate::tiers::{Arrival, HEADER_BYTES, Object};
+
+const BLOCK: usize = 4096;
+
+#[derive(Clone)]
+#[repr(align(4096))]
+struct Block([u8; BLOCK]);
+
+/// Returns whether the filesystem agreed.
+pub fn make_direct(file: &File) -> bool {
+    fcntl(file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).is_ok()
+}
+
+pub fn open(path: &Path, options: &OpenOptions) -> io::Result<File> {
+    options.open(path).inspect(|file| _ = make_direct(file))
+}
+
+pub fn file_bytes(object: &Object) -> u64 {
+    object.slices().map(|slice| slice.len().next_multiple_of(BLOCK) as u64).sum()
+}
+
+pub fn read_header(mut file: File) -> io::Result<Vec<u8>> {
+    const _: () = assert!(HEADER_BYTES == BLOCK);
+    let mut block = Block([0; BLOCK]);
+    let length = file.read(&mut block.0)?;
+    Ok(block.0[..length].to_vec())
+}
+
+pub fn read(mut file: File, object: &mut Object) -> io::Result<Arrival> {
+    if file.metadata()?.len() != file_bytes(object) {
+        return Ok(Arrival::Damaged);
+    }
+    let (bodies, mut ends): (Vec<_>, Vec<_>) =
+        object.slices_mut().map(|slice| slice.split_at_mut(body_length(slice))).unzip();
+    let mut blocks: Vec<_> = ends.iter().map(|end| block_for(end)).collect();
+    let pieces = bodies
+        .into_iter()
+        .zip(&mut blocks)
+        .flat_map(|(body, block)| [Some(body), block.as_mut().map(|block| &mut block.0[..])]);
+    let mut pieces: Vec<_> =
+        pieces.flatten().filter(|piece| !piece.is_empty()).map(IoSliceMut::new).collect();
+    let mut rest = &mut pieces[..];
+    while !rest.is_empty() {
+        match file.read_vectored(rest)? {
+            0 => return Ok(Arrival::Damaged),
+            length => IoSliceMut::advance_slices(&mut rest, length),
+        }
+    }
+    for (end, block) in ends.iter_mut().zip(blocks) {
+        block.inspect(|block| end.copy_from_slice(&block.0[..end.len()]));
+    }
+    Ok(Arrival::Filled)
+}
+
+pub fn write(mut file: File, object: &Object) -> io::Result<()> {
+    let split: Vec<_> = object
+        .slices()
+        .map(|slice| slice.split_at(body_length(slice)))
+        .map(|(body, end)| (body, block_for(end)))
+        .collect();
+    let pieces =
+        split.iter().flat_map(|(body, block)| [Some(*body), block.as_ref().map(|block| &block.0[..])]);
+    let mut pieces: Vec<_> = pieces.flatten().filter(|piece| !piece.is_empty()).map(IoSlice::new).collect();
+    let mut rest = &mut pieces[..];
+    while !rest.is_empty() {
+        match file.write_vectored(rest)? {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            length => IoSlice::advance_slices(&mut rest, length),
+        }
+    }
+    Ok(())
+}
+
+/// How much of a slice can move as it is. The rest is at most a block.
+fn body_length(slice: &[u8]) -> usize {
+    if slice.as_ptr().addr().is_multiple_of(BLOCK) { slice.len() / BLOCK * BLOCK } else { 0 }
+}
+
+fn block_for(end: &[u8]) -> Option<Box<Block>> {
+    (!end.is_empty()).then(|| {
+        let mut block = Box::new(Block([0; BLOCK]));
+        block.0[..end.len()].copy_from_slice(end);
+        block
+    })
+}

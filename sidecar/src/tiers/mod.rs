@@ -1,0 +1,112 @@
+//! The stores behind the pool. A tier keeps objects under keys and knows nothing else: deadlines, health,
+//! checksums and queues are the same for all of them, and live above the trait. Everything here runs on tokio.
+
+mod disk;
+mod maru;
+mod monitor;
+mod mooncake;
+mod object;
+mod s3;
+mod valkey;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use async_trait::async_trait;
+use kvsidecar_protocol::Key;
+
+pub use self::monitor::Monitored;
+pub use self::object::{HEADER_BYTES, Header, Object, object_name};
+use crate::config::TierUrl;
+use crate::pool::Access;
+
+/// Its text reaches logs and statistics, so it must hold no secret.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Fault {
+    /// The tier is left alone until a probe succeeds, and writes are tried again then.
+    #[error("{0}")]
+    Unreachable(String),
+    /// Only this call has failed, as a write does on a store that is full or read-only.
+    #[error("{0}")]
+    Refused(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Arrival {
+    /// The object was filled to its last byte. Whether the bytes are right is for the caller to check.
+    Filled,
+    Absent,
+    /// The stored object has another length.
+    Damaged,
+}
+
+/// How much one call of `read` or `write` is given, at least one chunk, and how many run at once.
+#[derive(Clone, Copy)]
+pub struct Batching {
+    pub chunks: usize,
+    pub bytes: u64,
+    pub parallel: usize,
+}
+
+/// Any call may be dropped at any await. Work that goes on regardless, on a thread or in another process, must
+/// own its objects until it ends.
+#[async_trait]
+pub trait Tier: Send + Sync {
+    /// Succeeds if the tier can be used. It comes before any other call, is repeated while the tier is slow or
+    /// down, and is dropped after two seconds. It must not queue behind transfers.
+    async fn probe(&self) -> Result<(), Fault>;
+
+    /// The first `HEADER_BYTES` of the object of each leading key that has one, or all of a shorter object.
+    async fn find(&self, keys: &[Key]) -> Result<Vec<Vec<u8>>, Fault>;
+
+    /// Fills each object, header and pages, and returns them in order.
+    async fn read(&self, objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault>;
+
+    /// Stores each object, in place of any that its key has.
+    async fn write(&self, objects: Vec<Object>) -> Result<(), Fault>;
+
+    async fn remove(&self, keys: &[Key]) -> Result<(), Fault>;
+
+    /// For a tier that evicts: marks the keys as just used, in order, and returns those that it lacks.
+    async fn touch(&self, _keys: &[Key]) -> Result<Vec<Key>, Fault> {
+        Ok(Vec::new())
+    }
+
+    /// For a tier that no other sidecar shares: removes every object, or one model's.
+    async fn clear(&self, _model: Option<&str>) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Comes last, after the drain, and is dropped after two seconds.
+    async fn close(&self) {}
+
+    fn batching(&self) -> Batching {
+        Batching { chunks: 16, bytes: 8 << 20, parallel: 4 }
+    }
+}
+
+/// A tier's settings, checked but not yet acted on.
+#[async_trait]
+pub trait Plan: Send + Sync {
+    /// Waits for no server, so that a tier that is down never keeps the sidecar from starting. It is called
+    /// within the tokio runtime.
+    fn open(&self, pool: &Arc<Access>) -> Result<Box<dyn Tier>>;
+
+    /// For `doctor`: fails if the tier could not be used now, and else returns advice on its set-up. It must
+    /// not disturb a sidecar that is using the tier.
+    async fn diagnose(&self) -> Result<Vec<String>>;
+}
+
+pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
+    match url.scheme() {
+        "file" => disk::plan(url),
+        "valkey" | "valkeys" | "redis" | "rediss" => valkey::plan(url),
+        "s3" => s3::plan(url),
+        "mooncake" => mooncake::plan(url),
+        "maru" => maru::plan(url),
+        _ => bail!(
+            "bad tier {url}: the schemes are file, valkey, valkeys, redis, rediss, s3, mooncake and maru"
+        ),
+    }
+    .with_context(|| format!("bad tier {url}"))
+}

@@ -1,0 +1,160 @@
+//! A chunk as a tier keeps it, format 1: a header of 4 KiB, then its parts one after another.
+//! `docs/formats.md` draws the header.
+
+use bytes::{Buf, BufMut};
+use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi};
+use kvsidecar_protocol::{Key, Timestamp, limits};
+
+use crate::pool::Pages;
+
+pub const HEADER_BYTES: usize = 4096;
+
+const MAGIC: [u8; 8] = *b"KVSIDECO";
+const VERSION: u32 = 1;
+const NAME_AT: usize = 64;
+const LENGTHS_AT: usize = NAME_AT + limits::MODEL_NAME_BYTES;
+/// The header's own check is its last four bytes.
+const CHECKED: usize = HEADER_BYTES - 4;
+
+/// What a store with flat names calls an object. Each format has names of its own, so that releases can share it.
+pub fn object_name(key: &Key) -> String {
+    format!("kvsidecar/{VERSION}/{key:?}")
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Header {
+    pub key: Key,
+    pub time: Timestamp,
+    pub model: String,
+    /// Of each part.
+    pub lengths: Vec<u64>,
+}
+
+impl Header {
+    pub const MAX_PARTS: usize = (CHECKED - LENGTHS_AT) / 8;
+
+    /// `None` unless it is an intact header of this key.
+    pub fn decode(bytes: &[u8], key: &Key) -> Option<Self> {
+        Some(Self::decode_with_check(bytes, key)?.0)
+    }
+
+    pub fn payload_bytes(&self) -> u64 {
+        self.lengths.iter().sum()
+    }
+
+    fn decode_with_check(bytes: &[u8], key: &Key) -> Option<(Self, u32)> {
+        let (checked, check) = bytes.split_at_checked(CHECKED)?;
+        let mut fields = checked.strip_prefix(&MAGIC)?;
+        if check != crc32_iscsi(checked).to_le_bytes() || fields.get_u32_le() != VERSION {
+            return None;
+        }
+        let (payload_check, time) = (fields.get_u32_le(), Timestamp(fields.get_u64_le()));
+        let (parts, name_bytes) = (fields.get_u32_le() as usize, fields.get_u32_le() as usize);
+        if !fields.starts_with(&key.0) || !(1..=Self::MAX_PARTS).contains(&parts) {
+            return None;
+        }
+        let model = str::from_utf8(checked[NAME_AT..LENGTHS_AT].get(..name_bytes)?).ok()?.to_owned();
+        let mut rest = &checked[LENGTHS_AT..];
+        let lengths: Vec<u64> = (0..parts).map(|_| rest.get_u64_le()).collect();
+        let is_plausible = lengths.iter().all(|length| (1..1 << 48).contains(length));
+        is_plausible.then_some((Self { key: *key, time, model, lengths }, payload_check))
+    }
+
+    fn encode(&self, payload_check: u32, bytes: &mut [u8; HEADER_BYTES]) {
+        let mut fields = &mut bytes[..];
+        fields.put_slice(&MAGIC);
+        fields.put_u32_le(VERSION);
+        fields.put_u32_le(payload_check);
+        fields.put_u64_le(self.time.0);
+        fields.put_u32_le(self.lengths.len() as u32);
+        fields.put_u32_le(self.model.len() as u32);
+        fields.put_slice(&self.key.0);
+        fields.put_slice(self.model.as_bytes());
+        let mut rest = &mut bytes[LENGTHS_AT..CHECKED];
+        self.lengths.iter().for_each(|&length| rest.put_u64_le(length));
+        let check = crc32_iscsi(&bytes[..CHECKED]);
+        bytes[CHECKED..].copy_from_slice(&check.to_le_bytes());
+    }
+}
+
+/// A header's bytes, and the pool's pages that follow it in the stored object.
+pub struct Object {
+    pub key: Key,
+    pub header: Box<[u8; HEADER_BYTES]>,
+    pub pages: Pages,
+}
+
+impl Object {
+    /// For a tier to fill.
+    pub fn empty(key: Key, pages: Pages) -> Self {
+        Self { key, header: Box::new([0; HEADER_BYTES]), pages }
+    }
+
+    /// For a tier to store. This reads every byte.
+    pub fn seal(header: &Header, pages: Pages) -> Self {
+        let mut object = Self::empty(header.key, pages);
+        header.encode(object.payload_check(), &mut object.header);
+        object
+    }
+
+    /// The header, if it and every byte of the pages are right.
+    pub fn verify(&self) -> Option<Header> {
+        let (header, check) = Header::decode_with_check(&self.header[..], &self.key)?;
+        (HEADER_BYTES as u64 + header.payload_bytes() == self.bytes() && check == self.payload_check())
+            .then_some(header)
+    }
+
+    /// With the header.
+    pub fn bytes(&self) -> u64 {
+        self.slices().map(|slice| slice.len() as u64).sum()
+    }
+
+    pub fn slices(&self) -> impl Iterator<Item = &[u8]> + Send {
+        std::iter::once(&self.header[..]).chain(self.pages.slices())
+    }
+
+    pub fn slices_mut(&mut self) -> impl Iterator<Item = &mut [u8]> + Send {
+        std::iter::once(&mut self.header[..]).chain(self.pages.slices_mut())
+    }
+
+    fn payload_check(&self) -> u32 {
+        let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
+        self.pages.slices().for_each(|slice| digest.update(slice));
+        digest.finalize() as u32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn encoded() -> (Header, [u8; HEADER_BYTES]) {
+        let header = Header {
+            key: Key([7; 32]),
+            time: Timestamp(3),
+            model: "é".repeat(240),
+            lengths: vec![5; Header::MAX_PARTS],
+        };
+        let mut bytes = [0; HEADER_BYTES];
+        header.encode(9, &mut bytes);
+        (header, bytes)
+    }
+
+    #[test]
+    fn the_largest_header_comes_back() {
+        let (header, bytes) = encoded();
+        assert_eq!(Header::decode_with_check(&bytes, &header.key), Some((header, 9)));
+    }
+
+    #[test]
+    fn any_flipped_bit_other_key_or_other_length_is_refused() {
+        let (header, bytes) = encoded();
+        for bit in 0..8 * HEADER_BYTES {
+            let mut flipped = bytes;
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(Header::decode(&flipped, &header.key), None, "bit {bit}");
+            assert_eq!(Header::decode(&bytes[..bit / 8], &header.key), None);
+        }
+        assert_eq!(Header::decode(&bytes, &Key([8; 32])), None);
+    }
+}
