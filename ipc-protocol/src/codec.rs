@@ -25,7 +25,7 @@ macro_rules! requests {
 
 requests! {
     Lookup, Acquire, Reserve, Commit, Release, Unpin, LookupRequestMsg, LookupCleanupMsg,
-    Hello, Attach, Declare, Remove, Clear, Reset, Flush, Stats
+    Hello, Attach, Declare, Remove, Clear, Reset, Flush, Departures, Stats
 }
 
 /// The envelope comes back even for a refused request, as far as it could be read.

@@ -127,6 +127,14 @@ messages! {
         pub losses: u64,
     }
 
+    /// Asks which chunks have left the pool since an earlier reply's `position`.
+    Departures -> Departed { pub after: Option<(u64, u64)> }
+    Departed {
+        /// Nil if that is not known: no position was given, it is too old, or the sidecar has restarted.
+        pub keys: Option<Vec<Key>>,
+        pub position: (u64, u64),
+    }
+
     Stats -> Report {}
     Report { pub stats: Statistics }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use kvsidecar_protocol::messages::{Clear, Lookup, Remove, Reset, Stats, Unpin};
+use kvsidecar_protocol::messages::{Clear, Departures, Lookup, Remove, Reset, Stats, Unpin};
 use kvsidecar_protocol::{codec, limits};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -185,6 +185,19 @@ impl Connection {
             return Err(misuse(format!("timeout must be 0 or more, not {timeout}")));
         }
         self.run(py, |session| session.flush(Duration::from_secs_f64(timeout.min(86_400.0))))
+    }
+
+    /// The keys that have left the pool since `after`, joined, and the position to ask from next.
+    #[allow(clippy::type_complexity)]
+    fn departures(
+        &self,
+        py: Python<'_>,
+        after: Option<(u64, u64)>,
+    ) -> PyResult<Option<(Option<Vec<u8>>, (u64, u64))>> {
+        self.run(py, |session| {
+            let reply = session.ask(|_| Departures { after })?;
+            Ok(Some((reply.keys.map(|keys| keys.iter().flat_map(|key| key.0).collect()), reply.position)))
+        })
     }
 
     fn nonce(&self, py: Python<'_>) -> PyResult<Option<u64>> {

@@ -23,6 +23,7 @@ pub struct Deferred {
 impl Service {
     /// The replies that are ready. Call it after each request, each ring of the doorbell and `next_deadline`.
     pub fn advance(&mut self) -> Vec<(Caller, Vec<u8>)> {
+        self.note_departures();
         let Some(tiering) = &mut self.tiering else { return Vec::new() };
         let now = Instant::now();
         let answered = tiering.advance(&self.pool, &mut self.store, now);

@@ -1,6 +1,7 @@
 //! The one thread that owns the store: socket, decode, store, reply.
 
 mod deferred;
+mod departures;
 mod doorbell;
 mod listener;
 mod questions;

@@ -7,12 +7,14 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use kvsidecar_protocol::codec::{self, Envelope, Request};
+use kvsidecar_protocol::control::Header;
 use kvsidecar_protocol::lookup::{Hash, LookupRequestMsg, Scope};
 use kvsidecar_protocol::messages::*;
 use kvsidecar_protocol::{ClientId, Key, PROTOCOL_VERSION};
 use tracing::{debug, info, warn};
 
 use super::deferred::Deferred;
+use super::departures::Recent;
 use super::questions::{Form, Question};
 use super::tiering::{self, Erasure, Tiering};
 use super::{Caller, Doorbell};
@@ -28,6 +30,7 @@ pub struct Service {
     pub(super) deferred: Vec<Deferred>,
     pub(super) pin_ttl: Duration,
     pub(super) tier_deadline: Duration,
+    departures: Recent,
     locations: Vec<Location>,
     /// The connection that each client last attached on, for messages that name no client.
     attached_on: HashMap<Vec<u8>, ClientId>,
@@ -35,13 +38,16 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(pool: Pool, store: Store<Segment>, socket: &Path, config: &Config) -> Self {
+    pub fn new(pool: Pool, mut store: Store<Segment>, socket: &Path, config: &Config) -> Self {
+        store.set_eviction(config.eviction);
+        store.take_departures();
         Self {
             locations: pool.files.locations(socket),
             pool,
             store,
             tiering: None,
             deferred: Vec::new(),
+            departures: Recent::default(),
             pin_ttl: config.pin_ttl,
             tier_deadline: config.tier_deadline,
             attached_on: HashMap::new(),
@@ -145,6 +151,10 @@ impl Service {
                 return self.flush(caller, seq, Duration::from_millis(flush.wait_ms.into()));
             }
             Request::Reset(request) => self.store.reset(&request).map(done)?,
+            Request::Departures(request) => {
+                let epoch = self.store.control().get(Header::Epoch);
+                codec::encode(&self.departures.since(&request, epoch, |key| self.store.has(key)), seq)
+            }
             Request::Stats(_) => codec::encode(&Report { stats: self.statistics() }, seq),
         }))
     }
@@ -172,6 +182,10 @@ impl Service {
         self.attached_on.insert(peer.to_vec(), client);
         debug!(client = client.0, model = ?request.model, "a client has attached");
         Ok(attached)
+    }
+
+    pub(super) fn note_departures(&mut self) {
+        self.store.take_departures().into_iter().for_each(|(key, _)| self.departures.push(key));
     }
 
     fn write_behind(&mut self, keys: &[Key]) {

@@ -66,6 +66,10 @@ impl<M: Memory> Store<M> {
         Ok(self.clients.get(client)?.entry.identity)
     }
 
+    pub fn model_of(&self, client: ClientId) -> Option<&str> {
+        Some(&self.models.get(self.clients.get(client).ok()?.entry.model).name)
+    }
+
     /// The caller has seen that the client's lock is held. Attaching twice is attaching once.
     pub fn attach(&mut self, request: &Attach) -> Result<Attached, Refusal> {
         if request.layout != self.control.layout() {

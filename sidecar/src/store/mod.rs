@@ -35,6 +35,7 @@ use self::pins::Pins;
 pub use self::pins::{Pin, PinOwner};
 pub use self::survey::Survey;
 pub use self::tiering::{Guarded, Lent, TierSet};
+use crate::config::Eviction;
 
 slotmap::new_key_type! {
     pub struct PartId;
@@ -69,6 +70,14 @@ fn extents(geometry: Geometry, runs: &[Run], mut length: u64) -> Vec<Extent> {
     runs.iter().map(extent).collect()
 }
 
+/// Why a chunk left the pool.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Departure {
+    Evicted,
+    /// By `remove` or `clear`.
+    Removed,
+}
+
 pub struct Store<M> {
     control: Control<M>,
     /// Pages from here on have no memory behind them yet.
@@ -82,6 +91,8 @@ pub struct Store<M> {
     cuts: write::Cuts,
     /// The tiers that each new chunk is owed to.
     tiers: TierSet,
+    /// Kept from the first `take_departures` on.
+    departures: Option<Vec<(Key, Departure)>>,
     now: Tick,
     /// Only the running totals in here are kept up to date.
     counters: Statistics,
@@ -107,7 +118,9 @@ impl<M: Memory> Store<M> {
     }
 
     pub fn remove(&mut self, keys: &[Key]) -> u64 {
-        keys.iter().filter_map(|key| self.index.find(key).map(|id| self.remove_chunk(id))).count() as u64
+        keys.iter()
+            .filter_map(|key| self.index.find(key).map(|id| self.remove_chunk(id, Departure::Removed)))
+            .count() as u64
     }
 
     /// Removes every chunk, or one model's. Views keep their bytes.
@@ -116,9 +129,27 @@ impl<M: Memory> Store<M> {
         let chosen = |slot: ModelSlot| wanted.is_none_or(|wanted| wanted == Some(slot));
         let ids: Vec<_> =
             self.index.iter().filter(|(_, chunk)| chosen(chunk.model)).map(|(id, _)| id).collect();
-        ids.iter().for_each(|&id| self.remove_chunk(id));
+        ids.iter().for_each(|&id| self.remove_chunk(id, Departure::Removed));
         ids.len() as u64
     }
+
+    /// The chunks that have left since the last call.
+    pub fn take_departures(&mut self) -> Vec<(Key, Departure)> {
+        self.departures.replace(Vec::new()).unwrap_or_default()
+    }
+
+    /// Whether the pool has some of a chunk's parts, and not all.
+    pub fn lacks_parts(&self, key: &Key) -> bool {
+        self.index.find(key).is_some_and(|id| !self.index[id].is_whole())
+    }
+
+    /// The room that a chunk takes, in whole pages.
+    pub fn chunk_bytes(&self, key: &Key) -> Option<u64> {
+        let parts = self.index[self.index.find(key)?].parts.iter().flatten();
+        Some(self.geometry().bytes(parts.map(|&part| self.parts[part].pages()).sum()))
+    }
+
+    pub fn set_eviction(&mut self, _eviction: Eviction) {}
 
     pub fn statistics(&self) -> Statistics {
         let (geometry, totals) = (self.geometry(), self.index.totals());
@@ -190,13 +221,16 @@ impl<M: Memory> Store<M> {
         if !self.owed_of(victim).is_empty() {
             self.count_loss();
         }
-        self.remove_chunk(victim);
+        self.remove_chunk(victim, Departure::Evicted);
         self.counters.evictions += 1;
         true
     }
 
-    fn remove_chunk(&mut self, id: ChunkId) {
+    fn remove_chunk(&mut self, id: ChunkId, reason: Departure) {
         let chunk = self.index.remove(id);
+        if let Some(departures) = &mut self.departures {
+            departures.push((chunk.key, reason));
+        }
         self.models.remove_chunk(chunk.model);
         for part in chunk.parts.into_iter().flatten() {
             self.control.withdraw(self.parts[part].head());

@@ -8,7 +8,7 @@ use kvsidecar_protocol::control::{Control, Geometry, Header, Memory, ModelSlot, 
 use kvsidecar_protocol::{Extent, Generation, PIECE_BYTES};
 
 use super::pages::{FreePages, Runs};
-use super::{Store, Survey, extents};
+use super::{Departure, Store, Survey, extents};
 
 impl<M: Memory> Store<M> {
     /// Fills `new`, which is empty, and returns how many parts did not fit. `copy` moves bytes in the pool.
@@ -66,7 +66,7 @@ impl<M: Memory> Store<M> {
         {
             let parts = self.index[victim].parts.iter().flatten();
             pages -= parts.map(|&part| geometry.pages_for(self.parts[part].length)).sum::<u64>();
-            self.remove_chunk(victim);
+            self.remove_chunk(victim, Departure::Evicted);
         }
     }
 }

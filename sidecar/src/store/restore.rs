@@ -33,6 +33,7 @@ impl<M: Memory> Store<M> {
             pins: Default::default(),
             cuts: Default::default(),
             tiers: Default::default(),
+            departures: None,
             now: Tick(0),
             counters: Default::default(),
             control,
