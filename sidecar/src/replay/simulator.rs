@@ -1,0 +1,81 @@
+//! A store with one client, who looks each request up and then puts all of it.
+
+use std::cell::Cell;
+
+use kvsidecar_protocol::control::{Control, Geometry, HEADER_BYTES, Memory};
+use kvsidecar_protocol::messages::{Attach, Commit, Reserve};
+use kvsidecar_protocol::{ClientId, HoldId, Key, PROTOCOL_VERSION, limits};
+
+use crate::config::Eviction;
+use crate::store::{Store, Survey};
+
+const CLIENT: ClientId = ClientId(1);
+const PAGE: u64 = Geometry::MIN_PAGE_BYTES;
+
+/// Only a restart reads past the header, and this store has none, so it costs no memory for each page.
+struct HeaderOnly(Vec<Cell<u64>>);
+
+impl Memory for HeaderOnly {
+    fn load(&self, word: usize) -> u64 {
+        self.0.get(word).map_or(0, Cell::get)
+    }
+
+    fn store(&self, word: usize, value: u64) {
+        self.0.get(word).inspect(|cell| cell.set(value));
+    }
+}
+
+pub struct Simulator {
+    store: Store<HeaderOnly>,
+    holds: u64,
+}
+
+impl Simulator {
+    pub const MAX_PAGES: u64 = Geometry::MAX_PAGES;
+
+    /// A page is whatever unit the caller counts chunks in.
+    pub fn new(pages: u64, eviction: Eviction) -> Self {
+        let geometry = Geometry::new(PAGE, pages.clamp(1, Self::MAX_PAGES)).expect("it was clamped");
+        let control = Control::new(HeaderOnly(vec![Cell::new(0); HEADER_BYTES as usize / 8]), geometry);
+        let (layout, survey) = (control.layout(), Survey::take(&control, 0, |_| false));
+        let mut store = Store::restore(control, survey);
+        store.set_eviction(eviction);
+        store.grow_to(geometry.data_bytes());
+        let attach = Attach {
+            version: PROTOCOL_VERSION,
+            client: CLIENT,
+            layout,
+            model: String::new(),
+            identity: None,
+        };
+        store.attach(&attach).expect("an empty store has room");
+        Self { store, holds: 0 }
+    }
+
+    /// Returns how many leading chunks were hits. There are at most `limits::BATCH` keys.
+    pub fn request(&mut self, keys: &[Key], pages_each: u64) -> usize {
+        const _: () = assert!(limits::BATCH <= limits::HOLDS_PER_CLIENT || cfg!(fuzzing));
+        let hits = self.store.lookup(keys, None).expect("only a pin can be refused");
+        if hits == keys.len() {
+            return hits;
+        }
+        let (first_hold, sizes) = (HoldId(self.holds), vec![pages_each.saturating_mul(PAGE); keys.len()]);
+        self.holds += keys.len() as u64;
+        let reserve = Reserve {
+            client: CLIENT,
+            first_hold,
+            sizes,
+            keys: keys.to_vec(),
+            parent: None,
+            part: 0,
+            contiguous: false,
+        };
+        let places = self.store.reserve(&reserve).expect("a batch is within the limit on holds").extents;
+        let holds =
+            (first_hold.0..).zip(&places).map(|(id, place)| place.as_ref().map(|_| HoldId(id))).collect();
+        let keys = keys[..places.len()].to_vec();
+        let commit = Commit { client: CLIENT, keys, holds, parent: None, part: 0, parts: 1, keep: false };
+        self.store.commit(&commit).expect("the client is attached");
+        hits
+    }
+}
