@@ -1,8 +1,126 @@
-use anyhow::{Result, bail};
+//! Valkey or Redis, a single server or a cluster. Each object is one string, which the server evicts as it likes.
 
-use super::Plan;
+mod call;
+mod diagnosis;
+mod layout;
+mod node;
+mod resp;
+mod router;
+mod settings;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use kvsidecar_protocol::Key;
+use tokio::task::AbortHandle;
+
+use self::call::{Call, Command};
+use self::resp::Reply;
+use self::router::Router;
+use self::settings::Settings;
+use super::{Arrival, Batching, Fault, Object, Plan, Tier};
 use crate::config::TierUrl;
+use crate::pool::Access;
 
-pub fn plan(_url: &TierUrl) -> Result<Box<dyn Plan>> {
-    bail!("this tier is not built yet")
+pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
+    Ok(Box::new(Settings::parse(url)?))
+}
+
+#[async_trait]
+impl Plan for Settings {
+    fn open(&self, _: &Arc<Access>) -> Result<Box<dyn Tier>> {
+        let router = Arc::new(Router::new(self.clone()));
+        Ok(Box::new(Valkey { watcher: tokio::spawn(router.clone().watch()).abort_handle(), router }))
+    }
+
+    async fn diagnose(&self) -> Result<Vec<String>> {
+        diagnosis::diagnose(self.clone()).await
+    }
+}
+
+struct Valkey {
+    router: Arc<Router>,
+    watcher: AbortHandle,
+}
+
+impl Drop for Valkey {
+    fn drop(&mut self) {
+        self.watcher.abort();
+    }
+}
+
+impl Valkey {
+    /// Each call's reply, or else why its part of a cluster gave none.
+    async fn run(&self, mut calls: Vec<Call<'_>>) -> Result<Vec<Result<Reply, String>>, Fault> {
+        self.router.run(&mut calls).await?;
+        let is_cluster = self.router.layout().is_cluster();
+        let judge = |call: Call| {
+            let Some((code, text)) = call.error() else {
+                return Ok(call.outcome.map_err(|fault| fault.to_string()));
+            };
+            let said = format!("{code:.40} {text:.200}");
+            match code {
+                "WRONGTYPE" => Ok(Ok(Reply::Value(Arrival::Damaged))),
+                "OOM" => Err(Fault::Refused("it is full: set its maxmemory-policy to allkeys-lru".into())),
+                "READONLY" => Err(Fault::Refused("it is a read-only replica: name its primary".into())),
+                "CLUSTERDOWN" if !text.contains("slot not served") => Err(Fault::Unreachable(said)),
+                "CLUSTERDOWN" | "TRYAGAIN" | "MOVED" | "ASK" => Ok(Err(said)),
+                "LOADING" | "BUSY" | "MASTERDOWN" | "NOAUTH" if is_cluster => Ok(Err(said)),
+                "LOADING" | "BUSY" | "MASTERDOWN" | "NOAUTH" => Err(Fault::Unreachable(said)),
+                _ => Err(Fault::Refused(said)),
+            }
+        };
+        calls.into_iter().map(judge).collect()
+    }
+
+    /// For calls that must all succeed.
+    async fn change(&self, calls: Vec<Call<'_>>) -> Result<(), Fault> {
+        self.run(calls).await?.into_iter().try_for_each(|reply| reply.map(drop).map_err(Fault::Refused))
+    }
+}
+
+#[async_trait]
+impl Tier for Valkey {
+    async fn probe(&self) -> Result<(), Fault> {
+        self.router.discover().await
+    }
+
+    async fn find(&self, keys: &[Key]) -> Result<Vec<Vec<u8>>, Fault> {
+        let replies = self.run(keys.iter().map(|&key| Call::new(key, Command::Header)).collect()).await?;
+        let header = |reply| match reply {
+            // GETRANGE gives an empty string for a key that is not there.
+            Ok(Reply::Bytes(bytes)) if !bytes.is_empty() => Some(bytes),
+            Ok(Reply::Value(Arrival::Damaged)) => Some(Vec::new()),
+            _ => None,
+        };
+        Ok(replies.into_iter().map_while(header).collect())
+    }
+
+    async fn read(&self, mut objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault> {
+        let calls = objects.iter_mut().map(|object| Call::new(object.key, Command::Get(object))).collect();
+        let arrivals = self.run(calls).await?.into_iter().map(|reply| match reply {
+            Ok(Reply::Value(arrival)) => arrival,
+            _ => Arrival::Absent,
+        });
+        Ok(objects.into_iter().zip(arrivals).collect())
+    }
+
+    async fn write(&self, objects: Vec<Object>) -> Result<(), Fault> {
+        self.change(objects.iter().map(|object| Call::new(object.key, Command::Set(object))).collect()).await
+    }
+
+    async fn remove(&self, keys: &[Key]) -> Result<(), Fault> {
+        self.change(keys.iter().map(|&key| Call::new(key, Command::Remove)).collect()).await
+    }
+
+    async fn touch(&self, keys: &[Key]) -> Result<Vec<Key>, Fault> {
+        let replies = self.run(keys.iter().map(|&key| Call::new(key, Command::Touch)).collect()).await?;
+        let lacking = keys.iter().zip(replies).filter(|(_, reply)| *reply == Ok(Reply::Number(0)));
+        Ok(lacking.map(|(&key, _)| key).collect())
+    }
+
+    fn batching(&self) -> Batching {
+        Batching { chunks: 32, bytes: 2 << 20, parallel: 4 }
+    }
 }

@@ -1,0 +1,73 @@
+//! One command on one key, and what has come of it so far. Each can be repeated without harm.
+
+use std::io;
+
+use kvsidecar_protocol::Key;
+
+use super::resp::{Connection, Reply, garbage};
+use crate::tiers::{Fault, HEADER_BYTES, Object, object_name};
+
+pub enum Command<'a> {
+    Header,
+    Get(&'a mut Object),
+    Set(&'a Object),
+    Remove,
+    Touch,
+}
+
+pub struct Call<'a> {
+    pub name: String,
+    command: Command<'a>,
+    /// It is for a node that is still importing its slot.
+    pub is_asking: bool,
+    /// `Nil` until the server has answered.
+    pub outcome: Result<Reply, Fault>,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(key: Key, command: Command<'a>) -> Self {
+        Self { name: object_name(&key), command, is_asking: false, outcome: Ok(Reply::Nil) }
+    }
+
+    pub async fn send(&mut self, connection: &mut Connection) -> io::Result<()> {
+        if self.is_asking {
+            connection.send(&["ASKING"], None).await?;
+        }
+        let name = self.name.as_str();
+        match self.command {
+            Command::Header => {
+                connection.send(&["GETRANGE", name, "0", &(HEADER_BYTES - 1).to_string()], None).await
+            }
+            Command::Get(_) => connection.send(&["GET", name], None).await,
+            Command::Set(object) => connection.send(&["SET", name], Some(object)).await,
+            Command::Remove => connection.send(&["UNLINK", name], None).await,
+            Command::Touch => connection.send(&["TOUCH", name], None).await,
+        }
+    }
+
+    pub async fn receive(&mut self, connection: &mut Connection) -> io::Result<()> {
+        const BUDGET: u64 = 2 * HEADER_BYTES as u64;
+        if self.is_asking {
+            connection.receive(BUDGET).await?;
+        }
+        let reply = match &mut self.command {
+            Command::Get(object) => connection.receive_into(object).await?,
+            _ => connection.receive(BUDGET).await?,
+        };
+        let fits = match (&self.command, &reply) {
+            (_, Reply::Error(_) | Reply::Value(_)) => true,
+            (Command::Header, Reply::Bytes(_) | Reply::Nil) => true,
+            (Command::Set(_), Reply::Bytes(status)) => status == b"OK",
+            (Command::Remove | Command::Touch, Reply::Number(_)) => true,
+            _ => false,
+        };
+        self.outcome = Ok(reply);
+        if fits { Ok(()) } else { Err(garbage()) }
+    }
+
+    /// The server's error, as its code and the rest.
+    pub fn error(&self) -> Option<(&str, &str)> {
+        let Ok(Reply::Error(text)) = &self.outcome else { return None };
+        Some(text.split_once(' ').unwrap_or((text, "")))
+    }
+}

@@ -1,0 +1,62 @@
+//! What `doctor` says of a server's settings. It only reads.
+
+use anyhow::{Context, Result};
+use futures_util::future::join_all;
+use tokio::time::{Duration, timeout};
+
+use super::node::Node;
+use super::resp::Reply;
+use super::router::Router;
+use super::settings::Settings;
+
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub async fn diagnose(settings: Settings) -> Result<Vec<String>> {
+    let router = Router::new(settings);
+    timeout(PATIENCE, router.discover())
+        .await
+        .ok()
+        .with_context(|| format!("no answer within {PATIENCE:?}"))??;
+    let nodes = router.layout().nodes();
+    let answers = join_all(nodes.iter().map(|node| timeout(PATIENCE, advise(node)))).await;
+    let mut advice = Vec::new();
+    for (node, answer) in nodes.iter().zip(answers) {
+        match answer.context("no answer").flatten() {
+            Ok(lines) => advice.extend(lines),
+            Err(error) => advice.push(format!("{}; its chunks will miss", node.unreachable(error))),
+        }
+    }
+    advice.sort();
+    advice.dedup();
+    Ok(advice)
+}
+
+/// Hosted servers often forbid CONFIG, so INFO is used where it will do. What cannot be read goes unmentioned.
+async fn advise(node: &Node) -> Result<Vec<String>> {
+    let mut connection = node.greet().await?;
+    let Reply::Bytes(info) = connection.ask(&["INFO"]).await? else { return Ok(Vec::new()) };
+    let info = String::from_utf8_lossy(&info);
+    let field = |name: &str| info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    let mut advice = Vec::new();
+    if let Some(policy) = field("maxmemory_policy").filter(|policy| !policy.starts_with("allkeys-")) {
+        advice.push(format!(
+            "its maxmemory-policy is {policy:.40}, so it will refuse chunks once it is full: set it to allkeys-lru"
+        ));
+    }
+    if field("maxmemory") == Some("0") {
+        advice.push("it has no maxmemory, so it will grow until it is killed: set one".into());
+    }
+    if matches!(field("role"), Some("slave" | "replica")) {
+        advice.push("it is a replica, so chunks can be read but not written: name its primary".into());
+    }
+    if field("cluster_enabled") == Some("1")
+        && let Reply::List(setting) =
+            connection.ask(&["CONFIG", "GET", "cluster-require-full-coverage"]).await?
+        && setting.last() == Some(&Reply::Bytes("yes".into()))
+    {
+        advice.push(
+            "the whole cluster stops when a shard is lost: set cluster-require-full-coverage to no".into(),
+        );
+    }
+    Ok(advice)
+}
