@@ -180,3 +180,18 @@ def test_the_plain_example_stores_and_reads_a_chunk(sidecar, client):
     for _ in range(2):
         assert "read back b'keys and values" in subprocess.check_output(command, text=True)
     assert client.stats()["chunks"] == 1
+
+
+def test_departures_are_the_keys_that_left_and_did_not_come_back(sidecar, client, peer):
+    hashes = chain("a", 3)
+    store(client, hashes, KIB)
+    first = ask(peer, {"type": "Departures"})
+    assert first["keys"] is None
+    client.remove(hashes)
+    store(client, hashes[:1], KIB)
+    second = ask(peer, {"type": "Departures", "after": first["position"]})
+    assert second["keys"] == hashes[1:]
+    assert ask(peer, {"type": "Departures", "after": second["position"]})["keys"] == []
+    sidecar.restart()
+    with connect(sidecar) as peer:
+        assert ask(peer, {"type": "Departures", "after": second["position"]})["keys"] is None
