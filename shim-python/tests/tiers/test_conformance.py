@@ -9,6 +9,8 @@ import pytest
 import stores
 from chunks import KIB, MIB, chain, payload, store, turn_over, verified
 from harness import eventually
+from kvsidecar import keys as derivation
+from kvsidecar._namespace import Namespace
 from tiered import REMOTES, holds_nothing, start_with, tier
 
 SIZE = 100 * KIB + 7
@@ -151,6 +153,26 @@ def test_a_clear_hides_older_objects_at_once_and_after_a_restart(pod):
         del everything
         eventually(lambda: client.stats()["reservations"] == 0)
         assert verified(client, ours, SIZE) == 3, "what is put after a clear replaces the older object"
+
+
+def test_another_salt_and_a_reset_are_misses_even_after_a_restart(pod):
+    identity = derivation.Identity(str(uuid.uuid4()), "1", "float16", None, chunk_tokens=4)
+
+    def prompt(engine, salt):
+        return derivation.chain(derivation.derive(engine.root(), salt), range(8), 4)
+
+    sidecar = pod()
+    with sidecar.client(model="m") as client:
+        stored(sidecar, prompt(Namespace(client, identity), "a"))
+    sidecar = pod()
+    with sidecar.client(model="m") as client:
+        engine = Namespace(client, identity)
+        assert (client.lookup(prompt(engine, "b")), client.lookup(prompt(engine, "a"))) == (0, 2)
+        engine.reset()
+        assert client.lookup(prompt(engine, "a")) == 0
+    sidecar.stop()
+    with start_with(sidecar, sidecar.settings["tier"]).client(model="m") as client:
+        assert client.lookup(prompt(Namespace(client, identity), "a")) == 0
 
 
 def test_remove_reaches_the_tier(pod, rig):

@@ -1,5 +1,6 @@
 import os
 import signal
+import struct
 import subprocess
 
 import pytest
@@ -18,6 +19,38 @@ def disk(tmp_path):
 
 def used(disk):
     return sum(path.stat().st_size for path in disk.files())
+
+
+def crc32c(data):
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return crc ^ 0xFFFFFFFF
+
+
+def test_a_file_of_format_1_is_read(disk, make_sidecar):
+    """It is built from docs/formats.md. If this fails, users' files no longer open."""
+    key, parts = bytes(range(32)), [b"rank 0", b"rank 1" * 1000]
+    header = b"KVSIDECO" + struct.pack("<IIQII32s480s", 1, crc32c(b"".join(parts)), 1, 2, 1, key, b"m")
+    header = (header + struct.pack("<QQ", *map(len, parts))).ljust(4092, b"\0")
+    path = disk.directory / "1/00" / f"{key.hex()}.kv"
+    path.parent.mkdir(parents=True)
+    padded = parts[0].ljust(4096, b"\0") + parts[1].ljust(8192, b"\0")
+    path.write_bytes(header + struct.pack("<I", crc32c(header)) + padded)
+    with start_with(make_sidecar(), disk.url()).client() as client:
+        assert [bytes(client.view([key], part=part)[0]) for part in range(2)] == parts
+        assert client.stats()["models"][0]["name"] == "m"
+
+
+def test_a_chunk_of_more_parts_than_a_header_holds_is_dropped(disk, make_sidecar):
+    with start_with(make_sidecar(page_size="4KiB"), disk.url()).client() as client:
+        for parts, is_written in [(443, True), (444, False)]:
+            for part in range(parts):
+                store(client, chain(parts, 1), 1, part=part, parts=parts)
+            assert client.flush() == is_written
+    assert len(disk.files()) == 1
 
 
 def test_files_are_found_after_a_crash_and_only_drafts_are_swept(disk, make_sidecar):

@@ -68,6 +68,10 @@ impl Backlog {
         self.keys.len()
     }
 
+    pub fn has(&self, key: &Key) -> bool {
+        self.keys.contains(key)
+    }
+
     /// Marks the end of the queue, for `has_passed`.
     pub fn mark(&self) -> u64 {
         self.turns

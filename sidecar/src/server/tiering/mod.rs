@@ -151,7 +151,9 @@ impl<T> Tiering<T> {
     pub fn erase(&mut self, store: &Store<Segment>, erasure: Erasure) -> Mark {
         let erasure = Arc::new(erasure);
         let erase = |backlog: &mut Backlog| {
-            backlog.forget(|key| !store.has(key));
+            if !matches!(&*erasure, Erasure::Remove(keys) if !keys.iter().any(|key| backlog.has(key))) {
+                backlog.forget(|key| !store.has(key));
+            }
             let mark = backlog.writer.erase(erasure.clone());
             backlog.tier.count(|counts| counts.errors += u64::from(mark.is_none()));
             mark.unwrap_or(0)
