@@ -1,8 +1,19 @@
-use anyhow::{Result, bail};
+use std::io::Write;
+
+use anyhow::Result;
+use clap::CommandFactory;
+use clap_complete::Shell;
 
 #[derive(clap::Args)]
-pub struct Options {}
+pub struct Options {
+    /// The shell that will read the script
+    #[arg(ignore_case = true)]
+    shell: Shell,
+}
 
-pub fn run(_options: &Options) -> Result<()> {
-    bail!("this command is not built yet")
+pub fn run(options: &Options) -> Result<()> {
+    // The generator panics if its output is closed.
+    let mut script = Vec::new();
+    clap_complete::generate(options.shell, &mut super::Cli::command(), "kvsidecar", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
 }

@@ -1,8 +1,21 @@
-use anyhow::{Result, bail};
+//! A health check for images that have no shell and no HTTP client. It asks the thread that serves the
+//! engines, so a sidecar that is stuck fails it. A tier that is down does not.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use kvsidecar_protocol::PROTOCOL_VERSION;
+use kvsidecar_protocol::messages::Hello;
+
+use super::remote::Remote;
 
 #[derive(clap::Args)]
-pub struct Options {}
+pub struct Options {
+    #[command(flatten)]
+    remote: Remote,
+}
 
-pub fn run(_options: &Options) -> Result<()> {
-    bail!("this command is not built yet")
+pub fn run(options: &Options) -> Result<()> {
+    options.remote.call(&Hello { version: PROTOCOL_VERSION }, Duration::from_secs(2))?;
+    Ok(())
 }
