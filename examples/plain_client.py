@@ -31,7 +31,7 @@ class PlainClient:
         places = [
             {name: path.parent / file for name, file in place.items()} for place in welcome["locations"]
         ]
-        place = next(place for place in places if place["control"].exists())
+        place = next(place for place in places if all(file.exists() for file in place.values()))
         self.id = 1 + secrets.randbits(61)
         with place["control"].open("rb") as file:
             # The sidecar takes us for alive while this lock is held, which the mapping sees to.
@@ -42,7 +42,7 @@ class PlainClient:
         if self.word(LAYOUT_OFFSET) != welcome["layout"]:
             raise RuntimeError(f"{place['control']} belongs to another pool")
         with place["data"].open("r+b") as writable:
-            self.data = mmap.mmap(writable.fileno(), welcome["size_bytes"])
+            self.data = mmap.mmap(writable.fileno(), welcome["size_bytes"], offset=welcome["data_offset"])
         self.call(
             "Attach", version=welcome["version"], client=self.id, layout=welcome["layout"], model="example"
         )

@@ -64,7 +64,8 @@ impl Attachment {
         let path = directory.join(&location.control);
         let control = map_control(&path, id, welcome.layout).map_err(|error| format!("{path:?}: {error}"))?;
         let path = directory.join(&location.data);
-        let data = map_data(&path, welcome.size_bytes).map_err(|error| format!("{path:?}: {error}"))?;
+        let data = map_data(&path, welcome.data_offset, welcome.size_bytes)
+            .map_err(|error| format!("{path:?}: {error}"))?;
         Ok(Self {
             id,
             layout: welcome.layout,
@@ -146,9 +147,15 @@ fn map_control(path: &Path, id: ClientId, layout: LayoutId) -> io::Result<Mappin
     if u64::from_le_bytes(word) != layout.0 {
         return Err(io::Error::other("it belongs to another pool"));
     }
-    Mapping::new(&file, file.metadata()?.len(), false)
+    Mapping::new(&file, 0, file.metadata()?.len(), false)
 }
 
-fn map_data(path: &Path, bytes: u64) -> io::Result<Mapping> {
-    Mapping::new(&OpenOptions::new().read(true).write(true).open(path)?, bytes, true)
+fn map_data(path: &Path, offset: u64, bytes: u64) -> io::Result<Mapping> {
+    let file = OpenOptions::new().read(true).write(true).open(path)?;
+    let metadata = file.metadata()?;
+    // Touching a mapping past its file's end raises SIGBUS. A device has no length.
+    if metadata.is_file() && metadata.len() < offset.saturating_add(bytes) {
+        return Err(io::Error::other("it is shorter than the pool"));
+    }
+    Mapping::new(&file, offset, bytes, true)
 }

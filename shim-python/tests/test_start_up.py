@@ -155,7 +155,7 @@ def flip_a_bit_of_a_key(sidecar):
         (flip_a_bit_of_a_key, 15),
         (lambda sidecar: overwrite(sidecar.control, 0, bytes(4096)), 20),
         (lambda sidecar: overwrite(sidecar.control, MIB, bytes(MIB)), 20),
-        (lambda sidecar: os.truncate(sidecar.control, sidecar.control.stat().st_size - 96 * 256 * 5), 15),
+        (lambda sidecar: os.truncate(sidecar.control, sidecar.control.stat().st_size - 104 * 256 * 5), 15),
         (lambda sidecar: os.truncate(sidecar.pool, 54 * MIB), 10),
         (lambda sidecar: sidecar.pool.unlink(), 0),
         (lambda sidecar: overwrite(sidecar.control, 0, random.Random(0).randbytes(7 * MIB)), 0),

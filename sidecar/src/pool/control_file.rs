@@ -62,7 +62,7 @@ impl ControlFile {
         if self.bytes()? < HEADER_BYTES {
             return Ok(Format::Damaged);
         }
-        Ok(Format::of(&Mapping::new(&self.file, HEADER_BYTES)?))
+        Ok(Format::of(&Mapping::new(&self.file, 0, HEADER_BYTES)?))
     }
 
     /// Extends the file with zeros if it is too short for `geometry`.
@@ -120,7 +120,9 @@ impl ControlFile {
         let bytes = geometry.control_bytes();
         reserve(&self.file, 0..bytes)
             .with_context(|| format!("cannot give {:?} its {bytes} bytes", self.path))?;
-        Ok(Arc::new(Mapping::new(&self.file, bytes).with_context(|| format!("cannot map {:?}", self.path))?))
+        Ok(Arc::new(
+            Mapping::new(&self.file, 0, bytes).with_context(|| format!("cannot map {:?}", self.path))?,
+        ))
     }
 
     fn draft_path(&self) -> PathBuf {

@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use tracing::{info, warn};
 
 use super::files::reserve;
-use super::mapping::Mapping;
+use super::mapping::{HUGE_PAGE, Mapping};
 
 const STEP: u64 = 64 << 20;
 const RETRY: Duration = Duration::from_secs(2);
@@ -26,20 +26,30 @@ pub struct Growth {
     file: File,
     mapping: Arc<Mapping>,
     size: u64,
+    /// Whether the sidecar itself copies to and from the pool.
+    keeps_mapped: bool,
     progress: Mutex<Progress>,
     advanced: Condvar,
 }
 
 impl Growth {
     /// Returns once the first step, and all up to `in_use`, has memory. `allocated` is what the file has now.
-    pub fn start(file: File, size: u64, in_use: u64, allocated: u64) -> Result<Arc<Self>> {
-        let mapping = Arc::new(Mapping::new(&file, size).context("cannot map the pool")?);
+    pub fn start(
+        file: File,
+        size: u64,
+        in_use: u64,
+        allocated: u64,
+        keeps_mapped: bool,
+    ) -> Result<Arc<Self>> {
+        let mapping = Arc::new(Mapping::new(&file, 0, size).context("cannot map the pool")?);
         let ready = if allocated >= size { size } else { size.min(in_use.max(1).next_multiple_of(STEP)) };
         let progress = Mutex::new(Progress { ready, stuck: false });
-        let growth = Arc::new(Self { file, mapping, size, progress, advanced: Condvar::new() });
+        let growth = Arc::new(Self { file, mapping, size, keeps_mapped, progress, advanced: Condvar::new() });
         if allocated < size {
             let context = || format!("cannot reserve the pool's first {}", ByteSize(ready));
             reserve(&growth.file, 0..ready).with_context(context)?;
+        }
+        if allocated < size || keeps_mapped {
             let background = growth.clone();
             std::thread::Builder::new().name("growth".into()).spawn(move || background.run(ready))?;
         }
@@ -61,7 +71,10 @@ impl Growth {
     }
 
     fn run(&self, mut ready: u64) {
-        let _ = self.mapping.prepare(ready.saturating_sub(STEP)..ready);
+        let first = if self.keeps_mapped { 0 } else { ready.saturating_sub(STEP) };
+        for start in (first..ready).step_by(STEP as usize) {
+            let _ = self.step(start, ready.min(start + STEP));
+        }
         let (started, mut reported) = (Instant::now(), Instant::now());
         while ready < self.size {
             let end = self.size.min(ready + STEP);
@@ -90,7 +103,14 @@ impl Growth {
     }
 
     fn step(&self, start: u64, end: u64) -> io::Result<()> {
+        // Collapsing around one small page is several times faster than allocating 512 and copying them.
+        (start..end).step_by(HUGE_PAGE as usize).try_for_each(|at| reserve(&self.file, at..at + 1))?;
+        self.mapping.collapse(start..end);
         reserve(&self.file, start..end)?;
-        self.mapping.prepare(start..end)
+        self.mapping.populate(start..end)?;
+        if !self.keeps_mapped {
+            self.mapping.depopulate(start..end);
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! A shared, writable mapping of a whole file.
+//! A shared, writable mapping of a range of a file.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -11,7 +11,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvsidecar_protocol::control::Memory;
 use nix::errno::Errno;
-use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
+use nix::libc;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+
+/// The size of a transparent huge page.
+pub const HUGE_PAGE: u64 = 2 << 20;
+/// Not every C library names it.
+const MADV_COLLAPSE: i32 = 25;
 
 pub struct Mapping {
     start: NonNull<c_void>,
@@ -24,13 +30,12 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub fn new(file: &File, bytes: u64) -> io::Result<Self> {
+    pub fn new(file: &File, offset: u64, bytes: u64) -> io::Result<Self> {
         let length = NonZeroUsize::new(bytes as usize).ok_or(io::ErrorKind::InvalidInput)?;
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: the kernel picks the address, so nothing that exists is replaced.
-        let start =
-            unsafe { mmap(None, length, access, MapFlags::MAP_SHARED | MapFlags::MAP_NORESERVE, file, 0) }?;
-        Ok(Self { start, bytes })
+        let start = map_aligned(file, offset, length, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
+        let mapping = Self { start, bytes };
+        let _ = mapping.advise(0..bytes, libc::MADV_DONTDUMP);
+        Ok(mapping)
     }
 
     /// The address of a range, which must be within the mapping.
@@ -39,21 +44,32 @@ impl Mapping {
         self.start.as_ptr().cast::<u8>().wrapping_add(offset as usize)
     }
 
-    /// Has the kernel clear these pages now, so that no client pays for it, and then drops our page tables.
-    pub fn prepare(&self, range: Range<u64>) -> io::Result<()> {
-        match self.advise(range.clone(), MmapAdvise::MADV_POPULATE_WRITE) {
-            // Before Linux 5.14 the pages are cleared on their first touch instead.
+    /// Builds our page tables, and has the kernel clear new pages now, so that no copy pays for either.
+    pub fn populate(&self, range: Range<u64>) -> io::Result<()> {
+        match self.advise(range, libc::MADV_POPULATE_WRITE) {
+            // Before Linux 5.14 both happen on the first touch instead.
             Err(Errno::EINVAL) => Ok(()),
-            result => Ok(result.and_then(|()| self.advise(range, MmapAdvise::MADV_DONTNEED))?),
+            result => Ok(result?),
         }
     }
 
-    fn advise(&self, range: Range<u64>, advice: MmapAdvise) -> nix::Result<()> {
-        assert!(range.start <= range.end && range.end <= self.bytes);
+    /// Drops our page tables. The file keeps the pages.
+    pub fn depopulate(&self, range: Range<u64>) {
+        let _ = self.advise(range, libc::MADV_DONTNEED);
+    }
+
+    /// Turns each aligned `HUGE_PAGE` of a tmpfs file that has any memory into one huge page, if it can.
+    pub fn collapse(&self, range: Range<u64>) -> bool {
+        self.advise(range, MADV_COLLAPSE).is_ok()
+    }
+
+    fn advise(&self, range: Range<u64>, advice: i32) -> nix::Result<()> {
+        let length = range.end - range.start;
         // SAFETY: the range is within the mapping, and no advice given here changes a shared file's contents.
-        unsafe {
-            madvise(self.start.byte_add(range.start as usize), (range.end - range.start) as usize, advice)
-        }
+        Errno::result(unsafe {
+            libc::madvise(self.address(range.start, length).cast(), length as usize, advice)
+        })
+        .map(drop)
     }
 
     fn words(&self) -> &[AtomicU64] {
@@ -76,5 +92,35 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: every borrow of the memory has ended with the borrows of `self`.
         let _ = unsafe { munmap(self.start, self.bytes as usize) };
+    }
+}
+
+/// Maps at a multiple of `HUGE_PAGE` where it can, since huge pages are otherwise mapped as small ones.
+fn map_aligned(
+    file: &File,
+    offset: u64,
+    length: NonZeroUsize,
+    access: ProtFlags,
+) -> nix::Result<NonNull<c_void>> {
+    let (flags, huge) = (MapFlags::MAP_SHARED | MapFlags::MAP_NORESERVE, HUGE_PAGE as usize);
+    // SAFETY: an address is only ever a hint, so nothing that exists is replaced; what is unmapped is unused.
+    unsafe {
+        // Without a hint, hugetlbfs and DAX devices choose their own alignment, which may be larger.
+        let start = mmap(None, length, access, flags, file, offset as _)?;
+        if start.addr().get().is_multiple_of(huge) {
+            return Ok(start);
+        }
+        munmap(start, length.get())?;
+        let padded = length.saturating_add(huge);
+        let gap = mmap_anonymous(None, padded, ProtFlags::PROT_NONE, MapFlags::MAP_PRIVATE)?;
+        munmap(gap, padded.get())?;
+        mmap(
+            NonZeroUsize::new(gap.addr().get().next_multiple_of(huge)),
+            length,
+            access,
+            flags,
+            file,
+            offset as _,
+        )
     }
 }

@@ -45,7 +45,13 @@ impl Pool {
         let (mut store, data) =
             Takeover { files: &files, control: &mut control, wanted, should_stop }.run()?;
         let allocated = room::allocated_bytes(&files.data);
-        let growth = Growth::start(data, wanted.data_bytes(), store.usable_bytes(), allocated)?;
+        let growth = Growth::start(
+            data,
+            wanted.data_bytes(),
+            store.usable_bytes(),
+            allocated,
+            !config.tiers.is_empty(),
+        )?;
         store.grow_to(growth.ready_bytes());
         Ok((Self { files, control, growth }, store))
     }
