@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -112,11 +113,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/chaos")
     parser.add_argument("--faults", type=int, default=1000, help="how many kills and pauses (default 1000)")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tier", metavar="URL", help="default: a small disk tier; an empty URL is none")
     options = parser.parse_args()
     rng = random.Random(options.seed)
 
     with contextlib.ExitStack() as stack:
-        sidecar = stack.enter_context(Sidecar(size=POOL_BYTES, page_size="64KiB", pin_ttl="200ms")).start()
+        # Smaller than the data, so that the tier evicts too.
+        disk = f"file://{stack.enter_context(tempfile.TemporaryDirectory())}?size=40MiB"
+        tier = disk if options.tier is None else options.tier
+        sidecar = Sidecar(size=POOL_BYTES, page_size="64KiB", pin_ttl="200ms", tier=tier)
+        stack.enter_context(sidecar).start()
         clients = [Client(role, number, sidecar, rng) for number, role in enumerate(["writer", "reader"] * 2)]
         for client in clients:
             stack.callback(client.kill)
@@ -124,6 +130,7 @@ def main() -> None:
         chaos.run(options.faults)
         failures = {"leaked pages": chaos.leaked_pages(), "crashes": chaos.crashes}
         failures["damage reports"] = sidecar.log().count("damaged:")
+        failures["corrupt chunks in the tier"] = sidecar.log().count("removing a corrupt chunk")
 
     totals = {count: sum(client.counts[count] for client in clients) for count in Count}
     failures |= {"wrong chunks": totals[Count.WRONG_CHUNKS], "late calls": totals[Count.LATE_CALLS]}
