@@ -1,8 +1,185 @@
-use anyhow::{Result, bail};
+//! Mooncake Store, through a Python helper that maps the pool and is handed offsets. A helper that is stuck is
+//! killed, since nothing else stops Mooncake from writing to the pages that it was lent. So the memory that this
+//! sidecar gives to the store is in a second helper.
 
-use super::Plan;
+mod helper;
+mod settings;
+mod supervisor;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use kvsidecar_protocol::Key;
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+
+use self::helper::Reply;
+use self::settings::Settings;
+use self::supervisor::{Role, Supervisor};
+use super::{Arrival, Batching, Fault, HEADER_BYTES, Object, Plan, Tier, object_name};
 use crate::config::TierUrl;
+use crate::pool::Access;
 
-pub fn plan(_url: &TierUrl) -> Result<Box<dyn Plan>> {
-    bail!("this tier is not built yet")
+const PROBE_PATIENCE: Duration = Duration::from_millis(1900);
+/// Calls that the helper has at once, apart from probes.
+const CALLS: usize = 16;
+/// The helper has room for this many headers in a call.
+const FIND_KEYS: usize = 512;
+
+pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
+    Ok(Box::new(Arc::new(Settings::gather(url, &|name| std::env::var(name).ok())?)))
+}
+
+#[async_trait]
+impl Plan for Arc<Settings> {
+    fn open(&self, pool: &Arc<Access>) -> Result<Box<dyn Tier>> {
+        Ok(Box::new(Mooncake {
+            settings: self.clone(),
+            pool: pool.clone(),
+            courier: Supervisor::start(self.clone(), Role::Courier(pool.clone())),
+            holder: (self.global_segment_size > 0).then(|| Supervisor::start(self.clone(), Role::Holder)),
+            turns: Arc::new(Semaphore::new(CALLS)),
+        }))
+    }
+
+    async fn diagnose(&self) -> Result<Vec<String>> {
+        let visitor = Supervisor::start(self.clone(), Role::Visitor);
+        let _ = tokio::time::timeout(self.transfer_timeout, visitor.has_started()).await;
+        // A store to which the sidecar will give memory need have none yet.
+        let call = json!({"call": if self.global_segment_size > 0 { "ping" } else { "probe" }});
+        visitor.ready().await?.0.call(call, &[], self.transfer_timeout).await?;
+        let advice = [
+            (
+                self.prefer_local_alloc && self.global_segment_size == 0,
+                "mooncake_prefer_local_alloc does nothing without a global_segment_size",
+            ),
+            (
+                self.global_segment_size > 0,
+                "global_segment_size is memory beside the pool: raise the sidecar's memory limit by as much",
+            ),
+            (
+                self.storage_root_dir.is_some(),
+                "Mooncake 0.3.13 does not read storage_root_dir: give its master --root_fs_dir",
+            ),
+        ];
+        Ok(advice.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned()).collect())
+    }
+}
+
+struct Mooncake {
+    settings: Arc<Settings>,
+    pool: Arc<Access>,
+    courier: Supervisor,
+    holder: Option<Supervisor>,
+    turns: Arc<Semaphore>,
+}
+
+impl Mooncake {
+    /// Runs in a task of its own, which keeps the objects until the helper has replied or ended.
+    async fn call(
+        &self,
+        call: Value,
+        headers: Vec<u8>,
+        objects: Vec<Object>,
+    ) -> Result<(Reply, Vec<Object>), Fault> {
+        let turn = self.turns.clone().acquire_owned().await;
+        let (helper, patience) = (self.courier.ready().await?.0, self.settings.transfer_timeout);
+        detached(async move {
+            let reply = helper.call(call, &headers, patience).await;
+            drop(turn);
+            Ok((reply?, objects))
+        })
+        .await
+    }
+
+    fn transfer(&self, call: &str, objects: &[Object]) -> Value {
+        let extents = |object: &Object| -> Vec<[u64; 2]> {
+            object.pages.extents().iter().map(|extent| [extent.offset, extent.length]).collect()
+        };
+        json!({
+            "call": call,
+            "names": names(objects.iter().map(|object| &object.key)),
+            "extents": objects.iter().map(extents).collect::<Vec<_>>(),
+            "ready": self.pool.ready_bytes(),
+        })
+    }
+}
+
+#[async_trait]
+impl Tier for Mooncake {
+    async fn probe(&self) -> Result<(), Fault> {
+        if let Some(holder) = &self.holder {
+            holder.ready().await?;
+        }
+        let (helper, _) = self.courier.ready().await?;
+        detached(async move { helper.call(json!({"call": "probe"}), &[], PROBE_PATIENCE).await.map(drop) })
+            .await
+    }
+
+    async fn find(&self, keys: &[Key]) -> Result<Vec<Vec<u8>>, Fault> {
+        let mut headers = Vec::new();
+        for keys in keys.chunks(FIND_KEYS) {
+            let (reply, _) = self.call(json!({"call": "find", "names": names(keys)}), vec![], vec![]).await?;
+            let mut data = &reply.data[..];
+            let found = reply.values.iter().map_while(|&length| data.split_off(..length as usize));
+            headers.extend(found.map(<[u8]>::to_vec));
+            if reply.values.len() < keys.len() {
+                break;
+            }
+        }
+        Ok(headers)
+    }
+
+    async fn read(&self, objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault> {
+        let (reply, objects) = self.call(self.transfer("read", &objects), vec![], objects).await?;
+        let answers = reply.values.iter().zip(reply.data.chunks_exact(HEADER_BYTES));
+        let arrivals = objects.into_iter().zip(answers).map(|(mut object, (code, header))| {
+            object.header.copy_from_slice(header);
+            let arrival = match code {
+                1 => Arrival::Filled,
+                0 => Arrival::Absent,
+                _ => Arrival::Damaged,
+            };
+            (object, arrival)
+        });
+        Ok(arrivals.collect())
+    }
+
+    async fn write(&self, objects: Vec<Object>) -> Result<(), Fault> {
+        let mut call = self.transfer("write", &objects);
+        call["segment"] = match self.holder.as_ref().filter(|_| self.settings.prefer_local_alloc) {
+            Some(holder) => holder.ready().await?.1.into(),
+            None => "".into(),
+        };
+        let headers = objects.iter().map(|object| &object.header[..]).collect::<Vec<_>>().concat();
+        self.call(call, headers, objects).await.map(drop)
+    }
+
+    async fn remove(&self, keys: &[Key]) -> Result<(), Fault> {
+        self.call(json!({"call": "remove", "names": names(keys)}), vec![], vec![]).await.map(drop)
+    }
+
+    async fn close(&self) {
+        self.courier.stop().await;
+        if let Some(holder) = &self.holder {
+            holder.stop().await;
+        }
+    }
+
+    fn batching(&self) -> Batching {
+        Batching { chunks: 32, bytes: 8 << 20, parallel: 4 }
+    }
+}
+
+fn names<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Vec<String> {
+    keys.into_iter().map(object_name).collect()
+}
+
+/// Goes on to its end even if the caller is dropped.
+async fn detached<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Fault>> + Send + 'static,
+) -> Result<T, Fault> {
+    tokio::spawn(work).await.unwrap_or_else(|error| Err(Fault::Unreachable(error.to_string())))
 }
