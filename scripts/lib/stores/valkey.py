@@ -1,9 +1,8 @@
 import contextlib
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import valkey
 
 from harness import eventually, free_port
 from stores import Store, object_name
@@ -15,7 +14,9 @@ class Rig(Store):
     def __init__(self, directory: Path, flags: Sequence[object] = (), **client_options: Any) -> None:
         super().__init__(directory)
         self.port, self.flags = free_port(), list(flags)
-        self.client = valkey.Valkey("127.0.0.1", self.port, socket_timeout=20, **client_options)
+        # Not at the top, because the tests are also collected where it is not installed.
+        self._valkey = importlib.import_module("valkey")
+        self.client = self._valkey.Valkey("127.0.0.1", self.port, socket_timeout=20, **client_options)
 
     def url(self) -> str:
         return f"valkey://127.0.0.1:{self.port}"
@@ -25,7 +26,7 @@ class Rig(Store):
         usual = ["--bind", "127.0.0.1", "--port", self.port, "--dir", self.directory, "--save", ""]
         memory = ["--maxmemory", "2gb", "--maxmemory-policy", "allkeys-lru"]
         process = self.spawn(["valkey-server", *map(str, usual + memory + self.flags)])
-        eventually(lambda: process.poll() is not None or answers(self.client.ping), 60)
+        eventually(lambda: process.poll() is not None or self._answers(), 60)
         if process.poll() is not None:
             raise RuntimeError(f"Valkey did not start:\n{(self.directory / 'log').read_text()}")
 
@@ -36,11 +37,10 @@ class Rig(Store):
     def write(self, key: bytes, data: bytes) -> None:
         self.client.set(object_name(key), data)
 
-
-def answers(call: Callable[[], object]) -> bool:
-    with contextlib.suppress(valkey.ConnectionError):
-        return bool(call())
-    return False
+    def _answers(self) -> bool:
+        with contextlib.suppress(self._valkey.ConnectionError):
+            return bool(self.client.ping())
+        return False
 
 
 def cluster_node(directory: Path) -> Rig:

@@ -1,0 +1,23 @@
+# Sets up what the tiers' tests and benchmarks need beyond $ENGINES, which must be there already.
+SEAWEEDFS="$CACHE/stores/seaweedfs"
+SEAWEEDFS_VERSION=4.18
+# Kept apart, so that only the benchmark's redis-py finds it.
+export KVSIDECAR_DEV_HIREDIS="$CACHE/stores/hiredis"
+
+install_seaweedfs() {
+    say "installing SeaweedFS $SEAWEEDFS_VERSION, an S3 server, from conda-forge (200 MB)"
+    rm -rf "$SEAWEEDFS"
+    micromamba create --yes --quiet --prefix "$SEAWEEDFS" --override-channels --channel conda-forge \
+        "seaweedfs=$SEAWEEDFS_VERSION"
+}
+
+install_hiredis() {
+    engines_pip --target "$KVSIDECAR_DEV_HIREDIS" hiredis
+}
+
+set_up_stores() {
+    need micromamba "see https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
+    once "$SEAWEEDFS/.$SEAWEEDFS_VERSION.done" install_seaweedfs
+    once "$KVSIDECAR_DEV_HIREDIS/.done" install_hiredis
+    export PATH="$PATH:$SEAWEEDFS/bin"
+}

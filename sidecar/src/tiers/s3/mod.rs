@@ -1,0 +1,180 @@
+//! S3, or a server that speaks it. Each object is one of the bucket's, and nothing here evicts: that is for a
+//! lifecycle rule on the bucket.
+
+mod fault;
+mod settings;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use bytes::{Buf, Bytes};
+use futures_util::future::try_join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use kvsidecar_protocol::Key;
+use object_store::aws::AmazonS3;
+use object_store::path::Path;
+use object_store::{GetOptions, ObjectStore, ObjectStoreExt, PutPayload};
+use tokio::time::{Duration, timeout};
+
+use self::settings::Settings;
+use super::{Arrival, Batching, Fault, HEADER_BYTES, Object, Plan, Tier, object_name};
+use crate::config::TierUrl;
+use crate::pool::Access;
+
+/// How many headers are asked for at once, and so the most requests that are wasted past a chain's end.
+const HEADER_REQUESTS: usize = 32;
+/// It need not exist: its absence is an answer too.
+const PROBE: &str = "kvsidecar/probe";
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
+    Ok(Box::new(Settings::parse(url)?))
+}
+
+#[async_trait]
+impl Plan for Settings {
+    fn open(&self, _: &Arc<Access>) -> Result<Box<dyn Tier>> {
+        Ok(Box::new(Bucket::new(self)?))
+    }
+
+    async fn diagnose(&self) -> Result<Vec<String>> {
+        let bucket = Bucket::new(self)?;
+        let silence = || format!("no answer within {PATIENCE:?}");
+        timeout(PATIENCE, bucket.probe()).await.ok().with_context(silence)??;
+        let path = bucket.path(PROBE);
+        let write = async {
+            bucket.probes.put(&path, "probe".into()).await?;
+            bucket.probes.delete(&path).await
+        };
+        let refusal = timeout(PATIENCE, write).await.ok().with_context(silence)?.err();
+        Ok(Vec::from_iter(
+            refusal.map(|error| format!("it can be read but not changed: {}", fault::of(&error))),
+        ))
+    }
+}
+
+struct Bucket {
+    prefix: Path,
+    transfers: AmazonS3,
+    probes: AmazonS3,
+}
+
+impl Bucket {
+    fn new(settings: &Settings) -> Result<Self> {
+        let (transfers, probes) = settings.clients()?;
+        Ok(Self { prefix: settings.prefix.clone(), transfers, probes })
+    }
+
+    fn path(&self, name: &str) -> Path {
+        self.prefix.parts().chain(Path::from(name).parts()).collect()
+    }
+
+    async fn header(&self, key: Key) -> Result<Option<Vec<u8>>, Fault> {
+        header(&self.transfers, &self.path(&object_name(&key))).await
+    }
+
+    async fn fill(&self, object: &mut Object) -> Result<Arrival, Fault> {
+        let response = match self.transfers.get(&self.path(&object_name(&object.key))).await {
+            Err(error) if is_absent(&error) => return Ok(Arrival::Absent),
+            response => response.map_err(|error| fault::of(&error))?,
+        };
+        if response.meta.size != object.bytes() {
+            return Ok(Arrival::Damaged);
+        }
+        let (mut body, mut piece) = (response.into_stream(), Bytes::new());
+        let mut next = async || body.try_next().await.map_err(|error| fault::of(&error));
+        for mut slice in object.slices_mut() {
+            while !slice.is_empty() {
+                if piece.is_empty() {
+                    piece =
+                        next().await?.ok_or_else(|| Fault::Unreachable("its answer was cut short".into()))?;
+                }
+                let (now, later) = slice.split_at_mut(slice.len().min(piece.len()));
+                piece.copy_to_slice(now);
+                slice = later;
+            }
+        }
+        Ok(Arrival::Filled)
+    }
+
+    async fn put(&self, object: Object) -> Result<(), Fault> {
+        let (path, object) = (self.path(&object_name(&object.key)), Arc::new(object));
+        let slices =
+            (0..object.slices().count()).map(|index| Bytes::from_owner(Slice(object.clone(), index)));
+        let payload: PutPayload = slices.collect();
+        self.transfers.put(&path, payload).await.map(drop).map_err(|error| fault::of(&error))
+    }
+}
+
+/// Lends one of an object's slices to the HTTP client, which may hold it after the call has been dropped.
+struct Slice(Arc<Object>, usize);
+
+impl AsRef<[u8]> for Slice {
+    fn as_ref(&self) -> &[u8] {
+        self.0.slices().nth(self.1).expect("it was counted")
+    }
+}
+
+async fn header(store: &AmazonS3, path: &Path) -> Result<Option<Vec<u8>>, Fault> {
+    let options = GetOptions::new().with_range(Some(0..HEADER_BYTES as u64));
+    match async { store.get_opts(path, options).await?.bytes().await }.await {
+        Ok(bytes) => Ok(Some(bytes.into())),
+        Err(error) if is_absent(&error) => Ok(None),
+        // An empty object has no range at all.
+        Err(error) if fault::answer(&error).is_some_and(|answer| answer.status == 416) => {
+            Ok(Some(Vec::new()))
+        }
+        Err(error) => Err(fault::of(&error)),
+    }
+}
+
+fn is_absent(error: &object_store::Error) -> bool {
+    matches!(error, object_store::Error::NotFound { .. })
+        && fault::answer(error).is_none_or(|answer| answer.code != "NoSuchBucket")
+}
+
+#[async_trait]
+impl Tier for Bucket {
+    async fn probe(&self) -> Result<(), Fault> {
+        header(&self.probes, &self.path(PROBE)).await.map(drop)
+    }
+
+    /// The first key is asked for alone, so that a miss costs one request.
+    async fn find(&self, keys: &[Key]) -> Result<Vec<Vec<u8>>, Fault> {
+        let (mut found, (first, rest)) = (Vec::new(), keys.split_at(keys.len().min(1)));
+        for keys in [first, rest] {
+            let mut headers =
+                stream::iter(keys.to_vec()).map(|key| self.header(key)).buffered(HEADER_REQUESTS);
+            while let Some(header) = headers.try_next().await? {
+                let Some(header) = header else { return Ok(found) };
+                found.push(header);
+            }
+        }
+        Ok(found)
+    }
+
+    async fn read(&self, mut objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault> {
+        let arrivals = try_join_all(objects.iter_mut().map(|object| self.fill(object))).await?;
+        Ok(objects.into_iter().zip(arrivals).collect())
+    }
+
+    async fn write(&self, objects: Vec<Object>) -> Result<(), Fault> {
+        try_join_all(objects.into_iter().map(|object| self.put(object))).await.map(drop)
+    }
+
+    async fn remove(&self, keys: &[Key]) -> Result<(), Fault> {
+        let paths: Vec<_> = keys.iter().map(|key| Ok(self.path(&object_name(key)))).collect();
+        let mut removals = self.transfers.delete_stream(stream::iter(paths).boxed());
+        while let Some(removal) = removals.next().await {
+            if let Some(error) = removal.err().filter(|error| !is_absent(error)) {
+                return Err(fault::of(&error));
+            }
+        }
+        Ok(())
+    }
+
+    fn batching(&self) -> Batching {
+        Batching { chunks: 2, bytes: 2 << 20, parallel: 16 }
+    }
+}
