@@ -1,6 +1,7 @@
 # Sets up what the tiers' tests and benchmarks need beyond $ENGINES, which must be there already.
-SEAWEEDFS="$CACHE/stores/seaweedfs"
-SEAWEEDFS_VERSION=4.18
+# 4.18 holds up writes for 15 s after each start.
+SEAWEEDFS_VERSION=4.09
+SEAWEEDFS="$CACHE/stores/seaweedfs-$SEAWEEDFS_VERSION"
 # Kept apart, so that only the benchmark's redis-py finds it.
 export KVSIDECAR_DEV_HIREDIS="$CACHE/stores/hiredis"
 
@@ -17,7 +18,7 @@ install_hiredis() {
 
 set_up_stores() {
     need micromamba "see https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
-    once "$SEAWEEDFS/.$SEAWEEDFS_VERSION.done" install_seaweedfs
+    once "$SEAWEEDFS/.done" install_seaweedfs
     once "$KVSIDECAR_DEV_HIREDIS/.done" install_hiredis
     export PATH="$PATH:$SEAWEEDFS/bin"
 }

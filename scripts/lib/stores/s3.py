@@ -62,13 +62,6 @@ class Rig(Store):
         if process.poll() is not None:
             raise RuntimeError(f"SeaweedFS did not start:\n{(self.directory / 'log').read_text()}")
 
-    def kill(self) -> None:
-        super().kill()
-        # No flag moves these.
-        for service in SERVICES:
-            port = self.ports[f"{service}.port.grpc"]
-            Path(f"/tmp/seaweedfs-{service}-grpc-{port}.sock").unlink(missing_ok=True)
-
     def read(self, key: bytes) -> bytes | None:
         status, data = self._request("filer", "GET", f"/buckets/{BUCKET}/{PREFIX}/{object_name(key)}")
         assert status in (200, 404), data
