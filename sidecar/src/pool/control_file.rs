@@ -3,23 +3,18 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use kvsidecar_protocol::control::{Control, Format, Geometry, HEADER_BYTES};
+use kvsidecar_protocol::control::{Control, FORMAT_VERSION, Format, Geometry, HEADER_BYTES, Memory};
 use kvsidecar_protocol::{ClientId, LayoutId};
-use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
-use nix::libc;
 
-use super::files::{open_shared, reserve};
+use super::locks;
 use super::mapping::Mapping;
-
-/// How long a sidecar that was just killed may take to let go.
-const PREDECESSOR_GRACE: Duration = Duration::from_secs(1);
+use super::permissions::open_shared;
+use super::records::Records;
 
 pub type Segment = Arc<Mapping>;
 
@@ -28,46 +23,75 @@ pub struct ControlFile {
     path: PathBuf,
 }
 
+/// What a look at a control file finds, without its lock.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Found {
+    Nothing,
+    Damaged,
+    Pool(Geometry),
+}
+
+impl Found {
+    /// Fails for a file of another release.
+    pub fn at(path: &Path) -> Result<Self> {
+        if !path.is_file() {
+            return Ok(Self::Nothing);
+        }
+        let file = File::open(path).with_context(|| format!("cannot read {path:?}"))?;
+        let mut header = HeaderCopy([[0; 8]; HEADER_BYTES as usize / 8]);
+        if file.read_exact_at(header.0.as_flattened_mut(), 0).is_err() {
+            return Ok(if file.metadata()?.len() == 0 { Self::Nothing } else { Self::Damaged });
+        }
+        match Format::of(&header) {
+            Format::Current(geometry) => Ok(Self::Pool(geometry)),
+            Format::Damaged => Ok(Self::Damaged),
+            Format::Other(version) => bail!(
+                "{path:?} has format {version}, and this release reads format {FORMAT_VERSION}: run the release \
+                 that wrote it, or remove the pool's files"
+            ),
+        }
+    }
+
+    /// The geometry that there is, if clients must leave and chunks move to reach the wanted one.
+    pub fn needing_relayout(self, wanted: Geometry) -> Option<Geometry> {
+        let Self::Pool(found) = self else { return None };
+        (found.page_bytes() != wanted.page_bytes() || found.pages() > wanted.pages()).then_some(found)
+    }
+}
+
+struct HeaderCopy([[u8; 8]; HEADER_BYTES as usize / 8]);
+
+impl Memory for HeaderCopy {
+    fn load(&self, word: usize) -> u64 {
+        u64::from_le_bytes(self.0[word])
+    }
+
+    fn store(&self, _: usize, _: u64) {
+        unreachable!("a copy is only read");
+    }
+}
+
 impl ControlFile {
     /// Opens the file, which is made empty if it is missing, and takes the sidecar's lock.
     pub fn lock(path: &Path) -> Result<Self> {
-        let deadline = Instant::now() + PREDECESSOR_GRACE;
-        loop {
-            let file = open_shared(path)?;
-            match fcntl(&file, FcntlArg::F_OFD_SETLK(&write_lock(0, 1))) {
-                // The last holder may have replaced the file between our opening and locking it.
-                Ok(_)
-                    if fs::metadata(path)
-                        .is_ok_and(|now| file.metadata().is_ok_and(|our| our.ino() == now.ino())) =>
-                {
-                    return Ok(Self { file, path: path.to_owned() });
-                }
-                Ok(_) | Err(Errno::EAGAIN | Errno::EACCES) => {}
-                Err(error) => return Err(error).with_context(|| format!("cannot lock {path:?}")),
-            }
-            if Instant::now() > deadline {
-                bail!(
-                    "another sidecar is serving this pool (it has locked {path:?}): stop it, or set --pool"
-                );
-            }
-            std::thread::sleep(Duration::from_millis(10));
-        }
+        Ok(Self { file: locks::claim(path)?, path: path.to_owned() })
     }
 
     pub fn bytes(&self) -> io::Result<u64> {
         Ok(self.file.metadata()?.len())
     }
 
-    pub fn format(&self) -> Result<Format> {
-        if self.bytes()? < HEADER_BYTES {
-            return Ok(Format::Damaged);
-        }
-        Ok(Format::of(&Mapping::new(&self.file, 0, HEADER_BYTES)?))
+    /// Extends the file with zeros if it is too short for `geometry`.
+    pub fn records(&self, geometry: Geometry) -> Result<Records> {
+        Records::new(&self.file, geometry)
+            .with_context(|| format!("cannot reserve memory for {:?}", self.path))
     }
 
-    /// Extends the file with zeros if it is too short for `geometry`.
-    pub fn map(&self, geometry: Geometry) -> Result<Control<Segment>> {
-        Ok(Control::new(self.segment(geometry)?, geometry))
+    /// A record may be touched only once `Records` has covered it.
+    pub fn map(&self, geometry: Geometry) -> Result<(Segment, Records)> {
+        let records = self.records(geometry)?;
+        let mapping = Mapping::new(&self.file, 0, geometry.control_bytes());
+        Ok((Arc::new(mapping.with_context(|| format!("cannot map {:?}", self.path))?), records))
     }
 
     pub fn truncate(&self, geometry: Geometry) -> io::Result<()> {
@@ -78,11 +102,12 @@ impl ControlFile {
     pub fn replace<T>(
         &mut self,
         geometry: Geometry,
-        fill: impl FnOnce(&Control<Segment>) -> Result<T>,
+        fill: impl FnOnce(&Control<Segment>, &Records) -> Result<T>,
     ) -> Result<T> {
         self.remove_draft();
         let mut draft = Self::lock(&self.draft_path())?;
-        let filled = fill(&Control::format(draft.segment(geometry)?, geometry, new_layout()?))?;
+        let (segment, records) = draft.map(geometry)?;
+        let filled = fill(&Control::format(segment, geometry, new_layout()?), &records)?;
         fs::rename(&draft.path, &self.path).with_context(|| format!("cannot replace {:?}", self.path))?;
         std::mem::swap(&mut self.file, &mut draft.file);
         Ok(filled)
@@ -96,33 +121,16 @@ impl ControlFile {
     /// Takes a client's lock, which lasts until every process that has the returned file has closed it.
     pub fn lock_as(&self, client: ClientId) -> Result<File> {
         let file = open_shared(&self.path)?;
-        fcntl(&file, FcntlArg::F_OFD_SETLK(&write_lock(client.0, 1)))
-            .with_context(|| format!("cannot lock {:?}", self.path))?;
+        locks::lock(&file, client.0).with_context(|| format!("cannot lock {:?}", self.path))?;
         Ok(file)
     }
 
     pub fn is_alive(&self, client: ClientId) -> bool {
-        ClientId::RANGE.contains(&client.0) && self.is_locked(client.0, 1)
+        ClientId::RANGE.contains(&client.0) && locks::is_locked(&self.file, client.0, 1)
     }
 
     pub fn has_clients(&self) -> bool {
-        self.is_locked(ClientId::RANGE.start, 0)
-    }
-
-    /// In doubt, it is: taking a living client for dead would be unsafe.
-    fn is_locked(&self, start: u64, length: u64) -> bool {
-        let mut lock = write_lock(start, length);
-        fcntl(&self.file, FcntlArg::F_OFD_GETLK(&mut lock)).is_err()
-            || i32::from(lock.l_type) != libc::F_UNLCK
-    }
-
-    fn segment(&self, geometry: Geometry) -> Result<Segment> {
-        let bytes = geometry.control_bytes();
-        reserve(&self.file, 0..bytes)
-            .with_context(|| format!("cannot give {:?} its {bytes} bytes", self.path))?;
-        Ok(Arc::new(
-            Mapping::new(&self.file, 0, bytes).with_context(|| format!("cannot map {:?}", self.path))?,
-        ))
+        locks::is_locked(&self.file, ClientId::RANGE.start, 0)
     }
 
     fn draft_path(&self) -> PathBuf {
@@ -132,10 +140,4 @@ impl ControlFile {
 
 pub fn new_layout() -> Result<LayoutId> {
     Ok(LayoutId(getrandom::u64()? >> 1))
-}
-
-/// A length of 0 reaches to the last possible byte.
-fn write_lock(start: u64, length: u64) -> libc::flock {
-    let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
-    libc::flock { l_type, l_whence, l_start: start as _, l_len: length as _, l_pid: 0 }
 }

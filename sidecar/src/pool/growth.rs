@@ -1,7 +1,8 @@
-//! Puts memory behind the data file a step at a time, in the background, so that serving starts at once.
+//! Puts memory behind the pool and its records a step at a time, in the background, so that serving starts at
+//! once.
 
-use std::fs::File;
-use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
@@ -9,10 +10,10 @@ use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use tracing::{info, warn};
 
-use super::files::reserve;
-use super::mapping::{HUGE_PAGE, Mapping};
+use super::data::Data;
+use super::mapping::Mapping;
+use super::records::Records;
 
-const STEP: u64 = 64 << 20;
 const RETRY: Duration = Duration::from_secs(2);
 const REPORT: Duration = Duration::from_secs(2);
 
@@ -23,41 +24,33 @@ struct Progress {
 }
 
 pub struct Growth {
-    file: File,
-    mapping: Arc<Mapping>,
-    size: u64,
-    /// Whether the sidecar itself copies to and from the pool.
-    keeps_mapped: bool,
+    data: Data,
+    records: Records,
     progress: Mutex<Progress>,
     advanced: Condvar,
+    /// The most that a write has waited for.
+    awaited: AtomicU64,
 }
 
 impl Growth {
-    /// Returns once the first step, and all up to `in_use`, has memory. `allocated` is what the file has now.
-    pub fn start(
-        file: File,
-        size: u64,
-        in_use: u64,
-        allocated: u64,
-        keeps_mapped: bool,
-    ) -> Result<Arc<Self>> {
-        let mapping = Arc::new(Mapping::new(&file, 0, size).context("cannot map the pool")?);
-        let ready = if allocated >= size { size } else { size.min(in_use.max(1).next_multiple_of(STEP)) };
+    /// Returns once the first step, and all up to `in_use`, has memory.
+    pub fn start(data: Data, records: Records, in_use: u64) -> Result<Arc<Self>> {
+        let (reserved, covered) = (data.reserved_bytes()?, records.covered_bytes()?);
+        let ready = data.round_up(in_use.max(1)).max(data.round_down(reserved.min(covered)));
+        let kept = reserved.min(ready);
+        (records.cover(covered, ready).and_then(|()| data.reserve(kept..ready)))
+            .with_context(|| format!("cannot reserve the pool's first {}", ByteSize(ready)))?;
+
         let progress = Mutex::new(Progress { ready, stuck: false });
-        let growth = Arc::new(Self { file, mapping, size, keeps_mapped, progress, advanced: Condvar::new() });
-        if allocated < size {
-            let context = || format!("cannot reserve the pool's first {}", ByteSize(ready));
-            reserve(&growth.file, 0..ready).with_context(context)?;
-        }
-        if allocated < size || keeps_mapped {
-            let background = growth.clone();
-            std::thread::Builder::new().name("growth".into()).spawn(move || background.run(ready))?;
-        }
+        let growth =
+            Arc::new(Self { data, records, progress, advanced: Condvar::new(), awaited: AtomicU64::new(0) });
+        let background = growth.clone();
+        std::thread::Builder::new().name("growth".into()).spawn(move || background.run(kept, ready))?;
         Ok(growth)
     }
 
     pub fn mapping(&self) -> Arc<Mapping> {
-        self.mapping.clone()
+        self.data.mapping.clone()
     }
 
     pub fn ready_bytes(&self) -> u64 {
@@ -66,51 +59,54 @@ impl Growth {
 
     /// Waits until `bytes` are ready, or until it is clear that they will not be in time.
     pub fn wait_for(&self, bytes: u64, patience: Duration) -> u64 {
-        let coming = |progress: &mut Progress| progress.ready < bytes.min(self.size) && !progress.stuck;
+        self.awaited.fetch_max(bytes, Ordering::Relaxed);
+        let coming =
+            |progress: &mut Progress| progress.ready < bytes.min(self.data.bytes()) && !progress.stuck;
         self.advanced.wait_timeout_while(self.progress.lock().unwrap(), patience, coming).unwrap().0.ready
     }
 
-    fn run(&self, mut ready: u64) {
-        let first = if self.keeps_mapped { 0 } else { ready.saturating_sub(STEP) };
-        for start in (first..ready).step_by(STEP as usize) {
-            let _ = self.step(start, ready.min(start + STEP));
-        }
-        let (started, mut reported) = (Instant::now(), Instant::now());
-        while ready < self.size {
-            let end = self.size.min(ready + STEP);
-            let outcome = self.step(ready, end);
-            if outcome.is_ok() {
-                ready = end;
-            }
-            let progress = Progress { ready, stuck: outcome.is_err() };
-            let before = std::mem::replace(&mut *self.progress.lock().unwrap(), progress);
-            self.advanced.notify_all();
-            if let Err(error) = outcome {
-                if !before.stuck {
-                    warn!(%error, ready_bytes = ready, size_bytes = self.size, "the pool cannot grow for now");
+    /// The first `kept` bytes are as an earlier sidecar left them.
+    fn run(&self, kept: u64, ready: u64) {
+        let (size_bytes, started) = (self.data.bytes(), Instant::now());
+        // These have their memory, so a failure only leaves them slower.
+        self.steps(kept..ready).for_each(|step| _ = self.data.prepare(step, false));
+        // Writes may be waiting for growth, so it goes first for as long as it can.
+        let mut old_steps = self.steps(0..kept);
+        let mut adopt_the_rest = || old_steps.by_ref().for_each(|step| _ = self.data.adopt(step));
+
+        let mut reported = Instant::now();
+        for step in self.steps(ready..size_bytes) {
+            while let Err(error) = self.grow(step.clone()) {
+                if !self.publish(Progress { ready: step.start, stuck: true }).stuck {
+                    warn!(%error, ready_bytes = step.start, size_bytes, "the pool cannot grow for now");
                 }
+                adopt_the_rest();
                 std::thread::sleep(RETRY);
-            } else if reported.elapsed() > REPORT {
-                info!(ready_bytes = ready, size_bytes = self.size, "the pool is growing");
+            }
+            self.publish(Progress { ready: step.end, stuck: false });
+            if reported.elapsed() > REPORT {
+                info!(ready_bytes = step.end, size_bytes, "the pool is growing");
                 reported = Instant::now();
             }
         }
-        info!(
-            size_bytes = self.size,
-            elapsed_ms = started.elapsed().as_millis() as u64,
-            "the pool has its full size"
-        );
+        adopt_the_rest();
+        info!(size_bytes, elapsed_ms = started.elapsed().as_millis() as u64, "the pool has its full size");
     }
 
-    fn step(&self, start: u64, end: u64) -> io::Result<()> {
-        // Collapsing around one small page is several times faster than allocating 512 and copying them.
-        (start..end).step_by(HUGE_PAGE as usize).try_for_each(|at| reserve(&self.file, at..at + 1))?;
-        self.mapping.collapse(start..end);
-        reserve(&self.file, start..end)?;
-        self.mapping.populate(start..end)?;
-        if !self.keeps_mapped {
-            self.mapping.depopulate(start..end);
-        }
-        Ok(())
+    fn grow(&self, step: Range<u64>) -> std::io::Result<()> {
+        self.records.cover(step.start, step.end)?;
+        self.data.prepare(step.clone(), self.awaited.load(Ordering::Relaxed) > step.start)
+    }
+
+    /// Returns the progress before.
+    fn publish(&self, progress: Progress) -> Progress {
+        let before = std::mem::replace(&mut *self.progress.lock().unwrap(), progress);
+        self.advanced.notify_all();
+        before
+    }
+
+    fn steps(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let step_at = move |start: u64| (start < range.end).then(|| start..self.data.round_up(start + 1));
+        std::iter::successors(step_at(range.start), move |step| step_at(step.end))
     }
 }

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use kvsidecar_protocol::Extent;
 use kvsidecar_protocol::control::Memory;
 use nix::errno::Errno;
 use nix::libc;
@@ -38,6 +39,40 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Addresses with no memory behind them, to learn what the kernel would say to a mapping of this size.
+    pub fn placeholder(bytes: u64) -> io::Result<Self> {
+        let length = NonZeroUsize::new(bytes as usize).ok_or(io::ErrorKind::InvalidInput)?;
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
+        // SAFETY: the kernel picks the address, so nothing that exists is replaced.
+        Ok(Self { start: unsafe { mmap_anonymous(None, length, ProtFlags::PROT_READ, flags) }?, bytes })
+    }
+
+    /// Whether the kernel knows the request, which came with Linux 6.1.
+    pub fn can_collapse() -> bool {
+        Self::placeholder(1).is_ok_and(|mapping| mapping.collapse(0..0))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Gathers `from` and scatters it to `to`, which is as long. Nobody else may be using either.
+    pub fn copy_within(&self, from: &[Extent], to: &[Extent]) {
+        let mut bytes = Vec::new();
+        for &Extent { offset, length } in from {
+            // SAFETY: the range is mapped, and the slice ends before anything is written.
+            bytes.extend_from_slice(unsafe {
+                std::slice::from_raw_parts(self.address(offset, length), length as usize)
+            });
+        }
+        let mut rest = &bytes[..];
+        for &Extent { offset, length } in to {
+            let piece = rest.split_off(..length as usize).expect("the lengths agree");
+            // SAFETY: the range is mapped and as long as the piece, which is not in it.
+            unsafe { self.address(offset, length).copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+        }
+    }
+
     /// The address of a range, which must be within the mapping.
     pub fn address(&self, offset: u64, length: u64) -> *mut u8 {
         assert!(offset.checked_add(length).is_some_and(|end| end <= self.bytes));
@@ -60,7 +95,9 @@ impl Mapping {
 
     /// Turns each aligned `HUGE_PAGE` of a tmpfs file that has any memory into one huge page, if it can.
     pub fn collapse(&self, range: Range<u64>) -> bool {
-        self.advise(range, MADV_COLLAPSE).is_ok()
+        // A page that is busy is most often so for just a moment.
+        let mut attempts = (0..3).map(|_| self.advise(range.clone(), MADV_COLLAPSE));
+        attempts.find(|outcome| *outcome != Err(Errno::EAGAIN)) == Some(Ok(()))
     }
 
     fn advise(&self, range: Range<u64>, advice: i32) -> nix::Result<()> {

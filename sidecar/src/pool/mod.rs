@@ -2,12 +2,25 @@
 //! it. Both outlive the sidecar.
 
 mod access;
+mod cgroup;
+mod checks;
 mod control_file;
+mod data;
+mod dax;
 mod files;
 mod growth;
+mod locks;
 mod mapping;
+mod medium;
+mod permissions;
+mod placement;
+mod ranges;
+mod records;
 mod room;
+mod sparse;
+mod sysfs;
 mod takeover;
+mod topology;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,12 +28,17 @@ use std::time::Duration;
 use anyhow::Result;
 use kvsidecar_protocol::ClientId;
 use kvsidecar_protocol::messages::{Refusal, Reserve, Reserved};
+use tracing::warn;
 
 pub use self::access::{Access, Pages};
+pub use self::checks::{CHECKS, Verdict};
 use self::control_file::ControlFile;
 pub use self::control_file::Segment;
-pub use self::files::{Files, MODE, resolve};
+use self::data::Data;
+pub use self::files::{Files, resolve};
 use self::growth::Growth;
+pub use self::permissions::{MODE, check_may_replace};
+use self::placement::Node;
 pub use self::takeover::Interrupted;
 use self::takeover::Takeover;
 use crate::config::Config;
@@ -38,27 +56,36 @@ pub struct Pool {
 impl Pool {
     /// Makes the pool, or takes it over. `should_stop` is asked while waiting for clients.
     pub fn open(config: &Config, should_stop: &dyn Fn() -> bool) -> Result<(Self, Store<Segment>)> {
-        let (files, wanted) = (Files::of(&config.pool)?, config.geometry);
-        files.check_is_ours()?;
-        room::check(&files, wanted)?;
+        let (files, wanted) = (Files::of(config)?, config.geometry);
+        for (_, check) in CHECKS {
+            if let Verdict::Warning(warning) = check(config, &files)? {
+                warn!("{warning}");
+            }
+        }
+        let node = Node::of(config, files.medium)?;
         let mut control = ControlFile::lock(&files.control)?;
-        let (mut store, data) =
-            Takeover { files: &files, control: &mut control, wanted, should_stop }.run()?;
-        let allocated = room::allocated_bytes(&files.data);
-        let growth = Growth::start(
-            data,
-            wanted.data_bytes(),
-            store.usable_bytes(),
-            allocated,
-            !config.tiers.is_empty(),
-        )?;
+        let (mut store, file) =
+            Takeover { files: &files, control: &mut control, wanted, node, should_stop }.run()?;
+        if !files.owns_data() {
+            // Of two that start at once, at least one now sees the other.
+            ranges::check_neighbours(&files, wanted.data_bytes())?;
+        }
+
+        let mut data = Data::map(&files, file, wanted.data_bytes(), node)?;
+        if config.lock {
+            data.lock()?;
+        }
+        if !config.tiers.is_empty() {
+            data.keep_mapped();
+        }
+        let growth = Growth::start(data, control.records(wanted)?, store.usable_bytes())?;
         store.grow_to(growth.ready_bytes());
         Ok((Self { files, control, growth }, store))
     }
 
     /// Where the pool starts in its data file.
     pub fn data_offset(&self) -> u64 {
-        0
+        self.files.offset
     }
 
     /// Grows before it evicts.

@@ -3,17 +3,19 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use kvsidecar_protocol::Extent;
-use kvsidecar_protocol::control::{Control, FORMAT_VERSION, Format, Geometry, Header};
+use kvsidecar_protocol::control::{Control, Geometry, Header};
 use tracing::{info, warn};
 
-use super::control_file::{ControlFile, Segment, new_layout};
+use super::control_file::{ControlFile, Found, Segment, new_layout};
+use super::data::Data;
 use super::files::Files;
-use crate::store::{Store, Survey};
+use super::medium::Medium;
+use super::placement::Node;
+use crate::store::Store;
 
 /// The sidecar was told to stop while it waited for clients.
 #[derive(Debug)]
@@ -29,6 +31,7 @@ pub struct Takeover<'a> {
     pub files: &'a Files,
     pub control: &'a mut ControlFile,
     pub wanted: Geometry,
+    pub node: Option<Node>,
     pub should_stop: &'a dyn Fn() -> bool,
 }
 
@@ -41,59 +44,57 @@ impl Takeover<'_> {
         }
         let mut store = self.recover()?;
         let found = store.control().geometry();
-        let data = self.files.open_data(found.data_bytes().max(self.wanted.data_bytes()))?;
+        let span = found.data_bytes().max(self.wanted.data_bytes());
+        let data = self.files.open_data(span)?;
+        store.control().set(Header::Boot, self.files.stamp());
         if found != self.wanted {
-            if found.page_bytes() == self.wanted.page_bytes() && found.pages() < self.wanted.pages() {
-                self.enlarge()?;
-            } else {
+            if Found::Pool(found).needing_relayout(self.wanted).is_some() {
                 self.dismiss_clients(
                     store.control(),
                     "making it smaller or changing its pages would crash them",
                 )?;
                 drop(store);
-                self.lay_out_anew(&data)?;
+                let span = span.next_multiple_of(self.files.medium.alignment()).min(self.files.data_bytes());
+                self.lay_out_anew(&Data::map(self.files, data.try_clone()?, span, self.node)?)?;
+            } else {
+                self.enlarge()?;
             }
             store = self.recover()?;
         }
-        data.set_len(self.wanted.data_bytes())?;
+        if self.files.owns_data() {
+            data.set_len(self.wanted.data_bytes())?;
+        }
         Ok((store, data))
     }
 
     fn create(&mut self) -> Result<()> {
-        if self.files.data_bytes() > 0 {
+        if self.files.owns_data() && self.files.data_bytes() > 0 {
             warn!(path = ?self.files.control, "the control file is missing or empty: dropped the pool's contents");
         }
         self.files.remove_data()?;
-        self.control.replace(self.wanted, |control| {
-            control.set(Header::Boot, boot_id());
+        self.control.replace(self.wanted, |control, _| {
+            self.files.open_data(self.wanted.data_bytes())?;
+            control.set(Header::Boot, self.files.stamp());
             // So that a client of an earlier pool does not take its chunks for flushed.
             control.set(Header::Losses, control.layout().0);
-            self.files.open_data(self.wanted.data_bytes()).map(drop)
+            Ok(())
         })
     }
 
     /// The store as it was left, less what is damaged.
     fn recover(&self) -> Result<Store<Segment>> {
-        let (geometry, header_is_damaged) = match self.control.format()? {
-            Format::Current(geometry) => (geometry, self.control.bytes()? < geometry.control_bytes()),
-            Format::Damaged => (self.wanted, true),
-            Format::Other(version) => bail!(
-                "{:?} has format {version}, and this release reads format {FORMAT_VERSION}: run the release that \
-                 wrote it, or remove the pool's files",
-                self.files.control
-            ),
+        let (geometry, header_is_damaged) = match Found::at(&self.files.control)? {
+            Found::Pool(geometry) => (geometry, self.control.bytes()? < geometry.control_bytes()),
+            Found::Damaged | Found::Nothing => (self.wanted, true),
         };
-        let control = self.control.map(geometry)?;
-        let mut data_bytes = self.files.data_bytes();
-        if !self.files.in_memory && control.get(Header::Boot) != boot_id() {
-            warn!("the machine has restarted, and a pool on a disk may have lost writes");
-            data_bytes = 0;
-        }
-        let mut survey = Survey::take(&control, data_bytes, |client| self.control.is_alive(client));
+        let (segment, records) = self.control.map(geometry)?;
+        let control = Control::new(segment.clone(), geometry);
+        let data_bytes = self.trusted_bytes(&control)?;
+        let mut survey = records.survey(&segment, data_bytes, |client| self.control.is_alive(client))?;
         let data_is_short = data_bytes < geometry.data_bytes();
         if header_is_damaged || data_is_short || survey.found_damage() {
             self.dismiss_clients(&control, "it is damaged, so nothing says which pages they still use")?;
-            survey = Survey::take(&control, data_bytes, |_| false);
+            survey = records.survey(&segment, data_bytes, |_| false)?;
             warn!(
                 dropped_parts = survey.dropped_parts(),
                 damaged_entries = survey.damaged_entries(),
@@ -103,26 +104,48 @@ impl Takeover<'_> {
             );
             self.control.truncate(geometry)?;
         }
+        records.cover(records.covered_bytes()?, geometry.bytes(survey.end()))?;
         let store = Store::restore(control, survey);
-        store.control().set(Header::Boot, boot_id());
         store.control().write_format();
         Ok(store)
     }
 
+    /// How much of the data is what the records describe.
+    fn trusted_bytes(&self, control: &Control<Segment>) -> Result<u64> {
+        match self.files.medium {
+            Medium::Tmpfs => return Ok(self.files.data_bytes()),
+            _ if control.get(Header::Boot) == self.files.stamp() => return Ok(self.files.data_bytes()),
+            Medium::Disk => warn!("the machine has restarted, and a pool on a disk may have lost writes"),
+            Medium::Hugetlbfs { .. } | Medium::Device(_) => {
+                warn!(
+                    "the machine has restarted, or the pool's memory is not what the control file describes"
+                );
+                self.files.remove_data()?;
+            }
+        }
+        Ok(0)
+    }
+
     /// Clients keep what they hold, and map the rest when they see the new layout.
     fn enlarge(&self) -> Result<()> {
-        let control = self.control.map(self.wanted)?;
+        let control = Control::new(self.control.map(self.wanted)?.0, self.wanted);
         control.set(Header::Layout, new_layout()?.0);
         control.write_format();
         info!(size_bytes = self.wanted.data_bytes(), "enlarged the pool");
         Ok(())
     }
 
-    fn lay_out_anew(&mut self, data: &File) -> Result<()> {
+    fn lay_out_anew(&mut self, data: &Data) -> Result<()> {
         let old = self.recover()?;
         let (wanted, found) = (self.wanted, old.control().geometry());
-        let dropped_parts = self.control.replace(wanted, |new| {
-            old.carry_over(new, |from, to| copy_within(data, from, to)).context("cannot move a chunk")
+        let old_records = self.control.records(found)?;
+        let mut reserved = data.reserved_bytes()?;
+        let dropped_parts = self.control.replace(wanted, |new, records| {
+            // Carrying over may touch any record of either.
+            (old_records.cover(0, found.data_bytes()).and_then(|()| records.cover(0, wanted.data_bytes())))
+                .context("cannot reserve memory for the records of both layouts")?;
+            old.carry_over(new, |from, to| copy_within(data, &mut reserved, from, to))
+                .context("cannot move a chunk")
         })?;
         warn!(
             old_size_bytes = found.data_bytes(),
@@ -153,21 +176,11 @@ impl Takeover<'_> {
     }
 }
 
-fn copy_within(data: &File, from: &[Extent], to: &[Extent]) -> io::Result<()> {
-    let mut bytes = Vec::new();
-    for extent in from {
-        let start = bytes.len();
-        bytes.resize(start + extent.length as usize, 0);
-        data.read_exact_at(&mut bytes[start..], extent.offset)?;
-    }
-    let mut rest = &bytes[..];
-    to.iter().try_for_each(|extent| {
-        data.write_all_at(rest.split_off(..extent.length as usize).expect("the lengths agree"), extent.offset)
-    })
-}
-
-/// The first half of the kernel's id for this boot, or 0 if it is hidden.
-fn boot_id() -> u64 {
-    let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().replace('-', "");
-    id.get(..16).and_then(|half| u64::from_str_radix(half, 16).ok()).unwrap_or(0)
+/// `reserved` is how much of the front has memory, which is extended to all that is touched.
+fn copy_within(data: &Data, reserved: &mut u64, from: &[Extent], to: &[Extent]) -> io::Result<()> {
+    let end = from.iter().chain(to).map(|extent| extent.offset + extent.length).fold(*reserved, u64::max);
+    data.reserve(*reserved..end)?;
+    *reserved = end;
+    data.mapping.copy_within(from, to);
+    Ok(())
 }

@@ -1,0 +1,133 @@
+//! The data file as the sidecar has it mapped, and how each medium is made to put memory behind a range.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use nix::sys::statvfs::fstatvfs;
+
+use super::files::Files;
+use super::mapping::{HUGE_PAGE, Mapping};
+use super::medium::Medium;
+use super::placement::{self, Node};
+use super::sparse;
+
+const STEP: u64 = 64 << 20;
+/// A collapse that takes longer is compacting the machine's memory.
+const SLOW_COLLAPSE: Duration = Duration::from_millis(500);
+
+pub struct Data {
+    pub mapping: Arc<Mapping>,
+    file: File,
+    medium: Medium,
+    node: Option<Node>,
+    /// Whether our page tables are kept, for the tiers' copies or for the lock.
+    stays_mapped: bool,
+    collapse_is_slow: AtomicBool,
+}
+
+impl Data {
+    pub fn map(files: &Files, file: File, bytes: u64, node: Option<Node>) -> Result<Self> {
+        let mapping = Mapping::new(&file, files.offset, bytes)
+            .with_context(|| format!("cannot map {:?}", files.data))?;
+        if let Some(node) = node {
+            node.bind(&mapping, 0..bytes).context("cannot bind the pool to its NUMA node")?;
+        }
+        let (mapping, collapse_is_slow) = (Arc::new(mapping), AtomicBool::new(false));
+        Ok(Self { mapping, file, medium: files.medium, node, stays_mapped: false, collapse_is_slow })
+    }
+
+    pub fn keep_mapped(&mut self) {
+        self.stays_mapped = true;
+    }
+
+    pub fn lock(&mut self) -> Result<()> {
+        if self.medium.is_plain_file() {
+            placement::lock(&self.mapping)?;
+            self.keep_mapped();
+        }
+        Ok(())
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.mapping.bytes()
+    }
+
+    /// The end of the step that this many bytes reach into.
+    pub fn round_up(&self, bytes: u64) -> u64 {
+        bytes.next_multiple_of(self.step()).min(self.bytes())
+    }
+
+    /// The end of the last step that this many bytes fill.
+    pub fn round_down(&self, bytes: u64) -> u64 {
+        if bytes >= self.bytes() { self.bytes() } else { bytes - bytes % self.step() }
+    }
+
+    /// How much of the front is known to have memory.
+    pub fn reserved_bytes(&self) -> io::Result<u64> {
+        Ok(self.round_down(match self.medium {
+            Medium::Tmpfs | Medium::Disk => sparse::reserved_bytes(&self.file)?,
+            Medium::Hugetlbfs { .. } => self.file.metadata()?.blocks() * 512,
+            Medium::Device(_) => u64::MAX,
+        }))
+    }
+
+    /// The least that makes a range safe to touch.
+    pub fn reserve(&self, range: Range<u64>) -> io::Result<()> {
+        match (self.medium, self.node) {
+            (Medium::Device(_), _) => Ok(()),
+            (Medium::Hugetlbfs { .. }, Some(node)) => node.run(|| sparse::reserve(&self.file, range)),
+            _ => sparse::reserve(&self.file, range),
+        }
+    }
+
+    /// Reserves a range, in huge pages if it can, and clears it, so that no client pays for that.
+    pub fn prepare(&self, range: Range<u64>, is_awaited: bool) -> io::Result<()> {
+        if self.medium == Medium::Tmpfs && !(is_awaited && self.collapse_is_slow.load(Ordering::Relaxed)) {
+            self.try_huge_pages(range.clone());
+        }
+        self.reserve(range.clone())?;
+        self.populate(range)
+    }
+
+    /// Brings a range that an earlier sidecar has prepared in line with this one's settings.
+    pub fn adopt(&self, range: Range<u64>) -> io::Result<()> {
+        if self.stays_mapped || self.node.is_some() { self.populate(range) } else { Ok(()) }
+    }
+
+    fn populate(&self, range: Range<u64>) -> io::Result<()> {
+        self.mapping.populate(range.clone())?;
+        if let Some(node) = self.node {
+            node.bind(&self.mapping, range.clone())?;
+        }
+        if !self.stays_mapped && self.medium.is_plain_file() {
+            self.mapping.depopulate(range);
+        }
+        Ok(())
+    }
+
+    /// Collapsing works whatever the tmpfs's `huge` option is, and around one small page it is several times
+    /// faster than allocating 512.
+    fn try_huge_pages(&self, range: Range<u64>) {
+        // A failed `reserve` gives back what it took, but this would leave the volume full for others.
+        let has_room = fstatvfs(&self.file).is_ok_and(|volume| {
+            volume.blocks() == 0
+                || volume.blocks_available() * volume.fragment_size() >= range.end - range.start
+        });
+        let mut seeds = range.clone().step_by(HUGE_PAGE as usize);
+        if has_room && seeds.all(|at| self.reserve(at..at + 1).is_ok()) {
+            let started = Instant::now();
+            self.mapping.collapse(range);
+            self.collapse_is_slow.store(started.elapsed() > SLOW_COLLAPSE, Ordering::Relaxed);
+        }
+    }
+
+    fn step(&self) -> u64 {
+        STEP.max(self.medium.alignment())
+    }
+}
