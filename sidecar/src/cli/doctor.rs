@@ -1,7 +1,95 @@
-use anyhow::{Result, bail};
+//! Runs the checks that `serve` starts with, all of them and without changing anything, and asks each tier how it
+//! is. It fails exactly if `serve` would.
+
+use std::io::Write;
+use std::net::TcpListener;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::future::join_all;
 
 use super::settings::Settings;
+use crate::config::{Config, TierUrl, values};
+use crate::pool::{self, CHECKS, Files, Verdict};
+use crate::server::Listener;
+use crate::tiers;
 
-pub fn run(_settings: &Settings) -> Result<()> {
-    bail!("this command is not built yet")
+const TIER_PATIENCE: Duration = Duration::from_secs(5);
+
+pub fn run(settings: &Settings) -> Result<()> {
+    let config = settings.resolve()?;
+    let mut report = Report::default();
+    report.add("socket", socket(&config));
+    report.add("http", http(&config));
+    match Files::of(&config) {
+        Ok(files) => CHECKS.iter().for_each(|(name, check)| report.add(name, check(&config, &files))),
+        Err(error) => report.add("pool", Err(error)),
+    }
+
+    // A thread for each, in case one is stuck on a disk.
+    let workers = config.tiers.len() + 1;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
+    for outcome in runtime.block_on(join_all(config.tiers.iter().map(tier))) {
+        report.add("tier", outcome);
+    }
+    runtime.shutdown_background();
+
+    ensure!(report.failed.is_empty(), "serve would not start: see {}", report.failed.join(", "));
+    let _ = writeln!(std::io::stdout(), "serve would start");
+    Ok(())
+}
+
+#[derive(Default)]
+struct Report {
+    failed: Vec<&'static str>,
+}
+
+impl Report {
+    fn add(&mut self, name: &'static str, outcome: Result<Verdict>) {
+        let (status, text) = match outcome {
+            Ok(Verdict::Fine(text)) => ("ok", text),
+            Ok(Verdict::Warning(text)) => ("warn", text),
+            Err(error) => {
+                self.failed.push(name);
+                ("FAIL", format!("{error:#}"))
+            }
+        };
+        // A reader that has left must not change the exit status. A server's words may hold anything.
+        let _ = writeln!(std::io::stdout(), "{status:<5} {name:<12} {}", text.replace(char::is_control, " "));
+    }
+}
+
+fn socket(config: &Config) -> Result<Verdict> {
+    let path = Listener::check_path(&config.socket)?;
+    values::socket(&path.to_string_lossy())?;
+    pool::check_may_replace(&path)?;
+    Ok(Verdict::Fine(format!("{path:?} is free")))
+}
+
+fn http(config: &Config) -> Result<Verdict> {
+    let Some(address) = config.http else { return Ok(Verdict::Fine("--http is off".into())) };
+    match TcpListener::bind(address) {
+        Ok(_) => Ok(Verdict::Fine(format!("{address} is free"))),
+        Err(error) if config.http_is_default => Ok(Verdict::Warning(format!(
+            "there would be no HTTP until {address} is free: set another --http, or off ({error})"
+        ))),
+        Err(error) => {
+            Err(error).with_context(|| format!("cannot listen on --http {address}: set another, or off"))
+        }
+    }
+}
+
+/// Only a bad URL fails, since `serve` starts without a tier that is down.
+async fn tier(url: &TierUrl) -> Result<Verdict> {
+    let (name, plan) = (url.name(), tiers::plan(url)?);
+    let diagnosis = tokio::spawn(async move { plan.diagnose().await });
+    let advice = match tokio::time::timeout(TIER_PATIENCE, diagnosis).await {
+        Ok(ended) => ended.unwrap_or_else(|panic| Err(panic.into())),
+        Err(_) => Err(anyhow!("no answer in {TIER_PATIENCE:?}: check its address, and the network to it")),
+    };
+    Ok(match advice {
+        Ok(advice) if advice.is_empty() => Verdict::Fine(format!("{name} can be used")),
+        Ok(advice) => Verdict::Warning(format!("{name}: {}", advice.join("; "))),
+        Err(error) => Verdict::Warning(format!("{name} cannot be used now, and would be retried: {error:#}")),
+    })
 }
