@@ -37,12 +37,16 @@ fn format_1_never_changes() {
     control.set_owed(head, 12);
     control.set(Header::ClearedAt, 13);
     control.set(Header::Losses, 14);
+    control.set_usage(head, 15);
+    control.set(Header::Requests, 16);
+    control.set(Header::Lead, 17);
+    control.set_lesson(18, Some(&std::array::from_fn(|at| at as u64)));
     control.publish(head, &Name { key, part: 1, parts: 2, model }, control.next_generation());
 
-    assert_eq!(control.generation_offset(Page(0)), 4676 << 10);
+    assert_eq!(control.generation_offset(Page(0)), 4772 << 10);
     let bytes: Vec<u8> = words.iter().flat_map(|word| word.get().to_le_bytes()).collect();
     assert_eq!(
         hex::encode(Sha256::digest(bytes)),
-        "636506b05a9b2ce19f80b9500feea3e454ca9298a83cca09a136f6aefc1c4c98"
+        "19130446e03413d43b5c174ebb80bed351ee96057d7acc32e86fd8bdd330d067"
     );
 }

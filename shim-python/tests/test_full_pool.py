@@ -68,3 +68,23 @@ def test_a_new_pool_grows_before_it_evicts(make_sidecar):
     with make_sidecar(size="512MiB").start().client() as client:
         turn_over(client, "a", 512 * MIB, size=32 * MIB)
         assert (client.stats()["chunks"], client.stats()["evictions"]) == (16, 0)
+
+
+@pytest.mark.parametrize(("eviction", "least", "most"), [("learned", 200, 256), ("lru", 0, 0)])
+def test_a_loop_longer_than_the_pool_is_hit_only_by_the_learned_policy_even_after_a_kill(
+    make_sidecar, eviction, least, most
+):
+    sidecar = make_sidecar(size="1MiB", page_size="4KiB", eviction=eviction).start()
+
+    def loop():
+        hits = 0
+        with sidecar.client() as client:
+            for keys in (chain(document, 8) for document in range(50)):
+                hits += client.lookup(keys)
+                store(client, keys, KIB)
+        return hits
+
+    for _ in range(4):
+        loop()
+    sidecar.restart()
+    assert least <= loop() <= most

@@ -1,13 +1,15 @@
 //! The control segment, format 1: all that a new sidecar needs to take a pool over.
 //!
-//! It is an array of little-endian 64-bit words: a header, three tables of fixed size, and one record for
+//! It is an array of little-endian 64-bit words: a header, four tables of fixed size, and one record for
 //! each page. The sidecar may die between any two stores, so every entry is written first and then
 //! published by one word. That word carries a check of the entry, which tells damage from a crash.
 //! `docs/formats.md` draws the layout.
 
+mod lessons;
 mod records;
 mod tables;
 
+pub use lessons::{LESSON_WORDS, LESSONS};
 pub use records::{Name, Page, ParentLink, Run};
 pub use tables::{ClientEntry, ClientSlot, HoldEntry, HoldKind, HoldSlot, ModelEntry, ModelSlot};
 
@@ -39,6 +41,10 @@ pub enum Header {
     ClearedAt,
     /// Changes whenever a chunk fails to reach a tier.
     Losses,
+    /// Eviction's clock.
+    Requests,
+    /// How eviction has lately done against LRU.
+    Lead,
 }
 
 /// Words that outlive the process. Stores must become visible in the order in which they are made.

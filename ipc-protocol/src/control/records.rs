@@ -2,7 +2,7 @@
 //! of each of its runs gives that run's length and the next run.
 
 use super::{
-    Control, Damaged, FORMAT_VERSION, Memory, ModelSlot, checksum, halves, pair, tables, to_key, to_words,
+    Control, Damaged, FORMAT_VERSION, Memory, ModelSlot, checksum, halves, lessons, pair, to_key, to_words,
 };
 use crate::{Generation, Key};
 
@@ -17,6 +17,8 @@ const LENGTH: usize = 4;
 const CHECKS: usize = 5;
 /// Five words: the part's number, count and model, then the key.
 const NAME: usize = 6;
+/// What eviction knows of the last use.
+const USAGE: usize = 11;
 /// A bit for each tier that has yet to get the chunk.
 const OWED: usize = 12;
 
@@ -62,7 +64,7 @@ impl ParentLink {
 }
 
 pub(super) fn record(page: Page) -> usize {
-    tables::END + page.0 as usize * RECORD_WORDS
+    lessons::END + page.0 as usize * RECORD_WORDS
 }
 
 impl<M: Memory> Control<M> {
@@ -148,6 +150,14 @@ impl<M: Memory> Control<M> {
 
     pub fn set_last_use(&self, head: Page, request: u64) {
         self.memory.store(record(head) + LAST_USE, request);
+    }
+
+    pub fn usage(&self, head: Page) -> u64 {
+        self.memory.load(record(head) + USAGE)
+    }
+
+    pub fn set_usage(&self, head: Page, usage: u64) {
+        self.memory.store(record(head) + USAGE, usage);
     }
 
     pub fn owed(&self, head: Page) -> u64 {

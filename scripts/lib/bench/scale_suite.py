@@ -14,6 +14,7 @@ from harness import Sidecar, eventually
 from kvsidecar import Client
 
 COUNTS, CHAIN, PAGE = (100_000, 1_000_000), 125, 4096
+HISTORY = 3
 
 
 def chain(number: int) -> list[bytes]:
@@ -30,7 +31,9 @@ def resident(sidecar: Sidecar, field: str) -> int:
 def fill(sidecar: Sidecar, count: int) -> None:
     with sidecar.client() as client:
         eventually(lambda: client.stats()["capacity_bytes"] == count * PAGE, 300)
-        for number in range(count // CHAIN):
+        # Enough passes through the pool to fill eviction's history. It has no reuse to learn from, so
+        # it keeps the chains that come last.
+        for number in range(-HISTORY * count // CHAIN, count // CHAIN):
             keys = chain(number)
             require(client.put(keys, keys) == CHAIN, "a put was cut short")
 

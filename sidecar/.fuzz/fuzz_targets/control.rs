@@ -16,7 +16,7 @@ fn write(control: &Control<Heap>, heap: &Heap, [kind, a, b, c, d, e]: [u8; 6]) {
     let page = |byte: u8| Page((byte % PAGES).into());
     let extreme = [0, 1, u64::from(d), u64::MAX, 1 << 62, (1 << 62) - 1][usize::from(e % 6)];
     let (model, client) = (ModelSlot((b % 3).into()), ClientSlot((a % 3).into()));
-    match kind % 7 {
+    match kind % 9 {
         0 => {
             let runs = [(a, b), (c, d)]
                 .map(|(start, pages)| Run { start: page(start), pages: (1 + pages % 3).into() });
@@ -43,6 +43,10 @@ fn write(control: &Control<Heap>, heap: &Heap, [kind, a, b, c, d, e]: [u8; 6]) {
                 HoldSlot(c.into()),
                 Some(&HoldEntry { id: HoldId(extreme), client, kind, head: Page(b.into()) }),
             );
+        }
+        6 => control.set_usage(page(a), u64::from_le_bytes([e % 2, 0, 0, 0, b, c, d, e])),
+        7 => {
+            control.set_lesson(a.into(), Some(&[u64::from_le_bytes([0, 0, b, c, 0, 0, d, e]); LESSON_WORDS]))
         }
         _ => heap.store(if b % 2 == 0 { a.into() } else { heap.words() - 1 - usize::from(a) }, extreme),
     }

@@ -1,4 +1,4 @@
-//! The chunks by key, the forest that their parents form, and which of them to evict next.
+//! The chunks by key, the forest that their parents form, and which of them can be evicted.
 //!
 //! Only a chunk with no child and no guard can be evicted. The forest never has a cycle, so once its guards
 //! are gone, every chunk can be.
@@ -13,13 +13,14 @@ use slotmap::SlotMap;
 use smallvec::SmallVec;
 
 use super::PartId;
+use super::eviction::{Leaves, Standing};
 
 slotmap::new_key_type! {
     /// Goes stale when its chunk is removed, even if the key is stored again.
     pub struct ChunkId;
 }
 
-/// Time, counted in requests.
+/// Time, counted in calls. It gives the order of LRU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tick(pub u64);
 
@@ -36,6 +37,9 @@ pub struct Chunk {
     /// Pins, views, and requests in progress.
     guards: u32,
     last_use: Tick,
+    standing: Standing,
+    /// How often it has been passed over because a tier had yet to get it.
+    reprieves: u8,
 }
 
 impl Chunk {
@@ -51,6 +55,10 @@ impl Chunk {
         self.last_use
     }
 
+    pub fn standing(&self) -> Standing {
+        self.standing
+    }
+
     fn is_evictable(&self) -> bool {
         self.children == 0 && self.guards == 0
     }
@@ -62,6 +70,8 @@ pub struct Index {
     by_key: HashTable<ChunkId>,
     hasher: DefaultHashBuilder,
     evictable: BTreeSet<(Tick, ChunkId)>,
+    /// The same chunks, as the learned policy sorts them.
+    leaves: Option<Leaves>,
     totals: Totals,
 }
 
@@ -83,6 +93,10 @@ impl Index {
         self.totals
     }
 
+    pub fn len(&self) -> usize {
+        self.chunks.len()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (ChunkId, &Chunk)> {
         self.chunks.iter()
     }
@@ -91,8 +105,36 @@ impl Index {
         self.by_key.find(self.hasher.hash_one(key), |&id| self.chunks[id].key == *key).copied()
     }
 
-    pub fn next_victim(&self) -> Option<ChunkId> {
+    pub fn oldest_leaf(&self) -> Option<ChunkId> {
         self.evictable.first().map(|&(_, id)| id)
+    }
+
+    pub fn leaves(&self) -> Option<&Leaves> {
+        self.leaves.as_ref()
+    }
+
+    pub fn sort_leaves(&mut self) {
+        let leaves = self.leaves.insert(Leaves::new());
+        self.evictable.iter().for_each(|&(_, id)| leaves.insert(id, self.chunks[id].standing));
+    }
+
+    pub fn forget_leaves(&mut self) {
+        self.leaves = None;
+    }
+
+    /// Returns up to `most` leaves whose rest is over to their classes.
+    pub fn wake(&mut self, most: usize) {
+        let Some(leaves) = &mut self.leaves else { return };
+        for _ in 0..most {
+            let Some(id) = leaves.take_rested() else { return };
+            leaves.insert(id, self.chunks[id].standing);
+        }
+    }
+
+    /// How many chunks can be evicted: counted, and by each order.
+    pub fn count_evictable(&self) -> [usize; 3] {
+        let counted = self.chunks.values().filter(|chunk| chunk.is_evictable()).count();
+        [counted, self.evictable.len(), self.leaves.as_ref().map_or(counted, Leaves::count)]
     }
 
     /// Adds a chunk that has none of its parts yet.
@@ -108,10 +150,15 @@ impl Index {
             children: 0,
             guards: 0,
             last_use: now,
+            standing: Standing::default(),
+            reprieves: 0,
         });
         let Self { by_key, chunks, hasher, .. } = self;
         by_key.insert_unique(hasher.hash_one(key), id, |&id| hasher.hash_one(chunks[id].key));
         self.evictable.insert((now, id));
+        if let Some(leaves) = &mut self.leaves {
+            leaves.insert(id, Standing::default());
+        }
         id
     }
 
@@ -125,6 +172,9 @@ impl Index {
         if chunk.guards > 0 {
             self.totals.guarded_pages += pages;
         }
+        if let Some(leaves) = &mut self.leaves {
+            leaves.count_written(pages);
+        }
     }
 
     /// Its children become orphans.
@@ -134,6 +184,9 @@ impl Index {
             entry.remove();
         }
         self.evictable.remove(&(chunk.last_use, id));
+        if let Some(leaves) = &mut self.leaves {
+            leaves.remove(id, chunk.standing);
+        }
         self.totals.pages -= chunk.pages;
         self.totals.whole_chunks -= u64::from(chunk.is_whole());
         if chunk.guards > 0 {
@@ -164,6 +217,21 @@ impl Index {
         self.change(id, |chunk| chunk.last_use = now);
     }
 
+    pub fn set_standing(&mut self, id: ChunkId, standing: Standing) {
+        self.change(id, |chunk| chunk.standing = standing);
+    }
+
+    /// Lets a chunk rest again, unless it has done so `most` times.
+    pub fn reprieve(&mut self, id: ChunkId, until: u64, most: u8) -> bool {
+        let granted = self.chunks[id].reprieves < most;
+        if granted {
+            self.change(id, |chunk| {
+                (chunk.reprieves, chunk.standing.rests_until) = (chunk.reprieves + 1, until)
+            });
+        }
+        granted
+    }
+
     pub fn guard(&mut self, id: ChunkId) {
         self.change(id, |chunk| chunk.guards += 1);
     }
@@ -180,13 +248,17 @@ impl Index {
     /// Every change to what eviction depends on goes through here, which keeps the order and totals right.
     fn change(&mut self, id: ChunkId, change: impl FnOnce(&mut Chunk)) {
         let Some(chunk) = self.chunks.get_mut(id) else { return };
-        if chunk.is_evictable() {
-            self.evictable.remove(&(chunk.last_use, id));
-        }
-        let was_guarded = chunk.guards > 0;
+        let places = |chunk: &Chunk| chunk.is_evictable().then_some((chunk.last_use, chunk.standing)).unzip();
+        let (was_guarded, (old_use, old_standing)) = (chunk.guards > 0, places(chunk));
         change(chunk);
-        if chunk.is_evictable() {
-            self.evictable.insert((chunk.last_use, id));
+        let (new_use, new_standing) = places(chunk);
+        if old_use != new_use {
+            old_use.map(|last_use| self.evictable.remove(&(last_use, id)));
+            self.evictable.extend(new_use.map(|last_use| (last_use, id)));
+        }
+        if let Some(leaves) = self.leaves.as_mut().filter(|_| old_standing != new_standing) {
+            old_standing.into_iter().for_each(|standing| leaves.remove(id, standing));
+            new_standing.into_iter().for_each(|standing| leaves.insert(id, standing));
         }
         match (was_guarded, chunk.guards > 0) {
             (false, true) => {

@@ -6,6 +6,9 @@
 
 pub mod audit;
 mod clients;
+mod evict;
+mod eviction;
+mod expected;
 mod holds;
 mod index;
 mod models;
@@ -28,6 +31,8 @@ use kvsidecar_protocol::{Extent, Generation, Key};
 use slotmap::SlotMap;
 
 use self::clients::Clients;
+use self::eviction::Learner;
+use self::expected::Expected;
 use self::index::{ChunkId, Index, Tick};
 use self::models::Models;
 use self::pages::{FreePages, Runs};
@@ -35,7 +40,6 @@ use self::pins::Pins;
 pub use self::pins::{Pin, PinOwner};
 pub use self::survey::Survey;
 pub use self::tiering::{Guarded, Lent, TierSet};
-use crate::config::Eviction;
 
 slotmap::new_key_type! {
     pub struct PartId;
@@ -89,6 +93,9 @@ pub struct Store<M> {
     models: Models,
     pins: Pins,
     cuts: write::Cuts,
+    expected: Expected,
+    /// `None` under LRU.
+    learner: Option<Learner>,
     /// The tiers that each new chunk is owed to.
     tiers: TierSet,
     /// Kept from the first `take_departures` on.
@@ -148,8 +155,6 @@ impl<M: Memory> Store<M> {
         let parts = self.index[self.index.find(key)?].parts.iter().flatten();
         Some(self.geometry().bytes(parts.map(|&part| self.parts[part].pages()).sum()))
     }
-
-    pub fn set_eviction(&mut self, _eviction: Eviction) {}
 
     pub fn statistics(&self) -> Statistics {
         let (geometry, totals) = (self.geometry(), self.index.totals());
@@ -214,16 +219,6 @@ impl<M: Memory> Store<M> {
         }
         self.index.touch(id, self.now);
         self.control.set_last_use(home, self.now.0);
-    }
-
-    fn evict_one(&mut self) -> bool {
-        let Some(victim) = self.index.next_victim() else { return false };
-        if !self.owed_of(victim).is_empty() {
-            self.count_loss();
-        }
-        self.remove_chunk(victim, Departure::Evicted);
-        self.counters.evictions += 1;
-        true
     }
 
     fn remove_chunk(&mut self, id: ChunkId, reason: Departure) {

@@ -49,6 +49,10 @@ impl Pins {
         self.pins
     }
 
+    pub fn has(&self, pin: &Pin) -> bool {
+        self.by_owner.get(&pin.owner).is_some_and(|owned| owned.by_id.contains_key(&pin.id))
+    }
+
     fn check_room(&self, pin: &Pin, chunks: usize) -> Result<(), Refusal> {
         let owned = self.by_owner.get(&pin.owner);
         let (own_pins, own_chunks) = owned.map_or((0, 0), |owned| (owned.by_id.len(), owned.chunks));

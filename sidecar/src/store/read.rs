@@ -4,16 +4,20 @@ use kvsidecar_protocol::control::{HoldKind, Memory};
 use kvsidecar_protocol::messages::{Acquire, Acquired, Found, Refusal};
 use kvsidecar_protocol::{HoldId, Key};
 
+use super::eviction::Call;
 use super::index::ChunkId;
 use super::{Pin, Store};
 
 impl<M: Memory> Store<M> {
     pub fn lookup(&mut self, keys: &[Key], pin: Option<Pin>) -> Result<usize, Refusal> {
         let hits = self.leading_run(keys);
+        let holds_pin = pin.as_ref().is_some_and(|pin| self.pins.has(pin));
         if let Some(pin) = pin {
             self.pin(pin, hits.clone())?;
         }
         self.visit_chain(&hits);
+        self.expected.note(keys, hits.len());
+        self.observe((Call::Lookup, holds_pin), None, keys, hits.iter().copied().map(Some));
         self.counters.lookups += 1;
         self.counters.asked_chunks += keys.len() as u64;
         self.counters.hit_chunks += hits.len() as u64;
@@ -31,6 +35,8 @@ impl<M: Memory> Store<M> {
             }
         }
         self.visit_chain(&hits[..parts.len()]);
+        self.expected.note(&request.keys, hits.len());
+        self.observe((Call::Get, false), None, &request.keys, hits.iter().copied().map(Some));
         self.counters.read_bytes += parts.iter().map(|&part| self.parts[part].length).sum::<u64>();
         let found = |id| Found {
             extents: self.extents(id),

@@ -4,7 +4,9 @@
 //! segment counts only once it replaces the old.
 
 use hashbrown::HashMap;
-use kvsidecar_protocol::control::{Control, Geometry, Header, Memory, ModelSlot, Page, ParentLink, Run};
+use kvsidecar_protocol::control::{
+    Control, Geometry, Header, LESSONS, Memory, ModelSlot, Page, ParentLink, Run,
+};
 use kvsidecar_protocol::{Extent, Generation, PIECE_BYTES};
 
 use super::pages::{FreePages, Runs};
@@ -41,6 +43,7 @@ impl<M: Memory> Store<M> {
             let head = runs[0].start;
             new.set_shape(part.length, &runs);
             new.set_last_use(head, old.last_use(part.head()));
+            new.set_usage(head, old.usage(part.head()));
             new.set_owed(head, old.owed(part.head()));
             new.publish(head, &name, generation);
             moved.insert(part.head(), (head, generation));
@@ -52,9 +55,17 @@ impl<M: Memory> Store<M> {
             });
             new.set_parent(head, parent);
         }
-        for word in [Header::Epoch, Header::LastGeneration, Header::Boot, Header::ClearedAt] {
+        for word in [
+            Header::Epoch,
+            Header::LastGeneration,
+            Header::Boot,
+            Header::ClearedAt,
+            Header::Requests,
+            Header::Lead,
+        ] {
             new.set(word, old.get(word));
         }
+        (0..LESSONS).for_each(|lesson| new.set_lesson(lesson, old.lesson(lesson).as_ref()));
         new.set(Header::Losses, old.get(Header::Losses).wrapping_add((parts_before - moved.len()) as u64));
         Ok(parts_before - moved.len())
     }
@@ -62,7 +73,7 @@ impl<M: Memory> Store<M> {
     fn evict_to_fit(&mut self, geometry: Geometry) {
         let mut pages: u64 = self.parts.values().map(|part| geometry.pages_for(part.length)).sum();
         while pages > geometry.pages().into()
-            && let Some(victim) = self.index.next_victim()
+            && let Some(victim) = self.next_victim()
         {
             let parts = self.index[victim].parts.iter().flatten();
             pages -= parts.map(|&part| geometry.pages_for(self.parts[part].length)).sum::<u64>();

@@ -8,12 +8,14 @@ use kvsidecar_protocol::{Generation, limits};
 use slotmap::SlotMap;
 
 use super::clients::Clients;
+use super::eviction::{Learner, Standing, Usage};
 use super::holds::{Hold, HoldSlots};
 use super::index::{Index, Tick};
 use super::models::Models;
 use super::pages::FreePages;
 use super::survey::{FoundPart, Survey};
 use super::{Part, PartId, Store};
+use crate::config::Eviction;
 
 /// A counter at or past this has been damaged: no pool lives that long.
 const IMPLAUSIBLE: u64 = 1 << 62;
@@ -32,6 +34,8 @@ impl<M: Memory> Store<M> {
             models: Models::new(survey.models),
             pins: Default::default(),
             cuts: Default::default(),
+            expected: Default::default(),
+            learner: None,
             tiers: Default::default(),
             departures: None,
             now: Tick(0),
@@ -61,6 +65,7 @@ impl<M: Memory> Store<M> {
             taken[run.start.0 as usize..][..run.pages as usize].fill(true);
         }
         store.free = FreePages::except(store.geometry(), &taken);
+        store.set_eviction(Eviction::Learned);
         store.begin_epoch();
         store
     }
@@ -74,6 +79,10 @@ impl<M: Memory> Store<M> {
             Some(chunk) => {
                 self.join_chunk(id, chunk, name.part, generation);
                 self.index.touch(chunk, last_use.max(self.index[chunk].last_use()));
+                let usage = Usage::from_word(self.control.usage(head), Learner::saved_time(&self.control));
+                if usage.request > self.index[chunk].standing().usage.request {
+                    self.index.set_standing(chunk, Standing { usage, rests_until: 0 });
+                }
                 self.now = self.now.max(last_use);
             }
             None => self.control.withdraw(head),

@@ -8,6 +8,7 @@ use kvsidecar_protocol::{ClientId, Extent, Generation, HoldId, Key, Timestamp};
 
 use super::holds::Hold;
 use super::index::ChunkId;
+use super::write::Source;
 use super::{PartId, Store};
 
 /// Tiers, by their place in the configuration.
@@ -104,7 +105,7 @@ impl<M: Memory> Store<M> {
         let (model, parts) = (self.model_named(model)?, holds.len() as u16);
         for (part, &id) in (0..).zip(holds) {
             let hold = self.clients.get(client)?.holds[&id];
-            self.bind(hold.part, &Name { key, part, parts, model }, TierSet::default());
+            self.bind(hold.part, &Name { key, part, parts, model }, Source::Tier);
             self.record_hold(client, id, Hold { kind: HoldKind::View, ..hold });
         }
         if let Some(chunk) = self.index.find(&key) {

@@ -6,6 +6,7 @@ use kvsidecar_protocol::control::{HoldKind, Memory, Name};
 use kvsidecar_protocol::messages::{Commit, Refusal, Reserve, Reserved};
 use kvsidecar_protocol::{Generation, HoldId, Key};
 
+use super::eviction::Call;
 use super::holds::Hold;
 use super::index::ChunkId;
 use super::pages::Runs;
@@ -32,6 +33,12 @@ impl Cuts {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    Client,
+    Tier,
+}
+
 impl<M: Memory> Store<M> {
     /// How many more bytes would have to be free for this request to evict nothing.
     pub fn shortfall(&self, request: &Reserve) -> u64 {
@@ -47,11 +54,13 @@ impl<M: Memory> Store<M> {
         self.tick();
 
         // A chain never evicts itself.
-        let parent = request.parent.and_then(|key| self.index.find(&key));
-        let anchor = parent.or_else(|| self.index.find(&self.cuts.last_stored(&request.parent?)?));
+        let parent_key = self.expected.parent(request.parent, &request.keys);
+        let parent = parent_key.and_then(|key| self.index.find(&key));
+        let anchor = parent.or_else(|| self.index.find(&self.cuts.last_stored(&parent_key?)?));
         let cached: Vec<Option<ChunkId>> = request.keys.iter().map(|key| self.index.find(key)).collect();
         let own_chain = || cached.iter().flatten().copied().chain(anchor);
         own_chain().for_each(|chunk| self.index.guard(chunk));
+        self.observe((Call::Put, false), parent_key, &request.keys, cached.iter().copied());
 
         let mut extents = Vec::with_capacity(request.sizes.len());
         let mut previous = parent;
@@ -87,7 +96,9 @@ impl<M: Memory> Store<M> {
     pub fn commit(&mut self, request: &Commit) -> Result<u64, Refusal> {
         let model = self.clients.get(request.client)?.entry.model;
         self.tick();
-        let mut previous = request.parent.and_then(|key| self.index.find(&key));
+        let parent = self.expected.parent(request.parent, &request.keys);
+        let mut previous = parent.and_then(|key| self.index.find(&key));
+        let mut chunks = Vec::with_capacity(request.keys.len());
         let (mut stored, mut unbroken) = (0, true);
         for (&key, &id) in request.keys.iter().zip(&request.holds) {
             let holds = &self.clients.get(request.client)?.holds;
@@ -97,7 +108,7 @@ impl<M: Memory> Store<M> {
                 self.bind(
                     hold.part,
                     &Name { key, part: request.part, parts: request.parts, model },
-                    self.tiers,
+                    Source::Client,
                 );
                 if request.keep {
                     self.record_hold(request.client, id, Hold { kind: HoldKind::View, ..hold });
@@ -110,22 +121,29 @@ impl<M: Memory> Store<M> {
                 self.visit(chunk, previous);
             }
             previous = chunk;
+            chunks.push(chunk);
             unbroken &= chunk.is_some_and(|chunk| self.index[chunk].part(request.part).is_some());
             stored += u64::from(unbroken);
         }
+        self.observe((Call::Put, false), parent, &request.keys, chunks.into_iter());
         Ok(stored)
     }
 
     /// If another writer was first, the part stays nameless and goes with its hold.
-    pub(super) fn bind(&mut self, part: PartId, name: &Name, owed: TierSet) {
+    pub(super) fn bind(&mut self, part: PartId, name: &Name, source: Source) {
         let head = self.parts[part].head();
         let Some(chunk) = self.chunk_lacking(name, head, self.now) else { return };
+        let owed = if source == Source::Client { self.tiers } else { TierSet::default() };
         let generation = self.control.next_generation();
         self.control.set_parent(head, None);
         self.control.set_last_use(head, self.now.0);
+        self.control.set_usage(head, 0);
         self.control.set_owed(head, owed.0);
         self.control.publish(head, &Name { model: self.index[chunk].model, ..*name }, generation);
         self.join_chunk(part, chunk, name.part, generation);
+        if self.index[chunk].home == head {
+            self.welcome(chunk, source == Source::Tier);
+        }
         self.counters.written_bytes += self.parts[part].length;
     }
 

@@ -1,5 +1,8 @@
 mod behaviour;
+mod engine;
+mod learning;
 mod simulation;
+mod traffic;
 
 use kvsidecar_protocol::control::{Control, Geometry};
 use kvsidecar_protocol::messages::Attach;

@@ -12,6 +12,7 @@ use kvsidecar_protocol::messages::*;
 use kvsidecar_protocol::{ClientId, Extent, HoldId, Key};
 
 use super::{Heap, PAGE, attach, empty_pool, key, open};
+use crate::config::Eviction;
 use crate::store::{Pin, PinOwner, Store};
 
 const CHAINS: u64 = 6;
@@ -98,6 +99,7 @@ struct Actor {
 struct World {
     rng: Rng,
     flaw: Option<Flaw>,
+    eviction: Eviction,
     heap: Heap,
     control: Control<Heap>,
     store: Store<Heap>,
@@ -118,6 +120,7 @@ impl World {
         let mut world = Self {
             rng: Rng::with_seed(seed),
             flaw,
+            eviction: [Eviction::Learned, Eviction::Lru][seed as usize % 2],
             store: open(&control, |_| false).0,
             heap,
             control,
@@ -130,6 +133,7 @@ impl World {
             right_reads: 0,
             restarts: 0,
         };
+        world.store.set_eviction(world.eviction);
         (0..4).for_each(|_| world.spawn());
         world
     }
@@ -191,6 +195,7 @@ impl World {
             self.heap.crash_after(stores);
             let damaged;
             (self.store, damaged) = open(&self.control, |client| living.contains(&client));
+            self.store.set_eviction(self.eviction);
             require(!damaged, Violation::Books("a crash looks like damage".into()))?;
         }
         self.restarts += 1;

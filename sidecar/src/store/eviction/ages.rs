@@ -1,0 +1,17 @@
+//! Ages, in requests, sorted into bands: two for each doubling.
+
+pub const BANDS: usize = kvsidecar_protocol::control::LESSON_WORDS;
+
+pub fn band(age: u32) -> usize {
+    let Some(doublings @ 1..) = age.checked_ilog2() else { return age as usize };
+    (BANDS - 1).min((2 * doublings + (age >> (doublings - 1) & 1)) as usize)
+}
+
+/// The least age in a band.
+pub fn start(band: usize) -> u32 {
+    if band < 2 { band as u32 } else { (2 + (band as u32 & 1)) << (band / 2 - 1) }
+}
+
+pub fn width(band: usize) -> f32 {
+    (start(band + 1) - start(band)) as f32
+}

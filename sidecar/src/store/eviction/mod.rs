@@ -1,0 +1,155 @@
+//! The learned eviction policy: it estimates from its own traffic how likely each chunk is to be used again and
+//! how soon, and evicts the leaf that promises the fewest hits for the time that it would be held.
+//!
+//! Everything here is a hint. Whatever it is told, or finds after a restart, it only ever picks among leaves.
+
+mod ages;
+mod census;
+mod class;
+mod forecast;
+mod history;
+mod lead;
+mod leaves;
+mod requests;
+mod usage;
+
+use kvsidecar_protocol::control::{Control, Header, Memory};
+
+use self::census::Census;
+use self::class::Class;
+use self::forecast::Forecast;
+pub use self::history::Fingerprint;
+use self::history::History;
+use self::lead::Lead;
+pub use self::leaves::{Leaves, Standing};
+pub use self::requests::Link;
+pub use self::usage::{Call, Flag, Usage};
+use super::index::ChunkId;
+
+/// A small pool has the most to gain from knowing what it could not keep, so these have a floor.
+const LEAST_HISTORY: usize = 1 << 16;
+const HISTORY_PER_CHUNK: usize = 3;
+const LEAST_COHORTS: usize = 1 << 15;
+
+/// The pool's size, in chunks.
+#[derive(Clone, Copy)]
+pub struct Pool {
+    pub chunks: usize,
+    /// How many of the same mean size it has room for.
+    pub room: u64,
+}
+
+pub struct Learner {
+    history: History,
+    census: Census,
+    forecast: Forecast,
+    fitted_at: u32,
+    lead: Lead,
+    /// The last victim's class and request. Until the next request, others like it go without a search.
+    evicting: Option<(Class, u32)>,
+}
+
+impl Learner {
+    /// Goes on from what `save` left, or from nothing.
+    pub fn load(control: &Control<impl Memory>) -> Self {
+        let now = Self::saved_time(control);
+        let mut census = Census::new(now);
+        for class in (0..).map_while(Class::from_index) {
+            let lesson = control.lesson(class.index()).map(|words| words.map(from_word));
+            let is_plausible = |value: &f32| (0.0..1e18).contains(value);
+            let Some(lesson) = lesson.filter(|lesson| lesson.as_flattened().iter().all(is_plausible)) else {
+                continue;
+            };
+            for (tally, [reuses, waited]) in census.row(class).iter_mut().zip(lesson) {
+                (tally.reuses, tally.waited) = (reuses, waited);
+            }
+        }
+        let mut forecast = Forecast::new();
+        (0..4).for_each(|_| forecast.fit(&census));
+        let lead = Lead::from_word(control.get(Header::Lead));
+        Self { history: History::new(), census, forecast, fitted_at: now, lead, evicting: None }
+    }
+
+    pub fn saved_time(control: &Control<impl Memory>) -> u32 {
+        control.get(Header::Requests) as u32
+    }
+
+    /// Records the time, and now and then fits the forecast anew and records what it rests on.
+    pub fn save(&mut self, control: &Control<impl Memory>) {
+        let (now, since) = (self.now(), self.now() - self.fitted_at);
+        control.set(Header::Requests, now.into());
+        if since < (now / 16).clamp(8, 64) {
+            return;
+        }
+        self.fitted_at = now;
+        self.census.fade(since);
+        self.forecast.fit(&self.census);
+        for (class, row) in self.census.rows() {
+            control.set_lesson(class.index(), Some(&row.map(|tally| to_word([tally.reuses, tally.waited]))));
+        }
+        control.set(Header::Lead, self.lead.to_word());
+    }
+
+    pub fn now(&self) -> u32 {
+        self.census.now()
+    }
+
+    pub fn recall(&self, key: Fingerprint) -> Usage {
+        self.history.get(key)
+    }
+
+    /// For a key that enters the pool, where its chunk keeps its usage.
+    pub fn hand_over(&mut self, key: Fingerprint) -> Usage {
+        self.history.take(key)
+    }
+
+    pub fn remember(&mut self, key: Fingerprint, usage: Usage, pool: Pool) {
+        self.history.set(key, usage, LEAST_HISTORY.max(HISTORY_PER_CHUNK * pool.chunks));
+    }
+
+    /// `oldest` is the leaf that LRU would evict.
+    pub fn choose(&mut self, leaves: &Leaves, (oldest, standing): (ChunkId, Standing)) -> ChunkId {
+        if !self.forecast.has_opinion() {
+            return oldest;
+        }
+        if let Some((class, request)) = self.evicting
+            && let Some((_, id)) = leaves.ends(class).find(|leaf| leaf.0 == request)
+        {
+            return id;
+        }
+        let now = self.now();
+        let mut least = f32::INFINITY;
+        if !leaves.rests(standing) {
+            least = self.forecast.worth(standing.usage.class(), self.age(standing.usage));
+            least *= 1.0 - self.lead.margin();
+        }
+        let mut choice = (standing.usage.class(), standing.usage.request, oldest);
+        for class in leaves.classes() {
+            for (request, id) in leaves.ends(class) {
+                let worth = self.forecast.worth(class, now - request);
+                if worth < least {
+                    (least, choice) = (worth, (class, request, id));
+                }
+            }
+        }
+        self.evicting = Some((choice.0, choice.1));
+        choice.2
+    }
+
+    fn advance(&mut self, pool: Pool) {
+        self.census.advance(LEAST_COHORTS.max(pool.chunks));
+        self.evicting = None;
+    }
+
+    fn age(&self, usage: Usage) -> u32 {
+        self.now() - usage.request
+    }
+}
+
+fn to_word(pair: [f32; 2]) -> u64 {
+    u64::from(pair[0].to_bits()) | u64::from(pair[1].to_bits()) << 32
+}
+
+fn from_word(word: u64) -> [f32; 2] {
+    [word as u32, (word >> 32) as u32].map(f32::from_bits)
+}

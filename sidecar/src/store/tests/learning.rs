@@ -1,0 +1,209 @@
+//! What the learned policy gains over LRU, and what it never does.
+
+use fastrand::Rng;
+use kvsidecar_protocol::Key;
+use kvsidecar_protocol::control::{Header, LESSON_WORDS, LESSONS, Page};
+
+use super::engine::{Engine, Style};
+use super::traffic::{AGENTS, CHAT, Trace, Traffic};
+use super::{PAGE, empty_pool, key};
+use crate::config::Eviction;
+use crate::store::TierSet;
+
+/// The learned policy's hits over LRU's.
+fn gain(trace: &Trace, pages: u64, set_up: impl Fn(&mut Engine)) -> f64 {
+    let [learned, lru] = [Eviction::Learned, Eviction::Lru].map(|eviction| {
+        let mut engine = Engine::new(pages, eviction);
+        set_up(&mut engine);
+        let hits = engine.play(trace);
+        engine.store.audit().unwrap();
+        hits as f64
+    });
+    learned / lru.max(1.0)
+}
+
+#[track_caller]
+fn assert_gains(trace: &Trace, pages: u64, least: f64) {
+    let gain = gain(trace, pages, |_| {});
+    assert!(gain >= least, "{gain:.3} of LRU's hits in {pages} pages");
+}
+
+fn chat() -> Trace {
+    Traffic::new(1).talk(3000, CHAT)
+}
+
+fn chain(name: u64, length: u64) -> Vec<Key> {
+    (1..=length).map(|index| key(name, index)).collect()
+}
+
+/// A full pool that has learned that new chains never come back, while twenty old ones always do.
+fn pool_that_scorns_newcomers() -> Engine {
+    let mut engine = Engine::new(256, Eviction::Learned);
+    let trace: Trace = (0..600).flat_map(|round| [chain(round % 20, 10), chain(1000 + round, 10)]).collect();
+    engine.play(&trace);
+    engine
+}
+
+fn put_newcomers(engine: &mut Engine, names: std::ops::Range<u64>) {
+    engine.play(&names.map(|name| chain(name, 10)).collect::<Trace>());
+}
+
+fn has_all(engine: &Engine, keys: &[Key]) -> bool {
+    keys.iter().all(|key| engine.store.has(key))
+}
+
+#[test]
+fn it_beats_lru_on_chat_agents_and_retrieval() {
+    assert_gains(&chat(), 600, 1.25);
+    assert_gains(&Traffic::new(2).talk(2000, AGENTS), 150, 1.1);
+    assert_gains(&Traffic::new(3).retrieval(3000, 1000), 600, 1.15);
+}
+
+#[test]
+fn it_keeps_part_of_a_scan_that_lru_misses_entirely() {
+    let trace = Traffic::new(4).scan(2000, 200);
+    assert_eq!(Engine::new(1000, Eviction::Lru).play(&trace), 0);
+    assert!(Engine::new(1000, Eviction::Learned).play(&trace) > 7000, "of a possible 9,000");
+}
+
+#[test]
+fn it_does_not_lose_where_lru_is_right_or_there_is_no_time_to_learn() {
+    let mut traffic = Traffic::new(5);
+    for trace in [traffic.recency(3000), traffic.talk(200, AGENTS), traffic.talk(400, CHAT)] {
+        [30, 300, 1000, 3000].into_iter().for_each(|pages| assert_gains(&trace, pages, 0.99));
+    }
+}
+
+#[test]
+fn it_does_not_lose_when_what_it_has_learned_stops_being_true() {
+    let mut traffic = Traffic::new(6);
+    let phases = [traffic.retrieval(1000, 300), traffic.scan(700, 700), traffic.talk(1000, AGENTS)];
+    let trace = [phases.concat(), traffic.recency(1000)].concat();
+    [300, 1000, 3000].into_iter().for_each(|pages| assert_gains(&trace, pages, 0.99));
+}
+
+const STYLES: [Style; 8] = {
+    use Style::*;
+    [PutAll, PutRest, Ranks, Pieces, Generates, NoParent, NoLookup, ZeroCopy]
+};
+
+#[test]
+fn every_kind_of_client_gains_alone_or_interleaved() {
+    let trace = chat();
+    for (style, at_once) in STYLES.into_iter().flat_map(|style| [(style, 1), (style, 8)]) {
+        let pages = if style == Style::Ranks { 1400 } else { 700 };
+        let gain = gain(&trace, pages, |engine| (engine.style, engine.at_once) = (style, at_once));
+        assert!(gain > 1.15, "{gain:.3} for {style:?}, {at_once} at once");
+    }
+}
+
+#[test]
+fn all_the_calls_of_a_request_count_as_one() {
+    let trace: Trace = (0..200).map(|request| chain(request % 50, 5 + request / 50 * 7)).collect();
+    for (style, at_once) in STYLES.into_iter().flat_map(|style| [(style, 1), (style, 8)]) {
+        let mut engine = Engine { style, at_once, ..Engine::new(4000, Eviction::Learned) };
+        engine.play(&trace);
+        assert_eq!(engine.control.get(Header::Requests), 200, "{style:?}, {at_once} at once");
+    }
+}
+
+#[test]
+fn puts_that_no_lookup_announced_are_one_request_for_each_chain() {
+    let mut engine = Engine::new(100, Eviction::Learned);
+    for keys in [chain(1, 6), chain(2, 6)] {
+        engine.put(&keys[..3], None, 0);
+        engine.put(&keys[3..], Some(keys[2]), 0);
+    }
+    assert_eq!(engine.control.get(Header::Requests), 2);
+}
+
+#[test]
+fn chunks_from_a_tier_count_as_part_of_the_lookup_that_fetched_them() {
+    let mut engine = pool_that_scorns_newcomers();
+    let (keys, before) = (chain(1500, 10), engine.control.get(Header::Requests));
+    engine.style = Style::ZeroCopy;
+    (0..10_usize).for_each(|at| engine.fetch(keys[at], at.checked_sub(1).map(|before| keys[before])));
+    assert_eq!(engine.play(&[keys]), 10);
+    assert_eq!(engine.control.get(Header::Requests), before + 1);
+}
+
+#[test]
+fn chunks_of_mixed_sizes_gain_too() {
+    let gain = gain(&chat(), 1500, |engine| engine.pages = |key| 1 + u64::from(key.0[0] % 4));
+    assert!(gain > 1.25, "{gain:.3}");
+}
+
+#[test]
+fn a_put_that_names_no_parent_takes_it_from_the_lookup_before() {
+    for eviction in [Eviction::Learned, Eviction::Lru] {
+        let mut engine = Engine { style: Style::NoParent, ..Engine::new(10, eviction) };
+        assert_eq!(engine.play(&[chain(1, 10), chain(2, 4), chain(1, 10)]), 6);
+    }
+}
+
+#[test]
+fn the_piece_of_a_request_that_is_still_running_outlasts_a_finished_one() {
+    let mut engine = pool_that_scorns_newcomers();
+    let (running, finished) = (chain(5000, 10), chain(5001, 5));
+    engine.play(std::slice::from_ref(&finished));
+    engine.store.lookup(&running, None).unwrap();
+    engine.put(&running[..5], None, 0);
+    put_newcomers(&mut engine, 6000..6003);
+    assert!(has_all(&engine, &running[..5]) && !has_all(&engine, &finished));
+}
+
+#[test]
+fn a_chunk_that_a_tier_has_yet_to_get_is_passed_over_but_not_for_ever() {
+    let mut engine = pool_that_scorns_newcomers();
+    engine.store.set_tiers(TierSet::first(1));
+    put_newcomers(&mut engine, 5000..5001);
+    engine.store.set_tiers(TierSet::default());
+    put_newcomers(&mut engine, 5001..5002);
+    engine.store.set_tiers(TierSet::first(1));
+    put_newcomers(&mut engine, 6000..6008);
+    assert!(has_all(&engine, &chain(5000, 10)) && !has_all(&engine, &chain(5001, 10)));
+    assert_eq!(engine.control.get(Header::Losses), 0);
+    put_newcomers(&mut engine, 7000..7030);
+    assert!(!has_all(&engine, &chain(5000, 10)));
+}
+
+#[test]
+fn what_it_has_learned_outlasts_a_restart_and_a_new_layout() {
+    let old = pool_that_scorns_newcomers();
+    let restarted = Engine::over((old.heap, old.control));
+    let resized = empty_pool(PAGE, 250);
+    pool_that_scorns_newcomers().store.carry_over(&resized.1, |_, _| Ok::<_, ()>(())).unwrap();
+    for mut engine in [restarted, Engine::over(resized)] {
+        put_newcomers(&mut engine, 5000..5015);
+        let kept = (0..20).filter(|&name| has_all(&engine, &chain(name, 10))).count();
+        assert!(kept >= 18, "{kept} of 20");
+    }
+}
+
+#[test]
+fn nonsense_in_place_of_what_it_has_learned_costs_no_chunk_and_few_hits() {
+    let trace = chat();
+    let lru = Engine::new(600, Eviction::Lru).play(&trace);
+    for seed in 0..6 {
+        let (mut rng, old) = (Rng::with_seed(seed), pool_of(600));
+        // Small halves make numbers that pass for plausible. The last clock is about to run out.
+        let mut word = || rng.u64(..) & [u64::MAX, 0x4fff_ffff_4fff_ffff][seed as usize % 2];
+        (0..600).for_each(|page| old.control.set_usage(Page(page), word()));
+        for lesson in 0..LESSONS {
+            old.control.set_lesson(lesson, Some(&[(); LESSON_WORDS].map(|()| word())));
+        }
+        old.control.set(Header::Lead, word());
+        old.control.set(Header::Requests, if seed == 4 { u64::MAX - 100 } else { word() });
+        let mut engine = Engine::over((old.heap, old.control));
+        assert_eq!(engine.store.statistics().chunks, 600);
+        let hits = engine.play(&trace);
+        engine.store.audit().unwrap();
+        assert!(hits as f64 > 0.9 * lru as f64, "seed {seed}: {hits} hits against {lru}");
+    }
+
+    fn pool_of(pages: u64) -> Engine {
+        let mut engine = Engine::new(pages, Eviction::Learned);
+        put_newcomers(&mut engine, 0..100);
+        engine
+    }
+}
