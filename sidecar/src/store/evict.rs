@@ -10,7 +10,7 @@ use crate::config::Eviction;
 
 // A chunk rests until the pool's size, divided by one of these, has been written.
 /// After any call.
-const REST: u32 = 128;
+const REST: u32 = 256;
 /// If its request has more calls to make.
 const REST_UNFINISHED: u32 = 8;
 /// Each time that it would be evicted while a tier has yet to get it, up to `REPRIEVES` times.

@@ -26,9 +26,6 @@ pub use self::requests::Link;
 pub use self::usage::{Call, Flag, Usage};
 use super::index::ChunkId;
 
-/// A small pool has the most to gain from knowing what it could not keep, so these have a floor.
-const LEAST_HISTORY: usize = 1 << 16;
-const HISTORY_PER_CHUNK: usize = 3;
 const LEAST_COHORTS: usize = 1 << 15;
 
 /// The pool's size, in chunks.
@@ -37,6 +34,14 @@ pub struct Pool {
     pub chunks: usize,
     /// How many of the same mean size it has room for.
     pub room: u64,
+}
+
+impl Pool {
+    /// How many keys to remember. A small pool has the most to gain from knowing what it could not keep, and
+    /// can afford to know more for each chunk.
+    fn history(self) -> usize {
+        (32 * self.chunks).clamp(1 << 15, 1 << 18).max(3 * self.chunks)
+    }
 }
 
 pub struct Learner {
@@ -104,7 +109,7 @@ impl Learner {
     }
 
     pub fn remember(&mut self, key: Fingerprint, usage: Usage, pool: Pool) {
-        self.history.set(key, usage, LEAST_HISTORY.max(HISTORY_PER_CHUNK * pool.chunks));
+        self.history.set(key, usage, pool.history());
     }
 
     /// `oldest` is the leaf that LRU would evict.
