@@ -14,7 +14,7 @@ from harness import Sidecar, eventually
 from kvsidecar import Client
 
 COUNTS, CHAIN, PAGE = (100_000, 1_000_000), 125, 4096
-HISTORY = 3
+HISTORY = 2
 
 
 def chain(number: int) -> list[bytes]:

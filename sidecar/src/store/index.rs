@@ -72,6 +72,7 @@ pub struct Index {
     evictable: BTreeSet<(Tick, ChunkId)>,
     /// The same chunks, as the learned policy sorts them.
     leaves: Option<Leaves>,
+    arriving: Vec<ChunkId>,
     totals: Totals,
 }
 
@@ -137,7 +138,8 @@ impl Index {
         [counted, self.evictable.len(), self.leaves.as_ref().map_or(counted, Leaves::count)]
     }
 
-    /// Adds a chunk that has none of its parts yet.
+    /// Adds a chunk that has none of its parts yet. It is guarded until `finish_arrivals`, by when most of a
+    /// chain have a child, and need never be sorted among the leaves.
     pub fn insert(&mut self, key: Key, model: ModelSlot, parts: u16, home: Page, now: Tick) -> ChunkId {
         let id = self.chunks.insert(Chunk {
             key,
@@ -148,18 +150,20 @@ impl Index {
             pages: 0,
             parent: None,
             children: 0,
-            guards: 0,
+            guards: 1,
             last_use: now,
             standing: Standing::default(),
             reprieves: 0,
         });
         let Self { by_key, chunks, hasher, .. } = self;
         by_key.insert_unique(hasher.hash_one(key), id, |&id| hasher.hash_one(chunks[id].key));
-        self.evictable.insert((now, id));
-        if let Some(leaves) = &mut self.leaves {
-            leaves.insert(id, Standing::default());
-        }
+        self.totals.guarded_chunks += 1;
+        self.arriving.push(id);
         id
+    }
+
+    pub fn finish_arrivals(&mut self) {
+        std::mem::take(&mut self.arriving).into_iter().for_each(|id| self.unguard(id));
     }
 
     pub fn add_part(&mut self, id: ChunkId, number: u16, part: PartId, pages: u32) {

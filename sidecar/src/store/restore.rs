@@ -49,6 +49,7 @@ impl<M: Memory> Store<M> {
             by_head[head.0 as usize] = Some(store.restore_part(found));
         }
         store.restore_parents(&by_head);
+        store.index.finish_arrivals();
 
         survey.clients.iter().for_each(|(&slot, &entry)| store.clients.add(slot, entry));
         for (slot, entry) in survey.holds {

@@ -111,6 +111,7 @@ impl<M: Memory> Store<M> {
         if let Some(chunk) = self.index.find(&key) {
             self.visit(chunk, parent.and_then(|parent| self.index.find(&parent)));
         }
+        self.index.finish_arrivals();
         Ok(())
     }
 

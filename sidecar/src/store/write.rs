@@ -126,6 +126,7 @@ impl<M: Memory> Store<M> {
             stored += u64::from(unbroken);
         }
         self.observe((Call::Put, false), parent, &request.keys, chunks.into_iter());
+        self.index.finish_arrivals();
         Ok(stored)
     }
 

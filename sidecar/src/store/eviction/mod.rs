@@ -40,7 +40,7 @@ impl Pool {
     /// How many keys to remember. A small pool has the most to gain from knowing what it could not keep, and
     /// can afford to know more for each chunk.
     fn history(self) -> usize {
-        (32 * self.chunks).clamp(1 << 15, 1 << 18).max(3 * self.chunks)
+        (32 * self.chunks).clamp(1 << 15, 1 << 18).max(2 * self.chunks)
     }
 }
 
