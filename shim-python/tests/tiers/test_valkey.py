@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import time
 import uuid
 
 import pytest
@@ -153,6 +154,21 @@ def test_a_senseless_answer_to_a_read_is_a_miss(rig, make_sidecar, answer):
             assert client.lookup(keys[:1]) == 0
         assert tier(sidecar)["errors"] > 0
         eventually(lambda: holds_nothing(sidecar) and tier(sidecar)["up"])
+
+
+def test_a_server_that_passes_probes_but_fails_calls_is_backed_off_from(make_sidecar):
+    answers = {b"PING": b"+PONG\r\n", b"CLUSTER": b"-ERR\r\n", b"GETRANGE": b"-BUSY with a script\r\n"}
+
+    def handle(reader, writer):
+        for line in reader:
+            writer.write(answers.get(line.strip(), b""))
+
+    with serving(handle) as port:
+        sidecar = start_with(make_sidecar(), f"valkey://127.0.0.1:{port}")
+        with sidecar.client() as client:
+            until = time.monotonic() + 0.7
+            eventually(lambda: client.lookup(chain("busy", 1)) or time.monotonic() > until)
+        assert 1 <= sidecar.log().count("a tier is down") <= 7
 
 
 @pytest.mark.parametrize(

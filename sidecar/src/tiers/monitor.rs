@@ -2,7 +2,7 @@
 //! has the tier probed instead, and a probe that fails ends every call. While the tier is down, calls fail at once.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::messages::TierStatistics;
 use tokio::sync::{Notify, watch};
@@ -95,16 +95,20 @@ impl Monitored {
                         info!(tier = ?self.name, "a tier is up");
                         on_up();
                     }
-                    retry = FIRST_RETRY;
+                    let since = Instant::now();
                     sleep(FIRST_RETRY).await;
                     self.suspicion.notified().await;
+                    // A tier that passes its probes but fails its calls, as one that throttles does, is
+                    // backed off from too.
+                    if !self.is_down() || since.elapsed() > LONGEST_RETRY {
+                        retry = FIRST_RETRY;
+                        continue;
+                    }
                 }
-                Err(fault) => {
-                    self.go_down(&fault);
-                    sleep(retry).await;
-                    retry = LONGEST_RETRY.min(2 * retry);
-                }
+                Err(fault) => self.go_down(&fault),
             }
+            sleep(retry).await;
+            retry = LONGEST_RETRY.min(2 * retry);
         }
     }
 
