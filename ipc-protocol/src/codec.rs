@@ -25,7 +25,7 @@ macro_rules! requests {
 
 requests! {
     Lookup, Acquire, Reserve, Commit, Release, Unpin, LookupRequestMsg, LookupCleanupMsg,
-    Hello, Attach, Declare, Remove, Clear, Reset, Flush, Departures, Stats
+    Hello, Attach, Describe, Declare, Remove, Clear, Reset, Flush, Departures, Reuse, Stats
 }
 
 /// The envelope comes back even for a refused request, as far as it could be read.
@@ -94,6 +94,7 @@ fn check(request: &Request) -> Result<(), Refusal> {
             require(range.contains(&attach.client.0), || format!("client: must be in {range:?}"))?;
             text_within("model", &attach.model, limits::MODEL_NAME_BYTES)
         }
+        Request::Describe(describe) => check_description(describe),
         Request::Reserve(reserve) => {
             require(!reserve.sizes.contains(&0), || "sizes: a chunk cannot be empty".into())?;
             if !reserve.keys.is_empty() {
@@ -121,6 +122,16 @@ fn check(request: &Request) -> Result<(), Refusal> {
         Request::LookupCleanupMsg(cleanup) => text_within("lookup_id", &cleanup.lookup_id, limits::ID_BYTES),
         _ => Ok(()),
     }
+}
+
+pub fn check_description(Describe { fields, keys_per_chunk, .. }: &Describe) -> Result<(), Refusal> {
+    let (count, most) = (fields.len(), limits::IDENTITY_FIELDS);
+    if count > most {
+        return Err(Code::Limit.because(format!("fields: {count} are past the limit of {most}")));
+    }
+    let mut texts = fields.iter().flat_map(|(name, value)| [name, value]);
+    texts.try_for_each(|text| text_within("fields", text, limits::IDENTITY_TEXT_BYTES))?;
+    require(*keys_per_chunk > 0, || "keys_per_chunk: must be at least 1".into())
 }
 
 pub fn check_part(part: u16, parts: u16) -> Result<(), Refusal> {

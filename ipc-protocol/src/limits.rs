@@ -13,6 +13,9 @@ pub const SOCKET_PATH_BYTES: usize = 107;
 /// Parts of one chunk.
 pub const PARTS: u16 = 1024;
 pub const TIERS: usize = 8;
+pub const IDENTITY_FIELDS: usize = 256;
+/// The name of one such field, or its value.
+pub const IDENTITY_TEXT_BYTES: usize = 128;
 
 // Under a fuzzer the tables are small, since every run scans them.
 pub const CLIENTS: usize = if cfg!(fuzzing) { 4 } else { 1024 };

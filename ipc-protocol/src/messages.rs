@@ -1,8 +1,13 @@
 //! The sidecar's own requests, each beside its reply. `docs/protocol.md` describes them for client authors.
 
+mod statistics;
+
+use std::collections::BTreeMap;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use self::statistics::*;
 use crate::{ClientId, Extent, Generation, HoldId, Key, LayoutId};
 
 /// A request, and what answers it unless it is refused.
@@ -48,6 +53,22 @@ messages! {
     Attached {
         /// Zero until the model is first reset.
         pub nonce: u64,
+    }
+
+    /// Says what a client's keys are made from, which only statistics use. A restarted sidecar has forgotten it.
+    Describe -> Done {
+        pub client: ClientId,
+        /// Equal for clients that can use each other's chunks.
+        pub identity: Key,
+        /// What went into `identity`, for people to read.
+        #[serde(default)]
+        pub fields: BTreeMap<String, String>,
+        /// Zero if that is not known.
+        #[serde(default)]
+        pub chunk_tokens: u32,
+        /// More than one if a lookup has a key for each rank or layer of a chunk.
+        #[serde(default = "one")]
+        pub keys_per_chunk: u16,
     }
 
     /// Asks for room for each of `sizes`. Item `i` becomes the hold `first_hold + i`.
@@ -135,6 +156,7 @@ messages! {
         pub position: (u64, u64),
     }
 
+    Reuse -> Report { pub action: ReuseAction }
     Stats -> Report {}
     Report { pub stats: Statistics }
 
@@ -144,6 +166,14 @@ messages! {
 
 fn one() -> u16 {
     1
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReuseAction {
+    Start,
+    Stop,
+    Reset,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -159,61 +189,6 @@ pub struct Found {
     /// The byte offset in the control file of a word that equals `generation` while the bytes are good.
     pub word: u64,
     pub generation: Generation,
-}
-
-/// `docs/configuration.md` says what each of these means.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Statistics {
-    pub version: String,
-    pub epoch: u64,
-    pub size_bytes: u64,
-    pub capacity_bytes: u64,
-    pub page_bytes: u64,
-    pub used_bytes: u64,
-    pub held_bytes: u64,
-    pub free_bytes: u64,
-    pub chunks: u64,
-    pub pinned_chunks: u64,
-    pub clients: u64,
-    pub reservations: u64,
-    pub views: u64,
-    pub pins: u64,
-    pub waiting_lookups: u64,
-    pub lookups: u64,
-    pub asked_chunks: u64,
-    pub hit_chunks: u64,
-    pub read_bytes: u64,
-    pub written_bytes: u64,
-    pub evictions: u64,
-    pub refused_chunks: u64,
-    pub bad_requests: u64,
-    pub models: Vec<ModelStatistics>,
-    pub tiers: Vec<TierStatistics>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct TierStatistics {
-    /// The URL without its credentials and options.
-    pub name: String,
-    pub up: bool,
-    pub queued_chunks: u64,
-    pub written_chunks: u64,
-    pub written_bytes: u64,
-    pub read_chunks: u64,
-    pub read_bytes: u64,
-    pub dropped_chunks: u64,
-    pub corrupt_chunks: u64,
-    pub errors: u64,
-    pub last_error: Option<String>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ModelStatistics {
-    pub name: String,
-    pub chunks: u64,
 }
 
 /// The reply to a request that was not carried out. Such a request has changed nothing.

@@ -4,7 +4,7 @@ import hashlib
 import secrets
 from typing import Any
 
-from kvsidecar import _core, keys
+from kvsidecar import _core, _description, keys
 from kvsidecar.client import Client
 
 
@@ -26,12 +26,17 @@ class Namespace:
     A reset means that the weights may have changed in place. The engine then takes a nonce that nobody else
     learns, since a restarted engine loads the weights on disk again. It also gives the sidecar a second one
     for engines that start later, so that they see nothing older either.
+
+    It also describes the identity to the sidecar, which counts tokens by that and says how two engines
+    differ. `keys_per_chunk` is for an engine whose lookups have a key for each rank or layer.
     """
 
-    def __init__(self, client: Client, identity: keys.Identity) -> None:
+    def __init__(self, client: Client, identity: keys.Identity, keys_per_chunk: int = 1) -> None:
         self._connection = client._connection
         self._identity = identity.root()
         self._root: bytes | None = None
+        fields = _description.fields(identity)
+        self._connection.describe(self._identity, fields, identity.chunk_tokens, keys_per_chunk)
 
     def root(self) -> bytes | None:
         """None until the sidecar has been reached once, which this may wait a timeout for."""

@@ -61,7 +61,8 @@ fn keep(session: &Session, attachments: &mut Vec<Weak<Attachment>>) -> Result<()
     for earlier in attachments.iter().rev().skip(1).filter_map(Weak::upgrade) {
         let _ = settle(session, &earlier);
     }
-    Ok(())
+    let current = session.state().attachment.clone();
+    current.map_or(Ok(()), |current| session.describe(&current, session.deadline()))
 }
 
 fn attach(session: &Session) -> Result<Arc<Attachment>> {

@@ -5,7 +5,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use kvsidecar_protocol::messages::{Call, Code};
+use kvsidecar_protocol::ClientId;
+use kvsidecar_protocol::messages::{Call, Code, Describe};
 
 use crate::attachment::Attachment;
 use crate::error::{Fault, Result};
@@ -39,6 +40,10 @@ pub struct State {
     pub pending_nonce: Option<u64>,
     /// The pool's count of losses as of the last flush, or else the first put.
     pub losses: Option<u64>,
+    /// What to tell each sidecar about this client's keys. Its `client` is filled in then.
+    pub description: Option<Arc<Describe>>,
+    /// What was last told, under which id, and in which epoch.
+    described: Option<(Arc<Describe>, ClientId, u64)>,
     notices: Vec<Notice>,
 }
 
@@ -120,6 +125,27 @@ impl Session {
     pub fn ask<C: Call>(&self, request: impl Fn(&Attachment) -> C) -> Result<C::Reply> {
         let deadline = self.deadline();
         self.attempt(deadline, |attachment| self.link.call(&request(attachment), Some(attachment), deadline))
+    }
+
+    /// Sends the description, unless this sidecar has it already.
+    pub fn describe(&self, attachment: &Attachment, deadline: Instant) -> Result<()> {
+        let state = self.state();
+        let Some(description) = state.description.clone() else { return Ok(()) };
+        let told = (description.clone(), attachment.id, attachment.epoch());
+        let is_told = |(last, client, epoch): &(Arc<Describe>, ClientId, u64)| {
+            Arc::ptr_eq(last, &description) && (*client, *epoch) == (told.1, told.2)
+        };
+        if state.described.as_ref().is_some_and(is_told) {
+            return Ok(());
+        }
+        drop(state);
+        let request = Describe { client: attachment.id, ..Describe::clone(&description) };
+        match self.link.call(&request, Some(attachment), deadline) {
+            // Only statistics need it, so an older sidecar that refuses it is no fault.
+            Ok(_) | Err(Fault::Refused(_)) => self.state().described = Some(told),
+            Err(fault) => return Err(fault),
+        }
+        Ok(())
     }
 
     pub fn attachment(&self, deadline: Instant) -> Result<Arc<Attachment>> {

@@ -72,3 +72,20 @@ fn a_mistake_is_refused_with_its_line_and_its_cause() {
         assert!(expected.iter().all(|part| error.contains(part)), "{error}");
     }
 }
+
+#[test]
+fn reuse_settings_take_units_and_refuse_what_no_filter_can_do() {
+    let reuse = load("reuse-chunks = '20M'\nreuse-error = '0.5 %'\nreuse-dir = 'off'").unwrap().reuse;
+    assert_eq!((reuse.chunks, reuse.error_rate, reuse.directory), (20_000_000, 0.005, None));
+    for (name, value) in [
+        ("reuse-chunks", "0"),
+        ("reuse-chunks", "1e30"),
+        ("reuse-error", "0"),
+        ("reuse-error", "1"),
+        ("reuse-error", "nan"),
+        ("reuse-dir", "'s3://bucket'"),
+        ("reuse-dir-size", "100"),
+    ] {
+        assert!(load(format!("{name} = {value}")).unwrap_err().contains(name));
+    }
+}

@@ -1,12 +1,12 @@
 //! A session as Python sees it: arguments are checked with the GIL, the work is done without it, and a
 //! sidecar that is out of reach becomes a miss or an exception.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use kvsidecar_protocol::messages::{Clear, Departures, Lookup, Remove, Reset, Stats, Unpin};
-use kvsidecar_protocol::{codec, limits};
+use kvsidecar_protocol::messages::{Clear, Departures, Describe, Lookup, Remove, Reset, Stats, Unpin};
+use kvsidecar_protocol::{ClientId, codec, limits};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -23,6 +23,8 @@ use crate::transfer::{Chain, Lease};
 pub struct Connection {
     /// `None` once closed. Locked only with the GIL held, so never at a fork.
     session: Mutex<Option<(Origin, Arc<Session>)>>,
+    /// For a forked child's session. Locked only with the GIL held, too.
+    description: Mutex<Option<Arc<Describe>>>,
     logged: Mutex<HashSet<String>>,
     options: Options,
     strict: bool,
@@ -73,7 +75,8 @@ impl Connection {
             copy_threads,
         };
         let session = Mutex::new(Some((Origin::here(), start(&options)?)));
-        let connection = Self { session, logged: Mutex::default(), options, strict };
+        let connection =
+            Self { session, description: Mutex::default(), logged: Mutex::default(), options, strict };
         if connection.strict {
             connection.nonce(py)?;
         }
@@ -110,11 +113,13 @@ impl Connection {
         codec::text_within("pin", pin.as_deref().unwrap_or_default(), limits::ID_BYTES).map_err(misuse)?;
         self.run(py, |session| {
             let was_down = session.is_down();
-            let reply = session.ask(|attachment| Lookup {
-                client: Some(attachment.id),
-                keys: keys.clone(),
-                pin: pin.clone(),
-                wait_ms: session.tier_wait_ms(),
+            let deadline = session.deadline();
+            let reply = session.attempt(deadline, |attachment| {
+                // The keeper would too, but maybe not before this lookup's tokens have to be counted.
+                session.describe(attachment, deadline)?;
+                let (client, wait_ms) = (Some(attachment.id), session.tier_wait_ms());
+                let request = Lookup { client, keys: keys.clone(), pin: pin.clone(), wait_ms };
+                session.link.call(&request, Some(attachment), deadline)
             });
             if let Some(pin) = pin.filter(|_| reply.is_err() && !was_down) {
                 unpin_later(session, pin);
@@ -200,6 +205,24 @@ impl Connection {
         })
     }
 
+    /// Never waits: the keeper tells this sidecar, and each later one.
+    fn describe(
+        &self,
+        identity: &Bound<'_, PyAny>,
+        fields: BTreeMap<String, String>,
+        chunk_tokens: u32,
+        keys_per_chunk: u16,
+    ) -> PyResult<()> {
+        let (client, identity) = (ClientId::default(), key(identity)?);
+        let description = Arc::new(Describe { client, identity, fields, chunk_tokens, keys_per_chunk });
+        codec::check_description(&description).map_err(misuse)?;
+        let session = self.session()?;
+        *self.description.lock().unwrap() = Some(description.clone());
+        session.state().description = Some(description);
+        session.wake_keeper();
+        Ok(())
+    }
+
     fn nonce(&self, py: Python<'_>) -> PyResult<Option<u64>> {
         self.run(py, |session| session.attachment(session.deadline()).map(|_| Some(session.state().nonce)))
     }
@@ -238,6 +261,7 @@ impl Connection {
         let current = guard.as_mut().ok_or_else(|| misuse(Fault::Closed))?;
         if !current.0.is_this_process() {
             std::mem::forget(std::mem::replace(current, (Origin::here(), start(&self.options)?)));
+            current.1.state().description = self.description.lock().unwrap().clone();
         }
         Ok(current.1.clone())
     }

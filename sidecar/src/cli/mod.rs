@@ -9,6 +9,7 @@ mod replay;
 mod reuse;
 mod serve;
 mod settings;
+mod show;
 mod stats;
 mod top;
 

@@ -11,7 +11,7 @@ use kvsidecar_protocol::messages::Call;
 use super::settings::variable;
 use crate::config::{Given, values};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Remote {
     /// The sidecar's socket [default: /dev/shm/kvsidecar.sock] [env: KVSIDECAR_SOCKET]
     #[arg(long, value_name = "PATH")]
@@ -34,7 +34,7 @@ impl Remote {
     }
 
     /// In the sidecar's own container, this finds the socket that `serve` was given.
-    fn path(&self) -> Result<PathBuf> {
+    pub fn path(&self) -> Result<PathBuf> {
         if let Some(socket) = self.socket.clone().or_else(|| variable("KVSIDECAR_SOCKET")) {
             return values::socket(socket.trim());
         }

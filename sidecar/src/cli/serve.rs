@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use super::settings::Settings;
 use crate::config::Config;
-use crate::observe::{self, Health};
+use crate::observe::{self, Board, Health, Observer};
 use crate::pool::{Interrupted, Pool};
 use crate::server::{Doorbell, Listener, Service};
 use crate::tiers;
@@ -43,13 +43,16 @@ fn serve(config: &Config, started: Instant) -> Result<()> {
 
     let socket = Listener::check_path(&config.socket)?;
     let health = Arc::new(Health::default());
-    observe::start_http(config, health.clone())?;
+    let bell = doorbell.clone();
+    let board = Arc::new(Board::new(move || bell.ring()));
+    observe::start_http(config, health.clone(), board.clone())?;
+    let observer = Observer::start(config, board)?;
     let (pool, store) = match Pool::open(config, &|| doorbell.should_stop()) {
         Err(error) if error.is::<Interrupted>() => return Ok(()),
         opened => opened?,
     };
     let path = pool.files.data.clone();
-    let mut service = Service::new(pool, store, &socket, config);
+    let mut service = Service::new(pool, store, &socket, config, observer);
     service.start_tiers(&plans, doorbell.clone())?;
     let listener = Listener::bind(&socket)?;
     let stats = service.statistics();

@@ -60,7 +60,13 @@ pub const SETTINGS: &[Setting] = &[
     ),
     setting("tier-deadline", "DURATION", "1s", "The longest that a lookup waits for tiers"),
     setting("drain", "DURATION", "20s", "How long queued writes to tiers may take after SIGTERM"),
-    setting("http", "IP:PORT|off", "127.0.0.1:9470", "Where to serve /healthz"),
+    setting("http", "IP:PORT|off", "127.0.0.1:9470", "Where to serve /metrics and /healthz"),
+    setting("curve", "on|off", "on", "Whether to estimate the hit rate at other pool sizes"),
+    setting("reuse", "on|off", "on", "Whether reuse statistics run from the start"),
+    setting("reuse-chunks", "COUNT", "4000000", "How many distinct chunks reuse statistics remember"),
+    setting("reuse-error", "RATE", "0.01", "The highest chance that they take a new chunk for a duplicate"),
+    setting("reuse-dir", "DIR", "", "Where they also write each lookup's keys, for `replay`"),
+    setting("reuse-dir-size", "SIZE", "1GiB", "The most that those files take, after which the oldest go"),
     setting("pin-ttl", "DURATION", "60s", "How long a lookup's pin lasts if it is never released"),
     setting("log-level", "LEVEL", "info", "error, warn, info, debug or off"),
     setting("log-format", "FORMAT", "text", "text or json"),
@@ -81,9 +87,20 @@ pub struct Config {
     pub http: Option<SocketAddr>,
     /// Nobody chose the address, so its being taken is no reason not to serve.
     pub http_is_default: bool,
+    pub curve: bool,
+    pub reuse: ReuseConfig,
     pub pin_ttl: Duration,
     pub log_level: LevelFilter,
     pub log_format: LogFormat,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ReuseConfig {
+    pub running: bool,
+    pub chunks: u64,
+    pub error_rate: f64,
+    pub directory: Option<PathBuf>,
+    pub directory_bytes: u64,
 }
 
 /// Settings that were given, by name: the text, and where it was written.
@@ -146,6 +163,14 @@ impl Given {
             drain: self.get("drain", values::duration)?,
             http: self.get("http", values::address)?,
             http_is_default: !self.0.contains_key("http"),
+            curve: self.get("curve", values::switch)?,
+            reuse: ReuseConfig {
+                running: self.get("reuse", values::switch)?,
+                chunks: self.get("reuse-chunks", values::filter_chunks)?,
+                error_rate: self.get("reuse-error", values::error_rate)?,
+                directory: self.get("reuse-dir", values::directory)?,
+                directory_bytes: self.get("reuse-dir-size", values::directory_size)?,
+            },
             pin_ttl: self.get("pin-ttl", values::duration)?,
             log_level: self.get("log-level", values::log_level)?,
             log_format: self.get("log-format", values::log_format)?,

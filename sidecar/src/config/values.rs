@@ -102,6 +102,29 @@ pub fn page_size(text: &str) -> Result<u64> {
     Ok(bytes)
 }
 
+pub fn filter_chunks(text: &str) -> Result<u64> {
+    let count = size(text).ok().filter(|count| (100..=1_000_000_000).contains(count));
+    count.context("it is a count from 100 to 1G, such as 4000000 or 4M")
+}
+
+pub fn error_rate(text: &str) -> Result<f64> {
+    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent.trim(), 100.0));
+    let rate = number.parse().ok().map(|number: f64| number / whole);
+    rate.filter(|rate| (1e-6..=0.5).contains(rate))
+        .context("a rate is from 0.000001 to 0.5, such as 0.01 or 1%")
+}
+
+pub fn directory(text: &str) -> Result<Option<PathBuf>> {
+    ensure!(!text.contains("://"), "it is a directory's path, not a URL");
+    Ok((!matches!(text.to_lowercase().as_str(), "" | "off" | "false")).then(|| text.into()))
+}
+
+pub fn directory_size(text: &str) -> Result<u64> {
+    let bytes = size(text)?;
+    ensure!(bytes >= 64 << 10, "{bytes} bytes are less than the least, 64KiB");
+    Ok(bytes)
+}
+
 /// A bare number counts seconds.
 pub fn duration(text: &str) -> Result<Duration> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());

@@ -1,4 +1,4 @@
-//! The HTTP routes. They run on tokio, and never wait for the thread that owns the store.
+//! The HTTP routes. They run on tokio, and answer even if the thread that owns the store is stuck.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -8,10 +8,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use axum::Router;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use tracing::warn;
 
+use super::{Board, metrics};
 use crate::config::Config;
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -36,10 +39,19 @@ async fn healthz(State(health): State<Arc<Health>>) -> (StatusCode, &'static str
     }
 }
 
+async fn scrape(State(board): State<Arc<Board>>) -> Response {
+    match board.read().await {
+        None => (StatusCode::SERVICE_UNAVAILABLE, "starting\n").into_response(),
+        Some(posted) => ([(header::CONTENT_TYPE, CONTENT_TYPE)], metrics::render(posted)).into_response(),
+    }
+}
+
 /// Call it within a tokio runtime.
-pub fn start_http(config: &Config, health: Arc<Health>) -> Result<()> {
+pub fn start_http(config: &Config, health: Arc<Health>, board: Arc<Board>) -> Result<()> {
     let Some(address) = config.http else { return Ok(()) };
-    let routes = Router::new().route("/healthz", get(healthz)).with_state(health);
+    let routes = Router::new()
+        .route("/healthz", get(healthz).with_state(health))
+        .route("/metrics", get(scrape).with_state(board));
     let bound = if config.http_is_default {
         TcpListener::bind(address)
             .inspect_err(|error| warn!(%address, %error, "no HTTP until the address is free"))

@@ -1,10 +1,24 @@
-//! What the sidecar tells its operator: logs and health.
+//! What the sidecar tells its operator: logs, health, metrics, and what it makes of the lookups.
 
+mod board;
 mod http;
+mod identities;
+mod latency;
+mod metrics;
+mod misses;
+mod observer;
+mod recording;
+mod repeats;
+mod traffic;
 
 use std::io::IsTerminal;
 
+pub use self::board::Board;
 pub use self::http::{Health, start_http};
+pub use self::latency::Timed;
+pub use self::misses::Miss;
+pub use self::observer::{Answered, Observer};
+pub use self::recording::check_directory;
 use crate::config::{Config, LogFormat};
 
 pub fn start_logging(config: &Config) {

@@ -24,6 +24,7 @@ impl Service {
     /// The replies that are ready. Call it after each request, each ring of the doorbell and `next_deadline`.
     pub fn advance(&mut self) -> Vec<(Caller, Vec<u8>)> {
         self.note_departures();
+        self.post_statistics();
         let Some(tiering) = &mut self.tiering else { return Vec::new() };
         let now = Instant::now();
         let answered = tiering.advance(&self.pool, &mut self.store, now);
@@ -37,7 +38,9 @@ impl Service {
 
         let mut replies = Vec::new();
         for (question, keys, provenance) in answered {
+            let (timed, arrived) = (question.form.timed(), question.arrived);
             replies.push((question.caller.clone(), self.answer(question, keys, provenance)));
+            self.observer.latencies.add(timed, arrived.elapsed());
         }
         for (done, Deferred { caller, seq, removed, .. }) in due {
             let reply =
@@ -66,6 +69,7 @@ impl Service {
 
     pub fn close(&self) {
         self.tiering.iter().for_each(|tiering| tiering.close());
+        self.observer.recorder.finish();
     }
 
     pub(super) fn flush(

@@ -4,6 +4,7 @@ mod deferred;
 mod departures;
 mod doorbell;
 mod listener;
+mod observing;
 mod questions;
 mod service;
 mod tiering;

@@ -5,16 +5,18 @@ use std::time::{Duration, Instant};
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::codec::{self, Envelope};
 use kvsidecar_protocol::lookup::LookupResponseMsg;
-use kvsidecar_protocol::messages::{Acquire, Count, Refusal};
+use kvsidecar_protocol::messages::{Acquire, Count};
 
 use super::tiering::Provenance;
 use super::{Caller, Service};
+use crate::observe::Timed;
 use crate::store::{Pin, PinOwner};
 
 /// A request without its keys.
 pub struct Question {
     pub caller: Caller,
     pub seq: Option<u64>,
+    pub arrived: Instant,
     pub owner: PinOwner,
     /// Taken away if the pin is ended or replaced before there is an answer.
     pub pin: Option<String>,
@@ -25,6 +27,12 @@ pub enum Form {
     Chunks,
     Tokens { lookup_id: String, offsets: Vec<u32> },
     Acquire(Acquire),
+}
+
+impl Form {
+    pub fn timed(&self) -> Timed {
+        if matches!(self, Self::Acquire(_)) { Timed::Acquire } else { Timed::Lookup }
+    }
 }
 
 impl Service {
@@ -52,30 +60,43 @@ impl Service {
     pub(super) fn unpin(&mut self, owner: &PinOwner, pin: &str) {
         self.cancel_pin(owner, pin);
         self.store.unpin(owner, pin);
+        self.observer.repeats.end(owner, pin);
     }
 
-    pub(super) fn answer(&mut self, question: Question, keys: Vec<Key>, _provenance: Provenance) -> Vec<u8> {
+    pub(super) fn answer(&mut self, question: Question, keys: Vec<Key>, provenance: Provenance) -> Vec<u8> {
         let Question { seq, owner, pin, form, .. } = question;
-        let pin = pin.map(|id| Pin { owner, id, expires: Instant::now() + self.pin_ttl });
-        let refused = |this: &mut Self, refusal: Refusal, lookup_id: Option<&str>| {
-            this.refuse(&refusal, Envelope { seq, lookup_id, ..Envelope::default() })
+        let (lookup_id, offsets) = match form {
+            Form::Chunks => (None, None),
+            Form::Tokens { lookup_id, offsets } => (Some(lookup_id), Some(offsets)),
+            Form::Acquire(request) => return self.acquire(&Acquire { keys, ..request }, seq, &provenance),
         };
-        match form {
-            Form::Chunks => match self.store.lookup(&keys, pin) {
-                Ok(hits) => codec::encode(&Count { count: hits as u64 }, seq),
-                Err(refusal) => refused(self, refusal, None),
-            },
-            Form::Tokens { lookup_id, offsets } => match self.store.lookup(&keys, pin) {
-                Ok(hits) => {
-                    let num_hit_tokens = offsets[..hits].iter().copied().map(u64::from).sum();
-                    codec::encode(&LookupResponseMsg { lookup_id, num_hit_tokens }, seq)
-                }
-                Err(refusal) => refused(self, refusal, Some(&lookup_id)),
-            },
-            Form::Acquire(request) => match self.store.acquire(&Acquire { keys, ..request }) {
-                Ok(acquired) => codec::encode(&acquired, seq),
-                Err(refusal) => refused(self, refusal, None),
-            },
+        let expires = || Instant::now() + self.pin_ttl;
+        let pinning = pin.clone().map(|id| Pin { owner: owner.clone(), id, expires: expires() });
+        let hits = match self.store.lookup(&keys, pinning) {
+            Ok(hits) => hits,
+            Err(refusal) => {
+                let lookup_id = lookup_id.as_deref();
+                return self.refuse(&refusal, Envelope { seq, lookup_id, ..Envelope::default() });
+            }
+        };
+        self.note_lookup(&owner, pin.as_deref(), &keys, offsets.as_deref(), hits, &provenance);
+        match lookup_id.zip(offsets) {
+            None => codec::encode(&Count { count: hits as u64 }, seq),
+            Some((lookup_id, offsets)) => {
+                let num_hit_tokens = offsets[..hits].iter().copied().map(u64::from).sum();
+                codec::encode(&LookupResponseMsg { lookup_id, num_hit_tokens }, seq)
+            }
+        }
+    }
+
+    fn acquire(&mut self, request: &Acquire, seq: Option<u64>, provenance: &Provenance) -> Vec<u8> {
+        match self.store.acquire(request) {
+            Ok(acquired) => {
+                let model = self.store.model_of(request.client).unwrap_or_default();
+                self.observer.read(model, acquired.parts.len(), &provenance.from_tiers);
+                codec::encode(&acquired, seq)
+            }
+            Err(refusal) => self.refuse(&refusal, Envelope { seq, ..Envelope::default() }),
         }
     }
 

@@ -19,8 +19,9 @@ use super::questions::{Form, Question};
 use super::tiering::{self, Erasure, Tiering};
 use super::{Caller, Doorbell};
 use crate::config::Config;
+use crate::observe::{Miss, Observer, Timed};
 use crate::pool::{Pool, Segment};
-use crate::store::{PinOwner, Store};
+use crate::store::{Departure, PinOwner, Store};
 use crate::tiers::Plan;
 
 pub struct Service {
@@ -30,6 +31,7 @@ pub struct Service {
     pub(super) deferred: Vec<Deferred>,
     pub(super) pin_ttl: Duration,
     pub(super) tier_deadline: Duration,
+    pub(super) observer: Observer,
     departures: Recent,
     locations: Vec<Location>,
     /// The connection that each client last attached on, for messages that name no client.
@@ -38,7 +40,13 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(pool: Pool, mut store: Store<Segment>, socket: &Path, config: &Config) -> Self {
+    pub fn new(
+        pool: Pool,
+        mut store: Store<Segment>,
+        socket: &Path,
+        config: &Config,
+        observer: Observer,
+    ) -> Self {
         store.set_eviction(config.eviction);
         store.take_departures();
         Self {
@@ -47,6 +55,7 @@ impl Service {
             store,
             tiering: None,
             deferred: Vec::new(),
+            observer,
             departures: Recent::default(),
             pin_ttl: config.pin_ttl,
             tier_deadline: config.tier_deadline,
@@ -72,13 +81,20 @@ impl Service {
         self.bury_the_dead();
         self.store.expire_pins(now);
         self.store.grow_to(self.pool.growth.ready_bytes());
+        self.observer.recorder.hand_over();
     }
 
     /// Returns the reply, unless there is none or `advance` will give it.
     pub fn handle(&mut self, caller: &Caller, message: &[u8]) -> Option<Vec<u8>> {
+        let arrived = Instant::now();
         let (envelope, request) = codec::decode_request(message);
-        let reply = request.and_then(|request| self.dispatch(caller, request, envelope.seq));
-        reply.unwrap_or_else(|refusal| Some(self.refuse(&refusal, envelope)))
+        let timed = request.as_ref().ok().and_then(Timed::of);
+        let reply = request.and_then(|request| self.dispatch(caller, request, envelope.seq, arrived));
+        let reply = reply.unwrap_or_else(|refusal| Some(self.refuse(&refusal, envelope)))?;
+        if let Some(timed) = timed {
+            self.observer.latencies.add(timed, arrived.elapsed());
+        }
+        Some(reply)
     }
 
     pub fn refuse(&mut self, refusal: &Refusal, request: Envelope<'_>) -> Vec<u8> {
@@ -95,11 +111,12 @@ impl Service {
         caller: &Caller,
         request: Request,
         seq: Option<u64>,
+        arrived: Instant,
     ) -> Result<Option<Vec<u8>>, Refusal> {
         let count = |count: u64| codec::encode(&Count { count }, seq);
         let done = |()| codec::encode(&Done {}, seq);
         let peer = &caller.peer[..];
-        let question = |owner, pin, form| Question { caller: caller.clone(), seq, owner, pin, form };
+        let question = |owner, pin, form| Question { caller: caller.clone(), seq, arrived, owner, pin, form };
         Ok(Some(match request {
             Request::Lookup(Lookup { client, keys, pin, wait_ms }) => {
                 return Ok(self.ask(question(self.owner(peer, client), pin, Form::Chunks), keys, wait_ms));
@@ -111,12 +128,15 @@ impl Service {
             }
             Request::Reserve(request) => {
                 let reserved = self.pool.reserve(&mut self.store, &request)?;
+                let refused = request.keys.iter().skip(reserved.extents.len());
+                refused.for_each(|key| self.observer.absences.remember(key, Miss::NoRoom));
                 // Putting a chunk again is how a client retries one that a tier dropped.
                 self.write_behind(&request.keys);
                 codec::encode(&reserved, seq)
             }
             Request::Commit(request) => {
                 let stored = self.store.commit(&request)?;
+                self.note_commit(&request);
                 self.write_behind(&request.keys);
                 count(stored)
             }
@@ -138,6 +158,7 @@ impl Service {
             }
             Request::Hello(hello) => codec::encode(&self.welcome(&hello)?, seq),
             Request::Attach(request) => codec::encode(&self.attach(peer, &request)?, seq),
+            Request::Describe(request) => self.describe(request).map(done)?,
             Request::Declare(request) => self.store.declare(&request).map(done)?,
             Request::Remove(Remove { keys }) => {
                 let chunks = self.store.remove(&keys);
@@ -154,6 +175,10 @@ impl Service {
             Request::Departures(request) => {
                 let epoch = self.store.control().get(Header::Epoch);
                 codec::encode(&self.departures.since(&request, epoch, |key| self.store.has(key)), seq)
+            }
+            Request::Reuse(Reuse { action }) => {
+                self.observer.recorder.control(action);
+                codec::encode(&Report { stats: self.statistics() }, seq)
             }
             Request::Stats(_) => codec::encode(&Report { stats: self.statistics() }, seq),
         }))
@@ -185,7 +210,11 @@ impl Service {
     }
 
     pub(super) fn note_departures(&mut self) {
-        self.store.take_departures().into_iter().for_each(|(key, _)| self.departures.push(key));
+        for (key, departure) in self.store.take_departures() {
+            let miss = if departure == Departure::Evicted { Miss::Evicted } else { Miss::Cleared };
+            self.observer.absences.remember(&key, miss);
+            self.departures.push(key);
+        }
     }
 
     fn write_behind(&mut self, keys: &[Key]) {
@@ -228,6 +257,7 @@ impl Service {
             statistics.waiting_lookups = tiering.waiting_lookups() as u64;
             statistics.tiers = tiering.statistics();
         }
+        self.observer.report(&mut statistics);
         statistics
     }
 
@@ -242,6 +272,7 @@ impl Service {
         for client in dead {
             debug!(client = client.0, "a client has gone");
             self.store.bury(client);
+            self.observer.identities.forget(client);
             self.attached_on.retain(|_, other| *other != client);
         }
     }

@@ -1,0 +1,136 @@
+//! The reply to `Stats`. `docs/configuration.md` and `docs/observing.md` say what each field means.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// Any field may be absent, so that a client can read an older sidecar's.
+macro_rules! records {
+    ($($(#[$doc:meta])* $name:ident { $($fields:tt)* })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+        #[serde(default)]
+        pub struct $name { $($fields)* }
+    )*};
+}
+
+records! {
+    Statistics {
+        pub version: String,
+        pub epoch: u64,
+        pub size_bytes: u64,
+        pub capacity_bytes: u64,
+        pub page_bytes: u64,
+        pub used_bytes: u64,
+        pub held_bytes: u64,
+        pub free_bytes: u64,
+        pub chunks: u64,
+        pub pinned_chunks: u64,
+        pub clients: u64,
+        pub reservations: u64,
+        pub views: u64,
+        pub pins: u64,
+        pub waiting_lookups: u64,
+        pub lookups: u64,
+        pub asked_chunks: u64,
+        pub hit_chunks: u64,
+        pub read_bytes: u64,
+        pub written_bytes: u64,
+        pub evictions: u64,
+        pub refused_chunks: u64,
+        pub bad_requests: u64,
+        pub models: Vec<ModelStatistics>,
+        pub tiers: Vec<TierStatistics>,
+        pub asked_tokens: u64,
+        pub hit_tokens: u64,
+        /// Lookups that ended short, by the reason.
+        pub misses: BTreeMap<String, u64>,
+        pub traffic: Vec<Traffic>,
+        pub latencies: Vec<Latency>,
+        pub mismatches: Vec<Mismatch>,
+        pub reuse: ReuseStatistics,
+        pub curve: Vec<CurvePoint>,
+    }
+
+    TierStatistics {
+        /// The URL without its credentials and options.
+        pub name: String,
+        pub up: bool,
+        pub queued_chunks: u64,
+        pub written_chunks: u64,
+        pub written_bytes: u64,
+        pub read_chunks: u64,
+        pub read_bytes: u64,
+        pub dropped_chunks: u64,
+        pub corrupt_chunks: u64,
+        pub errors: u64,
+        pub last_error: Option<String>,
+    }
+
+    ModelStatistics {
+        pub name: String,
+        pub chunks: u64,
+    }
+
+    /// What one model's clients have asked for.
+    Traffic {
+        pub model: String,
+        pub lookups: u64,
+        pub asked_chunks: u64,
+        pub hit_chunks: u64,
+        pub asked_tokens: u64,
+        pub hit_tokens: u64,
+        pub misses: BTreeMap<String, u64>,
+        /// The pool, and then each tier.
+        pub sources: Vec<Source>,
+    }
+
+    /// Where chunks were when they were asked for.
+    Source {
+        pub tier: String,
+        pub hit_chunks: u64,
+        pub hit_tokens: u64,
+        pub read_chunks: u64,
+    }
+
+    Latency {
+        pub request: String,
+        pub count: u64,
+        pub sum_seconds: f64,
+        /// Each bound in seconds, with the requests between it and the bound before. The rest were slower.
+        pub buckets: Vec<(f64, u64)>,
+    }
+
+    /// One way in which two engines with the same model name differ, so that they share no chunks.
+    Mismatch {
+        pub model: String,
+        pub field: String,
+        /// Nil if that engine has no such field.
+        pub earlier: Option<String>,
+        pub later: Option<String>,
+        /// False if the earlier engine has gone.
+        pub both_attached: bool,
+    }
+
+    ReuseStatistics {
+        pub running: bool,
+        pub lookups: u64,
+        pub total_chunks: u64,
+        pub unique_chunks: u64,
+        pub duplicate_chunks: u64,
+        pub reuse_rate: f64,
+        pub filter_bytes: u64,
+        pub filter_chunks: u64,
+        pub filter_error_rate: f64,
+        pub filter_rotations: u64,
+        pub queued_lookups: u64,
+        pub dropped_lookups: u64,
+        pub written_lookups: u64,
+        pub unwritten_lookups: u64,
+    }
+
+    CurvePoint {
+        pub size_bytes: u64,
+        pub hit_rate: f64,
+    }
+}

@@ -1,0 +1,64 @@
+//! Numbers and clients' text as `stats`, `reuse` and `top` show them.
+
+use kvsidecar_protocol::messages::{Latency, Mismatch};
+
+/// Whatever a terminal would act on, or not show, becomes an escape such as `\u{1b}`.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::new();
+    for letter in text.chars() {
+        match letter {
+            '"' | '\'' | '\\' => shown.push(letter),
+            _ => shown.extend(letter.escape_debug()),
+        }
+    }
+    shown
+}
+
+/// At most five characters.
+pub fn count(number: u64) -> String {
+    let (mut scaled, mut units) = (number as f64, "kMGTPE".chars());
+    let mut unit = None;
+    while number >= 100_000 && scaled >= 999.5 {
+        (scaled, unit) = (scaled / 1000.0, units.next());
+    }
+    let decimals = usize::from(scaled < 99.95);
+    unit.map_or_else(|| number.to_string(), |unit| format!("{scaled:.decimals$}{unit}"))
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+pub fn share(part: u64, whole: u64) -> String {
+    if whole == 0 { "-".into() } else { percent(part as f64 / whole as f64) }
+}
+
+/// The bound of the bucket that this share of the requests is within.
+pub fn quantile(latency: &Latency, share: f64) -> String {
+    let duration = |seconds: f64| match seconds {
+        ..0.001 => format!("{}µs", (seconds * 1e6).round()),
+        ..1.0 => format!("{}ms", (seconds * 1e6).round() / 1e3),
+        _ => format!("{seconds}s"),
+    };
+    let mut within = 0;
+    let reaches = |&&(_, count): &&(f64, u64)| {
+        within += count;
+        within as f64 >= share * latency.count as f64
+    };
+    match (latency.buckets.iter().find(reaches), latency.buckets.last()) {
+        (Some(&(bound, _)), _) if latency.count > 0 => format!("<{}", duration(bound)),
+        (None, Some(&(bound, _))) => format!(">{}", duration(bound)),
+        _ => "-".into(),
+    }
+}
+
+/// What differs, without the model.
+pub fn difference(mismatch: &Mismatch) -> String {
+    let [earlier, later] =
+        [&mismatch.earlier, &mismatch.later].map(|value| value.as_deref().unwrap_or("(none)"));
+    let field = &mismatch.field;
+    printable(&match mismatch.both_attached {
+        true => format!("{field} is {earlier} in one, {later} in another"),
+        false => format!("{field} is {later}, and was {earlier} in one that has gone"),
+    })
+}

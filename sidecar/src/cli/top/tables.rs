@@ -1,0 +1,115 @@
+//! The parts of the screen that take its whole width: a heading, and a line for each model, tier or mismatch.
+
+use std::cmp::Reverse;
+
+use bytesize::ByteSize;
+use kvsidecar_protocol::messages::{Statistics, Traffic};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Span};
+
+use super::panels::{Lines, title};
+use crate::cli::show::{count, difference, printable, share};
+
+pub fn models(stats: &Statistics, width: usize) -> Lines {
+    // After a restart, a model has chunks and no traffic yet.
+    let is_idle = |name: &String| stats.traffic.iter().all(|traffic| traffic.model != *name);
+    let idle = stats.models.iter().map(|model| model.name.clone()).filter(is_idle);
+    let mut models = stats.traffic.clone();
+    models.extend(idle.map(|model| Traffic { model, ..Traffic::default() }));
+    models.sort_by_key(|traffic| Reverse(traffic.lookups));
+
+    let columns =
+        [("chunks", 8), ("lookups", 9), ("tokens", 8), ("hit", 8), ("in pool", 9), ("in tiers", 10)];
+    let row = |traffic: &Traffic| {
+        let stored =
+            stats.models.iter().find(|model| model.name == traffic.model).map_or(0, |model| model.chunks);
+        let from_tiers: u64 = traffic.sources.iter().skip(1).map(|source| source.hit_chunks).sum();
+        let hits = [traffic.hit_chunks, traffic.hit_chunks.saturating_sub(from_tiers), from_tiers];
+        let counts = [stored, traffic.lookups, traffic.asked_tokens].map(count);
+        let cells = counts.into_iter().chain(hits.map(|hits| share(hits, traffic.asked_chunks)));
+        row(name(&traffic.model), cells.map(Span::from), &columns, width)
+    };
+    headed(heading("Models", &columns, width), models.iter().map(row).collect())
+}
+
+pub fn tiers(stats: &Statistics, width: usize) -> Lines {
+    let columns = [("state", 6), ("queued", 8), ("read", 11), ("written", 11), ("dropped", 9), ("errors", 8)];
+    let mut rows = Vec::new();
+    for tier in &stats.tiers {
+        let alarming = |number: u64| if number > 0 { count(number).red() } else { count(number).into() };
+        let cells = [
+            if tier.up { "up".green() } else { "down".red().bold() },
+            count(tier.queued_chunks).into(),
+            ByteSize(tier.read_bytes).to_string().into(),
+            ByteSize(tier.written_bytes).to_string().into(),
+            alarming(tier.dropped_chunks),
+            alarming(tier.errors + tier.corrupt_chunks),
+        ];
+        rows.push(row(&tier.name, cells, &columns, width));
+        let error = tier.last_error.as_ref().filter(|_| !tier.up);
+        rows.extend(error.map(|error| Line::from(format!("  {}", printable(error)).red())));
+    }
+    headed(heading("Tiers", &columns, width), rows)
+}
+
+pub fn mismatches(stats: &Statistics, width: usize) -> Lines {
+    let rows = stats.mismatches.iter().map(|mismatch| {
+        let difference = difference(mismatch);
+        let model =
+            fit(name(&mismatch.model), width.saturating_sub(difference.chars().count() + 2).max(width / 4));
+        Line::from(vec![format!("{model}: ").into(), difference.yellow()])
+    });
+    headed(title("Engines that differ, and so share no chunks", width), rows.collect())
+}
+
+fn name(model: &str) -> &str {
+    if model.is_empty() { "(no name)" } else { model }
+}
+
+fn headed(heading: Line<'static>, mut rows: Lines) -> Lines {
+    if !rows.is_empty() {
+        rows.insert(0, heading);
+    }
+    rows
+}
+
+fn first_column(columns: &[(&str, usize)], width: usize) -> usize {
+    width.saturating_sub(columns.iter().map(|&(_, width)| width).sum())
+}
+
+fn heading(text: &str, columns: &[(&str, usize)], width: usize) -> Line<'static> {
+    let mut line = title(text, first_column(columns, width));
+    line.extend(columns.iter().map(|(name, width)| format!("{name:>width$}").cyan()));
+    line
+}
+
+fn row(
+    name: &str,
+    cells: impl IntoIterator<Item = Span<'static>>,
+    columns: &[(&str, usize)],
+    width: usize,
+) -> Line<'static> {
+    let room = first_column(columns, width);
+    let name = Span::from(fit(name, room));
+    let mut line = Line::from(vec![name.clone(), " ".repeat(room.saturating_sub(name.width())).into()]);
+    let aligned = |(cell, (_, width)): (Span, &(&str, usize))| {
+        Span::styled(format!("{:>width$}", cell.content), cell.style)
+    };
+    line.extend(cells.into_iter().zip(columns).map(aligned));
+    line
+}
+
+/// Cuts the middle, since names and URLs differ at either end.
+pub fn fit(name: &str, width: usize) -> String {
+    let name = printable(name);
+    let letters: Vec<char> = name.chars().collect();
+    let shortened = (0..width.min(letters.len())).rev().map(|kept| {
+        let (head, tail) = (&letters[..kept / 3], &letters[letters.len() - (kept - kept / 3)..]);
+        head.iter().chain(&['…']).chain(tail).collect()
+    });
+    [name]
+        .into_iter()
+        .chain(shortened)
+        .find(|text: &String| Span::raw(text).width() <= width)
+        .unwrap_or_default()
+}

@@ -1,0 +1,67 @@
+//! How long requests take, from when the loop takes them off the socket until their reply is ready.
+
+use std::time::Duration;
+
+use kvsidecar_protocol::codec::Request;
+use kvsidecar_protocol::messages::Latency;
+
+const BOUNDS_MICROS: [u32; 18] = [
+    5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
+    1_000_000, 2_500_000,
+];
+
+/// The requests that an engine waits for.
+#[derive(Clone, Copy)]
+pub enum Timed {
+    Lookup,
+    Acquire,
+    Reserve,
+    Commit,
+}
+
+impl Timed {
+    const NAMES: [&str; 4] = ["lookup", "acquire", "reserve", "commit"];
+
+    pub fn of(request: &Request) -> Option<Self> {
+        match request {
+            Request::Lookup(_) | Request::LookupRequestMsg(_) => Some(Self::Lookup),
+            Request::Acquire(_) => Some(Self::Acquire),
+            Request::Reserve(_) => Some(Self::Reserve),
+            Request::Commit(_) => Some(Self::Commit),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Histogram {
+    /// The last has no bound.
+    counts: [u64; BOUNDS_MICROS.len() + 1],
+    sum: Duration,
+}
+
+#[derive(Default)]
+pub struct Latencies([Histogram; Timed::NAMES.len()]);
+
+impl Latencies {
+    pub fn add(&mut self, request: Timed, took: Duration) {
+        let histogram = &mut self.0[request as usize];
+        let bucket = BOUNDS_MICROS.partition_point(|&bound| Duration::from_micros(bound.into()) < took);
+        histogram.counts[bucket] += 1;
+        histogram.sum += took;
+    }
+
+    pub(super) fn statistics(&self) -> Vec<Latency> {
+        let of = |(name, histogram): (&str, &Histogram)| Latency {
+            request: name.to_owned(),
+            count: histogram.counts.iter().sum(),
+            sum_seconds: histogram.sum.as_secs_f64(),
+            buckets: BOUNDS_MICROS
+                .iter()
+                .map(|&micros| f64::from(micros) / 1e6)
+                .zip(histogram.counts)
+                .collect(),
+        };
+        Timed::NAMES.into_iter().zip(&self.0).map(of).collect()
+    }
+}

@@ -1,0 +1,117 @@
+//! All that the request loop counts. It runs on that thread, so it takes no more than a few hash lookups a
+//! request, and leaves whatever needs each key to the recorder's thread.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use kvsidecar_protocol::messages::Statistics;
+use kvsidecar_protocol::{ClientId, Key};
+use tracing::debug;
+
+use super::identities::{Identities, Scale};
+use super::latency::Latencies;
+use super::misses::Absences;
+use super::recording::Recorder;
+use super::repeats::Repeats;
+use super::traffic::{Amount, Rows};
+use super::{Board, Miss};
+use crate::config::Config;
+
+/// A lookup and its answer.
+pub struct Answered<'a> {
+    pub client: Option<ClientId>,
+    pub model: &'a str,
+    pub keys: &'a [Key],
+    /// Each chunk's tokens, if the request gave them.
+    pub offsets: Option<&'a [u32]>,
+    pub hits: usize,
+    pub from_tiers: &'a [u32],
+    /// Why the hits ended, if the store or the tiers can tell.
+    pub miss: Option<Miss>,
+    pub is_repeat: bool,
+}
+
+pub struct Observer {
+    pub board: Arc<Board>,
+    pub absences: Absences,
+    pub identities: Identities,
+    pub latencies: Latencies,
+    pub recorder: Recorder,
+    pub repeats: Repeats,
+    rows: Rows,
+}
+
+impl Observer {
+    pub fn start(config: &Config, board: Arc<Board>) -> Result<Self> {
+        Ok(Self {
+            board,
+            absences: Absences::new(config.geometry.pages() as usize),
+            identities: Identities::default(),
+            latencies: Latencies::default(),
+            recorder: Recorder::start(config)?,
+            repeats: Repeats::default(),
+            rows: Rows::default(),
+        })
+    }
+
+    /// `hit_bytes` gives the room that one of its hits takes, for a model that has stored nothing yet.
+    pub fn looked_up(&mut self, lookup: &Answered<'_>, hit_bytes: impl FnOnce() -> Option<u64>) {
+        let &Answered { model, keys, hits, .. } = lookup;
+        let scale = lookup.client.and_then(|client| self.identities.scale(client));
+        let Scale { chunk_tokens, keys_per_chunk } =
+            scale.unwrap_or(Scale { chunk_tokens: 0, keys_per_chunk: 1 });
+        let amount = |count: usize| Amount {
+            chunks: count as u64,
+            tokens: match lookup.offsets {
+                Some(offsets) => offsets[..count].iter().copied().map(u64::from).sum(),
+                None => (count / keys_per_chunk) as u64 * chunk_tokens,
+            },
+        };
+        let miss = keys.get(hits).map(|next| match (lookup.miss, self.absences.recall(next)) {
+            // What was cleared would not have come from a tier, however well that was.
+            (Some(Miss::TierSlow | Miss::TierDown), Miss::Cleared) => Miss::Cleared,
+            (None, Miss::NeverSeen) if hits % keys_per_chunk != 0 => Miss::RankMissing,
+            (known, remembered) => known.unwrap_or(remembered),
+        });
+        if let Some(miss) = miss {
+            debug!(?model, asked = keys.len(), hits, key = ?keys[hits], reason = miss.name(), "a lookup missed");
+        }
+
+        let row = self.rows.of(model);
+        row.add_lookup(amount(keys.len()), amount(hits), lookup.from_tiers, miss);
+        if !lookup.is_repeat {
+            self.recorder.add(&row.model, keys);
+        }
+        if let Some(bytes) = row.chunk_bytes.is_none().then(hit_bytes).flatten() {
+            self.stored(model, bytes);
+        }
+    }
+
+    pub fn read(&mut self, model: &str, chunks: usize, from_tiers: &[u32]) {
+        self.rows.of(model).add_read(chunks as u64, from_tiers);
+    }
+
+    /// One of the model's chunks takes this much room.
+    pub fn stored(&mut self, model: &str, bytes: u64) {
+        let row = self.rows.of(model);
+        let mean = row.chunk_bytes.map_or(bytes as f64, |mean| mean + (bytes as f64 - mean) / 16.0);
+        if row.chunk_bytes.replace(mean) != Some(mean) {
+            self.recorder.set_chunk_bytes(&row.model, mean);
+        }
+    }
+
+    /// Adds to statistics that have their tiers already.
+    pub fn report(&self, statistics: &mut Statistics) {
+        let tiers: Vec<_> = statistics.tiers.iter().map(|tier| tier.name.as_str()).collect();
+        statistics.traffic = self.rows.statistics(&tiers);
+        statistics.misses = Miss::NAMES.map(|name| (name.to_owned(), 0)).into();
+        for traffic in &statistics.traffic {
+            statistics.asked_tokens = statistics.asked_tokens.saturating_add(traffic.asked_tokens);
+            statistics.hit_tokens = statistics.hit_tokens.saturating_add(traffic.hit_tokens);
+            statistics.misses.iter_mut().for_each(|(reason, count)| *count += traffic.misses[reason]);
+        }
+        statistics.latencies = self.latencies.statistics();
+        statistics.mismatches = self.identities.mismatches();
+        (statistics.reuse, statistics.curve) = self.recorder.statistics();
+    }
+}

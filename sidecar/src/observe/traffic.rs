@@ -1,0 +1,119 @@
+//! The counts of each model's lookups and reads. Clients choose the names, so only so many get a row.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use kvsidecar_protocol::limits;
+use kvsidecar_protocol::messages::{Source, Traffic};
+
+use super::Miss;
+
+const MODELS: usize = 64;
+const OTHER: &str = "(other)";
+
+#[derive(Clone, Copy, Default)]
+struct Supplied {
+    hit_chunks: u64,
+    hit_tokens: u64,
+    read_chunks: u64,
+}
+
+/// Chunks and their tokens.
+#[derive(Clone, Copy)]
+pub struct Amount {
+    pub chunks: u64,
+    pub tokens: u64,
+}
+
+#[derive(Default)]
+pub struct Row {
+    pub model: Arc<str>,
+    /// The room that its chunks take: a moving average, since a chain's last chunk may be short.
+    pub chunk_bytes: Option<f64>,
+    lookups: u64,
+    asked_chunks: u64,
+    asked_tokens: u64,
+    misses: [u64; Miss::NAMES.len()],
+    pool: Supplied,
+    tiers: [Supplied; limits::TIERS],
+}
+
+impl Row {
+    pub fn add_lookup(&mut self, asked: Amount, hit: Amount, from_tiers: &[u32], miss: Option<Miss>) {
+        self.lookups += 1;
+        self.asked_chunks += asked.chunks;
+        self.asked_tokens = self.asked_tokens.saturating_add(asked.tokens);
+        if let Some(miss) = miss {
+            self.misses[miss as usize] += 1;
+        }
+        let mut left = hit;
+        self.share_out(hit.chunks, from_tiers, |source, chunks| {
+            let tokens = (u128::from(left.tokens) * u128::from(chunks) / u128::from(left.chunks)) as u64;
+            left = Amount { chunks: left.chunks - chunks, tokens: left.tokens - tokens };
+            source.hit_chunks += chunks;
+            source.hit_tokens = source.hit_tokens.saturating_add(tokens);
+        });
+    }
+
+    pub fn add_read(&mut self, chunks: u64, from_tiers: &[u32]) {
+        self.share_out(chunks, from_tiers, |source, chunks| source.read_chunks += chunks);
+    }
+
+    /// What no tier supplied was in the pool. A chunk that a tier did supply may have been removed since.
+    fn share_out(&mut self, mut chunks: u64, from_tiers: &[u32], mut give: impl FnMut(&mut Supplied, u64)) {
+        let tiers = self.tiers.iter_mut().zip(from_tiers.iter().copied().map(u64::from));
+        for (source, most) in tiers.chain([(&mut self.pool, u64::MAX)]) {
+            let share = most.min(chunks);
+            if share > 0 {
+                chunks -= share;
+                give(source, share);
+            }
+        }
+    }
+
+    fn statistics(&self, tiers: &[&str]) -> Traffic {
+        let supplies = [("pool", &self.pool)].into_iter().chain(tiers.iter().copied().zip(&self.tiers));
+        let sources: Vec<_> = supplies
+            .map(|(tier, &Supplied { hit_chunks, hit_tokens, read_chunks })| Source {
+                tier: tier.to_owned(),
+                hit_chunks,
+                hit_tokens,
+                read_chunks,
+            })
+            .collect();
+        Traffic {
+            model: self.model.to_string(),
+            lookups: self.lookups,
+            asked_chunks: self.asked_chunks,
+            hit_chunks: sources.iter().map(|source| source.hit_chunks).sum(),
+            asked_tokens: self.asked_tokens,
+            hit_tokens: sources.iter().map(|source| source.hit_tokens).fold(0, u64::saturating_add),
+            misses: Miss::NAMES.map(str::to_owned).into_iter().zip(self.misses).collect(),
+            sources,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Rows {
+    rows: Vec<Row>,
+    by_model: HashMap<Arc<str>, usize>,
+}
+
+impl Rows {
+    pub fn of(&mut self, model: &str) -> &mut Row {
+        if let Some(&index) = self.by_model.get(model) {
+            return &mut self.rows[index];
+        }
+        if self.rows.len() >= MODELS && model != OTHER {
+            return self.of(OTHER);
+        }
+        self.by_model.insert(model.into(), self.rows.len());
+        self.rows.push(Row { model: model.into(), ..Row::default() });
+        self.rows.last_mut().expect("one was just added")
+    }
+
+    pub fn statistics(&self, tiers: &[&str]) -> Vec<Traffic> {
+        self.rows.iter().map(|row| row.statistics(tiers)).collect()
+    }
+}

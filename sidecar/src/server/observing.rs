@@ -1,0 +1,66 @@
+//! Tells the observer what has happened, with what only the store and the tiers know about it.
+
+use kvsidecar_protocol::Key;
+use kvsidecar_protocol::messages::{Commit, Describe, Refusal};
+
+use super::Service;
+use super::tiering::{Provenance, Shortfall};
+use crate::observe::{Answered, Miss};
+use crate::store::PinOwner;
+
+impl Service {
+    /// `offsets` has each chunk's tokens, if the request gave them.
+    pub(super) fn note_lookup(
+        &mut self,
+        owner: &PinOwner,
+        pin: Option<&str>,
+        keys: &[Key],
+        offsets: Option<&[u32]>,
+        hits: usize,
+        provenance: &Provenance,
+    ) {
+        // Fetching for this very lookup may have evicted chunks.
+        self.note_departures();
+        let client = match *owner {
+            PinOwner::Client(client) => Some(client),
+            PinOwner::Connection(_) => None,
+        };
+        let model = client.and_then(|client| self.store.model_of(client)).unwrap_or_default();
+        let miss = keys.get(hits).and_then(|next| match provenance.shortfall {
+            _ if self.store.lacks_parts(next) => Some(Miss::RankMissing),
+            None | Some(Shortfall::Absent) => None,
+            Some(Shortfall::Cleared) => Some(Miss::Cleared),
+            Some(Shortfall::NoRoom) => Some(Miss::NoRoom),
+            Some(Shortfall::TooSlow) => Some(Miss::TierSlow),
+            Some(Shortfall::Unreachable) => Some(Miss::TierDown),
+            Some(Shortfall::Corrupt) => Some(Miss::TierCorrupt),
+        });
+        let is_repeat = pin.is_some_and(|pin| self.observer.repeats.note(owner, pin, keys));
+        let from_tiers = &provenance.from_tiers;
+        let answered = Answered { client, model, keys, offsets, hits, from_tiers, miss, is_repeat };
+        self.observer.looked_up(&answered, || self.store.chunk_bytes(keys[..hits].first()?));
+    }
+
+    pub(super) fn note_commit(&mut self, request: &Commit) {
+        // The first, since the last of a chain may be cut short.
+        let whole = request.keys.first().filter(|key| self.store.has(key));
+        let bytes = whole.and_then(|key| self.store.chunk_bytes(key));
+        if let Some((model, bytes)) = self.store.model_of(request.client).zip(bytes) {
+            self.observer.stored(model, bytes);
+        }
+    }
+
+    pub(super) fn describe(&mut self, request: Describe) -> Result<(), Refusal> {
+        self.store.identity(request.client)?;
+        let model = self.store.model_of(request.client).unwrap_or_default();
+        self.observer.identities.describe(model, request);
+        Ok(())
+    }
+
+    pub(super) fn post_statistics(&mut self) {
+        if self.observer.board.take_request() {
+            let statistics = self.statistics();
+            self.observer.board.post(statistics);
+        }
+    }
+}
