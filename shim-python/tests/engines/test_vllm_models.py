@@ -41,11 +41,17 @@ def test_a_sliding_window_model_gives_the_same_tokens_from_the_cache(sidecar, tm
     ).save_pretrained(tmp_path)
     options = {"block_size": 32, "max_num_batched_tokens": 200, "max_num_seqs": 4}
     with engine(tmp_path, sidecar, **options) as vllm:
-        assert len(vllm.llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config.kv_cache_groups) > 1
+        assert (groups := len(vllm.scheduler.kv_cache_config.kv_cache_groups)) > 1
         ((expected, cached),) = vllm.run(PROMPT, tokens=24)
         assert cached == 0 and len(set(expected)) > 5
-    with engine(tmp_path, sidecar, **options) as vllm:
+    with engine(tmp_path, sidecar, events=True, **options) as vllm:
         assert vllm.run(PROMPT, tokens=24) == [(expected, 512)]
+        # A restarted engine reports what it hits. vLLM itself has only the end of the window.
+        reported, own = vllm.router.catch_up(), vllm.router.own
+        assert len(reported) == groups * 512 // 32
+        full = {name for name in reported if reported[name]["kv_cache_spec_kind"] == "full_attention"}
+        assert full and all(reported[name] == own[name] for name in full)
+        assert {reported[name]["kv_cache_spec_sliding_window"] for name in reported.keys() - full} == {160}
         assert vllm.run(PROMPT[:300]) == [(*vllm.expect(PROMPT[:300]), 256)]
 
 
@@ -88,9 +94,10 @@ def test_ranks_each_store_a_part_and_a_missing_one_ends_the_hit(sidecar, client,
         from vllm.distributed.kv_transfer import get_kv_transfer_group
 
         half = get_kv_transfer_group()._worker
-        half._saves_its_part = half._part == 0
+        if half._part == 1:
+            half._save = lambda transfer: 0
 
-    with engine(llama, sidecar, distributed_executor_backend="mp", **{split: 2}) as vllm:
+    with engine(llama, sidecar, events=True, distributed_executor_backend="mp", **{split: 2}) as vllm:
         vllm.llm.collective_rpc(warm_up)
         (expected,) = vllm.expect(PROMPT)
         eventually(lambda: client.stats()["chunks"] == 4)
@@ -100,6 +107,7 @@ def test_ranks_each_store_a_part_and_a_missing_one_ends_the_hit(sidecar, client,
         written = client.stats()["written_bytes"]
         assert vllm.run(PROMPT) == [(expected, 256)]
         eventually(lambda: client.stats()["written_bytes"] == written + written // 6)
+        assert len(vllm.router.catch_up()) == 2 and vllm.router.agrees_with_vllm()
         assert vllm.run(PROMPT) == [(expected, 256)]
 
 
@@ -116,7 +124,7 @@ def write_adapter(folder, seed):
 
 def test_another_adapter_or_new_weights_under_its_name_miss(sidecar, llama, tmp_path):
     first, second = write_adapter(tmp_path / "first", 1), write_adapter(tmp_path / "second", 2)
-    with engine(llama, sidecar, enable_lora=True, max_lora_rank=8, dtype="bfloat16") as vllm:
+    with engine(llama, sidecar, events=True, enable_lora=True, max_lora_rank=8, dtype="bfloat16") as vllm:
 
         def hit(*adapter):
             return vllm.hit(PROMPT, lora_request=LoRARequest(*adapter))
@@ -127,6 +135,8 @@ def test_another_adapter_or_new_weights_under_its_name_miss(sidecar, llama, tmp_
             0,
             512,
         ]
+        assert [block["lora_name"] for block in vllm.router.catch_up().values()] == ["a"] * 4
+        assert vllm.router.agrees_with_vllm()
         write_adapter(tmp_path / "first", 3)
         # The engine still has the old weights under id 1, so they must not be saved as the new ones.
         assert [hit("a", 1, first), hit("a", 1, first), hit("a", 3, first), hit("a", 3, first)] == [
@@ -160,9 +170,11 @@ def test_another_image_misses_from_the_image_on(sidecar, tmp_path):
             {"prompt_token_ids": tokens} | media | ({"multi_modal_uuids": {"image": [uuid]}} if uuid else {})
         )
 
-    with engine(tmp_path, sidecar, skip_tokenizer_init=False, load_format="dummy") as vllm:
+    with engine(tmp_path, sidecar, events=True, skip_tokenizer_init=False, load_format="dummy") as vllm:
         assert [vllm.hit(prompt(colour)) for colour in ("red", "blue", "red")] == [0, 128, 384]
         assert [vllm.hit(prompt("green", "abcd" + end * 60)) for end in "010"] == [128, 128, 384]
+        assert [bool(block["extra"]) for block in vllm.router.catch_up().values()] == [False, True, False]
+        assert vllm.router.agrees_with_vllm()
     options = {"mm_processor_cache_gb": 0, "enable_prefix_caching": False}
     with engine(tmp_path, sidecar, skip_tokenizer_init=False, load_format="dummy", **options) as vllm:
         assert [vllm.hit(prompt("red")) for _ in range(2)] == [0, 0], "vLLM has not hashed the image"

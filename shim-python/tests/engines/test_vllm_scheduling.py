@@ -6,10 +6,12 @@ import time
 
 import pytest
 import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from engines import tiny
 from engines.vllm_engine import engine, greedy
 from harness import Sidecar, eventually
+from kvsidecar.engines.vllm import _identity, _lookups, _scheduler, _worker
 
 BLOCK, CHUNK, BLOCK_BYTES = 32, 128, 4 * 2 * 2 * 64 * 4 * 32
 
@@ -72,7 +74,7 @@ def test_a_chunk_that_is_known_only_when_its_request_ends_is_saved_unless_the_en
     vllm, monkeypatch, blocks_are_discarded, cached
 ):
     prompt = tiny.prompt(14 + blocks_are_discarded, 120)
-    half = vllm.llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler
+    half = vllm.scheduler.connector._scheduler
     unsaved = half._unsaved
     with monkeypatch.context() as patch:
         # As with asynchronous scheduling, which the CPU lacks, the last step is planned too early to save.
@@ -92,7 +94,7 @@ def test_blocks_that_are_reused_during_a_slow_save_leave_the_chunk_right_or_abse
 ):
     prompts = [tiny.prompt(seed, 270) for seed in range(20, 25)]
     expected = [vllm.expect(prompt, tokens=60)[0] for prompt in prompts]
-    scheduler = vllm.llm.llm_engine.engine_core.engine_core.scheduler
+    scheduler = vllm.scheduler
     save, preempt, preempted = vllm.worker._save, scheduler._preempt_request, []
     with monkeypatch.context() as patch:
         patch.setattr(vllm.worker, "_save", lambda transfer: time.sleep(0.7) or save(transfer))
@@ -147,6 +149,27 @@ def test_requests_that_are_aborted_before_or_in_their_load_leave_nothing_held(vl
     core.abort_request(["a", "b"])
     aborted.set()
     assert vllm.run_warm(prompts[1])[0][1] == 896
+
+
+def test_keys_are_derived_once_however_often_a_waiting_request_is_looked_up(vllm, sidecar, monkeypatch):
+    prompts, derived, derive = [tiny.prompt(seed, 900) for seed in (32, 33)], [], _identity.chunk_key
+    monkeypatch.setattr(_identity, "chunk_key", lambda *chunk: derived.append(chunk) or derive(*chunk))
+    monkeypatch.setattr(_scheduler, "_REFRESH", 0.05)
+    monkeypatch.setattr(vllm.worker, "results", lambda: time.sleep(0.01) or KVConnectorTransferResults())
+    before = sidecar.stats()["lookups"]
+    vllm.run(*prompts, tokens=20)
+    assert sidecar.stats()["lookups"] - before > 3
+    assert len(derived) == 2 * (900 // CHUNK)
+
+
+def test_a_hit_costs_one_step_more_than_its_computation(vllm, monkeypatch):
+    prompt, core = tiny.prompt(34, 300), vllm.llm.llm_engine
+    monkeypatch.setattr(_lookups, "_PATIENCE", 60)
+    monkeypatch.setattr(_worker, "_IDLE_WAIT", 60)
+    vllm.hit(prompt)
+    vllm.llm.reset_prefix_cache()
+    core.add_request("hit", {"prompt_token_ids": prompt}, greedy(1))
+    assert [[output.num_cached_tokens for output in core.step()] for _ in range(2)] == [[], [256]]
 
 
 def test_another_salt_misses(vllm):

@@ -6,20 +6,26 @@ import os
 
 from llvmlite.binding import ffi
 from vllm import LLM, SamplingParams
+from vllm.config import KVEventsConfig
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown, get_kv_transfer_group
 from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
+from vllm.model_executor.models import registry
 
+from engines.vllm_router import Router
 from vllm_server import CONNECTOR
 
 # A starting engine reads the `__dict__` of every global in every module. Once numba has been imported, as
 # LMCache and n-gram drafts do, one of those answers any name with a C function.
 _c_function = ffi._lib_wrapper.__getattr__
 ffi._lib_wrapper.__getattr__ = lambda lib, name: {} if name == "__dict__" else _c_function(lib, name)
+# To keep CUDA out of this process, vLLM inspects each new architecture in another, which takes ten seconds.
+registry._run_in_subprocess = lambda inspect: inspect()
 
 
 class Engine:
-    def __init__(self, llm):
-        self.llm = llm
+    def __init__(self, llm, router):
+        self.llm, self.router = llm, router
+        self.scheduler = llm.llm_engine.engine_core.engine_core.scheduler
 
     def run(self, *prompts, tokens=8, **options):
         """Each prompt's new tokens and cached tokens. vLLM's own cache is emptied first."""
@@ -54,7 +60,8 @@ def greedy(tokens):
 
 
 @contextlib.contextmanager
-def engine(model, sidecar, settings=None, **options):
+def engine(model, sidecar, settings=None, events=False, **options):
+    """With `events`, its `router` follows its KV events."""
     transfer = CONNECTOR | {"kv_connector_extra_config": {"socket": sidecar.socket} | (settings or {})}
     defaults = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "max_model_len": 1024}
     defaults |= {
@@ -62,12 +69,18 @@ def engine(model, sidecar, settings=None, **options):
         "gpu_memory_utilization": 0.05,
         "distributed_executor_backend": "uni",
     }
-    saved_environment, llm = os.environ.copy(), None
+    endpoint = f"ipc://{sidecar.directory}/events"
+    if events:
+        defaults["kv_events_config"] = KVEventsConfig(enable_kv_cache_events=True, endpoint=endpoint)
+    saved_environment, llm, router = os.environ.copy(), None, None
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     try:
         llm = LLM(str(model), kv_transfer_config=transfer, **defaults | options)
-        yield Engine(llm)
+        router = Router(endpoint, llm.llm_engine.engine_core) if events else None
+        yield Engine(llm, router)
     finally:
+        if router:
+            router.close()
         if llm:
             llm.llm_engine.engine_core.shutdown()
         # An engine that was refused has left its connector behind.

@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
     KVConnectorTransferResults,
     SupportsHMA,
 )
+from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -17,7 +19,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvsidecar.engines.vllm._messages import RankLayout, Step
+from kvsidecar.engines.vllm._messages import RankLayout, Receipts, Step
 from kvsidecar.engines.vllm._scheduler import Scheduler
 from kvsidecar.engines.vllm._settings import Paging, Settings
 from kvsidecar.engines.vllm._worker import Worker
@@ -55,6 +57,9 @@ class KVSidecarConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankLayout]) -> None:
         self._scheduler.learn_layouts(metadata)
 
+    def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
+        self._scheduler.learn_blocks(self._kv_cache_config, gpu_block_pool)
+
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
@@ -70,13 +75,22 @@ class KVSidecarConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.plan(scheduler_output)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        self._scheduler.loaded(connector_output)
+        self._scheduler.hear(connector_output)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, None]:
         self._scheduler.finished(request, block_ids)
         return False, None
+
+    def take_events(self) -> list[KVCacheEvent]:
+        reporter = self._scheduler.reporter
+        return reporter.take() if reporter else []
+
+    def has_pending_push_work(self) -> bool:
+        """vLLM publishes events only in a step, and a save ends after its request's last one."""
+        reporter = self._scheduler.reporter
+        return reporter is not None and reporter.is_busy()
 
     def reset_cache(self) -> bool:
         self._scheduler.reset()
@@ -96,7 +110,7 @@ class KVSidecarConnector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.layout
 
     def handle_preemptions(self, kv_connector_metadata: Step) -> None:
-        self._worker.yield_blocks(kv_connector_metadata)
+        self._worker.begin_step(kv_connector_metadata)
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
         self._worker.start_loads(self._get_connector_metadata())
@@ -114,3 +128,6 @@ class KVSidecarConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         return self._worker.results()
+
+    def build_connector_worker_meta(self) -> Receipts | None:
+        return self._worker.receipts()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -86,9 +87,14 @@ class Adapters:
     def __init__(self) -> None:
         self._by_id: dict[int, tuple[Any, str | None]] = {}
         self._stamps: dict[tuple[str, str], set[bytes]] = {}
+        self._locks: dict[int, threading.Lock] = {}
 
     def fingerprint(self, adapter: LoRARequest) -> str | None:
         """None if we cannot tell which weights the engine has for it."""
+        with self._locks.setdefault(adapter.lora_int_id, threading.Lock()):
+            return self._fingerprint(adapter)
+
+    def _fingerprint(self, adapter: LoRARequest) -> str | None:
         path = get_adapter_absolute_path(adapter.lora_path)
         stamp = keys.encode([path, _fingerprint.change_stamp(path)])
         self._stamps.setdefault((adapter.lora_name, adapter.lora_path), set()).add(stamp)

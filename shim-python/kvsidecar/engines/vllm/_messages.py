@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
 )
 
 from kvsidecar.keys import Value
@@ -24,6 +25,8 @@ class Transfer:
     tables: list[list[list[int]]]
     """For each chunk and each KV cache group, its block ids. -1 is a block that a load must leave alone."""
     parent: bytes | None = None
+    receipt: int | None = None
+    """Set if the scheduler wants to hear how a save ended."""
 
     def block_ids(self) -> set[int]:
         return {block for chunk in self.tables for table in chunk for block in table}
@@ -35,3 +38,14 @@ class Step(KVConnectorMetadata):
     saves: list[Transfer] = field(default_factory=list)
     reused_blocks: set[int] = field(default_factory=set)
     """Blocks that get new contents in this step, which no save may still be reading."""
+    is_idle: bool = False
+    """No request is running, so a worker loses nothing by waiting for a load."""
+
+
+@dataclass
+class Receipts(KVConnectorWorkerMetadata):
+    saved: list[tuple[int, int]]
+    """A save's receipt, and how many of its leading chunks one rank has committed."""
+
+    def aggregate(self, other: "Receipts") -> "Receipts":
+        return Receipts(self.saved + other.saved)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 import torch
 from vllm.config import VllmConfig
@@ -13,11 +13,16 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvsidecar import _namespace
 from kvsidecar.client import Buffer
-from kvsidecar.engines.vllm._messages import RankLayout, Step, Transfer
+from kvsidecar.engines.vllm._messages import RankLayout, Receipts, Step, Transfer
 from kvsidecar.engines.vllm._settings import Paging, Settings
 from kvsidecar.layout import Layer, PagedKV
 
 logger = logging.getLogger("kvsidecar")
+
+# An idle engine polls for a load with empty steps. Waiting is quicker, but a new request waits as long.
+_IDLE_WAIT = 0.01
+# How long a step waits for saves that are queued behind others, before it drops them to have their blocks.
+_BACKLOG_WAIT = 0.05
 
 
 class Worker:
@@ -48,7 +53,7 @@ class Worker:
         self._saves_its_part = replica == 0
         # In these cases vLLM writes to reused blocks before it lets a connector wait for its saves.
         partial_hits = (cache.cache_hit_alignment_tokens or paging.alignment) < paging.alignment
-        self._saves_within_step = cache.needs_kv_cache_zeroing or partial_hits
+        self._engine_writes_early = cache.needs_kv_cache_zeroing or partial_hits
 
         device = next(iter(tensors.values())).device
         self._cuda_device: int | None = device.index if device.type == "cuda" else None
@@ -60,32 +65,54 @@ class Worker:
         )
         self._loader = ThreadPoolExecutor(2, "kvsidecar-load")
         self._saver = ThreadPoolExecutor(1, "kvsidecar-save")
-        self._loads: dict[str, Future[bool]] = {}
-        self._saves: dict[Future[bool], set[int]] = {}
+        self._loads: dict[str, tuple[Future[int], int]] = {}
+        self._saves: dict[Future[int], set[int]] = {}
+        self._receipts: dict[int, Future[int]] = {}
+        self._is_idle = False
 
-    def yield_blocks(self, step: Step) -> None:
-        """Returns once no save reads a block that this step reuses. One that has not begun is dropped."""
-        self._saves = {save: blocks for save, blocks in self._saves.items() if not save.done()}
-        in_the_way = [
-            save for save, blocks in self._saves.items() if not blocks.isdisjoint(step.reused_blocks)
-        ]
-        wait([save for save in in_the_way if not save.cancel()])
+    def begin_step(self, step: Step) -> None:
+        self._yield_blocks(step.reused_blocks)
+        self._is_idle = step.is_idle
+        # vLLM would start them after the forward pass, and their requests would run a step later.
+        if not self._engine_writes_early:
+            self.start_loads(step)
 
     def start_loads(self, step: Step) -> None:
         for request_id, transfer in step.loads.items():
-            self._loads[request_id] = self._submit(self._loader, self._load, transfer)
+            if request_id not in self._loads:
+                self._loads[request_id] = self._submit(self._loader, self._load, transfer), len(transfer.keys)
 
     def start_saves(self, step: Step) -> None:
         if self._saves_its_part:
             for transfer in step.saves:
-                self._saves[self._submit(self._saver, self._save, transfer)] = transfer.block_ids()
-        if self._saves_within_step:
+                save = self._submit(self._saver, self._save, transfer)
+                self._saves[save] = transfer.block_ids()
+                if transfer.receipt is not None:
+                    self._receipts[transfer.receipt] = save
+        if self._engine_writes_early:
             self.drain()
 
     def results(self) -> KVConnectorTransferResults:
-        done = {request_id for request_id, load in self._loads.items() if load.done()}
-        failed = {request_id for request_id in done if not self._loads.pop(request_id).result()}
+        if self._is_idle and self._loads:
+            wait([load for load, _ in self._loads.values()], _IDLE_WAIT, FIRST_COMPLETED)
+        done, failed = set(), set()
+        for request_id, (load, chunks) in list(self._loads.items()):
+            if load.done():
+                del self._loads[request_id]
+                done.add(request_id)
+                if load.result() < chunks:
+                    failed.add(request_id)
         return KVConnectorTransferResults(finished_recving=done, failed_recving=failed)
+
+    def receipts(self) -> Receipts | None:
+        saved = []
+        for receipt, save in list(self._receipts.items()):
+            # In order, so that no chunk is reported before its parent.
+            if not save.done():
+                break
+            del self._receipts[receipt]
+            saved.append((receipt, 0 if save.cancelled() else save.result()))
+        return Receipts(saved) if saved else None
 
     def drain(self) -> None:
         wait([save for save in self._saves if not save.cancelled()])
@@ -95,20 +122,28 @@ class Worker:
         self._saver.shutdown()
         self._client.close()
 
+    def _yield_blocks(self, reused: set[int]) -> None:
+        """Returns once no save reads these. Dropping a save is a last resort, as it cuts its chain."""
+        self._saves = {save: blocks for save, blocks in self._saves.items() if not save.done()}
+        if in_the_way := [save for save, blocks in self._saves.items() if not blocks.isdisjoint(reused)]:
+            oldest = next(iter(self._saves))
+            wait(in_the_way, _BACKLOG_WAIT)
+            wait([save for save in in_the_way if save is oldest or not save.cancel()])
+
     def _submit(
         self, threads: ThreadPoolExecutor, copy: Callable[[Transfer], int], transfer: Transfer
-    ) -> Future[bool]:
+    ) -> Future[int]:
         """The copy is ordered after the kernels that the calling thread has launched."""
         stream = None if self._cuda_device is None else torch.cuda.current_stream(self._cuda_device)
 
-        def run() -> bool:
+        def run() -> int:
             try:
                 if stream is not None:
                     torch.cuda.set_stream(stream)
-                return copy(transfer) == len(transfer.keys)
+                return copy(transfer)
             except Exception:
                 logger.exception("a copy between the engine and the pool failed")
-                return False
+                return 0
 
         return threads.submit(run)
 

@@ -1,0 +1,157 @@
+"""Finds out what the pool has gained and lost, for vLLM's KV events. It never waits for the sidecar.
+
+Word of a hit or a save is old when it gets here: the chunk may have left since, and its departure gone by
+unheeded. So each carries the place that the sidecar's list of departures had reached before it began, and is
+reported only after the list has been read from there. The list leaves out what has come back.
+"""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+from typing import TypeAlias
+
+from vllm.distributed.kv_events import AllBlocksCleared, KVCacheEvent
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request
+
+from kvsidecar.client import Client
+from kvsidecar.engines.vllm._messages import Receipts
+from kvsidecar.engines.vllm._reported import Reported
+from kvsidecar.engines.vllm._settings import Paging
+
+logger = logging.getLogger("kvsidecar")
+
+Position: TypeAlias = tuple[int, int] | None
+
+_POLL_SECONDS = 0.1
+# The engine keeps stepping while a save's receipts are due, which must end even if vLLM loses one.
+_RECEIPT_SECONDS = 30.0
+_MOST_CLAIMS = 4096
+
+
+@dataclass
+class _Claim:
+    """That `keys[first:end]` were in the pool at some time after `since`."""
+
+    request: Request
+    keys: Sequence[bytes]
+    first: int
+    end: int
+    since: Position
+    receipts: int = 0
+    made_at: float = field(default_factory=time.monotonic)
+
+
+@dataclass
+class _News:
+    position: Position
+    departed: list[bytes] | None = None
+    """None if there is no telling."""
+    confirmed: list[_Claim] = field(default_factory=list)
+
+
+class Reporter:
+    def __init__(self, client: Client, cache: KVCacheConfig, paging: Paging, blocks: BlockPool) -> None:
+        self._client, self._parts, self._blocks = client, paging.parts, blocks
+        self._reported = Reported(cache, blocks, paging.chunk_tokens)
+        self.position: Position = None
+        self._saves: dict[int, _Claim] = {}
+        self._receipts = count()
+        self._claims: deque[_Claim] = deque(maxlen=_MOST_CLAIMS)
+        self._thread = ThreadPoolExecutor(1, "kvsidecar-events")
+        self._poll: Future[_News] | None = None
+        self._next_poll = 0.0
+        self._own_events: list[KVCacheEvent] = blocks.kv_event_queue
+        self._was_reset = False
+
+    def hit(self, request: Request, keys: Sequence[bytes], chunks: int, since: Position) -> None:
+        if chunks:
+            self._claims.append(_Claim(request, keys, 0, chunks, since))
+
+    def saving(self, request: Request, keys: Sequence[bytes], first: int, end: int) -> int:
+        """Returns the number under which the ranks are to say how much they saved."""
+        receipt = next(self._receipts)
+        self._saves[receipt] = _Claim(request, keys, first, end, self.position)
+        return receipt
+
+    def saved(self, receipts: Receipts) -> None:
+        for receipt, chunks in receipts.saved:
+            if claim := self._saves.get(receipt):
+                claim.end = min(claim.end, claim.first + chunks)
+                claim.receipts += 1
+                if claim.receipts == self._parts:
+                    self._claims.append(self._saves.pop(receipt))
+
+    def reset(self) -> None:
+        """The withdrawal waits for the next step, as vLLM's own does: the engine may be going to sleep."""
+        self._saves.clear()
+        self._claims.clear()
+        self._poll, self._was_reset = None, True
+
+    def is_busy(self) -> bool:
+        return bool(self._saves or self._claims or self._poll)
+
+    def take(self) -> list[KVCacheEvent]:
+        events, now = [], time.monotonic()
+        if self._routers_were_cleared() or self._was_reset:
+            events, self._was_reset = self._reported.clear(), False
+        if self._poll and self._poll.done():
+            news = self._poll.result()
+            self._poll, self.position, self._next_poll = None, news.position, now + _POLL_SECONDS
+            events += (
+                self._reported.clear() if news.departed is None else self._reported.remove(news.departed)
+            )
+            for claim in news.confirmed:
+                events += self._reported.add(claim.request, claim.keys, claim.first, claim.end)
+        for receipt in list(
+            takewhile(lambda n: self._saves[n].made_at + _RECEIPT_SECONDS < now, self._saves)
+        ):
+            del self._saves[receipt]
+        if not self._poll and (self._claims or now >= self._next_poll):
+            self._poll = self._thread.submit(self._ask, self.position, list(self._claims))
+            self._claims.clear()
+        return events
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _routers_were_cleared(self) -> bool:
+        """vLLM tells no connector of a plain reset, though its event makes routers forget every medium.
+
+        It has just taken its own events, by putting a new list in the place of the one that we kept.
+        """
+        taken, self._own_events = self._own_events, self._blocks.kv_event_queue
+        return any(isinstance(event, AllBlocksCleared) for event in taken)
+
+    def _ask(self, position: Position, claims: list[_Claim]) -> _News:
+        try:
+            news = self._departures(position)
+            lists = {position: news.departed}
+            for since in {claim.since for claim in claims} - lists.keys():
+                lists[since] = self._departures(since).departed
+            gone = {since: set(keys) for since, keys in lists.items() if keys is not None}
+            for claim in claims:
+                keys = claim.keys[claim.first : claim.end]
+                claim.end = claim.first + self._still_there(keys, gone.get(claim.since))
+            news.confirmed = claims
+            return news
+        except Exception:
+            logger.exception("could not learn what has left the pool, so all of it is withdrawn from routers")
+            return _News(None)
+
+    def _departures(self, since: Position) -> _News:
+        joined, position = self._client._connection.departures(since) or (None, None)
+        if joined is None:
+            return _News(position)
+        return _News(position, [joined[start : start + 32] for start in range(0, len(joined), 32)])
+
+    def _still_there(self, keys: Sequence[bytes], gone: set[bytes] | None) -> int:
+        if gone is None:
+            # A lookup counts as a use, which matters little for chunks that have just had one.
+            return self._client.lookup(keys) if keys else 0
+        return sum(1 for _ in takewhile(lambda key: key not in gone, keys))

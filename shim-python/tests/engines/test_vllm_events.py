@@ -1,0 +1,139 @@
+"""What a router hears from one engine, whose chunks are four blocks long."""
+
+import signal
+import threading
+
+import pytest
+
+from chunks import turn_over
+from engines import tiny
+from engines.vllm_engine import engine
+from harness import Sidecar, eventually
+from kvsidecar.engines.vllm import _events
+
+
+@pytest.fixture(scope="module")
+def sidecar():
+    with Sidecar(size="8MiB", eviction="lru") as sidecar:
+        yield sidecar.start()
+
+
+@pytest.fixture(scope="module")
+def vllm(sidecar, tmp_path_factory):
+    tiny.model().save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    with engine(folder, sidecar, events=True, block_size=32) as vllm:
+        yield vllm
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_cached(vllm, sidecar):
+    vllm.llm.reset_prefix_cache()
+    sidecar.run("clear")
+    assert not heard(vllm)
+
+
+def heard(vllm, *prompts):
+    """The tokens of the blocks that the router takes the sidecar to have, after these requests."""
+    # An idle engine publishes nothing, and a busy one asks the sidecar only now and then.
+    vllm.scheduler.connector._scheduler.reporter._next_poll = 0
+    vllm.run_warm(*prompts or [[7]], tokens=1)
+    return sorted(block["tokens"] for block in vllm.router.catch_up().values())
+
+
+def blocks(*prompts):
+    """Those of the whole chunks, each once."""
+    prefixes = {tuple(one[:end]) for one in prompts for end in range(32, len(one) // 128 * 128 + 1, 32)}
+    return sorted(list(prefix[-32:]) for prefix in prefixes)
+
+
+def test_saved_blocks_are_reported_exactly_as_vllm_reports_its_own(vllm):
+    prompt = tiny.prompt(1, 250)
+    ((answer, _),) = vllm.run_warm({"prompt_token_ids": prompt, "cache_salt": "pepper"}, tokens=10)
+    assert sorted(block["tokens"] for block in vllm.router.catch_up().values()) == blocks(prompt + answer)
+    assert vllm.router.agrees_with_vllm()
+    assert [block["extra"] for block in vllm.router.cached.values()] == [["pepper"]] + [None] * 7
+
+
+def test_a_block_stays_until_the_last_chunk_that_has_it_leaves(vllm, client, monkeypatch):
+    first = tiny.prompt(2, 300)
+    second, saves, save = first[:200] + tiny.prompt(3, 100), [], vllm.worker._save
+    monkeypatch.setattr(vllm.worker, "_save", lambda transfer: saves.append(transfer) or save(transfer))
+    assert heard(vllm, first) == blocks(first)
+    assert heard(vllm, second, first) == blocks(first, second)
+    assert client.remove(saves[0].keys[1:]) == 1
+    assert heard(vllm) == blocks(second)
+    turn_over(client, "others", 16 << 20)
+    assert heard(vllm) == []
+
+
+def test_only_what_a_save_committed_is_reported(vllm, monkeypatch):
+    prompt, save = tiny.prompt(4, 400), vllm.worker._save
+
+    def cut_short(transfer):
+        del transfer.keys[1:], transfer.tables[1:]
+        return save(transfer)
+
+    monkeypatch.setattr(vllm.worker, "_save", cut_short)
+    assert heard(vllm, prompt) == blocks(prompt[:128])
+
+
+def test_a_chunk_that_left_before_its_rank_answered_is_not_reported(vllm, client, monkeypatch):
+    reporter, save, answer = (
+        vllm.scheduler.connector._scheduler.reporter,
+        vllm.worker._save,
+        threading.Event(),
+    )
+    before = reporter.position
+
+    def save_and_lose(transfer):
+        saved = save(transfer)
+        client.remove(transfer.keys[1:])
+        answer.wait(60)
+        return saved
+
+    monkeypatch.setattr(vllm.worker, "_save", save_and_lose)
+    vllm.run_warm(prompt := tiny.prompt(5, 300), tokens=1)
+    eventually(lambda: vllm.router.step() and reporter.position != before)
+    answer.set()
+    assert heard(vllm) == blocks(prompt[:128])
+
+
+def test_an_engine_does_not_step_for_ever_for_a_lost_receipt(vllm, monkeypatch):
+    monkeypatch.setattr(vllm.worker, "_saves_its_part", False)
+    monkeypatch.setattr(_events, "_RECEIPT_SECONDS", 0.1)
+    assert heard(vllm, tiny.prompt(6, 200)) == []
+
+
+def test_a_full_table_takes_new_chunks_only_as_others_leave(vllm, sidecar, monkeypatch):
+    monkeypatch.setattr(vllm.scheduler.connector._scheduler.reporter._reported, "_most_chunks", 2)
+    first, second = tiny.prompt(7, 400), tiny.prompt(8, 200)
+    assert heard(vllm, first) == heard(vllm, second) == blocks(first[:256])
+    sidecar.run("clear")
+    assert heard(vllm, second) == blocks(second)
+
+
+@pytest.mark.parametrize("reset_connector", [False, True])
+def test_a_reset_withdraws_everything_until_it_is_used_again(vllm, reset_connector):
+    prompt = tiny.prompt(9, 300)
+    assert heard(vllm, prompt) == blocks(prompt)
+    if reset_connector:
+        assert vllm.scheduler.reset_connector_cache()
+    else:
+        assert vllm.llm.reset_prefix_cache()
+    assert heard(vllm) == []
+    assert heard(vllm, prompt) == blocks(prompt)
+
+
+@pytest.mark.parametrize("fault", ["restarted", "frozen"])
+def test_a_fault_of_the_sidecar_withdraws_everything_until_it_is_hit_again(vllm, sidecar, fault):
+    first, second = tiny.prompt(10, 300), tiny.prompt(11, 300)
+    assert heard(vllm, first, second) == blocks(first, second)
+    if fault == "restarted":
+        sidecar.restart()
+    else:
+        sidecar.send(signal.SIGSTOP)
+        try:
+            assert heard(vllm) == []
+        finally:
+            sidecar.send(signal.SIGCONT)
+    eventually(lambda: heard(vllm, first) == blocks(first))

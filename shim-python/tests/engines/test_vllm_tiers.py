@@ -1,0 +1,45 @@
+"""Engines in different pods, with a real Valkey between their sidecars."""
+
+import signal
+
+import stores
+from engines import tiny
+from engines.vllm_engine import engine, greedy
+from harness import eventually
+from tiered import holds_nothing, start_with
+
+
+def test_a_second_pod_hits_through_valkey_and_serves_on_while_a_lookup_waits_for_it(make_sidecar, tmp_path):
+    tiny.model().save_pretrained(model := tmp_path / "model")
+    prompt, strangers = tiny.prompt(0, 600), [tiny.prompt(seed, 200) for seed in range(1, 4)]
+    with stores.make("valkey", tmp_path) as valkey:
+        first = start_with(make_sidecar(), valkey.url())
+        with engine(model, first) as vllm, first.client() as client:
+            ((expected, cached),) = vllm.run(prompt, tokens=24)
+            assert cached == 0 and len(set(expected)) > 5
+            vllm.worker.drain()
+            assert client.flush()
+        first.stop()
+
+        second = start_with(make_sidecar(), valkey.url())
+        assert second.stats()["chunks"] == 0
+        with engine(model, second, {"timeout": 30}, events=True) as vllm, second.client() as client:
+            assert vllm.run(prompt, tokens=24) == [(expected, 512)]
+            assert len(vllm.router.catch_up()) == 4
+
+            vllm.llm.reset_prefix_cache()
+            valkey.send(signal.SIGSTOP)
+            core, answers = vllm.llm.llm_engine, {}
+            for number, one in enumerate([*strangers, prompt]):
+                core.add_request(str(number), {"prompt_token_ids": one}, greedy(1))
+
+            def step():
+                answers.update((one.request_id, one) for one in core.step() if one.finished)
+                return answers
+
+            (hit,) = eventually(step).values()
+            assert (list(hit.outputs[0].token_ids), hit.num_cached_tokens) == (expected[:1], 512)
+            assert client.stats()["waiting_lookups"] == len(strangers)
+            valkey.send(signal.SIGCONT)
+            eventually(lambda: len(step()) == 1 + len(strangers))
+            eventually(lambda: holds_nothing(second))
