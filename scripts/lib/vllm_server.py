@@ -1,11 +1,13 @@
 """A real `vllm serve` on the CPU, for the tests and the benchmarks."""
 
 import contextlib
+import functools
 import json
 import random
+import subprocess
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,11 +22,16 @@ CONNECTOR = {
 _WORDS = "the a of river stone light keeper ship winter harbour old wrote found carried north evening letter"
 
 
-def long_prompt(tokens: int, seed: int, model: str = MODEL) -> list[int]:
+@functools.cache
+def _tokenizer(model: str) -> Any:
     from transformers import AutoTokenizer
 
+    return AutoTokenizer.from_pretrained(model)
+
+
+def long_prompt(tokens: int, seed: int, model: str = MODEL) -> list[int]:
     text = " ".join(random.Random(seed).choices(_WORDS.split(), k=tokens))
-    return list(AutoTokenizer.from_pretrained(model).encode(text)[:tokens])
+    return list(_tokenizer(model).encode(text)[:tokens])
 
 
 @dataclass
@@ -35,8 +42,27 @@ class Answer:
 
 
 class Server:
-    def __init__(self, port: int) -> None:
-        self._url = f"http://127.0.0.1:{port}"
+    def __init__(
+        self, port: int, process: subprocess.Popen[bytes] | None = None, log: Path | None = None
+    ) -> None:
+        self._url, self._process, self._log = f"http://127.0.0.1:{port}", process, log
+
+    def wait_until_ready(self) -> None:
+        def is_ready() -> bool:
+            if self._process and self._log and self._process.poll() is not None:
+                raise RuntimeError(f"vLLM did not start:\n{self._log.read_text()[-6000:]}")
+            return self.is_ready()
+
+        eventually(is_ready, 400)
+
+    def reset_own_cache(self) -> None:
+        """It needs VLLM_SERVER_DEV_MODE=1, and waits until no transfer holds a block."""
+
+        def reset() -> bool:
+            with urllib.request.urlopen(f"{self._url}/reset_prefix_cache", b"", timeout=60) as reply:
+                return bool(json.load(reply)["success"])
+
+        eventually(reset)
 
     def is_ready(self) -> bool:
         try:
@@ -67,16 +93,22 @@ class Server:
 
 
 @contextlib.contextmanager
+def launch(
+    transfer: dict[str, Any] | None, log: Path, flags: Sequence[str], **environment: str
+) -> Iterator[Server]:
+    """It does not wait for the start, and ends with SIGKILL."""
+    port = free_port()
+    command = ["vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager", *flags]
+    command += ["--dtype", "float32", "--enable-prompt-tokens-details", "--gpu-memory-utilization", "0.2"]
+    command += ["--kv-transfer-config", json.dumps(transfer)] if transfer else []
+    with running(command, log, **environment) as process:
+        yield Server(port, process, log)
+
+
+@contextlib.contextmanager
 def serve(socket: str, log: Path) -> Iterator[Server]:
     """It ends with SIGKILL."""
-    port = free_port()
-    command = ["vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager"]
-    command += ["--dtype", "float32", "--max-model-len", "4608", "--enable-prompt-tokens-details"]
-    command += ["--kv-cache-memory-bytes", str(1 << 30), "--gpu-memory-utilization", "0.2"]
-    command += ["--kv-transfer-config", json.dumps(CONNECTOR)]
-    with running(command, log, KVSIDECAR_SOCKET=socket) as process:
-        server = Server(port)
-        eventually(lambda: process.poll() is not None or server.is_ready(), 400)
-        if process.poll() is not None:
-            raise RuntimeError(f"vLLM did not start:\n{log.read_text()[-6000:]}")
+    flags = ["--max-model-len", "4608", "--kv-cache-memory-bytes", str(1 << 30)]
+    with launch(CONNECTOR, log, flags, KVSIDECAR_SOCKET=socket) as server:
+        server.wait_until_ready()
         yield server
