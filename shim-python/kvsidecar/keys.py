@@ -16,7 +16,12 @@ Value: TypeAlias = "bool | int | float | str | bytes | Sequence[Value] | Mapping
 
 def encode(value: Value) -> bytes:
     """Gives each value bytes of its own: every item carries its type and its length."""
-    if value is None or isinstance(value, bool):
+    # The first two are what every link of a chain is made of.
+    if isinstance(value, bytes):
+        tag, body = b"b", value
+    elif isinstance(value, (list, tuple)):
+        tag, body = b"l", b"".join(map(encode, value))
+    elif value is None or isinstance(value, bool):
         tag, body = b"n" if value is None else b"t" if value else b"f", b""
     elif isinstance(value, int):
         tag, body = b"i", b"%d" % value
@@ -24,12 +29,8 @@ def encode(value: Value) -> bytes:
         tag, body = b"d", struct.pack("<d", value)
     elif isinstance(value, str):
         tag, body = b"s", value.encode("utf-8", "surrogatepass")
-    elif isinstance(value, bytes):
-        tag, body = b"b", value
     elif isinstance(value, Mapping):
         tag, body = b"m", b"".join(sorted(encode(name) + encode(item) for name, item in value.items()))
-    elif isinstance(value, list | tuple):
-        tag, body = b"l", b"".join(map(encode, value))
     else:
         raise TypeError(f"a key cannot depend on a {type(value).__name__}: it has no stable encoding")
     return tag + struct.pack("<Q", len(body)) + body
