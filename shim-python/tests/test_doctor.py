@@ -47,6 +47,7 @@ def test_paths_and_addresses_that_are_taken_are_refused(make_sidecar, tmp_path):
     (precious := tmp_path / "thesis").write_text("years of work")
     refused(sidecar, "not a socket", socket=precious)
     refused(sidecar, "not a pool", pool=precious)
+    refused(sidecar, "--reuse-dir", reuse_dir=precious)
     refused(sidecar, "a path of its own", pool=sidecar.socket)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         refused(sidecar, "--http", http=f"127.0.0.1:{taken.getsockname()[1]}")

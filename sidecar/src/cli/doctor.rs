@@ -12,7 +12,7 @@ use super::settings::Settings;
 use crate::config::{Config, TierUrl, values};
 use crate::pool::{self, CHECKS, Files, Verdict};
 use crate::server::Listener;
-use crate::tiers;
+use crate::{observe, tiers};
 
 const TIER_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -21,6 +21,10 @@ pub fn run(settings: &Settings) -> Result<()> {
     let mut report = Report::default();
     report.add("socket", socket(&config));
     report.add("http", http(&config));
+    if let Some(directory) = &config.reuse.directory {
+        let fine = |()| Verdict::Fine(format!("files can be made in {directory:?}"));
+        report.add("reuse-dir", observe::check_directory(directory).map(fine));
+    }
     match Files::of(&config) {
         Ok(files) => CHECKS.iter().for_each(|(name, check)| report.add(name, check(&config, &files))),
         Err(error) => report.add("pool", Err(error)),
