@@ -1,5 +1,6 @@
 import array
 import ctypes
+import itertools
 import json
 import subprocess
 import sys
@@ -202,6 +203,50 @@ def test_threads_share_a_client_while_the_pool_turns_over(client):
         assert all(pool.map(work, range(8)))
     eventually(lambda: client.stats()["held_bytes"] == 0)
     assert client.stats()["evictions"] > 0
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_large_copies_at_the_same_time_are_each_right_however_they_are_cut(sidecar, threads):
+    def cut(data, generator):
+        ends = sorted(generator.integers(0, len(data), generator.choice([0, 5, 3000])))
+        return [memoryview(data)[start:end] for start, end in itertools.pairwise([0, *ends, len(data)])]
+
+    def work(seed):
+        generator, keys = np.random.default_rng(seed), chain(f"{seed}", 1)
+        data = generator.bytes(int(generator.integers(2 * MIB, 8 * MIB)))
+        target = bytearray(len(data))
+        assert client.put(keys, [cut(data, generator)]) == 1
+        assert client.get_into(keys, [cut(target, generator)]) == 1
+        client.remove(keys)
+        return target == data
+
+    with sidecar.client(copy_threads=threads) as client, ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(16)))
+
+
+COPY_THREADS = """
+import os, pathlib, signal, sys, time, kvsidecar
+
+def copies_with_two_helpers():
+    keys, data, target = [os.urandom(32)], os.urandom(4 << 20), bytearray(4 << 20)
+    for _ in range(3):
+        assert client.put(keys, [data]) == client.get_into(keys, [target]) == 1 and target == data
+    while (names := [it.read_text() for it in tasks.glob("*/comm")]).count("kvsidecar-copy\\n") < 2:
+        time.sleep(0.01)
+    return names.count("kvsidecar-copy\\n") == 2
+
+client = kvsidecar.Client(sys.argv[1], strict=True, timeout=10, copy_threads=3)
+tasks = pathlib.Path("/proc/self/task")
+assert copies_with_two_helpers()
+if os.fork() == 0:
+    signal.alarm(20)
+    os._exit(0 if copies_with_two_helpers() else 1)
+assert os.wait()[1] == 0
+"""
+
+
+def test_copy_threads_are_reused_and_a_forked_child_starts_its_own(sidecar):
+    subprocess.run([sys.executable, "-c", COPY_THREADS, sidecar.socket], check=True, timeout=30)
 
 
 def test_other_threads_run_while_a_call_is_in_progress(client):

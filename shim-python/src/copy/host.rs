@@ -1,99 +1,92 @@
-//! Copies between two places in host memory.
-#![allow(unsafe_code)]
+//! Copies between two places in host memory, in shares that any thread may take.
 
-use std::sync::Mutex;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
 
-use super::{Direction, Move};
+use super::crew::Crew;
+use super::{Direction, Move, kernel};
 
-/// What a thread takes at a time. Small, so that one that loses its core holds little up.
-const SHARE: usize = 512 << 10;
-/// Starting a thread costs about as much as copying a tenth of this.
-const BYTES_PER_THREAD: usize = 4 << 20;
-/// A batch this large would push everything else out of the cache, so it goes around the cache.
-const STREAMING_BYTES: usize = 4 << 20;
+/// What a thread takes at a time. Small, so that all finish together.
+const SHARE: usize = 256 << 10;
+/// A helper wakes in the time that it takes to copy about this much.
+const BYTES_PER_THREAD: usize = 1 << 20;
+/// A running helper ends its last share within this time, which is less than it takes to sleep and be woken.
+const LAST_SHARE: Duration = Duration::from_micros(50);
+
+/// From this size on a batch goes around the cache. The caller will not read what it stores, but may soon read
+/// what it loads.
+fn streaming_bytes(direction: Direction) -> usize {
+    match direction {
+        Direction::ToPool => 256 << 10,
+        Direction::FromPool => 4 << 20,
+    }
+}
 
 pub fn copy(moves: &[Move], direction: Direction, threads: usize) {
     let total: usize = moves.iter().map(|piece| piece.length).sum();
-    let streaming = total >= STREAMING_BYTES;
-    let threads = threads.min(total / BYTES_PER_THREAD);
-    if threads <= 1 {
-        return copy_all(moves, direction, streaming);
+    let streaming = total >= streaming_bytes(direction);
+    let helpers = threads.min(total / BYTES_PER_THREAD).saturating_sub(1);
+    if helpers == 0 {
+        return kernel::copy(moves, direction, streaming);
     }
-    let queue = Mutex::new(Queue { current: None, rest: moves.iter() });
-    let work = || {
-        let mut share = Vec::new();
-        while queue.lock().unwrap().take(&mut share) {
-            copy_all(&share, direction, streaming);
-        }
-    };
-    std::thread::scope(|scope| {
-        for _ in 1..threads {
-            // If the process may have no more threads, this one does it all.
-            let _ = std::thread::Builder::new().stack_size(128 << 10).spawn_scoped(scope, work);
-        }
-        work();
-    });
+    let job = Arc::new(Job::new(moves, direction, streaming));
+    Crew::of_this_process().invite(&job, helpers);
+    job.work();
+    job.wait();
 }
 
-struct Queue<'a> {
-    current: Option<Move>,
-    rest: std::slice::Iter<'a, Move>,
+/// A helper may come to a job after its memory is gone. It then finds no share left, and touches nothing.
+pub struct Job {
+    moves: Vec<Move>,
+    /// Share `n` is `moves[bounds[n]..bounds[n + 1]]`.
+    bounds: Vec<usize>,
+    direction: Direction,
+    streaming: bool,
+    taken: AtomicUsize,
+    unfinished: AtomicUsize,
+    caller: Thread,
 }
 
-impl Queue<'_> {
-    fn take(&mut self, share: &mut Vec<Move>) -> bool {
-        share.clear();
-        let mut room = SHARE;
-        while room > 0
-            && let Some(mut next) = self.current.take().or_else(|| self.rest.next().copied())
-        {
-            let piece = next.split_off(room);
-            room -= piece.length;
-            share.push(piece);
-            self.current = Some(next).filter(|rest| rest.length > 0);
-        }
-        !share.is_empty()
-    }
-}
-
-fn copy_all(moves: &[Move], direction: Direction, streaming: bool) {
-    #[cfg(target_arch = "x86_64")]
-    if streaming && is_x86_feature_detected!("avx2") {
-        // SAFETY: the processor has AVX2, and the moves are valid as below.
-        return unsafe { stream_all(moves, direction) };
-    }
-    let _ = streaming;
-    for piece in moves {
-        let (from, to) = piece.ends(direction);
-        // SAFETY: both ends stay mapped for the call. Another process may write the source meanwhile; no
-        // reference to it is made, and the reader then finds out from the generation word.
-        unsafe { std::ptr::copy(from as *const u8, to as *mut u8, piece.length) };
-    }
-}
-
-/// Non-temporal stores do not read the destination first, which saves a third of the memory traffic.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-unsafe fn stream_all(moves: &[Move], direction: Direction) {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
-    const LINE: usize = 64;
-    for piece in moves {
-        let (from, to) = piece.ends(direction);
-        let (from, to) = (from as *const u8, to as *mut u8);
-        let head = to.align_offset(LINE).min(piece.length);
-        let tail = head + (piece.length - head) / LINE * LINE;
-        // SAFETY: every access is within the piece, and the streamed stores are aligned.
-        unsafe {
-            std::ptr::copy(from, to, head);
-            for line in (head..tail).step_by(LINE) {
-                let (from, to) = (from.add(line).cast::<__m256i>(), to.add(line).cast::<__m256i>());
-                let halves = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
-                _mm256_stream_si256(to, halves.0);
-                _mm256_stream_si256(to.add(1), halves.1);
+impl Job {
+    fn new(whole: &[Move], direction: Direction, streaming: bool) -> Self {
+        let (mut moves, mut bounds, mut room) = (Vec::with_capacity(whole.len()), vec![0], SHARE);
+        for mut rest in whole.iter().copied() {
+            while rest.length > 0 {
+                let piece = rest.split_off(room);
+                moves.push(piece);
+                room -= piece.length;
+                if room == 0 {
+                    bounds.push(moves.len());
+                    room = SHARE;
+                }
             }
-            std::ptr::copy(from.add(tail), to.add(tail), piece.length - tail);
+        }
+        if room < SHARE {
+            bounds.push(moves.len());
+        }
+        let (taken, unfinished) = (AtomicUsize::new(0), AtomicUsize::new(bounds.len() - 1));
+        Self { moves, bounds, direction, streaming, taken, unfinished, caller: std::thread::current() }
+    }
+
+    /// Copies shares until none is left to take.
+    pub fn work(&self) {
+        let mut done = 0;
+        while let Some(&[start, end, ..]) = self.bounds.get(self.taken.fetch_add(1, Ordering::Relaxed)..) {
+            kernel::copy(&self.moves[start..end], self.direction, self.streaming);
+            done += 1;
+        }
+        if done > 0 && self.unfinished.fetch_sub(done, Ordering::Release) == done {
+            self.caller.unpark();
         }
     }
-    // Without this, the commit could be seen before the bytes.
-    _mm_sfence();
+
+    /// Waits only for shares that were taken, never for a helper that has yet to get a core.
+    fn wait(&self) {
+        let start = Instant::now();
+        while self.unfinished.load(Ordering::Acquire) > 0 {
+            if start.elapsed() < LAST_SHARE { std::hint::spin_loop() } else { std::thread::park() }
+        }
+    }
 }

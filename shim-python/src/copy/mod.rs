@@ -1,8 +1,10 @@
 //! The one copy between a caller's memory and the pool, each of which may be in pieces.
 
+mod crew;
 mod cuda;
 mod driver;
 mod host;
+mod kernel;
 
 pub use self::cuda::Registration;
 use crate::attachment::Attachment;

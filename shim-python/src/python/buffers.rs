@@ -3,7 +3,7 @@
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyMemoryView, PyTuple};
+use pyo3::types::{PyList, PyMemoryView, PyTuple, PyType};
 
 use super::blocks::Blocks;
 use crate::copy::{Batch, Buffer, Direction, Piece, SKIPPED};
@@ -16,6 +16,8 @@ const MAX_PIECES: usize = 1 << 24;
 pub struct Borrowed {
     pub batch: Batch,
     exports: Vec<PyUntypedBuffer>,
+    /// The type of the last export's owner.
+    exporter: Option<Py<PyType>>,
     owners: Vec<Py<PyAny>>,
     pieces: usize,
 }
@@ -69,7 +71,9 @@ impl Borrowed {
             self.owners.push(object.clone().unbind());
             return Ok(());
         }
-        if object.hasattr("data_ptr")? {
+        // Asking for an attribute that is not there is slow, and the buffers of a call are mostly of one type.
+        let kind = object.get_type();
+        if !self.exporter.as_ref().is_some_and(|known| known.is(&kind)) && object.hasattr("data_ptr")? {
             return self.add_tensor(buffer, object, direction);
         }
         // Some exporters, such as ctypes, leave out the strides that a memoryview then supplies.
@@ -87,6 +91,7 @@ impl Borrowed {
         let item = Piece { address: export.buf_ptr() as usize, length: export.item_size(), device: None };
         self.add_array(buffer, item, export.shape(), export.strides(), direction)?;
         self.exports.push(export);
+        self.exporter = Some(kind.unbind());
         Ok(())
     }
 
