@@ -12,4 +12,5 @@ mod link;
 mod mapping;
 mod python;
 mod session;
+mod spin;
 mod transfer;

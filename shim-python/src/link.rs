@@ -10,13 +10,14 @@ use kvsidecar_protocol::messages::Call;
 
 use crate::attachment::Attachment;
 use crate::error::{Fault, Result};
+use crate::spin::Spin;
 
 /// How often a waiting call looks whether there is still any point.
 const SLICE_MS: i32 = 20;
 const IDLE_SOCKETS: usize = 16;
 
 pub struct Link {
-    idle: Mutex<Vec<zmq::Socket>>,
+    idle: Mutex<Vec<(zmq::Socket, Spin)>>,
     context: zmq::Context,
     endpoint: String,
     requests: AtomicU64,
@@ -51,7 +52,10 @@ impl Link {
         deadline: Instant,
     ) -> Result<C::Reply> {
         let idle = self.idle.lock().unwrap().pop();
-        let socket = idle.map_or_else(|| self.connect(), Ok)?;
+        let (socket, mut spin) = match idle {
+            Some(idle) => idle,
+            None => (self.connect()?, Spin::default()),
+        };
         let seq = self.requests.fetch_add(1, Ordering::Relaxed);
         let epoch = attachment.map(Attachment::epoch);
         let message = codec::encode(request, Some(seq));
@@ -63,7 +67,8 @@ impl Link {
 
         let (mut reply, mut slices) = (zmq::Message::new(), 0);
         let mut was_late = false;
-        loop {
+        let early = spin.until(|| socket.recv(&mut reply, zmq::DONTWAIT).ok());
+        while early.is_none() {
             match socket.recv(&mut reply, 0) {
                 Ok(()) => break,
                 Err(zmq::Error::EAGAIN | zmq::Error::EINTR) => slices += 1,
@@ -82,7 +87,7 @@ impl Link {
         }
         let mut idle = self.idle.lock().unwrap();
         if idle.len() < IDLE_SOCKETS && !self.is_closed() {
-            idle.push(socket);
+            idle.push((socket, spin));
         }
         drop(idle);
         Ok(codec::decode_reply(&reply, seq)?)
