@@ -20,6 +20,8 @@ use crate::pool::{MODE, resolve};
 
 /// How often dead clients and expired pins are looked for.
 const UPKEEP: Duration = Duration::from_millis(250);
+/// Requests that are queued already are taken with no system call, this many at a time.
+const BURST: u32 = 32;
 const PREDECESSOR_GRACE: Duration = Duration::from_secs(1);
 
 /// Where a reply goes.
@@ -81,7 +83,7 @@ impl Listener {
         health: &Health,
         is_done: impl Fn(&Service) -> bool,
     ) -> Result<()> {
-        let mut upkeep = Instant::now();
+        let (mut upkeep, mut burst) = (Instant::now(), 0);
         while !is_done(service) {
             let now = Instant::now();
             if now >= upkeep {
@@ -89,16 +91,13 @@ impl Listener {
                 health.beat(now);
                 upkeep = now + UPKEEP;
             }
-            let mut events =
-                [self.socket.as_poll_item(zmq::POLLIN), zmq::PollItem::from_fd(doorbell.fd(), zmq::POLLIN)];
-            let wake = service.next_deadline().map_or(upkeep, |deadline| deadline.min(upkeep));
-            let wait_ms = wake.saturating_duration_since(now).as_millis() as i64 + 1;
-            let turn = zmq::poll(&mut events, wait_ms).and_then(|_| {
-                if events[1].is_readable() {
-                    doorbell.silence();
-                }
-                if events[0].is_readable() { self.answer(service) } else { Ok(()) }
-            });
+            let turn = if burst > 0 {
+                self.answer(service)
+            } else {
+                let wake = service.next_deadline().map_or(upkeep, |deadline| deadline.min(upkeep));
+                self.wait(doorbell, wake.saturating_duration_since(now)).and_then(|()| self.answer(service))
+            };
+            burst = if turn.is_ok() { (burst + 1) % BURST } else { 0 };
             let turn = service
                 .advance()
                 .iter()
@@ -110,6 +109,17 @@ impl Listener {
             }
         }
         Ok(())
+    }
+
+    /// Fails with `EAGAIN` if it is not a request that ends the wait.
+    fn wait(&self, doorbell: &Doorbell, most: Duration) -> zmq::Result<()> {
+        let mut events =
+            [self.socket.as_poll_item(zmq::POLLIN), zmq::PollItem::from_fd(doorbell.fd(), zmq::POLLIN)];
+        zmq::poll(&mut events, most.as_millis() as i64 + 1)?;
+        if events[1].is_readable() {
+            doorbell.silence();
+        }
+        if events[0].is_readable() { Ok(()) } else { Err(zmq::Error::EAGAIN) }
     }
 
     fn answer(&self, service: &mut Service) -> zmq::Result<()> {
