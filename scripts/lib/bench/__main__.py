@@ -2,14 +2,24 @@ import argparse
 import importlib
 
 SUITES = {
-    "bytes": "put, get and lookup beside memcpy, a pyzmq echo and Valkey (the default)",
+    "bytes": "put, get and lookup beside memcpy, a pyzmq echo, Mooncake, LMCache and Valkey",
+    "paged": "gather and scatter of an engine's blocks, also beside a busy Python thread",
+    "clients": "8 and 64 processes at once",
+    "tiers": "loads from each tier",
+    "outages": "calls while a tier is down or frozen",
+    "eviction": "hit rates beside LRU's",
     "scale": "restart time, call cost and memory at 100,000 and 1,000,000 chunks (needs 5 GiB)",
-    "vllm": "time to first token of a restarted `vllm serve`, cold and from the cache",
+    "vllm": "time to first token and throughput in `vllm serve`",
 }
+DEFAULT = ["bytes", "tiers"]
 
-parser = argparse.ArgumentParser(prog="scripts/bench", formatter_class=argparse.RawTextHelpFormatter)
+parser = argparse.ArgumentParser(
+    prog="scripts/bench",
+    epilog=f"The default is: {' '.join(DEFAULT)}",
+    formatter_class=argparse.RawTextHelpFormatter,
+)
 parser.add_argument("suites", nargs="*", help="\n".join(f"{name}: {text}" for name, text in SUITES.items()))
-suites = parser.parse_args().suites or ["bytes"]
+suites = parser.parse_args().suites or DEFAULT
 if unknown := set(suites) - set(SUITES):
     parser.error(f"{unknown.pop()!r} is not one of {', '.join(SUITES)}")
 for suite in suites:
