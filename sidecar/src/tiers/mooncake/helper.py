@@ -27,6 +27,7 @@ HEADER = 4096
 PIECE = 1 << 30
 # Each buffer is a transfer of its own, and Mooncake stalls for a minute when too many are queued.
 MOST_BUFFERS = 1024
+NICENESS = 10
 MADV_POPULATE_WRITE = 23
 
 FULL, NOT_READY, NOT_FOUND, TRANSFER_FAILED = -200, -703, -704, -800
@@ -380,10 +381,14 @@ class Helper:
         settings, _ = self.link.receive()
         threading.Thread(target=self.start, args=[settings]).start()
         # The sidecar bounds the calls that are out, and threads are made only as needed.
-        threads = concurrent.futures.ThreadPoolExecutor(64)
+        urgent = concurrent.futures.ThreadPoolExecutor(64)
+        # Mooncake spins while it waits for a transfer, taking the CPU from the threads that do the work.
+        polite = concurrent.futures.ThreadPoolExecutor(64, initializer=os.nice, initargs=(NICENESS,))
         try:
             while True:
-                threads.submit(self.answer, *self.link.receive())
+                call, data = self.link.receive()
+                threads = polite if call["call"] in ("find", "read", "write") else urgent
+                threads.submit(self.answer, call, data)
         finally:
             signal.alarm(2)
             if self.store and settings["global_segment_size"]:

@@ -24,7 +24,7 @@ use crate::pool::Access;
 
 const PROBE_PATIENCE: Duration = Duration::from_millis(1900);
 /// Calls that the helper has at once, apart from probes.
-const CALLS: usize = 16;
+const CALLS: usize = 8;
 /// The helper has room for this many headers in a call.
 const FIND_KEYS: usize = 512;
 
@@ -169,7 +169,8 @@ impl Tier for Mooncake {
     }
 
     fn batching(&self) -> Batching {
-        Batching { chunks: 32, bytes: 8 << 20, parallel: 4 }
+        // Each call spins a thread, so two large ones beat many small ones.
+        Batching { chunks: 64, bytes: 32 << 20, parallel: 2 }
     }
 }
 
