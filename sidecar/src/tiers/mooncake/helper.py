@@ -27,8 +27,11 @@ HEADER = 4096
 PIECE = 1 << 30
 # Each buffer is a transfer of its own, and Mooncake stalls for a minute when too many are queued.
 MOST_BUFFERS = 1024
+# From this size a read gains more by not spinning than it loses to a call on the master.
+LARGE = 1 << 20
+POLL_NANOSECONDS = 200_000
 NICENESS = 10
-MADV_POPULATE_WRITE = 23
+MADV_POPULATE_WRITE, PR_SET_TIMERSLACK = 23, 29
 
 FULL, NOT_READY, NOT_FOUND, TRANSFER_FAILED = -200, -703, -704, -800
 NO_MASTER = (-900, -901)
@@ -179,10 +182,13 @@ class Client:
     def read(self, call: Json, _: bytes) -> tuple[list[int], bytes]:
         """The headers, and for each object 1 if it arrived, 0 if absent, -1 if it has another length."""
         names, objects = call["names"], self._objects(call)
-        if sum(map(len, objects)) <= MOST_BUFFERS:
-            codes = self.store.batch_get_into_multi_buffers(names, *self._columns(objects))
-        else:
+        sizes = [total(buffers) for buffers in objects]
+        if sum(map(len, objects)) > MOST_BUFFERS:
             codes = [self._read_staged(name, buffers) for name, buffers in zip(names, objects, strict=True)]
+        elif sum(sizes) >= LARGE * len(sizes) and self._sizes_in_memory(names) == sizes:
+            codes = self._read_ranges(names, objects)
+        else:
+            codes = self.store.batch_get_into_multi_buffers(names, *self._columns(objects))
         arrivals = []
         for name, buffers, code in zip(names, objects, answered(codes), strict=True):
             if code == total(buffers):
@@ -285,6 +291,27 @@ class Client:
         with self._staging(size) as address:
             (code,) = answered(self.store.batch_get_into([name], [address], [size]))
             return ctypes.string_at(address, min(size, HEADER)) if code == size else None
+
+    def _sizes_in_memory(self, names: list[str]) -> list[int | None]:
+        found = self.store.batch_get_replica_desc(names)
+        replicas = ([it for it in found.get(name, []) if it.is_memory_replica()] for name in names)
+        return [each[0].get_memory_descriptor().buffer_descriptor.size if each else None for each in replicas]
+
+    def _read_ranges(self, names: list[str], objects: list[Buffers]) -> list[int]:
+        """This form sleeps while it waits, where the others spin, but asks the master once for each key."""
+        libc.prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(POLL_NANOSECONDS))
+        addresses, keys, sources, sizes = [], [], [], []
+        for name, buffers in zip(names, objects, strict=True):
+            offset = 0
+            for address, size in buffers:
+                addresses.append(address)
+                keys.append([name])
+                sources.append([[offset]])
+                sizes.append([[size]])
+                offset += size
+        results = iter(self.store.get_into_ranges(addresses, keys, [[[0]]] * len(keys), sources, sizes))
+        codes = ([next(results)[0][0] for _ in buffers] for buffers in objects)
+        return [sum(each) if min(each) >= 0 else min(each) for each in codes]
 
     def _read_staged(self, name: str, buffers: Buffers) -> int:
         with self._staging(total(buffers)) as address:
