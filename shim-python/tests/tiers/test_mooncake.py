@@ -193,3 +193,12 @@ def test_a_password_in_the_metadata_servers_address_is_not_logged(master, make_s
     complains(sidecar, "metadata_server")
     eventually(lambda: "***@127.0.0.1" in sidecar.log())
     assert "hunter2" not in sidecar.log() + json.dumps(sidecar.stats())
+
+
+def test_doctor_tells_a_store_without_memory_from_one_that_the_sidecar_will_give_some(master, make_sidecar):
+    def doctor(url):
+        binary, _, *flags = make_sidecar(tier=url).command()
+        return subprocess.run([binary, "doctor", *flags], capture_output=True, text=True, timeout=60).stdout
+
+    assert "no free memory" in doctor(master.url())
+    assert "memory limit" in doctor(f"{master.url()}&global_segment_size=64mb")
