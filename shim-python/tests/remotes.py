@@ -8,7 +8,7 @@ import threading
 import uuid
 
 from chunks import KIB, chain, store, verified
-from harness import eventually
+from harness import BINARY, eventually
 from tiered import start_with, tier
 
 SIZE = 20 * KIB + 3
@@ -98,3 +98,11 @@ def assert_refused(make_sidecar, url, reason):
     assert sidecar.launch(tier=url).wait(30) != 0
     assert reason in sidecar.log()
     assert HUSH not in sidecar.log()
+
+
+def diagnosis(make_sidecar, url):
+    """The line that `doctor` has for the tier."""
+    command = [BINARY, "doctor", *make_sidecar(tier=url).command()[2:]]
+    report = subprocess.run(command, check=True, capture_output=True, text=True)
+    assert HUSH not in report.stdout + report.stderr
+    return next(line for line in report.stdout.splitlines() if line.split()[1] == "tier")

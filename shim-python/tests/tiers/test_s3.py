@@ -11,6 +11,7 @@ from remotes import (
     assert_discreet,
     assert_down,
     assert_refused,
+    diagnosis,
     make_certificates,
     round_trip,
     serving,
@@ -74,6 +75,12 @@ def test_keys_that_may_only_read_still_hit(rig, make_sidecar):
     assert "403 AccessDenied" in tier(sidecar)["last_error"]
     assert "a tier is down" not in sidecar.log()
     assert_discreet(sidecar)
+
+
+def test_doctor_tries_the_bucket(rig, make_sidecar):
+    assert diagnosis(make_sidecar, rig.url()).startswith("ok")
+    assert "read but not changed: it answered 403" in diagnosis(make_sidecar, rig.url(**READER))
+    assert "create the bucket" in diagnosis(make_sidecar, rig.url("absent"))
 
 
 def test_an_empty_object_is_a_corrupt_chunk(rig, make_sidecar):

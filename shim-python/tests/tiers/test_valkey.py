@@ -13,6 +13,7 @@ from remotes import (
     SIZE,
     assert_down,
     assert_refused,
+    diagnosis,
     make_certificates,
     round_trip,
     serving,
@@ -106,6 +107,15 @@ def test_a_server_that_refuses_writes_is_still_read(rig, make_sidecar, command, 
     assert (tier(sidecar)["up"], tier(sidecar)["dropped_chunks"]) == (True, 3)
     assert reason in tier(sidecar)["last_error"]
     assert "a tier is down" not in sidecar.log()
+
+
+def test_doctor_says_when_the_server_will_not_evict(guarded, make_sidecar):
+    url = f"valkey://:hush%40%2F1@127.0.0.1:{guarded.port}"
+    assert diagnosis(make_sidecar, url).startswith("ok")
+    guarded.client.config_set("maxmemory-policy", "volatile-lru", "maxmemory", 0)
+    advice = diagnosis(make_sidecar, url)
+    assert "maxmemory-policy is volatile-lru" in advice and "no maxmemory" in advice
+    assert "refused the user or the password" in diagnosis(make_sidecar, url.replace("%40", ""))
 
 
 def test_a_head_that_the_server_evicted_is_written_again_with_its_tail(rig, make_sidecar):
@@ -274,3 +284,6 @@ def test_a_chunk_is_followed_while_its_slot_moves_and_after(cluster, make_sideca
     with after.client() as client:
         assert verified(client, keys, SIZE) == 1
     assert {"errorstat_ASK", "errorstat_MOVED"} <= set(source.client.info("errorstats"))
+
+    target.client.config_set("cluster-require-full-coverage", "yes")
+    assert "set cluster-require-full-coverage to no" in diagnosis(make_sidecar, source.url())
