@@ -5,8 +5,6 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::sys::statvfs::fstatvfs;
@@ -18,8 +16,6 @@ use super::placement::{self, Node};
 use super::sparse;
 
 const STEP: u64 = 64 << 20;
-/// A collapse that takes longer is compacting the machine's memory.
-const SLOW_COLLAPSE: Duration = Duration::from_millis(500);
 
 pub struct Data {
     pub mapping: Arc<Mapping>,
@@ -28,7 +24,6 @@ pub struct Data {
     node: Option<Node>,
     /// Whether our page tables are kept, for the tiers' copies or for the lock.
     stays_mapped: bool,
-    collapse_is_slow: AtomicBool,
 }
 
 impl Data {
@@ -38,8 +33,7 @@ impl Data {
         if let Some(node) = node {
             node.bind(&mapping, 0..bytes).context("cannot bind the pool to its NUMA node")?;
         }
-        let (mapping, collapse_is_slow) = (Arc::new(mapping), AtomicBool::new(false));
-        Ok(Self { mapping, file, medium: files.medium, node, stays_mapped: false, collapse_is_slow })
+        Ok(Self { mapping: Arc::new(mapping), file, medium: files.medium, node, stays_mapped: false })
     }
 
     pub fn keep_mapped(&mut self) {
@@ -87,8 +81,8 @@ impl Data {
     }
 
     /// Reserves a range, in huge pages if it can, and clears it, so that no client pays for that.
-    pub fn prepare(&self, range: Range<u64>, is_awaited: bool) -> io::Result<()> {
-        if self.medium == Medium::Tmpfs && !(is_awaited && self.collapse_is_slow.load(Ordering::Relaxed)) {
+    pub fn prepare(&self, range: Range<u64>) -> io::Result<()> {
+        if self.medium == Medium::Tmpfs {
             self.try_huge_pages(range.clone());
         }
         self.reserve(range.clone())?;
@@ -121,9 +115,7 @@ impl Data {
         });
         let mut seeds = range.clone().step_by(HUGE_PAGE as usize);
         if has_room && seeds.all(|at| self.reserve(at..at + 1).is_ok()) {
-            let started = Instant::now();
             self.mapping.collapse(range);
-            self.collapse_is_slow.store(started.elapsed() > SLOW_COLLAPSE, Ordering::Relaxed);
         }
     }
 

@@ -28,8 +28,8 @@ pub struct Growth {
     records: Records,
     progress: Mutex<Progress>,
     advanced: Condvar,
-    /// The most that a write has waited for.
-    awaited: AtomicU64,
+    /// The most that a write has waited long for.
+    overdue: AtomicU64,
 }
 
 impl Growth {
@@ -43,7 +43,7 @@ impl Growth {
 
         let progress = Mutex::new(Progress { ready, stuck: false });
         let growth =
-            Arc::new(Self { data, records, progress, advanced: Condvar::new(), awaited: AtomicU64::new(0) });
+            Arc::new(Self { data, records, progress, advanced: Condvar::new(), overdue: AtomicU64::new(0) });
         let background = growth.clone();
         std::thread::Builder::new().name("growth".into()).spawn(move || background.run(kept, ready))?;
         Ok(growth)
@@ -59,7 +59,15 @@ impl Growth {
 
     /// Waits until `bytes` are ready, or until it is clear that they will not be in time.
     pub fn wait_for(&self, bytes: u64, patience: Duration) -> u64 {
-        self.awaited.fetch_max(bytes, Ordering::Relaxed);
+        let ready = self.wait(bytes, patience / 8);
+        if ready >= bytes {
+            return ready;
+        }
+        self.overdue.fetch_max(bytes, Ordering::Relaxed);
+        self.wait(bytes, patience - patience / 8)
+    }
+
+    fn wait(&self, bytes: u64, patience: Duration) -> u64 {
         let coming =
             |progress: &mut Progress| progress.ready < bytes.min(self.data.bytes()) && !progress.stuck;
         self.advanced.wait_timeout_while(self.progress.lock().unwrap(), patience, coming).unwrap().0.ready
@@ -69,14 +77,16 @@ impl Growth {
     fn run(&self, kept: u64, ready: u64) {
         let (size_bytes, started) = (self.data.bytes(), Instant::now());
         // These have their memory, so a failure only leaves them slower.
-        self.steps(kept..ready).for_each(|step| _ = self.data.prepare(step, false));
+        let prepare = |step| _ = self.data.prepare(step);
+        self.steps(kept..ready).for_each(prepare);
+        let mut hurried = Vec::new();
         // Writes may be waiting for growth, so it goes first for as long as it can.
         let mut old_steps = self.steps(0..kept);
         let mut adopt_the_rest = || old_steps.by_ref().for_each(|step| _ = self.data.adopt(step));
 
         let mut reported = Instant::now();
         for step in self.steps(ready..size_bytes) {
-            while let Err(error) = self.grow(step.clone()) {
+            while let Err(error) = self.grow(step.clone(), &mut hurried) {
                 if !self.publish(Progress { ready: step.start, stuck: true }).stuck {
                     warn!(%error, ready_bytes = step.start, size_bytes, "the pool cannot grow for now");
                 }
@@ -90,12 +100,17 @@ impl Growth {
             }
         }
         adopt_the_rest();
+        hurried.into_iter().for_each(prepare);
         info!(size_bytes, elapsed_ms = started.elapsed().as_millis() as u64, "the pool has its full size");
     }
 
-    fn grow(&self, step: Range<u64>) -> std::io::Result<()> {
+    fn grow(&self, step: Range<u64>, hurried: &mut Vec<Range<u64>>) -> std::io::Result<()> {
         self.records.cover(step.start, step.end)?;
-        self.data.prepare(step.clone(), self.awaited.load(Ordering::Relaxed) > step.start)
+        if self.overdue.load(Ordering::Relaxed) <= step.start {
+            return self.data.prepare(step);
+        }
+        // Clearing is most of a step's time. A slower copy is better for that write than evicting.
+        self.data.reserve(step.clone()).map(|()| hurried.push(step))
     }
 
     /// Returns the progress before.
