@@ -29,7 +29,10 @@ const PROBE: &str = "kvsidecar/probe";
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
-    Ok(Box::new(Settings::parse(url)?))
+    let settings = Settings::parse(url)?;
+    // What would stop `open` must fail `doctor` too.
+    settings.clients()?;
+    Ok(Box::new(settings))
 }
 
 #[async_trait]
