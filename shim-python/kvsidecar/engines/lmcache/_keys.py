@@ -58,7 +58,7 @@ class EngineKeys:
                 "weights_version": EngineSettings.of(config).weights_version,
             },
         )
-        self._namespace = Namespace(client, identity)
+        self._namespace = Namespace(client, identity, len(self.ranks) * self.per_chunk)
 
     def of(self, engine_keys: Sequence[CacheEngineKey]) -> list[bytes]:
         """One key for each, or none at all until the sidecar has been reached once."""
