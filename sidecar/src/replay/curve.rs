@@ -96,3 +96,35 @@ fn place(key: &Key) -> f64 {
     key.hash(&mut hasher);
     hasher.finish() as f64 / u64::MAX as f64
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Documents of 8 chunks under one prompt, some far more popular than others.
+    fn request(rng: &mut fastrand::Rng) -> Vec<Key> {
+        let document = (30_000.0 * rng.f64().powi(3)) as u64;
+        let key = |number: u64| Key(std::array::from_fn(|byte| number.to_le_bytes()[byte % 8]));
+        std::iter::once(0).chain((1..=8).map(|chunk| 8 * document + chunk)).map(key).collect()
+    }
+
+    #[test]
+    fn a_sample_is_close_to_a_store_that_sees_everything() {
+        const CHUNK: u64 = 1 << 20;
+        const POOL: u64 = 40_000;
+        let (mut rng, mut curve) =
+            (fastrand::Rng::with_seed(1), Curve::new(POOL * CHUNK, 4096, Eviction::Lru));
+        let mut whole = SCALES.map(|scale| (Simulator::new((scale * POOL as f64) as u64, Eviction::Lru), 0));
+        for _ in 0..30_000 {
+            let keys = request(&mut rng);
+            curve.observe(&keys, CHUNK);
+            whole.iter_mut().for_each(|(store, hits)| *hits += store.request(&keys, 1));
+        }
+        let points = curve.points();
+        assert!(points[4].1 > points[0].1 + 0.1, "{points:?}");
+        for ((size, estimate), (_, hits)) in points.into_iter().zip(whole) {
+            let truth = hits as f64 / (9.0 * 30_000.0);
+            assert!((estimate - truth).abs() < 0.02, "{size}: {estimate} for {truth}");
+        }
+    }
+}
