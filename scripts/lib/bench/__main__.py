@@ -8,6 +8,7 @@ SUITES = {
     "tiers": "loads from each tier",
     "outages": "calls while a tier is down or frozen",
     "eviction": "hit rates beside LRU's",
+    "curve": "the live curve beside replay, on the trace that $KVSIDECAR_DEV_TRACE names",
     "scale": "restart time, call cost and memory at 100,000 and 1,000,000 chunks (needs 5 GiB)",
     "vllm": "time to first token and throughput in `vllm serve`",
 }

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::future::join_all;
 
 use super::settings::Settings;
-use crate::config::{Config, TierUrl, values};
-use crate::pool::{self, CHECKS, Files, Verdict};
+use crate::config::{Config, TierUrl};
+use crate::pool::{CHECKS, Files, Verdict};
 use crate::server::Listener;
 use crate::{observe, tiers};
 
@@ -65,8 +65,6 @@ impl Report {
 
 fn socket(config: &Config) -> Result<Verdict> {
     let path = Listener::check_path(&config.socket)?;
-    values::socket(&path.to_string_lossy())?;
-    pool::check_may_replace(&path)?;
     Ok(Verdict::Fine(format!("{path:?} is free")))
 }
 

@@ -15,8 +15,9 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, soc
 use smallvec::SmallVec;
 
 use super::{Doorbell, Service};
+use crate::config::values;
 use crate::observe::Health;
-use crate::pool::{MODE, resolve};
+use crate::pool::{MODE, check_may_replace, resolve};
 
 /// How often dead clients and expired pins are looked for.
 const UPKEEP: Duration = Duration::from_millis(250);
@@ -44,6 +45,8 @@ impl Listener {
         if fs::metadata(path).is_ok_and(|metadata| !metadata.file_type().is_socket()) {
             bail!("{path:?} exists and is not a socket: remove it, or set another --socket");
         }
+        values::socket(&resolved.to_string_lossy())?;
+        check_may_replace(&resolved)?;
         let deadline = Instant::now() + PREDECESSOR_GRACE;
         while has_listener(path)? {
             if Instant::now() > deadline {
