@@ -106,7 +106,9 @@ fn check(request: &Request) -> Result<(), Refusal> {
             same_length(("keys", keys.len()), ("holds", holds.len()))?;
             check_part(*part, *parts)
         }
-        Request::Clear(Clear { model: Some(model) }) => text_within("model", model, limits::MODEL_NAME_BYTES),
+        Request::Clear(Clear { model: Some(model), .. }) => {
+            text_within("model", model, limits::MODEL_NAME_BYTES)
+        }
         Request::Acquire(acquire) => acquire.first_hold.map_or(Ok(()), hold_within),
         Request::Lookup(Lookup { pin: Some(pin), .. }) | Request::Unpin(Unpin { pin, .. }) => {
             text_within("pin", pin, limits::ID_BYTES)

@@ -133,9 +133,9 @@ messages! {
     }
     Unpin -> Done { pub client: Option<ClientId>, pub pin: String }
 
-    Remove -> Count { pub keys: Vec<Key> }
+    Remove -> Count { pub keys: Vec<Key>, pub wait_ms: Option<u32> }
     /// Removes every chunk, or one model's.
-    Clear -> Count { pub model: Option<String> }
+    Clear -> Count { pub model: Option<String>, pub wait_ms: Option<u32> }
     /// Sets the nonce that this client's model gives to clients that attach from now on.
     Reset -> Done { pub client: ClientId, pub nonce: u64 }
 

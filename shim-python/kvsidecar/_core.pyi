@@ -2,6 +2,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, final
 
 DEFAULT_SOCKET: str
+BATCH: int
 MODEL_NAME_BYTES: int
 VERSION: str
 

@@ -178,11 +178,15 @@ impl Connection {
 
     fn remove(&self, keys: &Bound<'_, PyAny>) -> PyResult<u64> {
         let (py, keys) = (keys.py(), super::keys(keys)?);
-        self.run(py, |session| Ok(session.ask(|_| Remove { keys: keys.clone() })?.count))
+        self.run(py, |session| {
+            Ok(session.ask(|_| Remove { keys: keys.clone(), wait_ms: session.tier_wait_ms() })?.count)
+        })
     }
 
     fn clear(&self, py: Python<'_>, model: Option<String>) -> PyResult<u64> {
-        self.run(py, |session| Ok(session.ask(|_| Clear { model: model.clone() })?.count))
+        self.run(py, |session| {
+            Ok(session.ask(|_| Clear { model: model.clone(), wait_ms: session.tier_wait_ms() })?.count)
+        })
     }
 
     fn flush(&self, py: Python<'_>, timeout: f64) -> PyResult<bool> {

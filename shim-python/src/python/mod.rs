@@ -90,6 +90,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(scoped_keys, module)?)?;
     module.add("Unavailable", module.py().get_type::<Unavailable>())?;
     module.add("DEFAULT_SOCKET", kvsidecar_protocol::DEFAULT_SOCKET)?;
+    module.add("BATCH", limits::BATCH)?;
     module.add("MODEL_NAME_BYTES", limits::MODEL_NAME_BYTES)?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))
 }

@@ -67,3 +67,8 @@ def test_a_client_waits_less_than_its_timeout_and_the_fetch_goes_on_without_it(s
         valkey.send(signal.SIGCONT)
         eventually(lambda: sidecar.stats()["chunks"] == 4)
         assert verified(client, KEYS, KIB) == 4
+
+
+def test_a_removal_waits_less_than_the_timeout_too(sidecar):
+    with sidecar.client(timeout=0.8) as client:
+        assert (client.remove(KEYS), client.clear()) == (1, 0)

@@ -18,7 +18,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let removed = options.remote.call(&Clear { model: options.model.clone() }, TIMEOUT)?.count;
+    let removed = options.remote.call(&Clear { model: options.model.clone(), wait_ms: None }, TIMEOUT)?.count;
     writeln!(std::io::stdout(), "removed {removed} chunks")?;
     if let Some(model) = options.model.as_ref().filter(|_| removed == 0) {
         let models = options.remote.call(&Stats {}, TIMEOUT)?.stats.models;

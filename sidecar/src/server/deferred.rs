@@ -101,15 +101,21 @@ impl Service {
         seq: Option<u64>,
         erasure: Erasure,
         count: u64,
+        wait_ms: Option<u32>,
     ) -> Option<Vec<u8>> {
         let mark = self.tiering.as_mut().map(|tiering| tiering.erase(&self.store, erasure));
         let Some(mark) = mark.filter(|_| self.deferred.len() < DEFERRED) else {
             return Some(codec::encode(&Count { count }, seq));
         };
-        // These requests do not say how long their client waits, so this stays under the default.
-        let deadline = Instant::now() + self.tier_deadline.min(Duration::from_secs(1));
+        let deadline = self.deadline(wait_ms);
         self.deferred.push(Deferred { caller: caller.clone(), seq, mark, deadline, removed: Some(count) });
         None
+    }
+
+    /// When to stop waiting for the tiers, for a request that comes now.
+    pub(super) fn deadline(&self, wait_ms: Option<u32>) -> Instant {
+        let patience = wait_ms.map_or(Duration::MAX, |wait| Duration::from_millis(wait.into()));
+        Instant::now() + patience.min(self.tier_deadline)
     }
 
     fn flushed(&self, done: bool, seq: Option<u64>) -> Vec<u8> {

@@ -1,6 +1,6 @@
 //! The requests that ask for the leading run of a chain, and so may have to wait for the tiers.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::codec::{self, Envelope};
@@ -46,14 +46,14 @@ impl Service {
         if let Some(pin) = &question.pin {
             self.cancel_pin(&question.owner, pin);
         }
+        let deadline = self.deadline(wait_ms);
         let Some(tiering) = &mut self.tiering else {
             return Some(self.answer(question, keys, Provenance::default()));
         };
         if let Some(provenance) = tiering.answer_now(&self.store, &keys) {
             return Some(self.answer(question, keys, provenance));
         }
-        let patience = wait_ms.map_or(Duration::MAX, |wait| Duration::from_millis(wait.into()));
-        tiering.fetch(&mut self.store, question, keys, Instant::now() + patience.min(self.tier_deadline));
+        tiering.fetch(&mut self.store, question, keys, deadline);
         None
     }
 

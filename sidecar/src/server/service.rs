@@ -160,13 +160,13 @@ impl Service {
             Request::Attach(request) => codec::encode(&self.attach(peer, &request)?, seq),
             Request::Describe(request) => self.describe(request).map(done)?,
             Request::Declare(request) => self.store.declare(&request).map(done)?,
-            Request::Remove(Remove { keys }) => {
+            Request::Remove(Remove { keys, wait_ms }) => {
                 let chunks = self.store.remove(&keys);
-                return Ok(self.erase(caller, seq, Erasure::Remove(keys), chunks));
+                return Ok(self.erase(caller, seq, Erasure::Remove(keys), chunks, wait_ms));
             }
-            Request::Clear(Clear { model }) => {
+            Request::Clear(Clear { model, wait_ms }) => {
                 let chunks = self.clear(model.as_deref())?;
-                return Ok(self.erase(caller, seq, Erasure::Clear(model), chunks));
+                return Ok(self.erase(caller, seq, Erasure::Clear(model), chunks, wait_ms));
             }
             Request::Flush(flush) => {
                 return self.flush(caller, seq, Duration::from_millis(flush.wait_ms.into()));

@@ -12,14 +12,14 @@ from lmcache.utils import CacheEngineKey, LayerCacheEngineKey
 from lmcache.v1.config import LMCacheEngineConfig
 from lmcache.v1.metadata import LMCacheMetadata
 
-from kvsidecar import _fingerprint, keys
+from kvsidecar import _core, _fingerprint, keys
 from kvsidecar._namespace import Namespace
 from kvsidecar.client import Client
 from kvsidecar.engines.lmcache._settings import EngineSettings
 
 logger = logging.getLogger("kvsidecar")
 
-BATCH = 65_536
+BATCH = _core.BATCH
 """The most keys that the sidecar takes in one call. A hit ends there."""
 
 
