@@ -1,4 +1,4 @@
-"""A real sidecar's live curve and reuse rate beside `replay`, on the trace that $KVSIDECAR_DEV_TRACE names."""
+"""A real sidecar's live curve and reuse rate beside `replay`, on the trace in $KVSIDECAR_DEV_TRACE."""
 
 import hashlib
 import json
