@@ -26,6 +26,8 @@ from engines.sglang_models import PAGE
 
 # A child that is forked after OpenMP has started its threads hangs.
 torch.set_num_threads(1)
+# Torch replaces its thread pool on the first use after a fork, and fails if SGLang's loading threads race to.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 STORAGE = {
     "backend_name": "kvsidecar",
