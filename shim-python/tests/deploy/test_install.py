@@ -89,6 +89,7 @@ def machine(tmp_path_factory):
     shutil.rmtree(home)
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_source_distribution_runs_the_demo(machine):
     machine.run("uv", "build", "--native-tls", "--python", sys.executable, "-o", "dist", machine.sources)
     (wheel,) = machine.home.glob("dist/kvsidecar-*-cp311-abi3-*.whl")
@@ -102,10 +103,12 @@ def test_an_install_from_a_git_url_runs_the_demo(machine):
     machine.run_demo(machine.pip_install("from-git", f"git+{machine.sources.as_uri()}"))
 
 
+@pytest.mark.slow
 def test_the_shims_folder_installs_the_command_too(machine):
     machine.pip_install("from-folder", f"git+{machine.sources.as_uri()}#subdirectory=shim-python")
 
 
+@pytest.mark.slow
 def test_cargo_installs_the_command_from_a_git_url(machine):
     prefix = machine.home / "from-cargo"
     url = machine.home / f"kvsidecar-test-{os.getpid()}"

@@ -129,6 +129,7 @@ model, module, name = options.model_path, config["linker_module_path"], config["
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", PARSERS)
 def test_the_engine_parses_its_arguments_and_finds_the_connector(engine):
     pod = pods(render(EXAMPLES / "overlays" / engine))["engine"]
