@@ -65,6 +65,8 @@ def test_the_safety_rules_hold_across_namespaces_users_and_mount_paths(make_side
 
 
 def test_a_client_that_may_not_map_the_pool_is_told_what_to_change(sidecar, capfd):
+    # The sidecar sets the socket's mode after it listens, and before it answers.
+    sidecar.stats()
     os.chmod(sidecar.socket, 0o666)
     with actor(sidecar.socket, "", as_user(2002, 3000)) as stranger:
         assert stranger.process.wait() == 1
