@@ -60,17 +60,11 @@ impl Monitored {
     pub async fn run<T>(&self, call: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
         let mut state = self.state.subscribe();
         let _ = state.wait_for(|&state| state != State::Starting).await;
-        let suspect = async {
-            loop {
-                sleep(SLOW).await;
-                self.suspicion.notify_one();
-            }
-        };
         let outcome = tokio::select! {
             biased;
             _ = state.wait_for(|&state| state == State::Down) => return Err(Fault::Unreachable("it is down".into())),
             outcome = timeout(CALL_TIMEOUT, call) => outcome.unwrap_or_else(|_| Err(no_answer(CALL_TIMEOUT))),
-            never = suspect => never,
+            never = suspect(&self.suspicion, SLOW) => never,
         };
         match &outcome {
             Ok(_) => {}
@@ -128,6 +122,14 @@ impl Monitored {
         if is_first || errors.is_power_of_two() {
             warn!(tier = ?self.name, ?reason, errors, "{what}");
         }
+    }
+}
+
+/// Asks for a probe at each interval, for as long as the call beside it runs.
+pub(super) async fn suspect<Never>(suspicion: &Notify, interval: Duration) -> Never {
+    loop {
+        sleep(interval).await;
+        suspicion.notify_one();
     }
 }
 

@@ -151,7 +151,11 @@ impl<T> Tiering<T> {
     pub fn erase(&mut self, store: &Store<Segment>, erasure: Erasure) -> Mark {
         let erasure = Arc::new(erasure);
         let erase = |backlog: &mut Backlog| {
-            if !matches!(&*erasure, Erasure::Remove(keys) if !keys.iter().any(|key| backlog.has(key))) {
+            let may_be_queued = match &*erasure {
+                Erasure::Remove(keys) => keys.iter().any(|key| backlog.has(key)),
+                Erasure::Clear(_) => true,
+            };
+            if may_be_queued {
                 backlog.forget(|key| !store.has(key));
             }
             let mark = backlog.writer.erase(erasure.clone());
@@ -167,11 +171,11 @@ impl<T> Tiering<T> {
     }
 
     pub fn has_reached(&self, mark: &Mark) -> bool {
-        let mut backlogs = self.backlogs.iter();
+        let backlogs = self.backlogs.iter();
         match mark {
             Mark::Written(marks) => backlogs.zip(marks).all(|(backlog, &mark)| backlog.has_passed(mark)),
             Mark::Erased(marks) => {
-                marks.iter().all(|&mark| backlogs.next().is_some_and(|it| it.writer.has_erased(mark)))
+                backlogs.zip(marks).all(|(backlog, &mark)| backlog.writer.has_erased(mark))
             }
         }
     }

@@ -20,6 +20,7 @@ use super::node::Node;
 use super::resp::Reply;
 use super::settings::Settings;
 use crate::tiers::Fault;
+use crate::tiers::monitor::suspect;
 
 const REDIRECTIONS: usize = 4;
 const SLOW: Duration = Duration::from_millis(250);
@@ -137,17 +138,11 @@ impl Router {
         }
         let mut loss = node.loss.subscribe();
         let lost = async { loss.wait_for(Option::is_some).await.ok()?.clone() };
-        let suspect = async {
-            loop {
-                sleep(SLOW).await;
-                self.suspicion.notify_one();
-            }
-        };
         let outcome = tokio::select! {
             biased;
             Some(fault) = lost => return Err(fault),
             outcome = node.exchange(calls) => outcome.map_err(|error| node.unreachable(error)),
-            never = suspect => never,
+            never = suspect(&self.suspicion, SLOW) => never,
         };
         outcome.inspect_err(|fault| {
             self.report(node, Some(fault.clone()));
