@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import kvsidecar
-from chunks import KIB, MIB, chain, payload, store, turn_over, verified
-from harness import ROOT, eventually
+from rigs.chunks import KIB, MIB, chain, payload, store, turn_over, verified
+from rigs.harness import ROOT, eventually
 
 
 @pytest.mark.parametrize("size", [1, 63, 4096, 4097, 300_001, 9 * MIB + 7])

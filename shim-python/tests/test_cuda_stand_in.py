@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from actors import actor
-from harness import eventually
+from rigs.actors import actor
+from rigs.harness import eventually
 
 SCRIPT = """
     import ctypes, types

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from harness import eventually
 from kvsidecar import _fingerprint, keys
 from kvsidecar._namespace import Namespace, connect
+from rigs.harness import eventually
 
 IDENTITY = keys.Identity("model", "abc", "float16", [[8, 16, 128]], 16, [1, 1], {"quantization": None})
 TOKENS = list(range(40))

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvsidecar
-from chunks import KIB, MIB, chain, store, verified
-from harness import eventually
+from rigs.chunks import KIB, MIB, chain, store, verified
+from rigs.harness import eventually
 
 
 def test_every_acknowledged_chunk_outlasts_kills_at_any_instant_and_no_call_fails(make_sidecar):

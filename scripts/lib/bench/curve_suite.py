@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from bench.timing import require
-from harness import BINARY, Sidecar, eventually
+from rigs.harness import BINARY, Sidecar, eventually
 
 PAGE = 4096
 POOLS = (2_000, 10_000, 20_000, 50_000)

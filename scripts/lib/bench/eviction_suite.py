@@ -12,7 +12,7 @@ from itertools import count, islice
 from pathlib import Path
 
 from bench.timing import require
-from harness import Sidecar, eventually
+from rigs.harness import Sidecar, eventually
 
 PAGE, REQUESTS = 4096, 4000
 TRACE_POOLS = (1_000, 2_000, 5_000, 10_000, 20_000, 50_000)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bench.peers import POOL
 from bench.timing import fresh_keys
-from harness import Sidecar, eventually, free_port
+from rigs.harness import Sidecar, eventually, free_port
 
 SECONDS = 4
 

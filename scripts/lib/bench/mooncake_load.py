@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from bench.timing import fresh_keys, require, timed
-from harness import Sidecar, eventually
-from stores import object_name
-from stores.mooncake import Rig, connect
+from rigs.harness import Sidecar, eventually
+from rigs.stores import object_name
+from rigs.stores.mooncake import Rig, connect
 
 CHUNKS = 64
 HEADER = 4096

@@ -11,11 +11,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import network
-import stores
 from bench.timing import fresh_keys, percentile, require, timed
-from harness import Sidecar, eventually
 from kvsidecar import Client
+from rigs import network, stores
+from rigs.harness import Sidecar, eventually
 
 REMOTES = ("valkey", "s3", "mooncake")
 CHUNKS, SIZE, DEADLINE = 4, 64 << 10, 1.0

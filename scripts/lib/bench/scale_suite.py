@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import median
 
 from bench.timing import fresh_keys, require, timed
-from harness import Sidecar, eventually
 from kvsidecar import Client
+from rigs.harness import Sidecar, eventually
 
 COUNTS, CHAIN, PAGE = (100_000, 1_000_000), 125, 4096
 HISTORY = 2

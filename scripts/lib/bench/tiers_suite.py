@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-import stores
 from bench.timing import fresh_keys, require, timed
-from harness import Sidecar, eventually
 from kvsidecar import Client
+from rigs import stores
+from rigs.harness import Sidecar, eventually
 
 CHUNKS, ROUNDS, HEADER, THREADS = 64, 9, 4096, 8
 SIZES = {"4 MiB": 4 << 20, "256 KiB": 256 << 10}

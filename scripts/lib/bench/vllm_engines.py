@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness import Sidecar, eventually, free_port, running
-from vllm_server import CONNECTOR, Server, launch, long_prompt
+from rigs.harness import Sidecar, eventually, free_port, running
+from rigs.vllm_server import CONNECTOR, Server, launch, long_prompt
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from statistics import median, quantiles
 
 from bench.timing import require, timed
 from bench.vllm_engines import CACHE_TOKENS, CHUNK_TOKENS, LMCACHE, OURS, PLAIN, Engines
-from harness import eventually
-from vllm_server import Answer, Server, long_prompt
+from rigs.harness import eventually
+from rigs.vllm_server import Answer, Server, long_prompt
 
 ALL = (PLAIN, OURS, LMCACHE)
 LONG_TOKENS, HIT_ROUNDS = 4000, 7

@@ -19,7 +19,7 @@ from lmcache.v1.gpu_connector.gpu_connectors import GPUConnectorInterface, VLLMP
 from lmcache.v1.metadata import LMCacheMetadata
 from lmcache.v1.token_database import ChunkedTokenDatabase
 
-from harness import ROOT, eventually
+from rigs.harness import ROOT, eventually
 
 CHUNK, LAYERS, HEADS, HEAD_SIZE = 16, 3, 2, 32
 PROMPT = list(range(1000, 1000 + 4 * CHUNK + 5))

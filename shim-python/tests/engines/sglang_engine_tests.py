@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_parallel
 import kvsidecar
 from engines.sglang_cpu import LINKER, STORAGE, Engine
 from engines.sglang_models import PAGE, prompt, save_model
-from harness import eventually
+from rigs.harness import eventually
 
 CONNECTORS = {
     "hicache": {

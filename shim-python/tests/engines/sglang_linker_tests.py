@@ -17,7 +17,6 @@ from sglang.srt.mem_cache.unified_cache.linker_factory import create_unified_cac
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 import kvsidecar
-from chunks import MIB, turn_over
 from engines.sglang_cpu import LINKER
 from engines.sglang_pools import (
     DTYPES,
@@ -30,7 +29,8 @@ from engines.sglang_pools import (
     shuffled_slots,
     zero,
 )
-from harness import eventually
+from rigs.chunks import MIB, turn_over
+from rigs.harness import eventually
 
 pytest_plugins = ["engines.sglang_pools"]
 

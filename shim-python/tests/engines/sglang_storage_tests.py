@@ -20,7 +20,6 @@ from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 
-from chunks import chain, store
 from engines.sglang_cpu import STORAGE, replace_cuda_calls
 from engines.sglang_models import save_model
 from engines.sglang_pools import (
@@ -34,6 +33,7 @@ from engines.sglang_pools import (
     shuffled_slots,
     zero,
 )
+from rigs.chunks import chain, store
 
 pytest_plugins = ["engines.sglang_pools"]
 

@@ -5,9 +5,9 @@ import contextlib
 import torch
 
 from engines import lmcache_rig, tiny
-from harness import eventually
 from kvsidecar.engines.lmcache import KVSidecarLookupClient
 from kvsidecar.engines.transformers import PrefixCache
+from rigs.harness import eventually
 
 make_worker = lmcache_rig.make_worker
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from chunks import chain
 from kvsidecar.layout import Layer, PagedKV
+from rigs.chunks import chain
 
 BLOCKS, TOKENS, HEADS, WIDTH = 12, 16, 2, 8
 

@@ -7,7 +7,6 @@ from lmcache.v1.kv_layer_groups import KVLayerGroupsManager
 from lmcache.v1.memory_management import MemoryFormat
 
 import kvsidecar
-from chunks import KIB, MIB, chain, store, turn_over
 from engines import lmcache_rig
 from engines.lmcache_rig import (
     CHUNK,
@@ -19,8 +18,9 @@ from engines.lmcache_rig import (
     pool_offset,
     same_bits,
 )
-from harness import eventually
 from kvsidecar.engines.lmcache import KVSidecarBackend
+from rigs.chunks import KIB, MIB, chain, store, turn_over
+from rigs.harness import eventually
 
 make_worker = lmcache_rig.make_worker
 

@@ -21,7 +21,7 @@ from vllm.v1.request import Request, RequestStatus
 from engines import lmcache_rig
 from engines.lmcache_rig import PROMPT, configure, nothing_is_held
 from engines.lmcache_vllm import save_tiny_model
-from harness import eventually
+from rigs.harness import eventually
 
 make_worker = lmcache_rig.make_worker
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from lmcache.v1.lookup_client.factory import LookupClientFactory
 
-from chunks import MIB, turn_over
 from engines import lmcache_rig
 from engines.lmcache_rig import (
     CHUNK,
@@ -17,8 +16,9 @@ from engines.lmcache_rig import (
     nothing_is_held,
     random_kv,
 )
-from harness import eventually
 from kvsidecar.engines.lmcache import KVSidecarLookupClient
+from rigs.chunks import MIB, turn_over
+from rigs.harness import eventually
 
 make_worker = lmcache_rig.make_worker
 

@@ -15,10 +15,10 @@ from lmcache.v1.distributed.l2_adapters import create_l2_adapter
 from lmcache.v1.distributed.l2_adapters.plugin_l2_adapter import PluginL2AdapterConfig
 from lmcache.v1.memory_management import MemoryObjMetadata, TensorMemoryObj
 
-from chunks import MIB, payload, turn_over
 from engines import lmcache_vllm
 from engines.lmcache_rig import nothing_is_held
-from harness import eventually, free_port, running
+from rigs.chunks import MIB, payload, turn_over
+from rigs.harness import eventually, free_port, running
 
 ADAPTER = {"type": "plugin", "module_path": "kvsidecar.engines.lmcache", "class_name": "KVSidecarL2Adapter"}
 LAYOUT = MemoryLayoutDesc([torch.Size([2, 3, 16, 64])], [torch.bfloat16])

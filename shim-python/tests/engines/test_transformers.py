@@ -6,8 +6,8 @@ import torch
 from transformers import DynamicCache
 
 from engines import tiny
-from harness import ROOT
 from kvsidecar.engines.transformers import PrefixCache
+from rigs.harness import ROOT
 
 PROMPT = torch.tensor([tiny.prompt(0, 128)])
 OPTIONS = {"do_sample": False, "max_new_tokens": 40, "min_new_tokens": 40}

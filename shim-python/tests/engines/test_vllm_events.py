@@ -5,11 +5,11 @@ import threading
 
 import pytest
 
-from chunks import turn_over
 from engines import tiny
 from engines.vllm_engine import engine
-from harness import Sidecar, eventually
 from kvsidecar.engines.vllm import _events
+from rigs.chunks import turn_over
+from rigs.harness import Sidecar, eventually
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from vllm.lora.request import LoRARequest
 
 from engines import tiny
 from engines.vllm_engine import engine
-from harness import MODEL, eventually
+from rigs.harness import MODEL, eventually
 
 PROMPT = tiny.prompt(0, 600)
 

@@ -10,8 +10,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 
 from engines import tiny
 from engines.vllm_engine import engine, greedy
-from harness import Sidecar, eventually
 from kvsidecar.engines.vllm import _identity, _lookups, _scheduler, _worker
+from rigs.harness import Sidecar, eventually
 
 BLOCK, CHUNK, BLOCK_BYTES = 32, 128, 4 * 2 * 2 * 64 * 4 * 32
 

@@ -1,7 +1,7 @@
 import signal
 
-from harness import eventually
-from vllm_server import long_prompt, serve
+from rigs.harness import eventually
+from rigs.vllm_server import long_prompt, serve
 
 
 def test_a_killed_server_answers_from_the_cache_and_outlives_any_fault_of_the_sidecar(make_sidecar, tmp_path):

@@ -2,11 +2,11 @@
 
 import signal
 
-import stores
 from engines import tiny
 from engines.vllm_engine import engine, greedy
-from harness import eventually
-from tiered import holds_nothing, start_with
+from rigs import stores
+from rigs.harness import eventually
+from rigs.tiered import holds_nothing, start_with
 
 
 def test_a_second_pod_hits_through_valkey_and_serves_on_while_a_lookup_waits_for_it(make_sidecar, tmp_path):

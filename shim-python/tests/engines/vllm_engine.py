@@ -12,7 +12,7 @@ from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
 from vllm.model_executor.models import registry
 
 from engines.vllm_router import Router
-from vllm_server import CONNECTOR
+from rigs.vllm_server import CONNECTOR
 
 # A starting engine reads the `__dict__` of every global in every module. Once numba has been imported, as
 # LMCache and n-gram drafts do, one of those answers any name with a C function.

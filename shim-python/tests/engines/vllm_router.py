@@ -6,7 +6,7 @@ import msgspec
 import zmq
 from vllm.distributed.kv_events import KVEventBatch
 
-from harness import eventually
+from rigs.harness import eventually
 
 
 class Router:

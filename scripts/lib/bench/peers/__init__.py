@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from bench.workload import Bytes, Cache, engine_memory
-from harness import eventually
-from network import own_loopback
+from rigs.harness import eventually
+from rigs.network import own_loopback
 
 POOL = 1 << 30
 MEMCPY, ECHO = "memcpy", "pyzmq echo"

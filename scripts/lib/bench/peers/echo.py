@@ -10,7 +10,7 @@ import msgspec
 import zmq
 
 from bench.peers import ECHO, Call, Connect, Peer
-from harness import running
+from rigs.harness import running
 
 SERVER = """
 import sys, zmq

@@ -16,7 +16,7 @@ from typing import Any
 
 from bench.peers import POOL, Call, Connect, Peer, wait_for
 from bench.workload import Cache, Shape
-from harness import free_port, running
+from rigs.harness import free_port, running
 
 NAME = "LMCache's server"
 KEY_TOKENS, BLOCK_TOKENS, HEAD_SIZE, TIMEOUT = 8, 16, 128, 60

@@ -18,8 +18,8 @@ import numpy as np
 from bench.peers import POOL, Call, Connect, Peer, wait_for
 from bench.timing import require
 from bench.workload import MIB, Bytes, Cache, engine_memory, fill
-from harness import free_port, running
-from stores.mooncake import program
+from rigs.harness import free_port, running
+from rigs.stores.mooncake import program
 
 EMBEDDED = "Mooncake, embedded"
 SETTINGS = {"MC_STORE_MEMCPY": "1", "MC_STORE_CLIENT_METRIC": "0", "MC_LOG_LEVEL": "ERROR"}

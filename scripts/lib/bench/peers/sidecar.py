@@ -10,8 +10,8 @@ import kvsidecar
 from bench.peers import POOL, Call, Connect, Peer
 from bench.timing import fresh_keys
 from bench.workload import MIB, Cache
-from harness import Sidecar, eventually
 from kvsidecar.layout import Layer, PagedKV
+from rigs.harness import Sidecar, eventually
 
 ONE_THREAD = "kvsidecar, one thread"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from bench.peers import Call, Connect, Peer
 from bench.workload import MIB, Cache
-from harness import eventually, running
+from rigs.harness import eventually, running
 
 END = b"\r\n"
 

@@ -1,0 +1,37 @@
+"""Chunks whose bytes follow from their keys, so that any read can be checked."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from kvsidecar import Client
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+def chain(name: object, count: int) -> list[bytes]:
+    return [hashlib.sha256(f"{name}/{index}".encode()).digest() for index in range(count)]
+
+
+def payload(key: bytes, size: int) -> bytes:
+    pattern = hashlib.shake_128(key).digest(min(size, 4099))
+    return (pattern * (size // len(pattern) + 1))[:size]
+
+
+def store(client: Client, keys: Sequence[bytes], size: int, **options: Any) -> int:
+    return client.put(keys, [payload(key, size) for key in keys], **options)
+
+
+def verified(client: Client, keys: Sequence[bytes], size: int, **options: Any) -> int:
+    """How many leading chunks are served. Those that are must be right."""
+    buffers = [bytearray(size) for _ in keys]
+    count = client.get_into(keys, buffers, **options)
+    for key, buffer in zip(keys[:count], buffers, strict=False):
+        assert hashlib.sha256(buffer).digest() == hashlib.sha256(payload(key, size)).digest(), key.hex()
+    return count
+
+
+def turn_over(client: Client, name: object, total: int, size: int = MIB) -> None:
+    """Writes `total` bytes of unrelated chunks."""
+    for key in chain(name, total // size):
+        store(client, [key], size)

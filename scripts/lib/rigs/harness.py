@@ -1,0 +1,124 @@
+"""Real processes for the tests, the benchmarks and the chaos run."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import kvsidecar
+
+T = TypeVar("T")
+
+ROOT = Path(__file__).resolve().parents[3]
+BINARY = os.environ.get("KVSIDECAR_DEV_BINARY", str(ROOT / "target/release/kvsidecar"))
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def eventually(condition: Callable[[], T], seconds: float = 20.0) -> T:
+    """Waits for a true value, and returns it."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{condition} was not true within {seconds} s")
+        time.sleep(0.005)
+    return value
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@contextlib.contextmanager
+def running(command: Sequence[str], log: Path, **environment: str) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a server in a process group of its own, which ends with SIGKILL."""
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            command, stdout=output, stderr=output, env=os.environ | environment, start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+class Sidecar:
+    """A sidecar with its socket and pool in a directory of their own. Settings are flags: `size="1GiB"`."""
+
+    def __init__(self, directory: Path | None = None, **settings: object) -> None:
+        self.directory = Path(tempfile.mkdtemp(prefix="kvsidecar-", dir=directory or "/dev/shm"))
+        self.socket = str(self.directory / "socket")
+        self.pool, self.control = self.directory / "pool", self.directory / "pool.control"
+        self.settings = {"socket": self.socket, "pool": self.pool, "size": "64MiB", "http": "off"} | settings
+        self.process: subprocess.Popen[bytes] | None = None
+        self._log = tempfile.NamedTemporaryFile("ab", prefix="kvsidecar-", suffix=".log")  # noqa: SIM115
+
+    def command(self, **changes: object) -> list[str]:
+        flags = (f"--{name.replace('_', '-')}={value}" for name, value in (self.settings | changes).items())
+        return [BINARY, "serve", *flags]
+
+    def launch(self, prefix: Sequence[str] = (), **changes: object) -> subprocess.Popen[bytes]:
+        """Starts it, behind a command such as `unshare`, and does not wait. The changes last."""
+        self.settings |= changes
+        self.process = subprocess.Popen([*prefix, *self.command()], stderr=self._log)
+        return self.process
+
+    def start(self, prefix: Sequence[str] = (), **changes: object) -> Self:
+        process = self.launch(prefix, **changes)
+        eventually(lambda: process.poll() is not None or self.is_listening(), 60)
+        if process.poll() is not None:
+            raise RuntimeError(f"the sidecar did not start:\n{self.log()}")
+        return self
+
+    def is_listening(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(self.socket) == 0
+
+    def send(self, number: signal.Signals) -> None:
+        assert self.process is not None
+        self.process.send_signal(number)
+        if number == signal.SIGSTOP:
+            os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+
+    def stop(self, number: signal.Signals = signal.SIGKILL) -> int:
+        assert self.process is not None
+        self.process.send_signal(number)
+        return self.process.wait(30)
+
+    def restart(self, **changes: Any) -> Self:
+        self.stop()
+        return self.start(**changes)
+
+    def client(self, **options: Any) -> kvsidecar.Client:
+        """A strict client unless told otherwise, so that a fault cannot pass for a miss."""
+        options = {"strict": True, "timeout": 10.0} | options
+        return kvsidecar.Client(self.socket, **options)
+
+    def run(self, subcommand: str, *arguments: str) -> str:
+        command = [BINARY, subcommand, "--socket", self.socket, *arguments]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def stats(self) -> dict[str, Any]:
+        return dict(json.loads(self.run("stats", "--json")))
+
+    def log(self) -> str:
+        return Path(self._log.name).read_text()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.process is not None:
+            self.stop()
+        self._log.close()
+        shutil.rmtree(self.directory)

@@ -1,0 +1,28 @@
+"""What the tests of tiers share."""
+
+import os
+from typing import Any
+
+from rigs.harness import Sidecar, eventually
+
+# Maru is on no registry, so it is tested only where this names a running one.
+REMOTES = ["valkey", "s3", "mooncake"] + (["maru"] if os.environ.get("KVSIDECAR_DEV_MARU") else [])
+
+
+def tier(sidecar: Sidecar, index: int = 0) -> dict[str, Any]:
+    return dict(sidecar.stats()["tiers"][index])
+
+
+def start_with(sidecar: Sidecar, *urls: str, **settings: Any) -> Sidecar:
+    """Starts it, and waits for its tiers. Unless told otherwise, a busy machine cannot miss the deadline."""
+    sidecar.start(tier=" ".join(urls), **({"tier_deadline": "7s"} | settings))
+    try:
+        eventually(lambda: all(tier["up"] for tier in sidecar.stats()["tiers"]), 60)
+    except TimeoutError:
+        raise AssertionError(f"a tier did not come up:\n{sidecar.log()}") from None
+    return sidecar
+
+
+def holds_nothing(sidecar: Sidecar) -> bool:
+    stats = sidecar.stats()
+    return not any(stats[name] for name in ("reservations", "views", "pinned_chunks", "held_bytes"))

@@ -1,0 +1,93 @@
+"""The metrics and the dashboard, through promtool and a real Prometheus."""
+
+import contextlib
+import json
+import re
+import subprocess
+import urllib.parse
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from observed import AWKWARD, engine, recorded, scrape
+from rigs.chunks import KIB, chain, store, verified
+from rigs.harness import ROOT, eventually, free_port, running
+from rigs.tiered import start_with
+
+
+@pytest.fixture
+def busy(make_sidecar, tmp_path):
+    """A sidecar that has something to say in every metric, and a function that makes more traffic."""
+    sidecar = make_sidecar(page_size="4KiB", http=f"127.0.0.1:{free_port()}")
+    start_with(sidecar, f"file://{tmp_path}/tier?size=64MiB")
+    with engine(sidecar, model=AWKWARD) as client, engine(sidecar, model=AWKWARD, extra={AWKWARD: 1}):
+
+        def request():
+            client.lookup(chain("a", 4))
+            store(client, chain("a", 3), KIB)
+            verified(client, chain("a", 3), KIB)
+
+        request()
+        request()
+        recorded(sidecar)
+        yield sidecar, request
+
+
+def test_promtool_accepts_the_metrics_and_the_manual_lists_them(busy):
+    text = scrape(busy[0])
+    checked = subprocess.run(["promtool", "check", "metrics"], input=text.encode(), capture_output=True)
+    assert (checked.returncode, checked.stdout, checked.stderr) == (0, b"", b"")
+    manual = (ROOT / "docs/observing.md").read_text()
+    assert [name for name in re.findall(r"# TYPE kvsidecar_(\w+)", text) if f"`{name}`" not in manual] == []
+
+
+def test_each_of_many_scrapes_is_up_to_date(busy):
+    sidecar, request = busy
+    scrape(sidecar)
+    request()
+    with ThreadPoolExecutor(16) as threads:
+        texts = list(threads.map(scrape, [sidecar] * 32))
+    for text in texts:
+        age = float(re.search(r"^kvsidecar_statistics_age_seconds (.+)$", text, re.M)[1])
+        assert age >= 1 or re.search(r'^kvsidecar_hit_tokens_total\{.*,tier="pool"\} 96$', text, re.M)
+
+
+def test_every_query_of_the_dashboard_has_an_answer(busy, tmp_path):
+    (sidecar, request), address = busy, f"127.0.0.1:{free_port()}"
+    job = {
+        "job_name": "kvsidecar",
+        "scrape_interval": "250ms",
+        "static_configs": [{"targets": [sidecar.settings["http"]]}],
+    }
+    (tmp_path / "config").write_text(json.dumps({"scrape_configs": [job]}))
+    flags = {
+        "config.file": tmp_path / "config",
+        "storage.tsdb.path": tmp_path / "data",
+        "web.listen-address": address,
+    }
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def query(expression):
+        expression = expression.replace("$instance", ".*").replace("$__rate_interval", "1m")
+        with direct.open(
+            f"http://{address}/api/v1/query?query={urllib.parse.quote(expression)}", timeout=30
+        ) as reply:
+            return [row for row in json.load(reply)["data"]["result"] if row["value"][1] != "NaN"]
+
+    def has_rates():
+        request()
+        with contextlib.suppress(OSError):
+            return query("rate(kvsidecar_lookups_total[1m]) > 0")
+
+    dashboard = json.loads((ROOT / "examples/grafana.json").read_text())
+    expressions = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    with running(["prometheus", *(f"--{name}={value}" for name, value in flags.items())], tmp_path / "log"):
+        eventually(has_rates, 120)
+        assert expressions and [expression for expression in expressions if not query(expression)] == []
+        metric, label = re.fullmatch(
+            r"label_values\((\w+), (\w+)\)", dashboard["templating"]["list"][1]["query"]
+        ).groups()
+        assert query(metric)[0]["metric"][label] == sidecar.settings["http"]
+        (mismatch,) = query("kvsidecar_identity_mismatch")
+        assert mismatch["metric"]["model"] == mismatch["metric"]["field"] == AWKWARD

@@ -1,0 +1,85 @@
+import os
+import socket
+import struct
+import subprocess
+
+import pytest
+
+from doctoring import accepted, refused
+from rigs.chunks import MIB, chain, store, verified
+from rigs.harness import BINARY, free_port
+
+
+def line(report, name):
+    (found,) = (line for line in report.splitlines() if line[6:].startswith(name))
+    return found
+
+
+def test_a_sound_set_up_passes_every_check(make_sidecar, tmp_path):
+    report = accepted(make_sidecar(http=f"127.0.0.1:{free_port()}", tier=f"file://{tmp_path}?size=1MiB"))
+    names = "socket,http,pool,permissions,format,volume,memory,numa,huge pages,memlock,tier"
+    assert all(line(report, name).startswith("ok") for name in names.split(",")), report
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"size": "4TiB"}, "shm_size"),
+        ({"page_size": "3000"}, "power of two"),
+        ({"pool": "/no/such/pool"}, "/no/such"),
+        ({"pool": "/dev/shm"}, "must name a file"),
+        ({"pool": "/dev/dax99.9"}, "there is no device"),
+        ({"pool": "/dev/null"}, "not a DAX device"),
+        ({"pool_offset": "2MiB"}, "--pool-offset needs a DAX device"),
+        ({"socket": "/no/such/socket"}, "bad --socket"),
+        ({"numa": "999"}, "NUMA node"),
+        ({"tier": "ftp://127.0.0.1"}, "bad tier"),
+        ({"tier": "file:///var/tmp"}, "size cap"),
+    ],
+    ids=str,
+)
+def test_what_serve_refuses_doctor_refuses(make_sidecar, change, cause):
+    refused(make_sidecar(), cause, **change)
+
+
+def test_paths_and_addresses_that_are_taken_are_refused(make_sidecar, tmp_path):
+    sidecar = make_sidecar()
+    (precious := tmp_path / "thesis").write_text("years of work")
+    refused(sidecar, "not a socket", socket=precious)
+    refused(sidecar, "not a pool", pool=precious)
+    refused(sidecar, "--reuse-dir", reuse_dir=precious)
+    refused(sidecar, "a path of its own", pool=sidecar.socket)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        refused(sidecar, "--http", http=f"127.0.0.1:{taken.getsockname()[1]}")
+
+
+def test_every_problem_is_listed_and_a_running_sidecar_is_not_disturbed(sidecar, client):
+    store(client, chain("a", 4), MIB)
+    command = [BINARY, "doctor", *sidecar.command(size="4TiB")[2:]]
+    doctor = subprocess.run(command, capture_output=True, text=True)
+    assert doctor.returncode == 1 and "see socket, pool, volume, memory" in doctor.stderr
+    assert (verified(client, chain("a", 4), MIB), client.stats()["epoch"]) == (4, 1)
+
+
+def test_a_resize_is_a_warning_and_a_newer_format_a_failure(sidecar):
+    sidecar.stop()
+    assert line(accepted(sidecar, size="32MiB"), "format").startswith("warn")
+    sidecar.stop()
+    with sidecar.control.open("r+b") as control:
+        os.pwrite(control.fileno(), struct.pack("<Ii", 2, ~2), 8)
+    refused(sidecar, "has format 2")
+
+
+def test_a_tier_that_is_down_is_a_warning_without_its_password(make_sidecar, tmp_path):
+    (tmp_path / "file").touch()
+    tiers = f"file://{tmp_path}/file?size=1MiB valkey://:hunter2@127.0.0.1:{free_port()}"
+    report = accepted(make_sidecar(tier=tiers))
+    assert report.count("cannot be used now") == 2 and "hunter2" not in report
+
+
+def test_a_reader_that_has_left_does_not_hide_a_failure(make_sidecar):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [BINARY, "doctor", *make_sidecar(size="4TiB").command()[2:]]
+    assert subprocess.run(command, stdout=writer).returncode == 1
+    os.close(writer)

@@ -1,0 +1,120 @@
+import hashlib
+import json
+import random
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+
+from rigs.chunks import KIB
+from rigs.harness import BINARY
+
+
+def chats(requests=1500):
+    """Conversations that grow by a few chunks a turn, under one system prompt."""
+    rng, live, fresh = random.Random(1), [], iter(range(1, 10**9))
+    for _ in range(requests):
+        chat = live.pop(rng.randrange(len(live))) if len(live) > 100 and rng.random() < 0.7 else [0]
+        chat = chat + [next(fresh) for _ in range(rng.randint(1, 4))]
+        if rng.random() < 0.8:
+            live.append(chat)
+        yield chat
+
+
+def lines(requests, **fields):
+    return [json.dumps({"timestamp": 0, "hash_ids": ids, **fields}) for ids in requests]
+
+
+def replay(*arguments):
+    return subprocess.run([BINARY, "replay", *map(str, arguments)], capture_output=True, text=True)
+
+
+def report(*arguments):
+    result = replay("--json", *arguments)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.fixture
+def trace(tmp_path):
+    path = tmp_path / "trace.jsonl"
+    path.write_text("\n".join(lines(chats())) + "\n")
+    return path
+
+
+@pytest.mark.parametrize("eviction", ["learned", "lru"])
+def test_it_gives_the_hit_rate_of_a_real_sidecar(trace, make_sidecar, eviction):
+    sidecar = make_sidecar(page_size="4KiB", size=400 * 4 * KIB, eviction=eviction).start()
+    hits = asked = 0
+    with sidecar.client() as client:
+        for ids in chats():
+            keys = [hashlib.sha256(str(number).encode()).digest() for number in ids]
+            hits, asked = hits + client.lookup(keys), asked + len(keys)
+            client.put(keys, [b"x"] * len(keys))
+    result = report(trace, "--sizes", 400)
+    bounded, unbounded = (row["hit_rate"][eviction] for row in result["sizes"])
+    assert bounded == pytest.approx(hits / asked, abs=0.005)
+    assert bounded < unbounded - 0.1
+    assert unbounded == pytest.approx(1 - result["distinct_chunks"] / asked)
+
+
+def test_a_trace_gives_the_same_however_it_was_saved(trace, tmp_path):
+    clean, expected = lines(chats()), report(trace, "--sizes", 300)
+    other = tmp_path / "other.jsonl"
+    for text in [
+        "\ufeff" + "\r\n".join(clean),
+        "\r".join(clean),
+        "\n\n  \n".join(clean) + "\n\n",
+        "\n".join(lines(chats(), input_length=5, note={"é": [None]})),
+        "\n".join(lines([f"{number:064x}" for number in ids] for ids in chats())),
+        "\n".join(
+            lines([2**64 - 1 - number if number % 2 else -number for number in ids] for ids in chats())
+        ),
+    ]:
+        other.write_bytes(text.encode())
+        assert report(other, "--sizes", 300) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"hash_ids": [1, 2', "EOF"),
+        ('{"ids": [1]}', "hash_ids"),
+        ('{"hash_ids": [1, 2.5]}', "item 2"),
+        ("[[1, 2], 3]", "one JSON object"),
+        (json.dumps({"hash_ids": [0] * 65537}), "limit"),
+    ],
+    ids=range(5),
+)
+def test_a_broken_line_is_named(tmp_path, line, cause):
+    path = tmp_path / "broken.jsonl"
+    path.write_bytes(f'{{"hash_ids": [1]}}\r\n\r\n{line}\r\n'.encode())
+    result = replay(path)
+    assert result.returncode == 1
+    assert "broken.jsonl" in result.stderr and "line 3:" in result.stderr and cause in result.stderr
+
+
+def test_sizes_in_bytes_need_a_size_of_chunk_from_the_trace_or_a_flag(trace, tmp_path):
+    assert "--chunk-size" in replay(trace, "--sizes", "300MiB").stderr
+    expected = report(trace, "--sizes", "300MiB", "--chunk-size", "1MiB")
+    assert expected["sizes"][0]["hit_rate"] == report(trace, "--sizes", 300)["sizes"][0]["hit_rate"]
+
+    recorded, text = tmp_path / "recorded", lines(chats(), chunk_bytes=1 << 20)
+    recorded.mkdir()
+    (recorded / "2.jsonl").write_text("\n".join(text[700:]))
+    (recorded / "1.jsonl").write_text("\n".join(text[:700]))
+    assert report(recorded, "--sizes", "300MiB") == expected
+
+
+def test_larger_chunks_take_more_room(tmp_path):
+    path = tmp_path / "mixed.jsonl"
+    path.write_text("\n".join((lines([[1]], chunk_bytes=1000) + lines([[2]], chunk_bytes=3000)) * 2))
+    rows = report(path, "--sizes", "3500B,4000B")["sizes"]
+    assert [row["hit_rate"]["lru"] for row in rows] == [0, 0.5, 0.5]
+
+
+def test_the_table_and_the_plot_show_each_size(trace, tmp_path):
+    plot = tmp_path / "plot.svg"
+    table, rows = replay(trace, "--svg", plot).stdout, report(trace)["sizes"]
+    assert len(rows) == 8 and all(f"{row['hit_rate']['learned']:.4f}" in table for row in rows)
+    assert len(list(ElementTree.parse(plot).iter("{http://www.w3.org/2000/svg}circle"))) == 2 * 7

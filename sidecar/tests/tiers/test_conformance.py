@@ -1,0 +1,192 @@
+"""What every tier must do, against its real server."""
+
+import concurrent.futures
+import signal
+import uuid
+
+import pytest
+
+from kvsidecar import keys as derivation
+from kvsidecar._namespace import Namespace
+from rigs import stores
+from rigs.chunks import KIB, MIB, chain, payload, store, turn_over, verified
+from rigs.harness import eventually
+from rigs.tiered import REMOTES, holds_nothing, start_with, tier
+
+SIZE = 100 * KIB + 7
+
+
+@pytest.fixture(scope="module", params=["disk", *REMOTES])
+def rig(request, tmp_path_factory):
+    with stores.make(request.param, tmp_path_factory.mktemp(request.param)) as rig:
+        yield rig
+
+
+@pytest.fixture
+def pod(rig, make_sidecar):
+    """Ends the last sidecar, and starts one with an empty pool."""
+    started = []
+
+    def start(**settings):
+        if started:
+            assert started[-1].stop(signal.SIGTERM) == 0
+        started.append(start_with(make_sidecar(page_size="4KiB"), rig.url(), **settings))
+        return started[-1]
+
+    return start
+
+
+def fresh(count):
+    return chain(uuid.uuid4(), count)
+
+
+def stored(sidecar, keys, size=SIZE, **options):
+    with sidecar.client(**options) as client:
+        assert store(client, keys, size) == len(keys)
+        assert client.flush(), sidecar.log()
+    return keys
+
+
+def test_what_one_sidecar_stores_another_serves(pod):
+    first = pod()
+    chains = {
+        size: stored(first, fresh(count), size) for size, count in [(1, 3), (4 * KIB, 600), (9 * MIB + 1, 3)]
+    }
+    named = stored(first, fresh(5), model='org/a "modèl"\n')
+    assert tier(first)["written_chunks"] == 611
+    eventually(lambda: holds_nothing(first))
+
+    second = pod()
+    with second.client() as client:
+        for size, keys in chains.items():
+            assert client.lookup([*keys, *fresh(2)]) == len(keys)
+            assert verified(client, keys, size) == len(keys)
+        assert verified(client, named, SIZE) == 5, "a read needs no lookup first"
+        assert client.lookup(fresh(3)) == 0
+    assert {"name": 'org/a "modèl"\n', "chunks": 5} in second.stats()["models"]
+    counts = tier(second)
+    assert (counts["read_chunks"], counts["written_chunks"], counts["corrupt_chunks"]) == (611, 0, 0)
+    eventually(lambda: holds_nothing(second))
+
+
+def test_a_chunk_travels_with_all_its_parts_into_scattered_pages(pod):
+    keys, sizes = fresh(3), [SIZE, 5, 64 * KIB]
+    with pod().client() as client:
+        for part, size in enumerate(sizes):
+            count = 2 if part == 2 else 3
+            assert store(client, keys[:count], size, part=part, parts=3) == count
+        assert client.flush()
+
+    with pod(size="2MiB").client() as client:
+        spans = client.reserve([4 * KIB] * 512)
+        del spans[::2]
+        eventually(lambda: client.stats()["free_bytes"] == MIB)
+        assert client.lookup(keys) == 2, "the last chunk lacks a rank"
+        assert [verified(client, keys, size, part=part) for part, size in enumerate(sizes)] == [2, 2, 2]
+
+
+def test_many_askers_fetch_each_chunk_once(pod):
+    keys = stored(pod(), fresh(32), MIB)
+    sidecar = pod()
+    with sidecar.client() as client, concurrent.futures.ThreadPoolExecutor(8) as threads:
+        lengths = [32, 32, 8, 32, 20, 32, 1, 32]
+        assert list(threads.map(lambda length: verified(client, keys[:length], MIB), lengths)) == lengths
+    assert tier(sidecar)["read_chunks"] == 32
+
+
+def test_what_the_pool_evicted_comes_back_and_a_long_chain_keeps_its_head(pod):
+    keys = stored(pod(), fresh(24), MIB)
+    with pod(size="16MiB").client() as client:
+        assert verified(client, keys, MIB) == 16
+        eventually(lambda: client.stats()["views"] == 0)
+        everything = client.reserve([16 * MIB])
+        assert (len(everything), client.lookup(keys)) == (1, 0), "there is no room to fetch into"
+        del everything
+        eventually(lambda: client.stats()["reservations"] == 0)
+        turn_over(client, uuid.uuid4(), 4 * MIB)
+        assert client.flush()
+        assert verified(client, keys[:12], MIB) == 12
+
+
+def flip(data, at):
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+def test_a_damaged_object_is_a_miss_and_is_counted_and_removed(pod, rig):
+    damages = {
+        "cut in its payload": lambda data, other: data[: -8 * KIB],
+        "cut in its header": lambda data, other: data[:100],
+        "too long": lambda data, other: data + bytes(8 * KIB),
+        "a bit of its payload": lambda data, other: flip(data, 50 * KIB),
+        "a bit of its header": lambda data, other: flip(data, 17),
+        "under another's name": lambda data, other: other,
+    }
+    sidecar = pod()
+    chains = {name: stored(sidecar, fresh(3)) for name in damages}
+    for name, keys in chains.items():
+        assert payload(keys[1], SIZE) in rig.read(keys[1])
+        rig.write(keys[1], damages[name](rig.read(keys[1]), rig.read(keys[2])))
+
+    sidecar = pod()
+    with sidecar.client() as client:
+        for count, (name, keys) in enumerate(chains.items(), 1):
+            assert verified(client, keys, SIZE) == 1, name
+            assert tier(sidecar)["corrupt_chunks"] == count, name
+            assert rig.read(keys[1]) is None, name
+    eventually(lambda: holds_nothing(sidecar))
+
+
+def test_a_clear_hides_older_objects_at_once_and_after_a_restart(pod):
+    sidecar = pod()
+    ours, theirs = stored(sidecar, fresh(3), model="ours"), stored(sidecar, fresh(3), model="theirs")
+    sidecar = pod()
+    sidecar.run("clear", "--model", "ours")
+    with sidecar.client() as client:
+        assert (client.lookup(ours), client.lookup(theirs)) == (0, 3)
+        sidecar.run("clear")
+        sidecar.stop()
+        start_with(sidecar, sidecar.settings["tier"])
+        assert (client.lookup(ours), client.lookup(theirs)) == (0, 0)
+        stored(sidecar, ours, model="ours")
+        everything = client.reserve([64 * MIB])
+        assert (len(everything), client.stats()["chunks"]) == (1, 0)
+        del everything
+        eventually(lambda: client.stats()["reservations"] == 0)
+        assert verified(client, ours, SIZE) == 3, "what is put after a clear replaces the older object"
+
+
+def test_another_salt_and_a_reset_are_misses_even_after_a_restart(pod):
+    identity = derivation.Identity(str(uuid.uuid4()), "1", "float16", None, chunk_tokens=4)
+
+    def prompt(engine, salt):
+        return derivation.chain(derivation.derive(engine.root(), salt), range(8), 4)
+
+    sidecar = pod()
+    with sidecar.client(model="m") as client:
+        stored(sidecar, prompt(Namespace(client, identity), "a"))
+    sidecar = pod()
+    with sidecar.client(model="m") as client:
+        engine = Namespace(client, identity)
+        assert (client.lookup(prompt(engine, "b")), client.lookup(prompt(engine, "a"))) == (0, 2)
+        engine.reset()
+        assert client.lookup(prompt(engine, "a")) == 0
+    sidecar.stop()
+    with start_with(sidecar, sidecar.settings["tier"]).client(model="m") as client:
+        assert client.lookup(prompt(Namespace(client, identity), "a")) == 0
+
+
+def test_remove_reaches_the_tier(pod, rig):
+    sidecar = pod()
+    keys = stored(sidecar, fresh(3))
+    with sidecar.client() as client:
+        assert client.remove(keys[1:]) == 2
+        eventually(lambda: rig.read(keys[1]) is None and rig.read(keys[2]) is None)
+        assert client.lookup(keys) == 1
+
+
+def test_sigterm_drains_the_queue(pod):
+    keys = fresh(48)
+    with pod().client() as client:
+        assert store(client, keys, MIB) == 48
+    with pod().client() as client:
+        assert verified(client, keys, MIB) == 48

@@ -1,0 +1,161 @@
+"""What is S3's own. Every sidecar here has keys and an endpoint on loopback, so that none looks elsewhere."""
+
+import os
+
+import pytest
+
+from remotes import (
+    SIZE,
+    assert_discreet,
+    assert_down,
+    assert_refused,
+    diagnosis,
+    make_certificates,
+    round_trip,
+    serving,
+    stored,
+)
+from rigs.chunks import chain, store, verified
+from rigs.harness import eventually, free_port
+from rigs.stores.s3 import BUCKET, READER, WRITER, Rig
+from rigs.tiered import holds_nothing, start_with, tier
+
+
+@pytest.fixture(autouse=True)
+def no_aws_variables(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    directory, port = tmp_path_factory.mktemp("s3"), free_port()
+    ca, cert, key = make_certificates(directory)
+    with Rig(directory, [f"-s3.port.https={port}", f"-s3.cert.file={cert}", f"-s3.key.file={key}"]) as rig:
+        rig.ca, rig.secure_endpoint = ca, f"https://127.0.0.1:{port}"
+        yield rig
+
+
+def test_settings_come_from_the_usual_variables_unless_the_url_has_them(rig, make_sidecar, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", WRITER["access_key_id"] + "\n")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", WRITER["secret_access_key"])
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", rig.endpoint)
+    keys = round_trip(make_sidecar, f"s3://{BUCKET}")
+    assert rig.read(keys[0]) is None, "it has another prefix"
+
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hush-wrong")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "hush-wrong")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:1")
+    assert rig.read(round_trip(make_sidecar, rig.url(region="eu-west-1"))[0])
+
+
+def test_tls_checks_the_server(rig, make_sidecar, monkeypatch):
+    url = rig.url(endpoint=rig.secure_endpoint)
+    assert_down(make_sidecar, url, "UnknownIssuer")
+    round_trip(make_sidecar, rig.url(endpoint=rig.secure_endpoint, ca_file=rig.ca))
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(rig.ca))
+    round_trip(make_sidecar, url)
+
+
+def test_wrong_keys_and_a_missing_bucket_are_explained(rig, make_sidecar):
+    assert_down(make_sidecar, rig.url(secret_access_key="hush"), "403 SignatureDoesNotMatch: check the cred")
+    assert_down(make_sidecar, rig.url(access_key_id="hush"), "403 InvalidAccessKeyId: check the credentials")
+    assert_down(make_sidecar, rig.url("absent"), "404 NoSuchBucket: create the bucket")
+    assert_down(make_sidecar, rig.url(endpoint="http://127.0.0.1:1"), "Connection refused")
+
+
+def test_keys_that_may_only_read_still_hit(rig, make_sidecar):
+    keys = stored(start_with(make_sidecar(), rig.url()))
+    sidecar = start_with(make_sidecar(), rig.url(**READER), log_level="debug")
+    with sidecar.client() as client:
+        assert store(client, chain("refused", 3), SIZE) == 3
+        assert not client.flush()
+        assert verified(client, keys, SIZE) == len(keys)
+    assert "403 AccessDenied" in tier(sidecar)["last_error"]
+    assert "a tier is down" not in sidecar.log()
+    assert_discreet(sidecar)
+
+
+def test_doctor_tries_the_bucket(rig, make_sidecar):
+    assert diagnosis(make_sidecar, rig.url()).startswith("ok")
+    assert "read but not changed: it answered 403" in diagnosis(make_sidecar, rig.url(**READER))
+    assert "create the bucket" in diagnosis(make_sidecar, rig.url("absent"))
+
+
+def test_an_empty_object_is_a_corrupt_chunk(rig, make_sidecar):
+    sidecar, keys = start_with(make_sidecar(), rig.url()), chain("empty", 1)
+    rig.write(keys[0], b"")
+    with sidecar.client() as client:
+        assert client.lookup(keys) == 0
+    assert (tier(sidecar)["corrupt_chunks"], rig.read(keys[0])) == (1, None)
+
+
+def scripted(answer):
+    """A server whose `answer(request)` is a status line with its headers, and a body."""
+
+    def handle(reader, writer):
+        request = b"".join(iter(lambda: reader.readline().replace(b"\r\n", b" ").lstrip(), b""))
+        head, body = answer(request)
+        writer.write(b"HTTP/1.1 %s\r\nConnection: close\r\n\r\n%s" % (head, body))
+
+    return serving(handle)
+
+
+def header_of(data):
+    return b"206 OK\r\nContent-Length: 4096\r\nContent-Range: bytes 0-4095/%d" % len(data), data[:4096]
+
+
+def test_an_answer_that_repeats_the_request_is_not_repeated(rig, make_sidecar):
+    for status in b"403", b"500":
+        with scripted(
+            lambda request, status=status: (status + b" No", b"<Code>Echo</Code>" + request)
+        ) as port:
+            url = rig.url(endpoint=f"http://127.0.0.1:{port}", session_token="hush", access_key_id="hush")
+            assert_down(make_sidecar, url, f"{status.decode()} Echo")
+
+
+def test_a_miss_costs_one_request_and_a_cut_transfer_is_a_miss(rig, make_sidecar):
+    keys = stored(start_with(make_sidecar(), rig.url()))[:1] + chain("absent", 300)
+    data, requests = rig.read(keys[0]), []
+
+    def answer(request):
+        if b"/probe" not in request:
+            requests.append(request)
+        if keys[0].hex().encode() not in request:
+            return b"404 No", b""
+        if b"bytes=0-4095" in request:
+            return header_of(data)
+        return b"200 OK\r\nContent-Length: %d" % len(data), data[:-1]
+
+    with scripted(answer) as port:
+        sidecar = start_with(make_sidecar(), rig.url(endpoint=f"http://127.0.0.1:{port}"))
+        with sidecar.client() as client:
+            assert (client.lookup(keys[1:]), len(requests)) == (0, 1)
+            assert client.lookup(keys) == 0
+        assert len(requests) < 40
+        assert tier(sidecar)["errors"] > 0
+        eventually(lambda: holds_nothing(sidecar) and tier(sidecar)["up"])
+
+
+@pytest.mark.parametrize(
+    ("url", "reason"),
+    [
+        ("s3:///prefix?", "it needs a bucket"),
+        ("s3://127.0.0.1:1/bucket?", "its host is the bucket"),
+        ("s3://id:hush@bucket?", "give its keys in AWS_ACCESS_KEY_ID"),
+        ("s3://bucket/a//b?", "an empty segment"),
+        ("s3://bucket?endpoint=127.0.0.1:1", "its endpoint must be like"),
+        ("s3://bucket?endpoint=http://id:hush%40127.0.0.1:1", "its endpoint must be like"),
+        ("s3://bucket?region=eu%20west", "its region"),
+        ("s3://bucket?secret_access_key=hush", "both access_key_id and secret_access_key"),
+        ("s3://bucket?access_key_id=a%0Ahush&secret_access_key=hush", "its access_key_id has a space"),
+        ("s3://bucket?secret_acess_key=hush", 'the nearest valid one is "secret_access_key"'),
+        ("s3://bucket?ca_file=/dev/null", "no PEM certificate"),
+    ],
+)
+def test_a_bad_url_is_refused(make_sidecar, monkeypatch, url, reason):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "id")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hush")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    assert_refused(make_sidecar, url, reason)

@@ -1,0 +1,289 @@
+"""What is Valkey's own: logins, TLS, clusters, and servers that refuse or make no sense."""
+
+import contextlib
+import signal
+import time
+import uuid
+
+import pytest
+
+from remotes import (
+    SIZE,
+    assert_down,
+    assert_refused,
+    diagnosis,
+    make_certificates,
+    round_trip,
+    serving,
+    stored,
+)
+from rigs.chunks import MIB, chain, store, verified
+from rigs.harness import eventually
+from rigs.stores import object_name
+from rigs.stores.valkey import Rig, cluster_node, form_cluster
+from rigs.tiered import holds_nothing, start_with, tier
+
+# The user that docs/valkey.md describes.
+RIGHTS = "~kvsidecar/* +get +getrange +set +unlink +touch +ping +select +asking +cluster|slots +cluster|info"
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with Rig(tmp_path) as rig:
+        yield rig
+
+
+@pytest.fixture
+def guarded(tmp_path):
+    flags = ["--requirepass", "hush@/1", "--user", "pod", "on", ">hush-2", *RIGHTS.split()]
+    with Rig(tmp_path, flags, password="hush@/1") as rig:
+        yield rig
+
+
+def test_a_login_comes_from_the_url_a_file_or_a_variable(guarded, make_sidecar, tmp_path, monkeypatch):
+    at = f"127.0.0.1:{guarded.port}"
+    round_trip(make_sidecar, f"redis://:hush%40%2F1@{at}", f"valkey://pod:hush-2@{at}/0")
+    (tmp_path / "user").write_text("pod\n")
+    (tmp_path / "password").write_text("hush-2\n")
+    monkeypatch.setenv("A_USER", "pod")
+    monkeypatch.setenv("A_PASSWORD", "hush-2")
+    keys = round_trip(
+        make_sidecar,
+        f"valkey://{at}/3?user_file={tmp_path}/user&password_file={tmp_path}/password",
+        f"valkey://{at}/3?user_env=A_USER&password_env=A_PASSWORD",
+    )
+    assert guarded.read(keys[0]) is None
+    assert guarded.client.info("keyspace")["db3"]["keys"] == len(keys)
+    assert guarded.client.acl_log() == []
+
+
+def test_a_wrong_login_is_explained_and_a_rotated_password_is_picked_up(guarded, make_sidecar, tmp_path):
+    at = f"127.0.0.1:{guarded.port}"
+    assert_down(make_sidecar, f"valkey://{at}", "it needs a password")
+    assert_down(make_sidecar, f"valkey://hush-2@{at}", "it refused the user or the password")
+    assert_down(make_sidecar, f"valkey://pod:hush-2@{at}/99", "cannot use database 99")
+    (tmp_path / "password").write_text("hush-old")
+    sidecar = assert_down(make_sidecar, f"valkey://pod@{at}?password_file={tmp_path}/password", "it refused")
+    (tmp_path / "password").write_text("hush-2")
+    eventually(lambda: tier(sidecar)["up"])
+
+
+def test_a_server_that_wants_no_password_never_has_it_repeated(rig, make_sidecar, tmp_path):
+    assert_down(make_sidecar, f"valkey://:hush@127.0.0.1:{rig.port}", "it has no password")
+    # This one answers "unknown command", with the arguments.
+    with Rig(tmp_path / "other", ["--rename-command", "AUTH", ""]) as other:
+        assert_down(make_sidecar, f"valkey://:hush@127.0.0.1:{other.port}", "it refused")
+
+
+def test_tls_checks_both_sides(make_sidecar, tmp_path, monkeypatch):
+    ca, cert, key = make_certificates(tmp_path)
+    rig = Rig(tmp_path, ssl=True, ssl_ca_certs=ca, ssl_certfile=cert, ssl_keyfile=key)
+    rig.flags = ["--port", 0, "--tls-port", rig.port]
+    rig.flags += ["--tls-ca-cert-file", ca, "--tls-cert-file", cert, "--tls-key-file", key]
+    at, identity = f"127.0.0.1:{rig.port}", f"cert_file={cert}&key_file={key}"
+    with rig:
+        url = f"valkeys://{at}?ca_file={ca}&{identity}"
+        round_trip(make_sidecar, url, f"rediss://{at}?ca_file={ca}&{identity}&server_name=cache.test")
+        assert_down(make_sidecar, f"{url}&server_name=other.test", "not valid for name")
+        assert_down(make_sidecar, f"valkeys://{at}?{identity}", "UnknownIssuer")
+        assert_down(make_sidecar, f"valkeys://{at}?ca_file={ca}", "give cert_file and key_file")
+        assert_down(make_sidecar, f"valkey://{at}", "write valkeys://")
+        monkeypatch.setenv("SSL_CERT_FILE", str(ca))
+        round_trip(make_sidecar, f"valkeys://{at}?{identity}")
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [("CONFIG SET maxmemory-policy noeviction maxmemory 1", "allkeys-lru"), ("REPLICAOF", "read-only")],
+)
+def test_a_server_that_refuses_writes_is_still_read(rig, make_sidecar, command, reason):
+    keys = stored(start_with(make_sidecar(), rig.url()))
+    sidecar = start_with(make_sidecar(), rig.url())
+    with serving(lambda reader, writer: None) as primary, sidecar.client() as client:
+        rig.client.execute_command(*command.split(), *["127.0.0.1", primary] * (command == "REPLICAOF"))
+        assert store(client, chain("refused", 3), MIB) == 3
+        assert not client.flush()
+        assert verified(client, keys, SIZE) == len(keys)
+    assert (tier(sidecar)["up"], tier(sidecar)["dropped_chunks"]) == (True, 3)
+    assert reason in tier(sidecar)["last_error"]
+    assert "a tier is down" not in sidecar.log()
+
+
+def test_doctor_says_when_the_server_will_not_evict(guarded, make_sidecar):
+    url = f"valkey://:hush%40%2F1@127.0.0.1:{guarded.port}"
+    assert diagnosis(make_sidecar, url).startswith("ok")
+    guarded.client.config_set("maxmemory-policy", "volatile-lru", "maxmemory", 0)
+    advice = diagnosis(make_sidecar, url)
+    assert "maxmemory-policy is volatile-lru" in advice and "no maxmemory" in advice
+    assert "refused the user or the password" in diagnosis(make_sidecar, url.replace("%40", ""))
+
+
+def test_a_head_that_the_server_evicted_is_written_again_with_its_tail(rig, make_sidecar):
+    sidecar, keys = start_with(make_sidecar(), rig.url()), chain("long", 6)
+    stored(sidecar, keys[:4])
+    rig.client.delete(object_name(keys[0]))
+    stored(sidecar, keys)
+    eventually(lambda: rig.read(keys[0]))
+    assert rig.client.info("commandstats")["cmdstat_set"]["calls"] == 7
+
+
+def test_connections_that_the_server_closed_cost_no_miss(rig, make_sidecar):
+    keys = stored(start_with(make_sidecar(), rig.url()))
+    sidecar = start_with(make_sidecar(), rig.url())
+    with sidecar.client() as client:
+        for count in 1, 2, 4:
+            rig.client.client_kill_filter(_type="normal")
+            assert verified(client, keys[:count], SIZE) == count
+    assert tier(sidecar)["errors"] == 0
+
+
+def test_a_key_of_another_type_is_a_corrupt_chunk(rig, make_sidecar):
+    sidecar, keys = start_with(make_sidecar(), rig.url()), chain("list", 1)
+    rig.client.rpush(object_name(keys[0]), "element")
+    with sidecar.client() as client:
+        assert client.lookup(keys) == 0
+    assert (tier(sidecar)["corrupt_chunks"], rig.client.dbsize()) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "answer", [b"HTTP/1.1 400\r\n", b":1\r\n", b"$%d\r\nshort", b"$9%d\r\n", b"*1\r\n" * 99]
+)
+def test_a_senseless_answer_to_a_read_is_a_miss(rig, make_sidecar, answer):
+    keys = stored(start_with(make_sidecar(), rig.url()))
+    data = rig.read(keys[0])
+    honest = {b"PING": b"+PONG\r\n", b"CLUSTER": b"-ERR\r\n", b"GETRANGE": b"$4096\r\n%s\r\n" % data[:4096]}
+
+    def handle(reader, writer):
+        while (word := reader.readline().strip()) not in (b"GET", b""):
+            writer.write(honest.get(word, b""))
+        writer.write(answer.replace(b"%d", b"%d" % len(data)))
+
+    with serving(handle) as port:
+        sidecar = start_with(make_sidecar(), f"valkey://127.0.0.1:{port}")
+        with sidecar.client() as client:
+            assert client.lookup(keys[:1]) == 0
+        assert tier(sidecar)["errors"] > 0
+        eventually(lambda: holds_nothing(sidecar) and tier(sidecar)["up"])
+
+
+def test_a_server_that_passes_probes_but_fails_calls_is_backed_off_from(make_sidecar):
+    answers = {b"PING": b"+PONG\r\n", b"CLUSTER": b"-ERR\r\n", b"GETRANGE": b"-BUSY with a script\r\n"}
+
+    def handle(reader, writer):
+        for line in reader:
+            writer.write(answers.get(line.strip(), b""))
+
+    with serving(handle) as port:
+        sidecar = start_with(make_sidecar(), f"valkey://127.0.0.1:{port}")
+        with sidecar.client() as client:
+            until = time.monotonic() + 0.7
+            eventually(lambda: client.lookup(chain("busy", 1)) or time.monotonic() > until)
+        assert 1 <= sidecar.log().count("a tier is down") <= 7
+
+
+@pytest.mark.parametrize(
+    ("url", "reason"),
+    [
+        ("valkey:///0", "it needs a host"),
+        ("valkey://:hush@127.0.0.1:1/cache", "a database's number"),
+        ("valkey://:hush/x@127.0.0.1:1", "in a password, write"),
+        ("valkey://127.0.0.1:1?pasword_file=hush", 'the nearest valid one is "password_file"'),
+        ("valkey://127.0.0.1:1?password_file=/hush", "cannot read the password_file"),
+        ("valkey://127.0.0.1:1?password_env=hush", "is not set"),
+        ("valkey://:hush@127.0.0.1:1?password_env=PATH", "only one way"),
+        ("valkey://127.0.0.1:1?seed=hush", "write HOST:PORT"),
+        ("valkey://127.0.0.1:1?server_name=cache.test", "needs the scheme valkeys://"),
+        ("valkeys://127.0.0.1:1?ca_file=/dev/null", "no PEM certificate"),
+        ("valkeys://127.0.0.1:1?key_file=/hush", "bad option key_file"),
+    ],
+)
+def test_a_bad_url_is_refused(make_sidecar, url, reason):
+    assert_refused(make_sidecar, url, reason)
+
+
+class Cluster:
+    """Three primaries, and a fourth node with no slots."""
+
+    def __init__(self, nodes):
+        *self.primaries, self.spare = self.nodes = nodes
+        form_cluster(self.primaries, [self.spare])
+
+    def slot(self, key):
+        return self.spare.client.execute_command("CLUSTER", "KEYSLOT", object_name(key))
+
+    def keys_on(self, index, count=4):
+        keys = chain(uuid.uuid4(), 200)
+        return [key for key in keys if 3 * self.slot(key) + 2 >> 14 == index][:count]
+
+
+def node_id(node):
+    return node.client.execute_command("CLUSTER", "MYID")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield Cluster([stack.enter_context(cluster_node(tmp_path / str(index))) for index in range(4)])
+
+
+@pytest.mark.parametrize("kind", ["killed", "frozen"])
+def test_a_cluster_that_loses_a_node_serves_from_the_others(cluster, make_sidecar, kind):
+    lost, second, _ = cluster.primaries
+    writer = start_with(make_sidecar(), lost.url())
+    chains = [stored(writer, cluster.keys_on(index)) for index in range(3)]
+    assert [node.client.dbsize() for node in cluster.primaries] == [4, 4, 4]
+    assert not any("errorstat_MOVED" in node.client.info("errorstats") for node in cluster.primaries)
+    reader = start_with(make_sidecar(), lost.url())
+
+    lost.kill() if kind == "killed" else lost.send(signal.SIGSTOP)
+    with reader.client() as client:
+        assert verified(client, chains[1], SIZE) == 4
+        assert verified(client, chains[2][:2] + chains[0], SIZE) == 2
+        assert verified(client, chains[2], SIZE) == 4
+        assert store(client, cluster.keys_on(0), SIZE) == 4
+        assert not client.flush()
+        later = stored(reader, cluster.keys_on(1))
+        newcomer = start_with(make_sidecar(), f"{lost.url()}?seed=127.0.0.1:{second.port}")
+        with newcomer.client() as other:
+            assert verified(other, later, SIZE) == 4
+        assert "a tier is down" not in reader.log()
+        assert "is lost" in reader.log()
+
+        lost.start() if kind == "killed" else lost.send(signal.SIGCONT)
+        eventually(lambda: "is back" in reader.log())
+        if kind == "frozen":
+            assert verified(client, chains[0], SIZE) == 4
+
+
+def test_a_replica_that_takes_over_is_found(cluster, make_sidecar):
+    old, new = cluster.primaries[0], cluster.spare
+    new.client.execute_command("CLUSTER", "REPLICATE", node_id(old))
+    keys = stored(start_with(make_sidecar(), old.url()), cluster.keys_on(0))
+    eventually(lambda: new.client.dbsize() == len(keys))
+    sidecar = start_with(make_sidecar(), old.url())
+    old.kill()
+    with sidecar.client() as client:
+        assert client.lookup(keys) == 0
+        new.client.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+        eventually(lambda: verified(client, keys, SIZE) == len(keys))
+    assert new.read(stored(sidecar, cluster.keys_on(0))[0])
+
+
+def test_a_chunk_is_followed_while_its_slot_moves_and_after(cluster, make_sidecar):
+    source, target, _ = cluster.primaries
+    writer, during, after = (start_with(make_sidecar(), source.url()) for _ in range(3))
+    keys = stored(writer, cluster.keys_on(0, 1))
+    set_slot = ["CLUSTER", "SETSLOT", cluster.slot(keys[0])]
+    target.client.execute_command(*set_slot, "IMPORTING", node_id(source))
+    source.client.execute_command(*set_slot, "MIGRATING", node_id(target))
+    source.client.migrate("127.0.0.1", target.port, object_name(keys[0]), 0, 20_000)
+    with during.client() as client:
+        assert verified(client, keys, SIZE) == 1
+    for node in target, source:
+        node.client.execute_command(*set_slot, "NODE", node_id(target))
+    with after.client() as client:
+        assert verified(client, keys, SIZE) == 1
+    assert {"errorstat_ASK", "errorstat_MOVED"} <= set(source.client.info("errorstats"))
+
+    target.client.config_set("cluster-require-full-coverage", "yes")
+    assert "set cluster-require-full-coverage to no" in diagnosis(make_sidecar, source.url())

@@ -1,0 +1,74 @@
+"""Lookups that wait for a tier. A real Valkey is frozen, so that they wait for as long as the test likes."""
+
+import signal
+
+import msgspec
+import pytest
+
+from rigs import stores
+from rigs.chunks import KIB, chain, store, verified
+from rigs.harness import eventually
+from rigs.tiered import holds_nothing, start_with
+from wire import ask, connect
+
+KEYS = chain("a", 4)
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    with stores.make("valkey", tmp_path) as valkey:
+        yield valkey
+
+
+@pytest.fixture
+def sidecar(valkey, make_sidecar):
+    """Its pool has the first chunk, and the frozen tier has all."""
+    with start_with(make_sidecar(), valkey.url()).client() as client:
+        store(client, KEYS, KIB)
+        assert client.flush()
+    sidecar = start_with(make_sidecar(), valkey.url())
+    with sidecar.client() as client:
+        assert client.lookup(KEYS[:1]) == 1
+    valkey.send(signal.SIGSTOP)
+    return sidecar
+
+
+def look_up(peer, lookup_id):
+    message = {"type": "LookupRequestMsg", "lookup_id": lookup_id, "hashes": KEYS, "offsets": [10] * 4}
+    peer.send(msgspec.msgpack.encode(message))
+
+
+def test_a_cleanup_that_overtakes_its_lookup_leaves_no_pin(sidecar, valkey):
+    with connect(sidecar) as peer:
+        look_up(peer, "aborted")
+        look_up(peer, "kept")
+        peer.send(msgspec.msgpack.encode({"type": "LookupCleanupMsg", "lookup_id": "aborted"}))
+        assert ask(peer, {"type": "Stats"})["stats"]["waiting_lookups"] == 2
+        valkey.send(signal.SIGCONT)
+        assert [msgspec.msgpack.decode(peer.recv())["num_hit_tokens"] for _ in range(2)] == [40, 40]
+    assert sidecar.stats()["pins"] == 1
+
+
+def test_a_clear_covers_the_chunks_that_are_on_their_way(sidecar, valkey):
+    with connect(sidecar) as peer:
+        look_up(peer, "r1")
+        peer.send(msgspec.msgpack.encode({"type": "Clear"}))
+        assert ask(peer, {"type": "Stats"})["type"] in ("Report", "Count")
+        valkey.send(signal.SIGCONT)
+        replies = [msgspec.msgpack.decode(peer.recv()) for _ in range(2)]
+    assert [reply["num_hit_tokens"] for reply in replies if "num_hit_tokens" in reply] == [0]
+    eventually(lambda: holds_nothing(sidecar))
+    assert sidecar.stats()["chunks"] == 0
+
+
+def test_a_client_waits_less_than_its_timeout_and_the_fetch_goes_on_without_it(sidecar, valkey):
+    with sidecar.client(timeout=1.0) as client:
+        assert client.lookup(KEYS) == 1
+        valkey.send(signal.SIGCONT)
+        eventually(lambda: sidecar.stats()["chunks"] == 4)
+        assert verified(client, KEYS, KIB) == 4
+
+
+def test_a_removal_waits_less_than_the_timeout_too(sidecar):
+    with sidecar.client(timeout=0.8) as client:
+        assert (client.remove(KEYS), client.clear()) == (1, 0)
