@@ -7,7 +7,7 @@ use crate::lookup::{LookupCleanupMsg, LookupRequestMsg};
 use crate::messages::*;
 pub use crate::scan::Envelope;
 use crate::scan::{scan, shorten};
-use crate::{ClientId, HoldId, limits};
+use crate::{ClientId, HoldId, PIECE_BYTES, limits};
 
 macro_rules! requests {
     ($($name:ident),*) => {
@@ -25,7 +25,7 @@ macro_rules! requests {
 
 requests! {
     Lookup, Acquire, Reserve, Commit, Release, Unpin, LookupRequestMsg, LookupCleanupMsg,
-    Hello, Attach, Describe, Declare, Remove, Clear, Reset, Flush, Departures, Reuse, Stats
+    Hello, Attach, Describe, Tally, Declare, Remove, Clear, Reset, Flush, Departures, Reuse, Stats
 }
 
 /// The envelope comes back even for a refused request, as far as it could be read.
@@ -96,7 +96,9 @@ fn check(request: &Request) -> Result<(), Refusal> {
         }
         Request::Describe(describe) => check_description(describe),
         Request::Reserve(reserve) => {
-            require(!reserve.sizes.contains(&0), || "sizes: a chunk cannot be empty".into())?;
+            check_sizes(&reserve.sizes, reserve.contiguous)?;
+            // `part` is not compared with `parts`, which a client need not send.
+            check_part(0, reserve.parts)?;
             if !reserve.keys.is_empty() {
                 same_length(("keys", reserve.keys.len()), ("sizes", reserve.sizes.len()))?;
             }
@@ -134,6 +136,18 @@ pub fn check_description(Describe { fields, keys_per_chunk, .. }: &Describe) -> 
     let mut texts = fields.iter().flat_map(|(name, value)| [name, value]);
     texts.try_for_each(|text| text_within("fields", text, limits::IDENTITY_TEXT_BYTES))?;
     require(*keys_per_chunk > 0, || "keys_per_chunk: must be at least 1".into())
+}
+
+pub fn check_sizes(sizes: &[u64], contiguous: bool) -> Result<(), Refusal> {
+    require(!sizes.contains(&0), || "sizes: a chunk cannot be empty".into())?;
+    let largest = sizes.iter().copied().max().unwrap_or(0);
+    if contiguous && largest > PIECE_BYTES {
+        return Err(Code::Limit.because(format!(
+            "sizes: {largest} bytes are past the limit of {PIECE_BYTES} for one contiguous span: split the \
+             chunk, or store it with put"
+        )));
+    }
+    Ok(())
 }
 
 pub fn check_part(part: u16, parts: u16) -> Result<(), Refusal> {

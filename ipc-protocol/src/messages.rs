@@ -69,6 +69,20 @@ messages! {
         /// More than one if a lookup has a key for each rank or layer of a chunk.
         #[serde(default = "one")]
         pub keys_per_chunk: u16,
+        /// Whether the client says with `Tally` which tokens it has loaded. Its lookups then count none as hit.
+        #[serde(default)]
+        pub tallies_loads: bool,
+    }
+
+    /// Adds what only the client's engine knows to the statistics of its model.
+    Tally -> Done {
+        pub client: ClientId,
+        /// Tokens that the engine took from the cache, and did not compute.
+        #[serde(default)]
+        pub loaded_tokens: u64,
+        /// Exceptions in the engine's module, each of which cost a hit or a save.
+        #[serde(default)]
+        pub errors: u64,
     }
 
     /// Asks for room for each of `sizes`. Item `i` becomes the hold `first_hold + i`.
@@ -82,12 +96,20 @@ messages! {
         pub parent: Option<Key>,
         #[serde(default)]
         pub part: u16,
+        /// An item is given room only if the other parts of its chunk will find room too.
+        #[serde(default = "one")]
+        pub parts: u16,
         #[serde(default)]
         pub contiguous: bool,
+        /// The longest to wait for a pool that is still growing. Without it, the sidecar evicts after a second.
+        pub wait_ms: Option<u32>,
     }
     Reserved {
         /// Nil for what is cached already. The list ends early if the pool has no more room.
         pub extents: Vec<Option<Vec<Extent>>>,
+        /// True if `wait_ms` ran out while the pool was growing. Nothing was reserved: ask again.
+        #[serde(default)]
+        pub growing: bool,
     }
 
     /// Binds each key of a chain to its filled reservation, or to nothing if the hold is nil.
@@ -162,6 +184,23 @@ messages! {
 
     Count { pub count: u64 }
     Done {}
+}
+
+impl Reserve {
+    /// A request for chunks of one part, with no keys, in any pages.
+    pub fn new(client: ClientId, first_hold: HoldId, sizes: Vec<u64>) -> Self {
+        Self {
+            client,
+            first_hold,
+            sizes,
+            keys: Vec::new(),
+            parent: None,
+            part: 0,
+            parts: 1,
+            contiguous: false,
+            wait_ms: None,
+        }
+    }
 }
 
 fn one() -> u16 {

@@ -36,7 +36,7 @@ class Namespace:
         self._identity = identity.root()
         self._root: bytes | None = None
         fields = _description.fields(identity)
-        self._connection.describe(self._identity, fields, identity.chunk_tokens, keys_per_chunk)
+        self._connection.describe(self._identity, fields, identity.chunk_tokens, keys_per_chunk, False)
 
     def root(self) -> bytes | None:
         """None until the sidecar has been reached once, which this may wait a timeout for."""

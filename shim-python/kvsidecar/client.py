@@ -96,7 +96,10 @@ class Client:
         self._connection.read(spans, buffers, offset)
 
     def reserve(self, sizes: Sequence[int]) -> list[Span]:
-        """Lends contiguous memory to fill and `commit`, for as many leading sizes as there is room for."""
+        """Lends contiguous memory to fill and `commit`, for as many leading sizes as there is room for.
+
+        A size past 1 GiB raises `ValueError`, since no contiguous span is larger.
+        """
         return self._connection.reserve(sizes)
 
     def commit(

@@ -4,7 +4,7 @@
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Weak;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
@@ -27,6 +27,8 @@ const POPULATE_STEP: u64 = 8 << 20;
 pub struct Attachment {
     pub id: ClientId,
     pub layout: LayoutId,
+    /// The data file.
+    pub path: PathBuf,
     pub ledger: Ledger,
     // Dropped in this order, so that the lock outlasts all access to the data.
     pub registration: Registration,
@@ -69,6 +71,7 @@ impl Attachment {
         Ok(Self {
             id,
             layout: welcome.layout,
+            path,
             ledger: Ledger::new(),
             registration: Registration::default(),
             data,

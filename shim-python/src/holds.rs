@@ -15,12 +15,12 @@ use crate::error::Result;
 struct Entries {
     next: u64,
     live: BTreeSet<HoldId>,
-    debts: Debts,
+    unsent: Unsent,
 }
 
 /// What the sidecar has yet to be told.
 #[derive(Default)]
-pub struct Debts {
+pub struct Unsent {
     pub released: Vec<HoldId>,
     pub unpinned: Vec<String>,
     /// A request got no reply, so the sidecar may hold more for us than we know of.
@@ -37,8 +37,8 @@ impl Ledger {
         Self { entries: Mutex::default(), keeper: std::thread::current() }
     }
 
-    pub fn take_debts(&self) -> Debts {
-        std::mem::take(&mut self.entries.lock().unwrap().debts)
+    pub fn take_unsent(&self) -> Unsent {
+        std::mem::take(&mut self.entries.lock().unwrap().unsent)
     }
 
     pub fn declaration(&self, client: ClientId) -> Declare {
@@ -47,12 +47,12 @@ impl Ledger {
     }
 
     pub fn doubt(&self) {
-        self.entries.lock().unwrap().debts.in_doubt = true;
+        self.entries.lock().unwrap().unsent.in_doubt = true;
     }
 
     /// Past the limit a pin is left to expire.
     pub fn unpin_later(&self, pin: String) {
-        let unpinned = &mut self.entries.lock().unwrap().debts.unpinned;
+        let unpinned = &mut self.entries.lock().unwrap().unsent.unpinned;
         if unpinned.len() < limits::PINS_PER_CLIENT {
             unpinned.push(pin);
         }
@@ -124,8 +124,8 @@ impl Drop for Holds {
         }
         match self.standing {
             Standing::Ended => return,
-            Standing::Granted => entries.debts.released.append(&mut self.ids),
-            Standing::Asked => entries.debts.in_doubt = true,
+            Standing::Granted => entries.unsent.released.append(&mut self.ids),
+            Standing::Asked => entries.unsent.in_doubt = true,
         }
         ledger.keeper.unpark();
     }

@@ -61,8 +61,9 @@ fn keep(session: &Session, attachments: &mut Vec<Weak<Attachment>>) -> Result<()
     for earlier in attachments.iter().rev().skip(1).filter_map(Weak::upgrade) {
         let _ = settle(session, &earlier);
     }
-    let current = session.state().attachment.clone();
-    current.map_or(Ok(()), |current| session.describe(&current, session.deadline()))
+    let Some(current) = session.state().attachment.clone() else { return Ok(()) };
+    session.describe(&current, session.deadline())?;
+    session.send_tally(&current, session.deadline())
 }
 
 fn attach(session: &Session) -> Result<Arc<Attachment>> {
@@ -86,24 +87,24 @@ fn attach(session: &Session) -> Result<Arc<Attachment>> {
 }
 
 fn settle(session: &Session, attachment: &Attachment) -> Result<()> {
-    let (client, mut debts) = (attachment.id, attachment.ledger.take_debts());
+    let (client, mut unsent) = (attachment.id, attachment.ledger.take_unsent());
     let outcome = (|| {
-        if debts.in_doubt {
+        if unsent.in_doubt {
             call(session, attachment, &attachment.ledger.declaration(client))?;
         } else {
-            for holds in debts.released.chunks(limits::BATCH) {
+            for holds in unsent.released.chunks(limits::BATCH) {
                 call(session, attachment, &Release { client, holds: holds.to_vec() })?;
             }
         }
-        while let Some(pin) = debts.unpinned.last() {
+        while let Some(pin) = unsent.unpinned.last() {
             call(session, attachment, &Unpin { client: Some(client), pin: pin.clone() })?;
-            debts.unpinned.pop();
+            unsent.unpinned.pop();
         }
         Ok(())
     })();
     if outcome.is_err() {
         attachment.ledger.doubt();
-        debts.unpinned.into_iter().for_each(|pin| attachment.ledger.unpin_later(pin));
+        unsent.unpinned.into_iter().for_each(|pin| attachment.ledger.unpin_later(pin));
     }
     outcome
 }

@@ -6,12 +6,15 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::ClientId;
-use kvsidecar_protocol::messages::{Call, Code, Describe};
+use kvsidecar_protocol::messages::{Call, Code, Describe, Tally};
 
 use crate::attachment::Attachment;
 use crate::error::{Fault, Result};
 use crate::keeper;
 use crate::link::Link;
+
+/// How long closing waits for the sidecar to take the last counts.
+const LAST_TALLY_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub struct Options {
@@ -44,6 +47,9 @@ pub struct State {
     pub description: Option<Arc<Describe>>,
     /// What was last told, under which id, and in which epoch.
     described: Option<(Arc<Describe>, ClientId, u64)>,
+    /// What the engine has counted since the last `Tally`.
+    pub loaded_tokens: u64,
+    pub errors: u64,
     notices: Vec<Notice>,
 }
 
@@ -52,6 +58,8 @@ pub struct Session {
     pub link: Link,
     state: Mutex<State>,
     changed: Condvar,
+    /// Held while a tally is on its way, so that whoever sends the next knows that the earlier has arrived.
+    tallying: Mutex<()>,
     keeper: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -63,6 +71,7 @@ impl Session {
             link,
             state: Mutex::default(),
             changed: Condvar::new(),
+            tallying: Mutex::default(),
             keeper: Mutex::default(),
         });
         let kept = session.clone();
@@ -73,6 +82,10 @@ impl Session {
 
     /// The pool stays mapped until the last view of it is gone.
     pub fn close(&self) {
+        let attachment = self.state().attachment.clone();
+        if let Some(attachment) = attachment.filter(|_| !self.is_down()) {
+            let _ = self.send_tally(&attachment, Instant::now() + LAST_TALLY_WAIT);
+        }
         self.link.close();
         let keeper = self.keeper.lock().unwrap().take();
         if let Some(keeper) = keeper {
@@ -146,6 +159,27 @@ impl Session {
             Err(fault) => return Err(fault),
         }
         Ok(())
+    }
+
+    /// Sends what the engine has counted, once: counts that are lost are better than counts that are doubled.
+    pub fn send_tally(&self, attachment: &Attachment, deadline: Instant) -> Result<()> {
+        let _one_at_a_time = self.tallying.lock().unwrap();
+        let mut state = self.state();
+        let loaded_tokens = std::mem::take(&mut state.loaded_tokens);
+        let errors = std::mem::take(&mut state.errors);
+        drop(state);
+        if loaded_tokens == 0 && errors == 0 {
+            return Ok(());
+        }
+        match self.link.call(
+            &Tally { client: attachment.id, loaded_tokens, errors },
+            Some(attachment),
+            deadline,
+        ) {
+            // An older sidecar does not know the message.
+            Ok(_) | Err(Fault::Refused(_)) => Ok(()),
+            Err(fault) => Err(fault),
+        }
     }
 
     pub fn attachment(&self, deadline: Instant) -> Result<Arc<Attachment>> {

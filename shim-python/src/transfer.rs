@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvsidecar_protocol::messages::{Acquire, Commit, Flush, Found, Reserve};
+use kvsidecar_protocol::messages::{Acquire, Code, Commit, Flush, Found, Reserve};
 use kvsidecar_protocol::{Extent, HoldId, Key};
 
 use crate::attachment::Attachment;
@@ -20,10 +20,26 @@ pub struct Chain {
     pub parts: u16,
 }
 
+impl Chain {
+    /// The same chain without its first `count` chunks.
+    fn after(&self, count: usize) -> Self {
+        let parent = self.keys[..count].last().copied().or(self.parent);
+        Self { keys: self.keys[count..].to_vec(), parent, part: self.part, parts: self.parts }
+    }
+}
+
 /// Pages that stay this client's until this is dropped.
 pub struct Lease {
     pub hold: Holds,
     pub extents: Vec<Extent>,
+}
+
+struct Reservation {
+    holds: Holds,
+    /// `None` for a chunk that is cached already.
+    places: Vec<Option<Vec<Extent>>>,
+    /// The deadline of the request that was answered.
+    deadline: Instant,
 }
 
 pub fn total_length(extents: &[Extent]) -> u64 {
@@ -33,8 +49,7 @@ pub fn total_length(extents: &[Extent]) -> u64 {
 impl Session {
     pub fn put(&self, chain: &Chain, batch: &Batch) -> Result<u64> {
         let sizes: Vec<u64> = batch.buffers.iter().map(|buffer| buffer.length).collect();
-        let deadline = self.deadline();
-        let (holds, places) = self.reserve_pages(&sizes, Some(chain), false, deadline)?;
+        let Reservation { holds, places, deadline } = self.reserve_pages(&sizes, Some(chain), false)?;
         self.watch_losses(&holds.attachment);
         if places.iter().all(Option::is_none) {
             holds.ended();
@@ -103,19 +118,31 @@ impl Session {
 
     /// Contiguous pages for as many of the leading sizes as there is room for.
     pub fn reserve(&self, sizes: &[u64]) -> Result<Vec<Lease>> {
-        let (holds, places) = self.reserve_pages(sizes, None, true, self.deadline())?;
+        let Reservation { holds, places, .. } = self.reserve_pages(sizes, None, true)?;
         let leases = holds.one_by_one().into_iter().zip(places.into_iter().flatten());
         Ok(leases.map(|(hold, extents)| Lease { hold, extents }).collect())
     }
 
-    /// The leases live on as views.
+    /// The leases live on as views. Each is committed under the attachment that reserved it, which is an earlier
+    /// one if the pool has been enlarged since.
     pub fn commit_leases(&self, chain: &Chain, leases: &[&Lease]) -> Result<u64> {
         let deadline = self.deadline();
-        let attachment = self.attachment(deadline)?;
-        self.watch_losses(&attachment);
-        let id =
-            |lease: &&Lease| Arc::ptr_eq(&lease.hold.attachment, &attachment).then(|| lease.hold.ids()[0]);
-        self.commit(&attachment, chain, leases.iter().map(id).collect(), true, deadline)
+        self.watch_losses(&*self.attachment(deadline)?);
+        let mut stored = 0;
+        for group in leases.chunk_by(|a, b| Arc::ptr_eq(&a.hold.attachment, &b.hold.attachment)) {
+            let holds = group.iter().map(|lease| Some(lease.hold.ids()[0])).collect();
+            let count =
+                match self.commit(&group[0].hold.attachment, &chain.after(stored), holds, true, deadline) {
+                    // They are pages of a pool that is gone.
+                    Err(Fault::Refused(refusal)) if refusal.code == Code::NotAttached => 0,
+                    count => count? as usize,
+                };
+            stored += count;
+            if count < group.len() {
+                break;
+            }
+        }
+        Ok(stored as u64)
     }
 
     /// Whether every chunk has reached every tier, with none given up since the last flush or the first put.
@@ -137,28 +164,31 @@ impl Session {
         *self.state().losses.get_or_insert_with(|| attachment.losses())
     }
 
-    fn reserve_pages(
-        &self,
-        sizes: &[u64],
-        chain: Option<&Chain>,
-        contiguous: bool,
-        deadline: Instant,
-    ) -> Result<(Holds, Vec<Option<Vec<Extent>>>)> {
-        self.attempt(deadline, |attachment| {
-            let (mut holds, first_hold) = Holds::number(attachment, sizes.len())?;
-            let request = Reserve {
-                client: attachment.id,
-                first_hold,
-                sizes: sizes.to_vec(),
-                keys: chain.map(|chain| chain.keys.clone()).unwrap_or_default(),
-                parent: chain.and_then(|chain| chain.parent),
-                part: chain.map_or(0, |chain| chain.part),
-                contiguous,
-            };
-            let places = self.link.call(&request, Some(attachment), deadline)?.extents;
-            holds.granted(places.len());
-            Ok((holds, places))
-        })
+    /// It waits for as long as the sidecar answers that the pool is still growing to make room.
+    fn reserve_pages(&self, sizes: &[u64], chain: Option<&Chain>, contiguous: bool) -> Result<Reservation> {
+        loop {
+            let deadline = self.deadline();
+            let (holds, reply) = self.attempt(deadline, |attachment| {
+                let (mut holds, first_hold) = Holds::number(attachment, sizes.len())?;
+                let mut request = Reserve::new(attachment.id, first_hold, sizes.to_vec());
+                request.contiguous = contiguous;
+                // Half, so that the commit has the other half.
+                request.wait_ms =
+                    Some((deadline.saturating_duration_since(Instant::now()) / 2).as_millis() as u32);
+                if let Some(chain) = chain {
+                    request.keys = chain.keys.clone();
+                    request.parent = chain.parent;
+                    request.part = chain.part;
+                    request.parts = chain.parts;
+                }
+                let reply = self.link.call(&request, Some(attachment), deadline)?;
+                holds.granted(reply.extents.len());
+                Ok((holds, reply))
+            })?;
+            if !reply.growing {
+                return Ok(Reservation { holds, places: reply.extents, deadline });
+            }
+        }
     }
 
     fn commit(
@@ -182,7 +212,7 @@ impl Session {
         loop {
             match self.link.call(&request, Some(attachment), deadline) {
                 // The reservations are in the control segment, so the next sidecar can commit them.
-                Err(Fault::Restarted) if Instant::now() < deadline && !attachment.is_stale() => {}
+                Err(Fault::Restarted) if Instant::now() < deadline => {}
                 Err(Fault::Timeout) => return Err(self.lose(&Fault::Timeout)),
                 reply => return Ok(reply?.count),
             }

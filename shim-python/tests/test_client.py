@@ -2,6 +2,7 @@ import array
 import ctypes
 import itertools
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -249,24 +250,21 @@ def test_copy_threads_are_reused_and_a_forked_child_starts_its_own(sidecar):
     subprocess.run([sys.executable, "-c", COPY_THREADS, sidecar.socket], check=True, timeout=30)
 
 
-def test_other_threads_run_while_a_call_is_in_progress(client):
-    keys, data, turns, done = chain("a", 1), bytes(48 * MIB), [0], threading.Event()
-
-    def spin():
-        while not done.wait(0.0002):
-            turns[0] += 1
-
-    interval, thread = sys.getswitchinterval(), threading.Thread(target=spin)
+def test_other_threads_run_while_a_call_is_in_progress(sidecar, client):
+    """The call can end only if another thread gets the GIL, and wakes the sidecar."""
+    sidecar.send(signal.SIGSTOP)
+    calling = threading.Event()
+    waker = threading.Thread(target=lambda: calling.wait() and sidecar.send(signal.SIGCONT))
+    interval = sys.getswitchinterval()
+    waker.start()
     sys.setswitchinterval(60)
-    thread.start()
     try:
-        before = turns[0]
-        client.put(keys, [data])
-        assert turns[0] > before
+        keys = chain("a", 1)
+        calling.set()
+        assert client.put(keys, [b"data"]) == 1
     finally:
-        done.set()
         sys.setswitchinterval(interval)
-        thread.join()
+        waker.join()
 
 
 def test_stats_are_what_the_command_prints(sidecar, client):

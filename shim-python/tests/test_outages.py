@@ -53,9 +53,14 @@ def test_one_call_waits_for_a_lost_sidecar_and_the_rest_miss_at_once(sidecar, ca
         caplog.clear()
         sidecar.send(outage)
         assert store(client, chain("b", 8), MIB) == 0
-        # Were each of these to wait, the test would run into its time limit.
-        for _ in range(1000):
-            assert (client.lookup(keys), verified(client, keys, KIB), store(client, keys, KIB)) == (0, 0, 0)
+        # Were each of these to wait for its second, they would take five minutes.
+        with ThreadPoolExecutor(1) as thread:
+            calls = [
+                lambda: client.lookup(keys),
+                lambda: verified(client, keys, KIB),
+                lambda: store(client, keys, KIB),
+            ]
+            assert not any(thread.map(lambda call: call(), calls * 100, timeout=60))
         client.unpin("before")
         assert (client.stats(), client.flush(), client.view(keys)) == ({}, False, [])
 

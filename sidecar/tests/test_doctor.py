@@ -7,7 +7,7 @@ import pytest
 
 from doctoring import accepted, refused
 from rigs.chunks import MIB, chain, store, verified
-from rigs.harness import BINARY, free_port
+from rigs.harness import BINARY, eventually, free_port
 
 
 def line(report, name):
@@ -17,7 +17,7 @@ def line(report, name):
 
 def test_a_sound_set_up_passes_every_check(make_sidecar, tmp_path):
     report = accepted(make_sidecar(http=f"127.0.0.1:{free_port()}", tier=f"file://{tmp_path}?size=1MiB"))
-    names = "socket,http,pool,permissions,format,volume,memory,numa,huge pages,memlock,tier"
+    names = "socket,http,pool,permissions,format,volume,memory,reuse,numa,huge pages,memlock,tier"
     assert all(line(report, name).startswith("ok") for name in names.split(",")), report
 
 
@@ -40,6 +40,15 @@ def test_a_sound_set_up_passes_every_check(make_sidecar, tmp_path):
 )
 def test_what_serve_refuses_doctor_refuses(make_sidecar, change, cause):
     refused(make_sidecar(), cause, **change)
+
+
+def test_reuse_filters_past_the_address_space_are_refused(make_sidecar):
+    sidecar, limited = make_sidecar(), ["prlimit", f"--as={3 << 30}"]
+    refused(sidecar, "address space (ulimit -v)", limited, reuse_chunks="1G", reuse_error="0.000001")
+    accepted(sidecar, limited)
+    with sidecar.client() as client:
+        assert client.lookup([bytes(32)]) == 0
+        eventually(lambda: client.stats()["reuse"]["unique_chunks"] == 1)
 
 
 def test_paths_and_addresses_that_are_taken_are_refused(make_sidecar, tmp_path):

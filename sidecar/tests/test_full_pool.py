@@ -2,6 +2,7 @@ import pytest
 
 from rigs.chunks import KIB, MIB, chain, store, turn_over, verified
 from rigs.harness import eventually
+from wire import ask, connect
 
 
 def test_a_pinned_hit_outlasts_heavy_writes(sidecar, client):
@@ -29,15 +30,35 @@ def test_with_everything_pinned_a_put_stores_less_and_returns(client):
     store(client, keys, MIB)
     client.lookup(keys, pin="all")
     assert store(client, chain("new", 5), MIB) == 2
+    assert verified(client, chain("new", 5), MIB) == 2
     assert verified(client, keys, MIB) == 62
+    assert client.stats()["refused_chunks"] == 3
 
 
 def test_a_chunk_larger_than_the_pool_is_not_stored_and_evicts_nothing(client):
     small, (first, huge) = chain("small", 10), chain("huge", 2)
     store(client, small, MIB)
     assert client.put([first, huge], [b"x", bytes(64 * MIB + 1)]) == 1
-    assert client.reserve([2**64 - 1]) == []
-    assert verified(client, small, MIB) == 10
+    assert client.reserve([65 * MIB]) == []
+    assert (verified(client, small, MIB), client.stats()["evictions"]) == (10, 0)
+
+
+def test_a_chunk_that_cannot_fit_beside_a_viewed_chain_evicts_nothing(client):
+    viewed, others = chain("viewed", 32), chain("others", 28)
+    store(client, viewed, MIB)
+    store(client, others, MIB)
+    views = client.view(viewed[-1:])
+    assert (len(views), store(client, chain("large", 1), 40 * MIB)) == (1, 0)
+    assert (verified(client, others, MIB), client.stats()["evictions"]) == (28, 0)
+
+
+@pytest.mark.parametrize("size", [1024 * MIB + 1, 2**64 - 1])
+def test_a_span_past_the_limit_is_refused_with_the_reason(sidecar, client, size):
+    with pytest.raises(ValueError, match="past the limit of 1073741824 for one contiguous span"):
+        client.reserve([KIB, size])
+    with connect(sidecar) as peer:
+        request = {"type": "Reserve", "client": 1, "first_hold": 0, "sizes": [size], "contiguous": True}
+        assert ask(peer, request)["code"] == "limit"
 
 
 def test_large_chunks_are_stored_in_a_pool_full_of_small_ones(client):
@@ -64,10 +85,11 @@ def test_a_chain_longer_than_the_pool_keeps_its_head(client, batch):
     assert store(client, keys, MIB) == 64
 
 
-def test_a_new_pool_grows_before_it_evicts(make_sidecar):
-    with make_sidecar(size="512MiB").start().client() as client:
-        turn_over(client, "a", 512 * MIB, size=32 * MIB)
-        assert (client.stats()["chunks"], client.stats()["evictions"]) == (16, 0)
+def test_a_prompt_longer_than_the_pool_keeps_its_head_from_eight_ranks_too(client):
+    keys = chain("long", 40)
+    for rank in range(8):
+        assert store(client, keys, 256 * KIB, part=rank, parts=8) == 32
+    assert client.lookup(keys) == verified(client, keys, 256 * KIB, part=7) == 32
 
 
 @pytest.mark.parametrize(("eviction", "least", "most"), [("learned", 200, 256), ("lru", 0, 0)])

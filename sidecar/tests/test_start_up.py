@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from rigs.actors import PAUSED_WRITER, actor
-from rigs.chunks import KIB, MIB, chain, store, turn_over, verified
+from rigs.chunks import KIB, MIB, chain, payload, store, turn_over, verified
 from rigs.harness import BINARY, eventually, free_port
 
 KEYS = chain("a", 20)
@@ -106,6 +106,20 @@ def test_a_larger_size_keeps_chunks_reservations_and_clients(filled, client):
         filled.restart(size="128MiB")
         assert store(client, chain("more", 100), MIB) == verified(client, chain("more", 100), MIB) == 100
         assert (verified(client, KEYS, MIB), client.stats()["held_bytes"]) == (20, 8 * MIB)
+        writer.send(signal.SIGCONT)
+        writer.go_on()
+        assert writer.hear() == "1", "the span that was reserved in the smaller pool is stored"
+        assert verified(client, chain("slow", 1), 8 * MIB) == 1
+
+
+def test_spans_from_before_and_after_an_enlargement_are_committed_as_one_chain(sidecar, client):
+    keys = chain("a", 2)
+    spans = client.reserve([MIB])
+    sidecar.restart(size="128MiB")
+    spans += client.reserve([MIB])
+    for key, span in zip(keys, spans, strict=True):
+        memoryview(span)[:] = payload(key, MIB)
+    assert client.commit(keys, spans) == verified(client, keys, MIB) == 2
 
 
 @pytest.mark.parametrize(

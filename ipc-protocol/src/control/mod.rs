@@ -5,11 +5,11 @@
 //! published by one word. That word carries a check of the entry, which tells damage from a crash.
 //! `docs/formats.md` draws the layout.
 
-mod lessons;
+mod policy;
 mod records;
 mod tables;
 
-pub use lessons::{LESSON_WORDS, LESSONS};
+pub use policy::{POLICY_ROW_WORDS, POLICY_ROWS};
 pub use records::{Name, Page, ParentLink, Run};
 pub use tables::{ClientEntry, ClientSlot, HoldEntry, HoldKind, HoldSlot, ModelEntry, ModelSlot};
 

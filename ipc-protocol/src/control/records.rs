@@ -2,7 +2,7 @@
 //! of each of its runs gives that run's length and the next run.
 
 use super::{
-    Control, Damaged, FORMAT_VERSION, Memory, ModelSlot, checksum, halves, lessons, pair, to_key, to_words,
+    Control, Damaged, FORMAT_VERSION, Memory, ModelSlot, checksum, halves, pair, policy, to_key, to_words,
 };
 use crate::{Generation, Key};
 
@@ -64,7 +64,7 @@ impl ParentLink {
 }
 
 pub(super) fn record(page: Page) -> usize {
-    lessons::END + page.0 as usize * RECORD_WORDS
+    policy::END + page.0 as usize * RECORD_WORDS
 }
 
 impl<M: Memory> Control<M> {

@@ -39,6 +39,7 @@ records! {
         pub evictions: u64,
         pub refused_chunks: u64,
         pub bad_requests: u64,
+        pub engine_errors: u64,
         pub models: Vec<ModelStatistics>,
         pub tiers: Vec<TierStatistics>,
         pub asked_tokens: u64,
@@ -80,6 +81,7 @@ records! {
         pub hit_chunks: u64,
         pub asked_tokens: u64,
         pub hit_tokens: u64,
+        pub engine_errors: u64,
         pub misses: BTreeMap<String, u64>,
         /// The pool, and then each tier.
         pub sources: Vec<Source>,

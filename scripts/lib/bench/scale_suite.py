@@ -28,14 +28,19 @@ def resident(sidecar: Sidecar, field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0])
 
 
-def fill(sidecar: Sidecar, count: int) -> None:
+def fill(sidecar: Sidecar, count: int) -> float:
+    """Returns the seconds that the slowest put took."""
+    slowest = 0.0
     with sidecar.client() as client:
         eventually(lambda: client.stats()["capacity_bytes"] == count * PAGE, 300)
         # Enough passes through the pool to fill eviction's history. It has no reuse to learn from, so
         # it keeps the chains that come last.
         for number in range(-HISTORY * count // CHAIN, count // CHAIN):
             keys = chain(number)
-            require(client.put(keys, keys) == CHAIN, "a put was cut short")
+            elapsed, stored = timed(client.put, keys, keys)
+            require(stored == CHAIN, "a put was cut short")
+            slowest = max(slowest, elapsed)
+    return slowest
 
 
 def restart(sidecar: Sidecar) -> float:
@@ -62,7 +67,7 @@ def main() -> None:
         clients = {}
         for count in COUNTS:
             sidecar = stack.enter_context(Sidecar(size=count * PAGE, page_size=PAGE)).start()
-            fill(sidecar, count)
+            rows["slowest put in filling, ms"].append(1e3 * fill(sidecar, count))
             rows["heap, bytes a chunk"].append(resident(sidecar, "RssAnon") / count)
             rows["heap and records, bytes"].append(resident(sidecar, "VmRSS") / count)
             rows["restart to first hit, ms"].append(1e3 * median(restart(sidecar) for _ in range(3)))

@@ -154,9 +154,7 @@ impl Connection {
     fn reserve(&self, sizes: &Bound<'_, PyAny>) -> PyResult<Vec<Span>> {
         let (py, sizes) = (sizes.py(), items("sizes", sizes)?);
         let sizes: Vec<u64> = sizes.iter().map(|size| size.extract()).collect::<PyResult<_>>()?;
-        if sizes.contains(&0) {
-            return Err(misuse("a chunk cannot be empty"));
-        }
+        codec::check_sizes(&sizes, true).map_err(misuse)?;
         let leases = self.run(py, |session| session.reserve(&sizes))?;
         Ok(leases.into_iter().map(|lease| Span::new(lease, true)).collect())
     }
@@ -216,15 +214,47 @@ impl Connection {
         fields: BTreeMap<String, String>,
         chunk_tokens: u32,
         keys_per_chunk: u16,
+        tallies_loads: bool,
     ) -> PyResult<()> {
-        let (client, identity) = (ClientId::default(), key(identity)?);
-        let description = Arc::new(Describe { client, identity, fields, chunk_tokens, keys_per_chunk });
+        let description = Arc::new(Describe {
+            client: ClientId::default(),
+            identity: key(identity)?,
+            fields,
+            chunk_tokens,
+            keys_per_chunk,
+            tallies_loads,
+        });
         codec::check_description(&description).map_err(misuse)?;
         let session = self.session()?;
         *self.description.lock().unwrap() = Some(description.clone());
         session.state().description = Some(description);
         session.wake_keeper();
         Ok(())
+    }
+
+    /// Never waits: the keeper tells the sidecar.
+    fn tally(&self, loaded_tokens: u64, errors: u64) -> PyResult<()> {
+        let session = self.session()?;
+        let mut state = session.state();
+        state.loaded_tokens += loaded_tokens;
+        state.errors += errors;
+        drop(state);
+        session.wake_keeper();
+        Ok(())
+    }
+
+    /// The path and the size of the pool, after waiting for it as any call would. It raises instead of logging.
+    fn pool(&self, py: Python<'_>) -> PyResult<(String, u64)> {
+        let session = self.session()?;
+        let attachment = py.detach(|| session.attachment(session.deadline()));
+        session.take_notices();
+        let attachment = attachment.map_err(|fault| Unavailable::new_err(fault.to_string()))?;
+        Ok((attachment.path.display().to_string(), attachment.data.bytes()))
+    }
+
+    #[getter]
+    fn socket(&self) -> &str {
+        &self.options.socket
     }
 
     fn nonce(&self, py: Python<'_>) -> PyResult<Option<u64>> {
@@ -243,7 +273,15 @@ impl Connection {
 
     /// As JSON.
     fn stats(&self, py: Python<'_>) -> PyResult<Option<String>> {
-        self.run(py, |session| Ok(serde_json::to_string(&session.ask(|_| Stats {})?.stats).ok()))
+        self.run(py, |session| {
+            let deadline = session.deadline();
+            let report = session.attempt(deadline, |attachment| {
+                // So that a client sees its own counts.
+                session.send_tally(attachment, deadline)?;
+                session.link.call(&Stats {}, Some(attachment), deadline)
+            })?;
+            Ok(serde_json::to_string(&report.stats).ok())
+        })
     }
 }
 

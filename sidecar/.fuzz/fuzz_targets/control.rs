@@ -45,9 +45,10 @@ fn write(control: &Control<Heap>, heap: &Heap, [kind, a, b, c, d, e]: [u8; 6]) {
             );
         }
         6 => control.set_usage(page(a), u64::from_le_bytes([e % 2, 0, 0, 0, b, c, d, e])),
-        7 => {
-            control.set_lesson(a.into(), Some(&[u64::from_le_bytes([0, 0, b, c, 0, 0, d, e]); LESSON_WORDS]))
-        }
+        7 => control.set_policy_row(
+            a.into(),
+            Some(&[u64::from_le_bytes([0, 0, b, c, 0, 0, d, e]); POLICY_ROW_WORDS]),
+        ),
         _ => heap.store(if b % 2 == 0 { a.into() } else { heap.words() - 1 - usize::from(a) }, extreme),
     }
 }
@@ -64,19 +65,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     store.audit().unwrap();
     assert!(!Survey::take(&control, size, |_| true).found_damage());
 
-    store.clients().collect::<Vec<_>>().into_iter().for_each(|client| store.bury(client));
+    store.clients().collect::<Vec<_>>().into_iter().for_each(|client| store.detach(client));
     let client = ClientId(1000);
     store
         .attach(&Attach { version: 1, client, layout: control.layout(), model: "new".into(), identity: None })
         .unwrap();
-    let all = Reserve {
-        client,
-        first_hold: HoldId(0),
-        sizes: vec![size],
-        keys: vec![],
-        parent: None,
-        part: 0,
-        contiguous: true,
-    };
+    let all = Reserve { contiguous: true, ..Reserve::new(client, HoldId(0), vec![size]) };
     assert_eq!(store.reserve(&all).unwrap().extents.len(), 1);
 });

@@ -19,6 +19,13 @@ const NEWS: Duration = Duration::from_secs(3600);
 pub struct Scale {
     pub chunk_tokens: u64,
     pub keys_per_chunk: usize,
+    /// Whether a token counts as hit only once the client says that it has loaded it.
+    pub tallies_loads: bool,
+}
+
+impl Scale {
+    /// For a client that has not described itself.
+    pub const UNKNOWN: Self = Self { chunk_tokens: 0, keys_per_chunk: 1, tallies_loads: false };
 }
 
 /// It outlives its clients: an engine that restarts with another setting misses for the same reason.
@@ -74,8 +81,10 @@ impl Identities {
     }
 
     pub fn describe(&mut self, model: &str, request: Describe) {
-        let Describe { client, identity: root, fields, chunk_tokens, keys_per_chunk } = request;
-        let scale = Scale { chunk_tokens: chunk_tokens.into(), keys_per_chunk: keys_per_chunk.into() };
+        let Describe { client, identity: root, fields, chunk_tokens, keys_per_chunk, tallies_loads } =
+            request;
+        let scale =
+            Scale { chunk_tokens: chunk_tokens.into(), keys_per_chunk: keys_per_chunk.into(), tallies_loads };
         if let Some(same) = self.clients.get_mut(&client).filter(|same| same.root == Some(root)) {
             same.scale = scale;
             return;

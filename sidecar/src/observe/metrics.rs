@@ -49,11 +49,12 @@ const BY_MODEL: &[Metric<Traffic>] = &[
     (Counter, "lookups", "Lookups answered.", |t| t.lookups),
     (Counter, "asked_chunks", "Chunks that lookups asked for.", |t| t.asked_chunks),
     (Counter, "asked_tokens", "Tokens that lookups asked for.", |t| t.asked_tokens),
+    (Counter, "engine_errors", "Exceptions in the engine's module.", |t| t.engine_errors),
 ];
 
 const BY_SOURCE: &[Metric<Source>] = &[
     (Counter, "hit_chunks", "Chunks that lookups found, by where they were.", |s| s.hit_chunks),
-    (Counter, "hit_tokens", "Tokens that lookups found, by where they were.", |s| s.hit_tokens),
+    (Counter, "hit_tokens", "Tokens that engines loaded, by where they were.", |s| s.hit_tokens),
     (Counter, "read_chunks", "Chunks that reads found, by where they were.", |s| s.read_chunks),
 ];
 

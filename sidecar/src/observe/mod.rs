@@ -18,7 +18,7 @@ pub use self::http::{Health, start_http};
 pub use self::latency::Timed;
 pub use self::misses::Miss;
 pub use self::observer::{Answered, Observer};
-pub use self::recording::check_directory;
+pub use self::recording::{check_directory, filter_bytes};
 use crate::config::{Config, LogFormat};
 
 pub fn start_logging(config: &Config) {

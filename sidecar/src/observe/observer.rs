@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use kvsidecar_protocol::messages::Statistics;
+use kvsidecar_protocol::messages::{Statistics, Tally};
 use kvsidecar_protocol::{ClientId, Key};
 use tracing::debug;
 
@@ -58,8 +58,7 @@ impl Observer {
     pub fn looked_up(&mut self, lookup: &Answered<'_>, hit_bytes: impl FnOnce() -> Option<u64>) {
         let &Answered { model, keys, hits, .. } = lookup;
         let scale = lookup.client.and_then(|client| self.identities.scale(client));
-        let Scale { chunk_tokens, keys_per_chunk } =
-            scale.unwrap_or(Scale { chunk_tokens: 0, keys_per_chunk: 1 });
+        let Scale { chunk_tokens, keys_per_chunk, tallies_loads } = scale.unwrap_or(Scale::UNKNOWN);
         let amount = |count: usize| Amount {
             chunks: count as u64,
             tokens: match lookup.offsets {
@@ -78,13 +77,20 @@ impl Observer {
         }
 
         let row = self.rows.of(model);
-        row.add_lookup(amount(keys.len()), amount(hits), lookup.from_tiers, miss);
+        row.add_lookup(amount(keys.len()), miss);
+        row.add_hits(amount(hits), lookup.from_tiers, tallies_loads);
         if !lookup.is_repeat {
             self.recorder.add(&row.model, keys);
         }
         if let Some(bytes) = row.chunk_bytes.is_none().then(hit_bytes).flatten() {
             self.stored(model, bytes);
         }
+    }
+
+    pub fn tally(&mut self, model: &str, tally: &Tally) {
+        let row = self.rows.of(model);
+        row.add_loaded(tally.loaded_tokens);
+        row.engine_errors = row.engine_errors.saturating_add(tally.errors);
     }
 
     pub fn read(&mut self, model: &str, chunks: usize, from_tiers: &[u32]) {
@@ -108,6 +114,7 @@ impl Observer {
         for traffic in &statistics.traffic {
             statistics.asked_tokens = statistics.asked_tokens.saturating_add(traffic.asked_tokens);
             statistics.hit_tokens = statistics.hit_tokens.saturating_add(traffic.hit_tokens);
+            statistics.engine_errors = statistics.engine_errors.saturating_add(traffic.engine_errors);
             statistics.misses.iter_mut().for_each(|(reason, count)| *count += traffic.misses[reason]);
         }
         statistics.latencies = self.latencies.statistics();

@@ -15,6 +15,8 @@ const OTHER: &str = "(other)";
 struct Supplied {
     hit_chunks: u64,
     hit_tokens: u64,
+    /// Tokens that lookups found here, and that no engine has loaded yet.
+    offered_tokens: u64,
     read_chunks: u64,
 }
 
@@ -30,6 +32,7 @@ pub struct Row {
     pub model: Arc<str>,
     /// The room that its chunks take: a moving average, since a chain's last chunk may be short.
     pub chunk_bytes: Option<f64>,
+    pub engine_errors: u64,
     lookups: u64,
     asked_chunks: u64,
     asked_tokens: u64,
@@ -39,20 +42,36 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn add_lookup(&mut self, asked: Amount, hit: Amount, from_tiers: &[u32], miss: Option<Miss>) {
+    pub fn add_lookup(&mut self, asked: Amount, miss: Option<Miss>) {
         self.lookups += 1;
         self.asked_chunks += asked.chunks;
         self.asked_tokens = self.asked_tokens.saturating_add(asked.tokens);
         if let Some(miss) = miss {
             self.misses[miss as usize] += 1;
         }
+    }
+
+    /// If the client `tallies_loads`, the tokens count only with `add_loaded`.
+    pub fn add_hits(&mut self, hit: Amount, from_tiers: &[u32], tallies_loads: bool) {
         let mut left = hit;
         self.share_out(hit.chunks, from_tiers, |source, chunks| {
             let tokens = (u128::from(left.tokens) * u128::from(chunks) / u128::from(left.chunks)) as u64;
             left = Amount { chunks: left.chunks - chunks, tokens: left.tokens - tokens };
             source.hit_chunks += chunks;
-            source.hit_tokens = source.hit_tokens.saturating_add(tokens);
+            let total = if tallies_loads { &mut source.offered_tokens } else { &mut source.hit_tokens };
+            *total = total.saturating_add(tokens);
         });
+    }
+
+    /// Credits each tier with as many as it has offered, and the pool with the rest.
+    pub fn add_loaded(&mut self, mut tokens: u64) {
+        for tier in &mut self.tiers {
+            let share = tokens.min(tier.offered_tokens);
+            tier.offered_tokens -= share;
+            tier.hit_tokens = tier.hit_tokens.saturating_add(share);
+            tokens -= share;
+        }
+        self.pool.hit_tokens = self.pool.hit_tokens.saturating_add(tokens);
     }
 
     pub fn add_read(&mut self, chunks: u64, from_tiers: &[u32]) {
@@ -74,7 +93,7 @@ impl Row {
     fn statistics(&self, tiers: &[&str]) -> Traffic {
         let supplies = [("pool", &self.pool)].into_iter().chain(tiers.iter().copied().zip(&self.tiers));
         let sources: Vec<_> = supplies
-            .map(|(tier, &Supplied { hit_chunks, hit_tokens, read_chunks })| Source {
+            .map(|(tier, &Supplied { hit_chunks, hit_tokens, read_chunks, .. })| Source {
                 tier: tier.to_owned(),
                 hit_chunks,
                 hit_tokens,
@@ -88,6 +107,7 @@ impl Row {
             hit_chunks: sources.iter().map(|source| source.hit_chunks).sum(),
             asked_tokens: self.asked_tokens,
             hit_tokens: sources.iter().map(|source| source.hit_tokens).fold(0, u64::saturating_add),
+            engine_errors: self.engine_errors,
             misses: Miss::NAMES.map(str::to_owned).into_iter().zip(self.misses).collect(),
             sources,
         }

@@ -13,6 +13,7 @@ use super::placement::{self, Node};
 use super::sysfs::{Sysfs, value};
 use super::{locks, ranges, room, topology};
 use crate::config::Config;
+use crate::observe::filter_bytes;
 
 /// The outcome of a check that does not keep the sidecar from starting.
 pub enum Verdict {
@@ -23,12 +24,13 @@ pub enum Verdict {
 
 type Check = fn(&Config, &Files) -> Result<Verdict>;
 
-pub const CHECKS: [(&str, Check); 8] = [
+pub const CHECKS: [(&str, Check); 9] = [
     ("pool", pool),
     ("permissions", permissions),
     ("format", format),
     ("volume", |config, files| room::check_volumes(files, config.geometry)),
     ("memory", |config, files| room::check_memory(files, config.geometry)),
+    ("reuse", |config, files| room::check_filters(files, config.geometry, filter_bytes(&config.reuse))),
     ("numa", numa),
     ("huge pages", huge_pages),
     ("memlock", memlock),

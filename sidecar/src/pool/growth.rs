@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -27,7 +27,6 @@ pub struct Growth {
     data: Data,
     records: Records,
     progress: Mutex<Progress>,
-    advanced: Condvar,
     /// The most that a write has waited long for.
     overdue: AtomicU64,
 }
@@ -42,8 +41,7 @@ impl Growth {
             .with_context(|| format!("cannot reserve the pool's first {}", ByteSize(ready)))?;
 
         let progress = Mutex::new(Progress { ready, stuck: false });
-        let growth =
-            Arc::new(Self { data, records, progress, advanced: Condvar::new(), overdue: AtomicU64::new(0) });
+        let growth = Arc::new(Self { data, records, progress, overdue: AtomicU64::new(0) });
         let background = growth.clone();
         std::thread::Builder::new().name("growth".into()).spawn(move || background.run(kept, ready))?;
         Ok(growth)
@@ -57,20 +55,15 @@ impl Growth {
         self.progress.lock().unwrap().ready
     }
 
-    /// Waits until `bytes` are ready, or until it is clear that they will not be in time.
-    pub fn wait_for(&self, bytes: u64, patience: Duration) -> u64 {
-        let ready = self.wait(bytes, patience / 8);
-        if ready >= bytes {
-            return ready;
-        }
-        self.overdue.fetch_max(bytes, Ordering::Relaxed);
-        self.wait(bytes, patience - patience / 8)
+    /// Whether more bytes than `ready` have memory already, or soon will.
+    pub fn is_going_past(&self, ready: u64) -> bool {
+        let progress = *self.progress.lock().unwrap();
+        progress.ready > ready || (progress.ready < self.data.bytes() && !progress.stuck)
     }
 
-    fn wait(&self, bytes: u64, patience: Duration) -> u64 {
-        let coming =
-            |progress: &mut Progress| progress.ready < bytes.min(self.data.bytes()) && !progress.stuck;
-        self.advanced.wait_timeout_while(self.progress.lock().unwrap(), patience, coming).unwrap().0.ready
+    /// Leaves the slow part of each step up to `bytes` for later.
+    pub fn hurry_to(&self, bytes: u64) {
+        self.overdue.fetch_max(bytes, Ordering::Relaxed);
     }
 
     /// The first `kept` bytes are as an earlier sidecar left them.
@@ -115,9 +108,7 @@ impl Growth {
 
     /// Returns the progress before.
     fn publish(&self, progress: Progress) -> Progress {
-        let before = std::mem::replace(&mut *self.progress.lock().unwrap(), progress);
-        self.advanced.notify_all();
-        before
+        std::mem::replace(&mut *self.progress.lock().unwrap(), progress)
     }
 
     fn steps(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {

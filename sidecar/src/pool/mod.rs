@@ -28,7 +28,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kvsidecar_protocol::ClientId;
-use kvsidecar_protocol::messages::{Refusal, Reserve, Reserved};
+use kvsidecar_protocol::messages::Reserve;
 use tracing::warn;
 
 pub use self::access::{Access, Pages};
@@ -46,8 +46,10 @@ use self::takeover::Takeover;
 use crate::config::Config;
 use crate::store::Store;
 
-/// How long a write may wait for a pool that is still growing before it evicts instead.
-const GROWTH_PATIENCE: Duration = Duration::from_secs(1);
+/// How often a write that waits for the pool to grow is looked at.
+pub const GROWTH_POLL: Duration = Duration::from_millis(2);
+/// How long such a write waits before growth is hurried for it.
+const HURRY_AFTER: Duration = Duration::from_millis(125);
 
 pub struct Pool {
     pub files: Files,
@@ -90,13 +92,18 @@ impl Pool {
         self.files.offset
     }
 
-    /// Grows before it evicts.
-    pub fn reserve(&self, store: &mut Store<Segment>, request: &Reserve) -> Result<Reserved, Refusal> {
-        let usable = store.usable_bytes();
-        if usable < store.control().geometry().data_bytes() {
-            store.grow_to(self.growth.wait_for(usable + store.shortfall(request), GROWTH_PATIENCE));
+    /// The pool grows before it evicts. Returns whether a request that has waited this long should go on waiting.
+    pub fn is_growing_for(&self, store: &mut Store<Segment>, request: &Reserve, waited: Duration) -> bool {
+        if store.usable_bytes() == store.control().geometry().data_bytes() {
+            return false;
         }
-        store.reserve(request)
+        let ready = self.growth.ready_bytes();
+        store.grow_to(ready);
+        let shortfall = store.shortfall(request);
+        if waited >= HURRY_AFTER {
+            self.growth.hurry_to(ready + shortfall);
+        }
+        shortfall > 0 && self.growth.is_going_past(ready)
     }
 
     /// Lets the tiers read and write the pool, as a client of their own.

@@ -13,6 +13,7 @@ use super::cgroup;
 use super::checks::Verdict;
 use super::control_file::Found;
 use super::files::{Files, directory};
+use super::mapping::Mapping;
 use super::medium::Medium;
 use super::placement::Node;
 use super::sysfs::{Sysfs, meminfo, value};
@@ -58,15 +59,23 @@ fn check_volume(file: &Path, needs: &str, needed: u64, allocated: u64) -> Result
     Ok(Verdict::Fine(format!("{needs}, and {place:?} has {} free", ByteSize(available))))
 }
 
-pub fn check_memory(files: &Files, geometry: Geometry) -> Result<Verdict> {
-    let (mut needed, mut allocated) = (0, 0);
+/// The ordinary memory that the pool's files need, and how much of that they have already.
+fn memory_of(files: &Files, geometry: Geometry) -> Result<(u64, u64)> {
+    let mut needed = 0;
+    let mut allocated = 0;
     for (path, bytes) in [(&files.data, geometry.data_bytes()), (&files.control, geometry.control_bytes())] {
         if (path == &files.control || files.owns_data())
             && Medium::of_directory(directory(path))? == Medium::Tmpfs
         {
-            (needed, allocated) = (needed + bytes, allocated + allocated_bytes(path));
+            needed += bytes;
+            allocated += allocated_bytes(path);
         }
     }
+    Ok((needed, allocated))
+}
+
+pub fn check_memory(files: &Files, geometry: Geometry) -> Result<Verdict> {
+    let (needed, allocated) = memory_of(files, geometry)?;
     let needs = match files.medium {
         Medium::Tmpfs => format!(
             "the pool needs {} and {} for its records",
@@ -96,6 +105,27 @@ pub fn check_memory(files: &Files, geometry: Geometry) -> Result<Verdict> {
         (Some(limit), _) => Verdict::Fine(format!("{needs}, and the cgroup's limit is {limit}")),
         (None, _) => Verdict::Fine(format!("{needs}, and the cgroup has no limit")),
     })
+}
+
+/// The reuse statistics' filters are made at the first lookup, where a lack of memory would end the process.
+pub fn check_filters(files: &Files, geometry: Geometry, bytes: u64) -> Result<Verdict> {
+    let needs = format!("the reuse statistics need {}", ByteSize(bytes));
+    let advice = "lower --reuse-chunks, or raise --reuse-error";
+    let mapped = geometry.data_bytes() + geometry.control_bytes();
+    ensure!(
+        Mapping::placeholder(mapped + bytes + HEADROOM).is_ok(),
+        "{needs} beside the pool's {}, which is past this process's address space (ulimit -v): {advice}",
+        ByteSize(mapped)
+    );
+    let limit = cgroup::memory_limit().into_iter().chain(meminfo("/proc/meminfo", "MemTotal")).min();
+    let spare = limit.unwrap_or(u64::MAX).saturating_sub(memory_of(files, geometry)?.0);
+    // Filters that fit the headroom are no more than `check_memory` warns of.
+    ensure!(
+        bytes <= spare.max(HEADROOM),
+        "{needs}, but the pool leaves {} of memory: {advice}",
+        ByteSize(spare)
+    );
+    Ok(Verdict::Fine(needs))
 }
 
 /// For a pool on a tmpfs.

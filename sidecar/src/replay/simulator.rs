@@ -61,15 +61,7 @@ impl Simulator {
         }
         let (first_hold, sizes) = (HoldId(self.holds), vec![pages_each.saturating_mul(PAGE); keys.len()]);
         self.holds += keys.len() as u64;
-        let reserve = Reserve {
-            client: CLIENT,
-            first_hold,
-            sizes,
-            keys: keys.to_vec(),
-            parent: None,
-            part: 0,
-            contiguous: false,
-        };
+        let reserve = Reserve { keys: keys.to_vec(), ..Reserve::new(CLIENT, first_hold, sizes) };
         let places = self.store.reserve(&reserve).expect("a batch is within the limit on holds").extents;
         let holds =
             (first_hold.0..).zip(&places).map(|(id, place)| place.as_ref().map(|_| HoldId(id))).collect();

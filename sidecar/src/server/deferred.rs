@@ -8,6 +8,7 @@ use kvsidecar_protocol::messages::{Code, Count, Flushed, Refusal};
 
 use super::tiering::{Erasure, Mark};
 use super::{Caller, Service};
+use crate::pool::GROWTH_POLL;
 
 const DEFERRED: usize = 4096;
 
@@ -23,10 +24,15 @@ pub struct Deferred {
 impl Service {
     /// The replies that are ready. Call it after each request, each ring of the doorbell and `next_deadline`.
     pub fn advance(&mut self) -> Vec<(Caller, Vec<u8>)> {
+        let now = Instant::now();
+        let mut replies = Vec::new();
+        if now >= self.next_retry {
+            self.next_retry = now + GROWTH_POLL;
+            replies = self.retry_writes();
+        }
         self.note_departures();
         self.post_statistics();
-        let Some(tiering) = &mut self.tiering else { return Vec::new() };
-        let now = Instant::now();
+        let Some(tiering) = &mut self.tiering else { return replies };
         let answered = tiering.advance(&self.pool, &mut self.store, now);
         let is_due =
             |deferred: &mut Deferred| now >= deferred.deadline || tiering.has_reached(&deferred.mark);
@@ -36,7 +42,6 @@ impl Service {
             .map(|it| (tiering.has_reached(&it.mark), it))
             .collect::<Vec<_>>();
 
-        let mut replies = Vec::new();
         for (question, keys, provenance) in answered {
             let (timed, arrived) = (question.form.timed(), question.arrived);
             replies.push((question.caller.clone(), self.answer(question, keys, provenance)));
@@ -51,11 +56,10 @@ impl Service {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.deferred
-            .iter()
-            .map(|deferred| deferred.deadline)
-            .chain(self.tiering.as_ref()?.next_deadline())
-            .min()
+        let deferred = self.deferred.iter().map(|deferred| deferred.deadline);
+        let fetches = self.tiering.as_ref().and_then(|tiering| tiering.next_deadline());
+        let writes = (!self.waiting_writes.is_empty()).then_some(self.next_retry);
+        deferred.chain(fetches).chain(writes).min()
     }
 
     /// The end of the writes that are queued now, if there are tiers.

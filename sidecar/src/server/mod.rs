@@ -8,6 +8,7 @@ mod observing;
 mod questions;
 mod service;
 mod tiering;
+mod writes;
 
 pub use self::doorbell::Doorbell;
 pub use self::listener::{Caller, Listener};

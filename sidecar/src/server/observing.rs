@@ -1,7 +1,7 @@
 //! Tells the observer what has happened, with what only the store and the tiers know about it.
 
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::messages::{Commit, Describe, Refusal};
+use kvsidecar_protocol::messages::{Commit, Describe, Refusal, Tally};
 
 use super::Service;
 use super::tiering::{Provenance, Shortfall};
@@ -54,6 +54,13 @@ impl Service {
         self.store.identity(request.client)?;
         let model = self.store.model_of(request.client).unwrap_or_default();
         self.observer.identities.describe(model, request);
+        Ok(())
+    }
+
+    pub(super) fn tally(&mut self, request: &Tally) -> Result<(), Refusal> {
+        self.store.identity(request.client)?;
+        let model = self.store.model_of(request.client).unwrap_or_default();
+        self.observer.tally(model, request);
         Ok(())
     }
 

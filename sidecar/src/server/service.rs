@@ -17,6 +17,7 @@ use super::deferred::Deferred;
 use super::departures::Recent;
 use super::questions::{Form, Question};
 use super::tiering::{self, Erasure, Tiering};
+use super::writes::Write;
 use super::{Caller, Doorbell};
 use crate::config::Config;
 use crate::observe::{Miss, Observer, Timed};
@@ -29,6 +30,9 @@ pub struct Service {
     pub(super) store: Store<Segment>,
     pub(super) tiering: Option<Tiering<Question>>,
     pub(super) deferred: Vec<Deferred>,
+    pub(super) waiting_writes: Vec<Write>,
+    /// When those are next looked at.
+    pub(super) next_retry: Instant,
     pub(super) pin_ttl: Duration,
     pub(super) tier_deadline: Duration,
     pub(super) observer: Observer,
@@ -55,6 +59,8 @@ impl Service {
             store,
             tiering: None,
             deferred: Vec::new(),
+            waiting_writes: Vec::new(),
+            next_retry: Instant::now(),
             observer,
             departures: Recent::default(),
             pin_ttl: config.pin_ttl,
@@ -71,14 +77,14 @@ impl Service {
         doorbell: Arc<Doorbell>,
     ) -> anyhow::Result<()> {
         if !plans.is_empty() {
-            self.bury_the_dead();
+            self.detach_dead_clients();
             self.tiering = Some(Tiering::start(plans, &self.pool, &mut self.store, doorbell)?);
         }
         Ok(())
     }
 
     pub fn upkeep(&mut self, now: Instant) {
-        self.bury_the_dead();
+        self.detach_dead_clients();
         self.store.expire_pins(now);
         self.store.grow_to(self.pool.growth.ready_bytes());
         self.observer.recorder.hand_over();
@@ -127,12 +133,7 @@ impl Service {
                 return Ok(self.ask(question, keys, wait_ms));
             }
             Request::Reserve(request) => {
-                let reserved = self.pool.reserve(&mut self.store, &request)?;
-                let refused = request.keys.iter().skip(reserved.extents.len());
-                refused.for_each(|key| self.observer.absences.remember(key, Miss::NoRoom));
-                // Putting a chunk again is how a client retries one that a tier dropped.
-                self.write_behind(&request.keys);
-                codec::encode(&reserved, seq)
+                return Ok(self.reserve(Write { caller: caller.clone(), seq, arrived, request }));
             }
             Request::Commit(request) => {
                 let stored = self.store.commit(&request)?;
@@ -159,6 +160,7 @@ impl Service {
             Request::Hello(hello) => codec::encode(&self.welcome(&hello)?, seq),
             Request::Attach(request) => codec::encode(&self.attach(peer, &request)?, seq),
             Request::Describe(request) => self.describe(request).map(done)?,
+            Request::Tally(request) => self.tally(&request).map(done)?,
             Request::Declare(request) => self.store.declare(&request).map(done)?,
             Request::Remove(Remove { keys, wait_ms }) => {
                 let chunks = self.store.remove(&keys);
@@ -200,7 +202,7 @@ impl Service {
                 .because(format!("client: byte {} of the control file is not locked", client.0)));
         }
         let attached = self.store.attach(request).or_else(|_| {
-            self.bury_the_dead();
+            self.detach_dead_clients();
             self.store.attach(request)
         })?;
         self.attached_on.retain(|_, other| *other != client);
@@ -217,7 +219,7 @@ impl Service {
         }
     }
 
-    fn write_behind(&mut self, keys: &[Key]) {
+    pub(super) fn write_behind(&mut self, keys: &[Key]) {
         if let Some(tiering) = &mut self.tiering {
             tiering.write_behind(&self.store, keys);
         }
@@ -266,12 +268,12 @@ impl Service {
         client.map_or_else(|| PinOwner::Connection(peer.to_vec()), PinOwner::Client)
     }
 
-    fn bury_the_dead(&mut self) {
+    fn detach_dead_clients(&mut self) {
         let dead: Vec<_> =
             self.store.clients().filter(|&client| !self.pool.control.is_alive(client)).collect();
         for client in dead {
             debug!(client = client.0, "a client has gone");
-            self.store.bury(client);
+            self.store.detach(client);
             self.observer.identities.forget(client);
             self.attached_on.retain(|_, other| *other != client);
         }

@@ -90,7 +90,7 @@ impl<M: Memory> Store<M> {
     }
 
     /// Frees all that a client held. Call it only once the client can no longer touch the pool.
-    pub fn bury(&mut self, id: ClientId) {
+    pub fn detach(&mut self, id: ClientId) {
         let Some(client) = self.clients.by_id.remove(&id) else { return };
         client.holds.into_values().for_each(|hold| self.end_hold(hold));
         self.unpin_all(&PinOwner::Client(id));

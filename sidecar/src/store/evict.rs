@@ -1,7 +1,7 @@
 //! Connects the store to its eviction policy: tells it of each call, records what it says, and asks for victims.
 
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::control::{Header, LESSONS, Memory};
+use kvsidecar_protocol::control::{Header, Memory, POLICY_ROWS};
 
 use super::eviction::{Call, Fingerprint, Flag, Learner, Link, Pool, Standing, Usage};
 use super::index::ChunkId;
@@ -33,7 +33,7 @@ impl<M: Memory> Store<M> {
             Eviction::Lru => {
                 self.learner = None;
                 self.index.forget_leaves();
-                (0..LESSONS).for_each(|lesson| self.control.set_lesson(lesson, None));
+                (0..POLICY_ROWS).for_each(|row| self.control.set_policy_row(row, None));
                 self.control.set(Header::Lead, 0);
             }
         }

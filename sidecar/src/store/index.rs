@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 
-use hashbrown::{DefaultHashBuilder, HashTable};
+use hashbrown::{DefaultHashBuilder, HashMap};
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::control::{ModelSlot, Page};
 use slotmap::SlotMap;
@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 
 use super::PartId;
 use super::eviction::{Leaves, Standing};
+use super::shards::Shards;
 
 slotmap::new_key_type! {
     /// Goes stale when its chunk is removed, even if the key is stored again.
@@ -47,6 +48,14 @@ impl Chunk {
         self.missing_parts == 0
     }
 
+    pub fn missing_parts(&self) -> u16 {
+        self.missing_parts
+    }
+
+    pub fn pages(&self) -> u32 {
+        self.pages
+    }
+
     pub fn part(&self, number: u16) -> Option<PartId> {
         *self.parts.get(usize::from(number))?
     }
@@ -64,10 +73,9 @@ impl Chunk {
     }
 }
 
-#[derive(Default)]
 pub struct Index {
     chunks: SlotMap<ChunkId, Chunk>,
-    by_key: HashTable<ChunkId>,
+    by_key: Shards<ChunkId>,
     hasher: DefaultHashBuilder,
     evictable: BTreeSet<(Tick, ChunkId)>,
     /// The same chunks, as the learned policy sorts them.
@@ -85,9 +93,17 @@ pub struct Totals {
 }
 
 impl Index {
-    pub fn with_capacity(chunks: usize) -> Self {
-        let by_key = HashTable::with_capacity(chunks);
-        Self { chunks: SlotMap::with_capacity_and_key(chunks), by_key, ..Self::default() }
+    /// For at most `most` chunks, with room for `expected` of them from the start.
+    pub fn new(most: usize, expected: usize) -> Self {
+        Self {
+            chunks: SlotMap::with_capacity_and_key(expected),
+            by_key: Shards::new(most, expected),
+            hasher: DefaultHashBuilder::default(),
+            evictable: BTreeSet::new(),
+            leaves: None,
+            arriving: Vec::new(),
+            totals: Totals::default(),
+        }
     }
 
     pub fn totals(&self) -> Totals {
@@ -103,7 +119,27 @@ impl Index {
     }
 
     pub fn find(&self, key: &Key) -> Option<ChunkId> {
-        self.by_key.find(self.hasher.hash_one(key), |&id| self.chunks[id].key == *key).copied()
+        let hash = self.hasher.hash_one(key);
+        self.by_key.of(hash).find(hash, |&id| self.chunks[id].key == *key).copied()
+    }
+
+    /// Every chunk that eviction could remove, each after its children. A guard keeps a chunk's ancestors too.
+    pub fn removable(&self) -> impl Iterator<Item = &Chunk> {
+        let mut leaves = self.evictable.iter().map(|&(_, id)| id);
+        let mut removed_children: HashMap<ChunkId, u32> = HashMap::new();
+        let mut new_leaf = None;
+        std::iter::from_fn(move || {
+            let id = new_leaf.take().or_else(|| leaves.next())?;
+            if let Some(parent) = self.parent(id) {
+                let removed = removed_children.entry(parent).or_default();
+                *removed += 1;
+                if *removed == self.chunks[parent].children && self.chunks[parent].guards == 0 {
+                    removed_children.remove(&parent);
+                    new_leaf = Some(parent);
+                }
+            }
+            Some(&self.chunks[id])
+        })
     }
 
     pub fn oldest_leaf(&self) -> Option<ChunkId> {
@@ -156,7 +192,8 @@ impl Index {
             reprieves: 0,
         });
         let Self { by_key, chunks, hasher, .. } = self;
-        by_key.insert_unique(hasher.hash_one(key), id, |&id| hasher.hash_one(chunks[id].key));
+        let hash = hasher.hash_one(key);
+        by_key.of_mut(hash).insert_unique(hash, id, |&id| hasher.hash_one(chunks[id].key));
         self.totals.guarded_chunks += 1;
         self.arriving.push(id);
         id
@@ -184,7 +221,8 @@ impl Index {
     /// Its children become orphans.
     pub fn remove(&mut self, id: ChunkId) -> Chunk {
         let chunk = self.chunks.remove(id).expect("a chunk is removed once");
-        if let Ok(entry) = self.by_key.find_entry(self.hasher.hash_one(chunk.key), |&other| other == id) {
+        let hash = self.hasher.hash_one(chunk.key);
+        if let Ok(entry) = self.by_key.of_mut(hash).find_entry(hash, |&other| other == id) {
             entry.remove();
         }
         self.evictable.remove(&(chunk.last_use, id));

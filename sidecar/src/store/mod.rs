@@ -17,6 +17,8 @@ mod pins;
 mod read;
 mod relayout;
 mod restore;
+mod room;
+mod shards;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -93,6 +95,7 @@ pub struct Store<M> {
     models: Models,
     pins: Pins,
     cuts: write::Cuts,
+    underway: room::Underway,
     expected: Expected,
     /// `None` under LRU.
     learner: Option<Learner>,
@@ -239,6 +242,7 @@ impl<M: Memory> Store<M> {
         if part.chunk.is_none() && part.holds == 0 {
             part.runs.iter().for_each(|&run| self.free.give(run));
             self.parts.remove(id);
+            self.underway.end(id);
         }
     }
 }

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 pub type Runs = SmallVec<[Run; 2]>;
 
+#[derive(Clone)]
 pub struct FreePages {
     by_start: BTreeMap<u32, u32>,
     by_length: BTreeSet<(u32, u32)>,
@@ -39,8 +40,8 @@ impl FreePages {
         self.count
     }
 
-    pub fn longest_possible_run(&self) -> u32 {
-        self.piece
+    pub fn longest_run(&self) -> u32 {
+        self.by_length.last().map_or(0, |&(length, _)| length)
     }
 
     pub fn give(&mut self, run: Run) {

@@ -5,7 +5,7 @@
 
 use hashbrown::HashMap;
 use kvsidecar_protocol::control::{
-    Control, Geometry, Header, LESSONS, Memory, ModelSlot, Page, ParentLink, Run,
+    Control, Geometry, Header, Memory, ModelSlot, POLICY_ROWS, Page, ParentLink, Run,
 };
 use kvsidecar_protocol::{Extent, Generation, PIECE_BYTES};
 
@@ -65,7 +65,7 @@ impl<M: Memory> Store<M> {
         ] {
             new.set(word, old.get(word));
         }
-        (0..LESSONS).for_each(|lesson| new.set_lesson(lesson, old.lesson(lesson).as_ref()));
+        (0..POLICY_ROWS).for_each(|row| new.set_policy_row(row, old.policy_row(row).as_ref()));
         new.set(Header::Losses, old.get(Header::Losses).wrapping_add((parts_before - moved.len()) as u64));
         Ok(parts_before - moved.len())
     }

@@ -40,14 +40,6 @@ pub enum Source {
 }
 
 impl<M: Memory> Store<M> {
-    /// How many more bytes would have to be free for this request to evict nothing.
-    pub fn shortfall(&self, request: &Reserve) -> u64 {
-        let geometry = self.geometry();
-        let possible = request.sizes.iter().take_while(|&&size| size <= geometry.data_bytes());
-        let pages: u64 = possible.map(|&size| geometry.pages_for(size)).sum();
-        geometry.bytes(pages.saturating_sub(self.free.count().into()).min(geometry.pages().into()) as u32)
-    }
-
     pub fn reserve(&mut self, request: &Reserve) -> Result<Reserved, Refusal> {
         self.check_layout(request.client)?;
         self.check_new_holds(request.client, request.first_hold, request.sizes.len())?;
@@ -62,9 +54,10 @@ impl<M: Memory> Store<M> {
         own_chain().for_each(|chunk| self.index.guard(chunk));
         self.observe((Call::Put, false), parent_key, &request.keys, cached.iter().copied());
 
-        let mut extents = Vec::with_capacity(request.sizes.len());
+        let fitting = self.count_fitting(request, anchor, &cached);
+        let mut extents = Vec::with_capacity(fitting);
         let mut previous = parent;
-        for (item, &length) in request.sizes.iter().enumerate() {
+        for (item, &length) in request.sizes[..fitting].iter().enumerate() {
             let chunk = cached.get(item).copied().flatten();
             if let Some(chunk) = chunk {
                 self.visit(chunk, previous);
@@ -75,6 +68,9 @@ impl<M: Memory> Store<M> {
                 continue;
             }
             let Some(part) = self.new_part(length, request.contiguous) else { break };
+            if let Some(&key) = request.keys.get(item).filter(|_| request.parts > 1) {
+                self.underway.begin(part, key);
+            }
             let id = HoldId(request.first_hold.0 + item as u64);
             self.new_hold(request.client, id, part, HoldKind::Reservation);
             extents.push(Some(self.extents(part)));
@@ -89,7 +85,7 @@ impl<M: Memory> Store<M> {
                 self.cuts.remember(asked, stored);
             }
         }
-        Ok(Reserved { extents })
+        Ok(Reserved { extents, growing: false })
     }
 
     /// Returns how many leading keys now have this part. Committing twice is committing once.
@@ -102,14 +98,12 @@ impl<M: Memory> Store<M> {
         let (mut stored, mut unbroken) = (0, true);
         for (&key, &id) in request.keys.iter().zip(&request.holds) {
             let holds = &self.clients.get(request.client)?.holds;
-            if let Some((id, &hold)) = id.and_then(|id| Some((id, holds.get(&id)?)))
-                && hold.kind == HoldKind::Reservation
-            {
-                self.bind(
-                    hold.part,
-                    &Name { key, part: request.part, parts: request.parts, model },
-                    Source::Client,
-                );
+            if let Some((id, &hold)) = id.and_then(|id| Some((id, holds.get(&id)?))) {
+                if hold.kind == HoldKind::Reservation {
+                    let name = Name { key, part: request.part, parts: request.parts, model };
+                    self.bind(hold.part, &name, Source::Client);
+                }
+                // It is a view already if a sidecar died in this very commit, after it had bound the part.
                 if request.keep {
                     self.record_hold(request.client, id, Hold { kind: HoldKind::View, ..hold });
                 } else {
@@ -132,6 +126,7 @@ impl<M: Memory> Store<M> {
 
     /// If another writer was first, the part stays nameless and goes with its hold.
     pub(super) fn bind(&mut self, part: PartId, name: &Name, source: Source) {
+        self.underway.end(part);
         let head = self.parts[part].head();
         let Some(chunk) = self.chunk_lacking(name, head, self.now) else { return };
         let owed = if source == Source::Client { self.tiers } else { TierSet::default() };
@@ -155,9 +150,7 @@ impl<M: Memory> Store<M> {
     }
 
     fn make_room(&mut self, pages: u32, contiguous: bool) -> Option<Runs> {
-        let totals = self.index.totals();
-        let could_be_free = self.free.count() + totals.pages - totals.guarded_pages;
-        if pages > could_be_free || (contiguous && pages > self.free.longest_possible_run()) {
+        if contiguous && !self.can_free_run(pages) {
             return None;
         }
         loop {

@@ -26,7 +26,7 @@ def sidecar(valkey, make_sidecar):
     with start_with(make_sidecar(), valkey.url()).client() as client:
         store(client, KEYS, KIB)
         assert client.flush()
-    sidecar = start_with(make_sidecar(), valkey.url())
+    sidecar = start_with(make_sidecar(), valkey.url(), tier_deadline="60s")
     with sidecar.client() as client:
         assert client.lookup(KEYS[:1]) == 1
     valkey.send(signal.SIGSTOP)
@@ -61,14 +61,18 @@ def test_a_clear_covers_the_chunks_that_are_on_their_way(sidecar, valkey):
     assert sidecar.stats()["chunks"] == 0
 
 
-def test_a_client_waits_less_than_its_timeout_and_the_fetch_goes_on_without_it(sidecar, valkey):
-    with sidecar.client(timeout=1.0) as client:
-        assert client.lookup(KEYS) == 1
-        valkey.send(signal.SIGCONT)
-        eventually(lambda: sidecar.stats()["chunks"] == 4)
+def test_a_lookup_that_stops_waiting_has_what_the_pool_has_and_the_fetch_goes_on(sidecar, valkey):
+    with connect(sidecar) as peer:
+        assert ask(peer, {"type": "Lookup", "keys": KEYS, "wait_ms": 10})["count"] == 1
+    valkey.send(signal.SIGCONT)
+    eventually(lambda: sidecar.stats()["chunks"] == 4)
+    with sidecar.client() as client:
         assert verified(client, KEYS, KIB) == 4
 
 
-def test_a_removal_waits_less_than_the_timeout_too(sidecar):
-    with sidecar.client(timeout=0.8) as client:
-        assert (client.remove(KEYS), client.clear()) == (1, 0)
+@pytest.mark.parametrize("call", ["lookup", "remove"])
+def test_a_client_takes_a_slow_tier_for_no_outage(sidecar, call):
+    """It is strict, so it would raise if the sidecar waited for the tier until the timeout."""
+    with sidecar.client(timeout=1.9) as client:
+        assert getattr(client, call)(KEYS) == 1
+        assert client.clear() == (call == "lookup")

@@ -114,6 +114,9 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=1000, help="how many kills and pauses (default 1000)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tier", metavar="URL", help="default: a small disk tier; an empty URL is none")
+    parser.add_argument(
+        "--untimed", action="store_true", help="late calls are no failure, as on a busy machine"
+    )
     options = parser.parse_args()
     rng = random.Random(options.seed)
 
@@ -142,6 +145,8 @@ def main() -> None:
     )
     for name, value in (dict(sorted(chaos.faults.items())) | work | failures).items():
         print(f"{name:32}{value:16,}")
+    if options.untimed:
+        del failures["late calls"]
     if any(failures.values()) or not totals[Count.CHUNKS_CHECKED]:
         sys.exit("the chaos run failed")
 

@@ -17,14 +17,20 @@ use kvsidecar_protocol::messages::{CurvePoint, ReuseAction, ReuseStatistics};
 use tracing::info;
 
 pub use self::files::check_directory;
+use self::filter::Filter;
 use self::worker::Worker;
-use crate::config::Config;
+use crate::config::{Config, ReuseConfig};
 
 /// A lookup that would take a batch past either is dropped.
 const BATCH_KEYS: usize = 1 << 18;
 const BATCH_LOOKUPS: usize = 1 << 15;
 /// A batch that is this part full is handed over without waiting for the loop's upkeep.
 const EARLY: usize = 16;
+
+/// The memory that the reuse statistics' filters take once they are in use.
+pub fn filter_bytes(reuse: &ReuseConfig) -> u64 {
+    Filter::new(reuse.chunks, reuse.error_rate).bytes()
+}
 
 struct Lookup {
     model: Arc<str>,

@@ -1,7 +1,7 @@
 //! What the tiers' tasks tell the thread that owns the store, and how that thread lends them pages.
 
 use std::sync::{Arc, mpsc};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use kvsidecar_protocol::{Extent, Generation, HoldId, Key, Timestamp};
 use tokio::sync::oneshot;
@@ -20,16 +20,19 @@ pub type Wanted = (Key, Option<Key>);
 /// Reserved pages, and the hold of each part.
 pub type Room = (Pages, Vec<HoldId>);
 
+/// Asks for room for the leading chunks, and else for the reason.
+pub struct RoomRequest {
+    pub parent: Option<Key>,
+    pub headers: Vec<Header>,
+    pub since: Instant,
+    pub reply: oneshot::Sender<(Vec<Room>, Option<Shortfall>)>,
+}
+
 pub enum Event {
     /// A tier has become usable.
     Up,
     Release(Vec<HoldId>),
-    /// Asks for room for the leading chunks, and else for the reason.
-    Reserve {
-        parent: Option<Key>,
-        headers: Vec<Header>,
-        reply: oneshot::Sender<(Vec<Room>, Option<Shortfall>)>,
-    },
+    Reserve(RoomRequest),
     /// These chunks are in their pages, and right.
     Arrived {
         job: JobId,

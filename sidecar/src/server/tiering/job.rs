@@ -2,13 +2,14 @@
 //! intact. The task goes on after those who asked have stopped waiting, for the sake of the next lookup.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
 use kvsidecar_protocol::{HoldId, Key};
 use tokio::sync::oneshot;
 
 use super::Shortfall;
-use super::events::{Event, Events, JobId, Wanted};
+use super::events::{Event, Events, JobId, RoomRequest, Wanted};
 use crate::tiers::{Arrival, Header, Monitored, Object};
 
 /// The most keys in one call of `find`.
@@ -104,7 +105,8 @@ impl Job {
         headers: Vec<Header>,
     ) -> impl Future<Output = Delivery> + use<> {
         let (source, (reply, room)) = (source.clone(), oneshot::channel());
-        self.events.send(Event::Reserve { parent, headers: headers.clone(), reply });
+        let request = RoomRequest { parent, headers: headers.clone(), since: Instant::now(), reply };
+        self.events.send(Event::Reserve(request));
         let task = tokio::spawn(async move {
             let (rooms, shortfall) = room.await.unwrap_or((Vec::new(), Some(Shortfall::NoRoom)));
             let objects = rooms

@@ -7,6 +7,7 @@ mod job;
 mod waiting;
 mod writer;
 
+use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -17,13 +18,13 @@ use tokio::runtime::Handle;
 
 use self::backlog::{Backlog, Cause};
 pub use self::events::now;
-use self::events::{Event, Events, Lender, Room};
+use self::events::{Event, Events, Lender, Room, RoomRequest};
 use self::job::Job;
 use self::waiting::Waiting;
 pub use self::writer::Erasure;
 use self::writer::Writer;
 use super::Doorbell;
-use crate::pool::{Pool, Segment};
+use crate::pool::{GROWTH_POLL, Pool, Segment};
 use crate::store::{Store, TierSet};
 use crate::tiers::{Header, Monitored, Plan};
 
@@ -57,6 +58,8 @@ pub struct Tiering<T> {
     tiers: Arc<[Arc<Monitored>]>,
     backlogs: Vec<Backlog>,
     waiting: Waiting<T>,
+    /// In the order of their chains. They wait only while the pool grows.
+    room_requests: VecDeque<RoomRequest>,
     lender: Lender,
     events: mpsc::Receiver<Event>,
 }
@@ -87,8 +90,14 @@ impl<T> Tiering<T> {
             backlogs.push(Backlog::new(index, tier.clone(), Writer::start(index, tier, sender.clone())));
         }
         let tiers = backlogs.iter().map(|backlog| backlog.tier.clone()).collect();
-        let mut tiering =
-            Self { tiers, backlogs, waiting: Waiting::new(), lender: Lender::new(access, sender), events };
+        let mut tiering = Self {
+            tiers,
+            backlogs,
+            waiting: Waiting::new(),
+            room_requests: VecDeque::new(),
+            lender: Lender::new(access, sender),
+            events,
+        };
         let owed = store.set_tiers(TierSet::first(plans.len()));
         tiering.write_behind(store, &owed);
         Ok(tiering)
@@ -103,7 +112,8 @@ impl<T> Tiering<T> {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.waiting.next_deadline()
+        let growth = self.room_requests.front().map(|_| Instant::now() + GROWTH_POLL);
+        self.waiting.next_deadline().into_iter().chain(growth).min()
     }
 
     pub fn askers(&mut self) -> impl Iterator<Item = &mut T> {
@@ -187,6 +197,7 @@ impl<T> Tiering<T> {
         store: &mut Store<Segment>,
         now: Instant,
     ) -> Vec<(T, Vec<Key>, Provenance)> {
+        self.give_room(pool, store);
         // Bounded, so that a busy tier cannot keep requests waiting. Each event has rung the doorbell once.
         for _ in 0..256 {
             let Ok(event) = self.events.try_recv() else { return self.finish(store, now) };
@@ -217,18 +228,9 @@ impl<T> Tiering<T> {
             Event::Release(holds) => {
                 store.release(&Release { client, holds }).expect("our own client never dies")
             }
-            Event::Reserve { parent, headers, reply } => {
-                let (mut rooms, mut shortfall) = (Vec::new(), None);
-                for header in &headers {
-                    match self.make_room(pool, store, parent, header) {
-                        Ok(room) => rooms.push(room),
-                        Err(reason) => {
-                            shortfall = Some(reason);
-                            break;
-                        }
-                    }
-                }
-                let _ = reply.send((rooms, shortfall));
+            Event::Reserve(request) => {
+                self.room_requests.push_back(request);
+                self.give_room(pool, store);
             }
             Event::Arrived { job, tier, chunks } => {
                 for (wanted, header, holds) in &chunks {
@@ -256,9 +258,25 @@ impl<T> Tiering<T> {
         }
     }
 
+    fn give_room(&mut self, pool: &Pool, store: &mut Store<Segment>) {
+        while let Some(request) = self.room_requests.pop_front() {
+            let sizes = request.headers.iter().flat_map(|header| header.lengths.iter().copied()).collect();
+            let all = Reserve::new(self.client(), self.lender.next_hold(), sizes);
+            if pool.is_growing_for(store, &all, request.since.elapsed()) {
+                self.room_requests.push_front(request);
+                return;
+            }
+            let mut rooms = Vec::new();
+            let shortfall = request.headers.iter().try_for_each(|header| {
+                rooms.push(self.make_room(store, request.parent, header)?);
+                Ok(())
+            });
+            let _ = request.reply.send((rooms, shortfall.err()));
+        }
+    }
+
     fn make_room(
         &mut self,
-        pool: &Pool,
         store: &mut Store<Segment>,
         parent: Option<Key>,
         header: &Header,
@@ -266,10 +284,11 @@ impl<T> Tiering<T> {
         if is_cleared(store, header) {
             return Err(Shortfall::Cleared);
         }
-        let (client, first_hold, sizes) = (self.client(), self.lender.next_hold(), header.lengths.clone());
-        let request =
-            Reserve { client, first_hold, sizes, keys: Vec::new(), parent, part: 0, contiguous: false };
-        let parts = pool.reserve(store, &request).map_err(|_| Shortfall::NoRoom)?.extents;
+        let request = Reserve {
+            parent,
+            ..Reserve::new(self.client(), self.lender.next_hold(), header.lengths.clone())
+        };
+        let parts = store.reserve(&request).map_err(|_| Shortfall::NoRoom)?.extents;
         let is_whole = parts.len() == header.lengths.len();
         let room = self.lender.pages(parts.len(), parts.into_iter().flatten().flatten().collect(), true);
         if is_whole { Ok(room) } else { Err(Shortfall::NoRoom) }

@@ -1,6 +1,6 @@
 //! Ages, in requests, sorted into bands: two for each doubling.
 
-pub const BANDS: usize = kvsidecar_protocol::control::LESSON_WORDS;
+pub const BANDS: usize = kvsidecar_protocol::control::POLICY_ROW_WORDS;
 
 pub fn band(age: u32) -> usize {
     let Some(doublings @ 1..) = age.checked_ilog2() else { return age as usize };

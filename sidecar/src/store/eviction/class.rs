@@ -95,4 +95,4 @@ impl Class {
     }
 }
 
-const _: () = assert!(Class::COUNT <= kvsidecar_protocol::control::LESSONS);
+const _: () = assert!(Class::COUNT <= kvsidecar_protocol::control::POLICY_ROWS);

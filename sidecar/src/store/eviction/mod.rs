@@ -60,12 +60,12 @@ impl Learner {
         let now = Self::saved_time(control);
         let mut census = Census::new(now);
         for class in (0..).map_while(Class::from_index) {
-            let lesson = control.lesson(class.index()).map(|words| words.map(from_word));
+            let saved = control.policy_row(class.index()).map(|words| words.map(from_word));
             let is_plausible = |value: &f32| (0.0..1e18).contains(value);
-            let Some(lesson) = lesson.filter(|lesson| lesson.as_flattened().iter().all(is_plausible)) else {
+            let Some(saved) = saved.filter(|saved| saved.as_flattened().iter().all(is_plausible)) else {
                 continue;
             };
-            for (tally, [reuses, waited]) in census.row(class).iter_mut().zip(lesson) {
+            for (tally, [reuses, waited]) in census.row(class).iter_mut().zip(saved) {
                 (tally.reuses, tally.waited) = (reuses, waited);
             }
         }
@@ -90,7 +90,8 @@ impl Learner {
         self.census.fade(since);
         self.forecast.fit(&self.census);
         for (class, row) in self.census.rows() {
-            control.set_lesson(class.index(), Some(&row.map(|tally| to_word([tally.reuses, tally.waited]))));
+            control
+                .set_policy_row(class.index(), Some(&row.map(|tally| to_word([tally.reuses, tally.waited]))));
         }
         control.set(Header::Lead, self.lead.to_word());
     }

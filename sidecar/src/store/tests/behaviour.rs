@@ -3,70 +3,14 @@
 use std::time::Instant;
 
 use fastrand::Rng;
-use kvsidecar_protocol::control::{Control, Geometry, Memory, Page, Run};
+use kvsidecar_protocol::control::{Geometry, Memory, Page, Run};
 use kvsidecar_protocol::messages::*;
 use kvsidecar_protocol::{ClientId, Extent, HoldId, Key, PIECE_BYTES, limits};
 
-use super::{Heap, PAGE, attach, empty_pool, key, open};
+use super::fixture::{CLIENT, Fixture, chain};
+use super::{PAGE, attach, empty_pool, key};
 use crate::store::pages::FreePages;
-use crate::store::{Pin, PinOwner, Store};
-
-const CLIENT: ClientId = ClientId(1);
-
-struct Fixture {
-    heap: Heap,
-    control: Control<Heap>,
-    store: Store<Heap>,
-    next_hold: u64,
-}
-
-fn chain(name: u64, length: u64) -> Vec<Key> {
-    (0..length).map(|index| key(name, index)).collect()
-}
-
-impl Fixture {
-    fn new(pages: u64) -> Self {
-        Self::over(empty_pool(PAGE, pages))
-    }
-
-    fn over((heap, control): (Heap, Control<Heap>)) -> Self {
-        let mut store = open(&control, |_| false).0;
-        store.attach(&attach(CLIENT)).unwrap();
-        Self { heap, control, store, next_hold: 0 }
-    }
-
-    fn restart(self) -> Self {
-        Self::over((self.heap, self.control))
-    }
-
-    fn request(&mut self, sizes: Vec<u64>) -> Reserve {
-        let first_hold = HoldId(self.next_hold);
-        self.next_hold += sizes.len() as u64;
-        Reserve { client: CLIENT, first_hold, sizes, keys: vec![], parent: None, part: 0, contiguous: false }
-    }
-
-    fn put(&mut self, keys: &[Key], size: u64, parent: Option<Key>) -> u64 {
-        let request = Reserve { keys: keys.to_vec(), parent, ..self.request(vec![size; keys.len()]) };
-        let places = self.store.reserve(&request).unwrap().extents;
-        let holds = (request.first_hold.0..)
-            .zip(&places)
-            .map(|(id, place)| place.as_ref().map(|_| HoldId(id)))
-            .collect();
-        let keys = keys[..places.len()].to_vec();
-        self.store
-            .commit(&Commit { client: CLIENT, keys, holds, parent, part: 0, parts: 1, keep: false })
-            .unwrap()
-    }
-
-    fn hits(&mut self, keys: &[Key]) -> usize {
-        self.store.lookup(keys, None).unwrap()
-    }
-
-    fn find(&mut self, key: Key) -> Option<Vec<Extent>> {
-        let request = Acquire { client: CLIENT, keys: vec![key], part: 0, first_hold: None, wait_ms: None };
-        Some(self.store.acquire(&request).unwrap().parts.pop()?.extents)
-    }
-}
+use crate::store::{Pin, PinOwner};
 
 #[test]
 fn the_least_recently_used_chain_goes_first_from_its_tail_even_after_a_restart() {
@@ -174,10 +118,10 @@ fn each_full_table_is_refused_by_name() {
 fn the_names_of_models_that_left_nothing_are_forgotten() {
     let mut pool = Fixture::new(8);
     pool.put(&chain(1, 1), PAGE, None);
-    pool.store.bury(CLIENT);
+    pool.store.detach(CLIENT);
     for name in 0..2 * limits::MODELS {
         pool.store.attach(&Attach { model: name.to_string(), ..attach(CLIENT) }).unwrap();
-        pool.store.bury(CLIENT);
+        pool.store.detach(CLIENT);
     }
     assert_eq!(pool.store.clear(Some("model")), 1);
 }

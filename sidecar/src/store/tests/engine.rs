@@ -128,7 +128,7 @@ impl Engine {
         let sizes = keys.iter().map(|key| PAGE * (self.pages)(key)).collect();
         let (keys, parent) =
             if self.style == Style::ZeroCopy { (vec![], None) } else { (keys.to_vec(), parent) };
-        let request = Reserve { client: CLIENT, first_hold, sizes, keys, parent, part, contiguous: false };
+        let request = Reserve { keys, parent, part, ..Reserve::new(CLIENT, first_hold, sizes) };
         let places = self.store.reserve(&request).unwrap().extents;
         (first_hold, (first_hold.0..).zip(places).map(|(id, place)| place.map(|_| HoldId(id))).collect())
     }

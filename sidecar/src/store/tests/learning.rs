@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::control::{Header, LESSON_WORDS, LESSONS, Page};
+use kvsidecar_protocol::control::{Header, POLICY_ROW_WORDS, POLICY_ROWS, Page};
 
 use super::engine::{Engine, Style};
 use super::traffic::{AGENTS, CHAT, Trace, Traffic};
@@ -189,8 +189,8 @@ fn nonsense_in_place_of_what_it_has_learned_costs_no_chunk_and_few_hits() {
         // Small halves make numbers that pass for plausible. The last clock is about to run out.
         let mut word = || rng.u64(..) & [u64::MAX, 0x4fff_ffff_4fff_ffff][seed as usize % 2];
         (0..600).for_each(|page| old.control.set_usage(Page(page), word()));
-        for lesson in 0..LESSONS {
-            old.control.set_lesson(lesson, Some(&[(); LESSON_WORDS].map(|()| word())));
+        for row in 0..POLICY_ROWS {
+            old.control.set_policy_row(row, Some(&[(); POLICY_ROW_WORDS].map(|()| word())));
         }
         old.control.set(Header::Lead, word());
         old.control.set(Header::Requests, if seed == 4 { u64::MAX - 100 } else { word() });

@@ -1,6 +1,8 @@
 mod behaviour;
 mod engine;
+mod fixture;
 mod learning;
+mod room;
 mod simulation;
 mod traffic;
 

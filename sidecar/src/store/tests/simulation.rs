@@ -27,7 +27,7 @@ enum Flaw {
     TimerEndsHolds,
     NoDeclaration,
     SilenceIsDeath,
-    NoBurial,
+    DeathFreesNothing,
     HoldsAreNotRecorded,
     NoGenerationCheck,
     NoViewForZeroCopy,
@@ -236,7 +236,7 @@ impl World {
             if self.has(Flaw::TimerEndsHolds) {
                 self.store.release(&Release { client, holds }).unwrap();
             } else if self.has(Flaw::SilenceIsDeath) {
-                self.store.bury(client);
+                self.store.detach(client);
                 self.store.attach(&attach(client)).unwrap();
             }
         }
@@ -247,8 +247,8 @@ impl World {
         let mut dead: Vec<_> =
             self.store.clients().filter(|&id| self.actors.iter().all(|actor| actor.id != id)).collect();
         dead.sort();
-        if !self.has(Flaw::NoBurial) {
-            self.call(|store| Ok(dead.into_iter().map(|client| store.bury(client)).count()))?;
+        if !self.has(Flaw::DeathFreesNothing) {
+            self.call(|store| Ok(dead.into_iter().map(|client| store.detach(client)).count()))?;
         }
         Ok(())
     }
@@ -320,15 +320,21 @@ impl World {
     fn reserve(&mut self, who: usize, keys: Vec<Key>, part: u16) -> Outcome {
         let (client, first_hold) = (self.actors[who].id, self.number(who, keys.len()));
         let (sizes, contiguous) = (keys.iter().copied().map(size_of).collect(), self.one_in(5));
-        let request =
-            Reserve { client, first_hold, sizes, keys: keys.clone(), parent: None, part, contiguous };
+        let parts = parts_of(keys[0]);
+        let request = Reserve {
+            keys: keys.clone(),
+            part,
+            parts,
+            contiguous,
+            ..Reserve::new(client, first_hold, sizes)
+        };
         let reply = if self.one_in(30) {
             self.stragglers.push(request);
             None
         } else {
             self.call(|store| store.reserve(&request))?
         };
-        let Some(Reserved { extents }) = reply else {
+        let Some(Reserved { extents, .. }) = reply else {
             self.actors[who].in_doubt = true;
             return Ok(());
         };
@@ -343,7 +349,7 @@ impl World {
             self.actors[who].pages.push(page);
         }
         self.actors[who].holds = holds.iter().flatten().copied().collect();
-        let (parts, keep) = (parts_of(keys[0]), self.one_in(4));
+        let keep = self.one_in(4);
         let commit =
             Commit { client, keys: keys[..holds.len()].to_vec(), holds, parent: None, part, parts, keep };
         self.actors[who].job = Some(Job::Write { commit, to_write });
@@ -354,9 +360,9 @@ impl World {
     fn commit(&mut self, who: usize, commit: &Commit) -> Outcome {
         let mut stored = self.call(|store| store.commit(commit))?;
         if stored.is_none() {
-            self.actors[who].in_doubt = true;
             stored = self.call(|store| store.commit(commit))?;
         }
+        self.actors[who].in_doubt |= stored.is_none();
         let stored = &commit.keys[..stored.unwrap_or(0) as usize];
         self.acknowledged.extend(stored.iter().map(|&key| (key, commit.part)));
         if commit.keep {
@@ -428,15 +434,14 @@ impl World {
             let _ = self.store.reserve(&request);
         }
         for client in self.store.clients().collect::<Vec<_>>() {
-            if self.actors.iter().all(|actor| actor.id != client) && !self.has(Flaw::NoBurial) {
-                self.store.bury(client);
+            if self.actors.iter().all(|actor| actor.id != client) && !self.has(Flaw::DeathFreesNothing) {
+                self.store.detach(client);
             }
         }
         self.store.expire_pins(self.now + Duration::from_secs(2));
         let (client, first_hold, sizes) =
             (self.actors[0].id, self.number(0, 1), vec![self.data.len() as u64 * PAGE]);
-        let request =
-            Reserve { client, first_hold, sizes, keys: vec![], parent: None, part: 0, contiguous: true };
+        let request = Reserve { contiguous: true, ..Reserve::new(client, first_hold, sizes) };
         require(self.store.reserve(&request).unwrap().extents.len() == 1, Violation::Leak)
     }
 
@@ -484,7 +489,7 @@ fn it_catches_a_paused_client_being_taken_for_dead() {
 
 #[test]
 fn it_catches_a_death_that_frees_nothing() {
-    assert_caught(Flaw::NoBurial, Violation::Leak);
+    assert_caught(Flaw::DeathFreesNothing, Violation::Leak);
 }
 
 #[test]

@@ -37,9 +37,9 @@ pub struct Supervisor {
 }
 
 /// Asks the helper to exit when the supervising task is aborted.
-struct Employment(Arc<Helper>);
+struct DismissOnDrop(Arc<Helper>);
 
-impl Drop for Employment {
+impl Drop for DismissOnDrop {
     fn drop(&mut self) {
         self.0.dismiss();
     }
@@ -99,8 +99,8 @@ async fn supervise(
             "size": pool.size_bytes,
             "ready": pool.ready_bytes(),
         })));
-        match Helper::spawn(&settings, &greeting, pool.map(|pool| &pool.lock)).map(Employment) {
-            Ok(Employment(ref helper)) => {
+        match Helper::spawn(&settings, &greeting, pool.map(|pool| &pool.lock)).map(DismissOnDrop) {
+            Ok(DismissOnDrop(ref helper)) => {
                 let mut state = helper.state.subscribe();
                 let _ = state.wait_for(|state| !matches!(state, State::Starting)).await;
                 current.send_replace(Some(Ok(helper.clone())));

@@ -1,0 +1,141 @@
+//! How much of a reservation can be given room, worked out before anything is evicted for it.
+//!
+//! A chunk of several parts is useless until it has them all, and its ranks ask one by one. So a part is given
+//! room only if there is also room for what its chunk, and each chunk before it, still lacks.
+
+use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
+use kvsidecar_protocol::Key;
+use kvsidecar_protocol::control::Memory;
+use kvsidecar_protocol::messages::Reserve;
+
+use super::index::ChunkId;
+use super::{PartId, Store};
+
+/// The parts of chunks with several that are reserved, and not yet committed. A restart forgets them, which for
+/// a moment makes the store ask for more room than it needs.
+#[derive(Default)]
+pub struct Underway {
+    keys: HashMap<PartId, Key>,
+    counts: HashMap<Key, u16>,
+}
+
+impl Underway {
+    pub fn begin(&mut self, part: PartId, key: Key) {
+        self.keys.insert(part, key);
+        let count = self.counts.entry(key).or_default();
+        *count = count.saturating_add(1);
+    }
+
+    pub fn end(&mut self, part: PartId) {
+        let Some(key) = self.keys.remove(&part) else { return };
+        if let Entry::Occupied(mut count) = self.counts.entry(key) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+    }
+
+    fn count(&self, key: &Key) -> u16 {
+        self.counts.get(key).copied().unwrap_or(0)
+    }
+}
+
+impl<M: Memory> Store<M> {
+    /// How many more bytes would have to be free for this request to evict nothing.
+    pub fn shortfall(&self, request: &Reserve) -> u64 {
+        let all_pages = u64::from(self.geometry().pages());
+        let cached: Vec<_> = request.keys.iter().map(|key| self.index.find(key)).collect();
+        let parent = request.parent.and_then(|key| self.index.find(&key));
+        let needs = self.needs(request, parent, &cached);
+        let possible = needs.iter().take_while(|&&pages| pages <= all_pages);
+        let mut short = 0;
+        if request.contiguous {
+            let mut free = self.free.clone();
+            for &pages in possible {
+                if free.take(pages as u32, true).is_none() {
+                    short += pages;
+                }
+            }
+        } else {
+            short = possible.sum::<u64>().saturating_sub(self.free.count().into());
+        }
+        self.geometry().bytes(short.min(all_pages) as u32)
+    }
+
+    /// How many leading items of the request eviction can make room for. Its own chain must be guarded.
+    pub(super) fn count_fitting(
+        &self,
+        request: &Reserve,
+        parent: Option<ChunkId>,
+        cached: &[Option<ChunkId>],
+    ) -> usize {
+        let mut removable = self.index.removable();
+        let mut room = u64::from(self.free.count());
+        let needs = self.needs(request, parent, cached);
+        for (item, &pages) in needs.iter().enumerate() {
+            // It saves a walk through the whole pool.
+            if pages > self.usable_pages.into() {
+                return item;
+            }
+            while room < pages {
+                let Some(chunk) = removable.next() else { return item };
+                room += u64::from(chunk.pages());
+            }
+            room -= pages;
+        }
+        needs.len()
+    }
+
+    /// Whether eviction can free this many pages in one run.
+    pub(super) fn can_free_run(&self, pages: u32) -> bool {
+        if self.free.longest_run() >= pages {
+            return true;
+        }
+        let mut free = self.free.clone();
+        for chunk in self.index.removable() {
+            for &part in chunk.parts.iter().flatten() {
+                self.parts[part].runs.iter().for_each(|&run| free.give(run));
+            }
+            if free.longest_run() >= pages {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// For each item, the pages that must be found for it and for the other ranks, whose parts are taken to be as
+    /// large. What the chunks before the request lack counts with its first new item.
+    fn needs(&self, request: &Reserve, parent: Option<ChunkId>, cached: &[Option<ChunkId>]) -> Vec<u64> {
+        let mut earlier_parts = if request.parts > 1 { self.parts_lacking_up_to(parent) } else { 0 };
+        let mut needs = Vec::with_capacity(request.sizes.len());
+        for (item, &size) in request.sizes.iter().enumerate() {
+            let chunk = cached.get(item).copied().flatten().map(|id| &self.index[id]);
+            let missing = chunk.map_or(request.parts, |chunk| chunk.missing_parts().min(request.parts));
+            let underway = request.keys.get(item).map_or(0, |key| self.underway.count(key));
+            let lacking = u64::from(missing.saturating_sub(underway));
+            if chunk.is_some_and(|chunk| chunk.part(request.part).is_some()) {
+                earlier_parts += if request.parts > 1 { lacking } else { 0 };
+                needs.push(0);
+            } else {
+                let parts = lacking.max(1) + std::mem::take(&mut earlier_parts);
+                needs.push(self.geometry().pages_for(size).saturating_mul(parts));
+            }
+        }
+        needs
+    }
+
+    /// The parts that nobody has reserved yet, in the unfinished chunks that end with `last`.
+    fn parts_lacking_up_to(&self, last: Option<ChunkId>) -> u64 {
+        let mut lacking = 0;
+        for id in std::iter::successors(last, |&id| self.index.parent(id)) {
+            let chunk = &self.index[id];
+            if chunk.is_whole() {
+                break;
+            }
+            lacking += u64::from(chunk.missing_parts().saturating_sub(self.underway.count(&chunk.key)));
+        }
+        lacking
+    }
+}
