@@ -5,9 +5,7 @@ import sys
 
 import pytest
 
-from kvsidecar import _fingerprint, keys
-from kvsidecar._namespace import Namespace, connect
-from rigs.harness import eventually
+from kvsidecar import keys
 
 IDENTITY = keys.Identity("model", "abc", "float16", [[8, 16, 128]], 16, [1, 1], {"quantization": None})
 TOKENS = list(range(40))
@@ -62,45 +60,3 @@ print(scoped(root, [-1], {{"lmcache.tag.b": "1", "lmcache.tag.a": "2"}})[0].hex(
         "bea4b0b3cb77123af2ae6eb12b0cae5329c0e7ef179ad79944e1bb3da1957691",
         "5bab0d761eab04e1af3ca36672d1687a16409f193d2d401dbc70fe9101850ec2",
     ]
-
-
-@pytest.mark.parametrize("read_whole", [1 << 30, 0])
-def test_new_weights_under_the_same_path_have_another_fingerprint(tmp_path, monkeypatch, read_whole):
-    monkeypatch.setattr(_fingerprint, "_WHOLE_BYTES", read_whole)
-    (tmp_path / "config.json").write_text("{}")
-    assert _fingerprint.of_files(str(tmp_path)) is None
-    (tmp_path / "model.safetensors").write_bytes(bytes(100_000))
-    before = _fingerprint.of_files(str(tmp_path))
-    (tmp_path / "notes.txt").write_text("no weights")
-    assert _fingerprint.of_files(str(tmp_path)) == before
-    (tmp_path / "model.safetensors").write_bytes(bytes(99_999) + b"\1")
-    assert _fingerprint.of_files(str(tmp_path)) != before
-
-
-def test_a_model_known_only_by_name_gets_a_warning(caplog):
-    assert _fingerprint.of_model("nobody/nothing", "v2") == "v2"
-    assert "only its name" in caplog.text
-
-
-@pytest.mark.parametrize("sidecar_is_up", [True, False])
-def test_after_a_reset_nothing_older_is_seen_even_after_restarts(sidecar, sidecar_is_up):
-    def new_engines_root(model="m" * 1000):
-        with connect(model, sidecar.socket, strict=True) as client:
-            return Namespace(client, IDENTITY).root()
-
-    with connect("m" * 1000, sidecar.socket, timeout=0.5) as client:
-        engine = Namespace(client, IDENTITY)
-        before = eventually(engine.root)
-        assert before == new_engines_root()
-        if not sidecar_is_up:
-            sidecar.stop()
-        engine.reset()
-        assert engine.root() != before
-        if not sidecar_is_up:
-            sidecar.start()
-        after = eventually(lambda: (root := new_engines_root()) != before and root)
-    assert after != engine.root(), (
-        "a new engine has the weights on disk, not those that were changed in place"
-    )
-    sidecar.restart()
-    assert (new_engines_root(), new_engines_root("another model")) == (after, before)

@@ -5,7 +5,7 @@ import dataclasses
 import urllib.request
 
 from kvsidecar import keys
-from kvsidecar._namespace import Namespace
+from kvsidecar.engines._layer.namespace import Namespace
 from rigs.harness import eventually
 
 AWKWARD = 'org/a "modèl"\\\n\r\x00\x1b]0;x\x07\x9b2J\u202e{x="1"} 2'

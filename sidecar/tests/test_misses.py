@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 
-from kvsidecar._namespace import Namespace
+from kvsidecar.engines._layer.namespace import Namespace
 from observed import IDENTITY, engine, recorded
 from rigs.chunks import KIB, MIB, chain, store, verified
 from rigs.harness import eventually, free_port

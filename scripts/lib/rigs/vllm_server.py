@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rigs import vllm_plugin
 from rigs.harness import MODEL, eventually, free_port, running
 
 CONNECTOR = {
@@ -101,6 +102,7 @@ def launch(
     command = ["vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager", *flags]
     command += ["--dtype", "float32", "--enable-prompt-tokens-details", "--gpu-memory-utilization", "0.2"]
     command += ["--kv-transfer-config", json.dumps(transfer)] if transfer else []
+    environment = {vllm_plugin.ASYNC: "1", vllm_plugin.SAMPLER: "1"} | environment
     with running(command, log, **environment) as process:
         yield Server(port, process, log)
 

@@ -38,3 +38,13 @@ set_up_engines() {
     once "$ENGINES/.vllm.done" install_vllm "$SETUP/vllm_cpu.py"
     once "$ENGINES/.tools.done" install_test_tools
 }
+
+# Makes vLLM load rigs/vllm_plugin.py wherever $VLLM_PLUGIN is on the Python path.
+set_up_vllm_plugin() {
+    VLLM_PLUGIN="$CACHE/vllm-plugin"
+    local info="$VLLM_PLUGIN/kvsidecar_rigs-0.dist-info"
+    [[ -f "$info/entry_points.txt" ]] && return
+    mkdir -p "$info"
+    printf 'Metadata-Version: 2.1\nName: kvsidecar-rigs\nVersion: 0\n' >"$info/METADATA"
+    printf '[vllm.general_plugins]\nkvsidecar_rigs = rigs.vllm_plugin:register\n' >"$info/entry_points.txt"
+}

@@ -79,7 +79,7 @@ def compile_kernels(work: Path) -> None:
         objects = list(pool.map(compile_one, sources(work)))
 
     package = Path(sysconfig.get_path("purelib")) / "vllm"
-    link = [compiler, "-shared", "-fopenmp", *objects, "-o", str(package / "_C.abi3.so")]
+    link = [compiler, "-shared", "-fopenmp", *map(str, objects), "-o", str(package / "_C.abi3.so")]
     for path in [prefix / "lib", *cpp_extension.library_paths()]:
         link += [f"-L{path}", f"-Wl,-rpath,{path}"]
     subprocess.run([*link, "-ltorch", "-ltorch_cpu", "-lc10", "-lnuma"], check=True)

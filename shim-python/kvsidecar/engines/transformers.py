@@ -6,20 +6,32 @@ output = model.generate(input_ids, past_key_values=past)
 cache.save(output, past)
 """
 
-import hashlib
 import inspect
 import json
 from collections.abc import Sequence
 
 import torch
+import transformers
 from transformers import DynamicCache, PreTrainedModel
 
-from kvsidecar import _namespace, keys
+from kvsidecar import keys
 from kvsidecar.client import Buffer
+from kvsidecar.engines._layer import weights
+from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.namespace import Namespace
+from kvsidecar.engines._layer.release import Needs, Release
+from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.layout import Layer, PagedKV
 
 __all__ = ["PrefixCache"]
 
+_RELEASE = Release("transformers", transformers.__version__, newest_tested="5.27.1")
+_NEEDS: Needs = {
+    "transformers:DynamicCache": "get_seq_length layers update",
+    "transformers.cache_utils:DynamicLayer": "keys values",
+    "transformers:PreTrainedConfig": "_attn_implementation get_text_config is_encoder_decoder to_dict",
+    "transformers:PreTrainedModel": "config device dtype forward name_or_path",
+}
 _LAYER_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
 _PLACEHOLDERS = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
 
@@ -32,17 +44,51 @@ class PrefixCache:
     """
 
     def __init__(self, model: PreTrainedModel, *, socket: str | None = None, chunk_tokens: int = 32) -> None:
+        _RELEASE.check(_NEEDS)
         _check_supported(model)
         if chunk_tokens < 1:
             raise ValueError(f"chunk_tokens must be at least 1, not {chunk_tokens}")
-        self._model, self._chunk_tokens = model, chunk_tokens
-        self._client = _namespace.connect(model.name_or_path, socket)
-        self._state = self._glance()
+        self._model = model
+        self._chunk_tokens = chunk_tokens
+        self._settings = Settings.read({"socket": socket})
+        self._client = EngineClient(model.name_or_path, self._settings)
         self._identify()
+        self._client.announce("PrefixCache")
 
     def restore(self, input_ids: torch.Tensor, *, salt: str | None = None) -> DynamicCache:
         """A cache that holds the longest stored prefix of `input_ids`, short of its last token."""
-        chain = self._keys(_tokens(input_ids)[:-1], salt)
+        tokens = _tokens(input_ids)
+        with self._client.guard:
+            return self._load(self._keys(tokens[:-1], salt))
+        return DynamicCache()
+
+    def save(self, sequences: torch.Tensor, cache: DynamicCache, *, salt: str | None = None) -> int:
+        """Stores what `cache` holds of `sequences`, and returns how many leading tokens are now cached."""
+        tokens = _tokens(sequences)[: cache.get_seq_length()]
+        chain = []
+        with self._client.guard:
+            chain = self._keys(tokens, salt)
+        if not chain:
+            return 0
+        layers = [[layer.keys, layer.values] for layer in cache.layers]
+        expected = [
+            (*one.shape[:2], cache.get_seq_length(), one.shape[3], one.dtype)
+            for pair in self._probe
+            for one in pair
+        ]
+        if [(*one.shape, one.dtype) for pair in layers for one in pair] != expected:
+            raise ValueError(
+                "save takes the cache that restore gave, after generating one sequence without beams"
+            )
+        with self._client.guard:
+            layers = [[one.contiguous() for one in pair] for pair in layers]
+            return self._client.put(chain, self._chunks(layers, len(chain))) * self._chunk_tokens
+        return 0
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _load(self, chain: list[bytes]) -> DynamicCache:
         chunks = self._client.lookup(chain)
         # Without a config, no layer drops what has left its sliding window.
         cache = DynamicCache()
@@ -56,29 +102,10 @@ class PrefixCache:
         for number, (key, value) in enumerate(layers if tokens else []):
             # `update` would copy the tensors once more.
             cache.update(key[:, :, :0], value[:, :, :0], number)
-            cache.layers[number].keys, cache.layers[number].values = key[:, :, :tokens], value[:, :, :tokens]
+            cache.layers[number].keys = key[:, :, :tokens]
+            cache.layers[number].values = value[:, :, :tokens]
+        self._client.count_loaded(tokens)
         return cache
-
-    def save(self, sequences: torch.Tensor, cache: DynamicCache, *, salt: str | None = None) -> int:
-        """Stores what `cache` holds of `sequences`, and returns how many leading tokens are now cached."""
-        chain = self._keys(_tokens(sequences)[: cache.get_seq_length()], salt)
-        if not chain:
-            return 0
-        layers = [[layer.keys, layer.values] for layer in cache.layers]
-        expected = [
-            (*one.shape[:2], cache.get_seq_length(), one.shape[3], one.dtype)
-            for pair in self._probe
-            for one in pair
-        ]
-        if [(*one.shape, one.dtype) for pair in layers for one in pair] != expected:
-            raise ValueError(
-                "save takes the cache that restore gave, after generating one sequence without beams"
-            )
-        layers = [[one.contiguous() for one in pair] for pair in layers]
-        return self._client.put(chain, self._chunks(layers, len(chain))) * self._chunk_tokens
-
-    def close(self) -> None:
-        self._client.close()
 
     def _chunks(self, layers: Sequence[Sequence[torch.Tensor]], count: int) -> list[Buffer]:
         shape = (count, self._chunk_tokens)
@@ -87,8 +114,7 @@ class PrefixCache:
         return [kv.blocks([chunk]) for chunk in range(count)]
 
     def _keys(self, tokens: list[int], salt: str | None) -> list[bytes]:
-        if (state := self._glance()) != self._state:
-            self._state = state
+        if _change_stamp(self._model) != self._stamp:
             self._identify()
         root = self._namespace.root()
         if root is None:
@@ -99,7 +125,10 @@ class PrefixCache:
         return keys.chain(keys.derive(root, salt), tokens[:end], self._chunk_tokens)
 
     def _identify(self) -> None:
-        model, probe = self._model, DynamicCache()
+        """Weights in memory can be identified anew after a change, so they need no reset."""
+        model = self._model
+        stamp = _change_stamp(model)
+        probe = DynamicCache()
         # Later releases of transformers have renamed this argument.
         name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         with torch.no_grad():
@@ -107,9 +136,10 @@ class PrefixCache:
         self._probe = [[layer.keys, layer.values] for layer in probe.layers]
         config = model.config.to_dict()
         config.pop("transformers_version", None)
+        version = self._settings.weights_version
         identity = keys.Identity(
             model=model.name_or_path,
-            revision=_checksum(model),
+            revision=weights.of_model(model.state_dict()),
             dtype=str(model.dtype),
             layout=[[(*one.shape, str(one.dtype)) for one in pair] for pair in self._probe],
             chunk_tokens=self._chunk_tokens,
@@ -118,39 +148,25 @@ class PrefixCache:
                 "config": json.dumps(config, sort_keys=True, default=str),
                 "attention": str(model.config._attn_implementation),
                 "adapters": _adapters(model),
+                **({"weights_version": version} if version else {}),
             },
         )
-        self._namespace = _namespace.Namespace(self._client, identity)
+        self._namespace = Namespace(self._client, identity)
+        self._stamp = stamp
 
-    def _glance(self) -> object:
-        """Cheap, and changes when the weights are replaced, trained or merged, or an adapter is switched."""
-        weights = [one for one in self._model.parameters() if not one.is_meta]
-        versions = [(one.data_ptr(), one.is_inference() or one._version) for one in weights]
-        samples = [_bytes(one.detach().flatten()[:8]) for one in weights]
-        return versions, samples, _adapters(self._model)
+
+def _change_stamp(model: PreTrainedModel) -> object:
+    """Cheap, and changes when the weights are replaced, trained or merged, or an adapter is switched."""
+    tensors = [one for one in model.parameters() if not one.is_meta]
+    versions = [(one.data_ptr(), one.is_inference() or one._version) for one in tensors]
+    samples = [weights.tensor_bytes(one.flatten()[:8]) for one in tensors]
+    return versions, samples, _adapters(model)
 
 
 def _tokens(ids: torch.Tensor) -> list[int]:
     if ids.ndim != 2 or ids.shape[0] != 1:
         raise ValueError(f"PrefixCache takes one sequence, of shape (1, tokens), not {tuple(ids.shape)}")
     return list(ids[0].tolist())
-
-
-def _bytes(tensor: torch.Tensor) -> bytes:
-    return bytes(tensor.contiguous().cpu().view(torch.uint8).numpy())
-
-
-def _checksum(model: PreTrainedModel) -> str:
-    """Covers every bit of every weight at memory speed, on whichever device it is: sums of short rows."""
-    digest = hashlib.sha256()
-    for name, weight in model.state_dict().items():
-        if weight.is_meta:
-            raise ValueError(f"PrefixCache cannot identify this model: {name} is offloaded")
-        data = weight.detach().flatten().view(torch.uint8)
-        whole = len(data) // 4096 * 4096 if data.storage_offset() % 4 == 0 else 0
-        sums = data[:whole].view(torch.int32).view(-1, 1024).sum(1, dtype=torch.int32) if whole else data[:0]
-        digest.update(keys.encode([name, str(weight.dtype), _bytes(sums), _bytes(data[whole:])]))
-    return digest.hexdigest()
 
 
 def _adapters(model: PreTrainedModel) -> keys.Value:

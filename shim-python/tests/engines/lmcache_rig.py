@@ -5,7 +5,9 @@ As a program, it stores a prompt through the sidecar in $KVSIDECAR_SOCKET.
 
 import contextlib
 import gc
+import importlib.util
 import multiprocessing
+import pkgutil
 import tempfile
 import uuid
 from pathlib import Path
@@ -13,13 +15,24 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from lmcache.v1.cache_engine import LMCacheEngine
-from lmcache.v1.config import LMCacheEngineConfig
-from lmcache.v1.gpu_connector.gpu_connectors import GPUConnectorInterface, VLLMPagedMemLayerwiseGPUConnector
-from lmcache.v1.metadata import LMCacheMetadata
-from lmcache.v1.token_database import ChunkedTokenDatabase
 
 from rigs.harness import ROOT, eventually
+
+IN_PROCESS = "lmcache.inprocess" if importlib.util.find_spec("lmcache.inprocess") else "lmcache"
+
+
+def in_process(name):
+    return pkgutil.resolve_name(f"{IN_PROCESS}.v1.{name}")
+
+
+LMCacheEngine = in_process("cache_engine:LMCacheEngine")
+LMCacheEngineConfig = in_process("config:LMCacheEngineConfig")
+LMCacheMetadata = in_process("metadata:LMCacheMetadata")
+ChunkedTokenDatabase = in_process("token_database:ChunkedTokenDatabase")
+GPUConnectorInterface = in_process("gpu_connector.gpu_connectors:GPUConnectorInterface")
+VLLMPagedMemLayerwiseGPUConnector = in_process(
+    "gpu_connector.gpu_connectors:VLLMPagedMemLayerwiseGPUConnector"
+)
 
 CHUNK, LAYERS, HEADS, HEAD_SIZE = 16, 3, 2, 32
 PROMPT = list(range(1000, 1000 + 4 * CHUNK + 5))

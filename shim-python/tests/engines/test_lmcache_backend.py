@@ -18,7 +18,7 @@ from engines.lmcache_rig import (
     pool_offset,
     same_bits,
 )
-from kvsidecar.engines.lmcache import KVSidecarBackend
+from kvsidecar.engines.lmcache import KVSidecarBackend, _release
 from rigs.chunks import KIB, MIB, chain, store, turn_over
 from rigs.harness import eventually
 
@@ -41,6 +41,7 @@ def test_a_new_engine_retrieves_the_same_bits(make_worker, sidecar, layerwise, m
     assert reader.engine.lookup(PROMPT) == len(PROMPT)
     assert reader.restores(kv)
     assert nothing_is_held(sidecar)
+    eventually(lambda: sidecar.stats()["hit_tokens"] == 5 * CHUNK)
 
 
 def test_a_get_returns_the_very_pool_memory_that_was_allocated(make_worker, sidecar):
@@ -172,8 +173,10 @@ def test_pins_are_counted_and_outlast_heavy_writes(make_worker, sidecar, client)
     assert nothing_is_held(sidecar)
 
 
-def test_pins_that_lmcache_forgets_expire(make_worker, sidecar):
-    worker = make_worker(configure(pin_timeout_sec=1, pin_check_interval_sec=1))
+def test_pins_that_lmcache_forgets_expire(make_worker, sidecar, monkeypatch):
+    assert _release.pin_seconds(configure()) == (300, 30)
+    monkeypatch.setattr(_release, "pin_seconds", lambda config: (1, 0.1))
+    worker = make_worker()
     worker.store()
     for _ in range(10):
         assert worker.engine.lookup(PROMPT, lookup_id="request", pin=True) == len(PROMPT)
@@ -231,6 +234,28 @@ def test_an_engine_runs_without_the_sidecar_and_caches_once_it_is_there(make_wor
     assert eventually(lambda: worker.restores(worker.store()))
 
 
+@pytest.mark.parametrize("call", ["lookup", "view", "reserve", "commit"])
+def test_an_exception_is_a_counted_miss_that_leaves_nothing_held(make_worker, sidecar, monkeypatch, call):
+    worker, other = make_worker(), [7] * len(PROMPT)
+    kv = worker.store()
+    with monkeypatch.context() as patch:
+        patch.setattr(kvsidecar.Client, call, None)
+        worker.store(other)
+        found = worker.engine.lookup(PROMPT, lookup_id="request", pin=True)
+        count, retrieved = worker.retrieve()
+        worker.engine.lookup_unpin("request")
+    assert found == (0 if call in ("lookup", "view") else len(PROMPT))
+    assert count == (0 if call == "view" else len(PROMPT)) and same_bits(retrieved, kv, count)
+    eventually(lambda: sidecar.stats()["engine_errors"])
+    assert nothing_is_held(sidecar)
+
+
+def test_the_start_up_line_names_the_pool_and_the_model(make_worker, sidecar, caplog):
+    make_worker()
+    (line,) = [record.message for record in caplog.records if "connected" in record.message]
+    assert "storage backend is connected" in line and str(sidecar.pool) in line and "'tiny'" in line
+
+
 def test_a_full_pool_keeps_the_head_of_a_prompt(make_worker, make_sidecar):
     small = make_sidecar(size="256KiB", page_size="4KiB").start()
     worker, prompt = make_worker(configure(extra={"kvsidecar.socket": small.socket})), list(range(40 * CHUNK))
@@ -272,8 +297,8 @@ def test_one_object_can_be_put_under_two_keys(make_worker):
     ("settings", "message"),
     [
         ({"enable_blending": True}, "enable_blending off"),
-        ({"extra": {"kvsidecar.sockets": "x"}}, "no setting 'sockets': it has socket"),
-        ({"extra": {"kvsidecar.async_lookup": "no"}}, "must be bool"),
+        ({"extra": {"kvsidecar.sockets": "x"}}, "no setting 'sockets': did you mean 'socket'"),
+        ({"extra": {"kvsidecar.async_lookup": "no"}}, "must be true or false"),
         ({"extra": {"kvsidecar.max_puts_in_flight": 0}}, "at least 1"),
     ],
 )

@@ -1,14 +1,13 @@
 """The scheduler's half of the connector. LMCache's worker half needs a GPU, so a CPU engine stores."""
 
 import dataclasses
+import importlib
 import itertools
 import os
 from unittest.mock import patch
 
 import pytest
 import torch
-from lmcache.integration.vllm import utils
-from lmcache.integration.vllm.vllm_v1_adapter import extract_request_configs
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -21,9 +20,12 @@ from vllm.v1.request import Request, RequestStatus
 from engines import lmcache_rig
 from engines.lmcache_rig import PROMPT, configure, nothing_is_held
 from engines.lmcache_vllm import save_tiny_model
+from kvsidecar.engines.lmcache import KVSidecarBackend
 from rigs.harness import eventually
 
 make_worker = lmcache_rig.make_worker
+utils = importlib.import_module(f"{lmcache_rig.IN_PROCESS}.integration.vllm.utils")
+adapter = importlib.import_module(f"{lmcache_rig.IN_PROCESS}.integration.vllm.vllm_v1_adapter")
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +85,7 @@ def test_a_salt_an_adapter_or_embeddings_keep_a_request_apart(make_connector, ma
     def hits_and_stores(**inputs):
         request = Request(str(next(names)), PROMPT, shared, None, **inputs)
         hit, _ = connector.get_num_new_matched_tokens(request, 0)
-        worker.store(request_configs=extract_request_configs(request.sampling_params))
+        worker.store(request_configs=adapter.extract_request_configs(request.sampling_params))
         return hit > 0
 
     assert [hits_and_stores(cache_salt=salt) for salt in [None, "a", "b"] * 2] == [False] * 3 + [True] * 3
@@ -92,6 +94,15 @@ def test_a_salt_an_adapter_or_embeddings_keep_a_request_apart(make_connector, ma
         {"prompt_embeds": torch.ones(len(PROMPT), 128)},
     ] * 2:
         assert not hits_and_stores(**inputs)
+
+
+def test_under_another_vllm_connector_the_backend_needs_the_users_word(make_connector, make_worker):
+    ours = make_connector(configure())._lmcache_engine.lmcache_engine_metadata
+    theirs = dataclasses.replace(ours, role="worker", kv_connector_extra_config={})
+    with pytest.raises(ValueError, match=r"LoRA adapter.* KVSidecarLMCacheConnector.*assume_plain_requests"):
+        KVSidecarBackend(configure(), theirs, make_worker().backend.loop)
+    worker = make_worker(configure(extra={"kvsidecar.assume_plain_requests": True}), theirs)
+    assert worker.restores(worker.store())
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from lmcache.v1.lookup_client.factory import LookupClientFactory
 
 from engines import lmcache_rig
 from engines.lmcache_rig import (
@@ -21,6 +20,7 @@ from rigs.chunks import MIB, turn_over
 from rigs.harness import eventually
 
 make_worker = lmcache_rig.make_worker
+LookupClientFactory = lmcache_rig.in_process("lookup_client.factory:LookupClientFactory")
 
 ASYNC = {"kvsidecar.async_lookup": True}
 
@@ -162,3 +162,13 @@ def test_lmcaches_bypass_client_works_over_the_backend(make_worker):
     lookups = LookupClientFactory.create_lookup_client(config, scheduler.metadata, scheduler.engine)
     assert type(lookups).__name__ == "LMCacheBypassLookupClient"
     assert lookups.lookup(PROMPT, "request") == len(PROMPT)
+
+
+@pytest.mark.parametrize("extra", [{}, ASYNC])
+def test_a_lookup_that_raises_is_a_counted_miss(make_worker, sidecar, monkeypatch, extra):
+    make_worker().store()
+    with ours(configure(extra=extra)) as lookups:
+        monkeypatch.setattr(lookups._chunks, "process_tokens", None)
+        lookups.lookup(PROMPT, "request")
+        assert outcome(lookups, "request") == 0
+        eventually(lambda: sidecar.stats()["engine_errors"] == 1)

@@ -21,6 +21,7 @@ from rigs.chunks import MIB, payload, turn_over
 from rigs.harness import eventually, free_port, running
 
 ADAPTER = {"type": "plugin", "module_path": "kvsidecar.engines.lmcache", "class_name": "KVSidecarL2Adapter"}
+PLAIN = {"assume_plain_requests": True}
 LAYOUT = MemoryLayoutDesc([torch.Size([2, 3, 16, 64])], [torch.bfloat16])
 
 
@@ -28,7 +29,13 @@ LAYOUT = MemoryLayoutDesc([torch.Size([2, 3, 16, 64])], [torch.bfloat16])
 def lmcache_server(sidecar, port, log):
     flags = f"--host 127.0.0.1 --port {port} --http-host 127.0.0.1 --http-port {free_port()} --l1-size-gb 0.1"
     flags += " --no-l1-use-lazy --eviction-policy LRU --supported-transfer-mode engine_driven"
-    command = ["lmcache", "server", *flags.split(), "--l2-adapter", json.dumps(ADAPTER)]
+    command = [
+        "lmcache",
+        "server",
+        *flags.split(),
+        "--l2-adapter",
+        json.dumps(ADAPTER | {"adapter_params": PLAIN}),
+    ]
     with running(command, log, KVSIDECAR_SOCKET=sidecar.socket) as server:
         yield server
 
@@ -152,7 +159,7 @@ def make_adapter(sidecar):
     with contextlib.ExitStack() as stack:
 
         def make(**params):
-            adapter = Adapter(socket=sidecar.socket, **params)
+            adapter = Adapter(socket=sidecar.socket, **PLAIN | params)
             stack.callback(adapter.l2.close)
             return adapter
 
@@ -207,3 +214,19 @@ def test_every_task_ends_while_the_sidecar_is_away(make_adapter, sidecar):
     assert not adapter.store(keys).is_successful()
     sidecar.start()
     assert eventually(lambda: adapter.load(keys)) == [0, 1]
+
+
+def test_the_adapter_needs_the_users_word_that_no_request_has_an_adapter(make_adapter):
+    with pytest.raises(ValueError, match=r"LoRA adapter.*assume_plain_requests"):
+        make_adapter(assume_plain_requests=None)
+
+
+def test_every_task_that_raises_ends_as_a_counted_miss(make_adapter, sidecar, monkeypatch):
+    adapter, keys = make_adapter(), object_keys(2)
+    adapter.store(keys)
+    monkeypatch.setattr("kvsidecar.engines.lmcache.l2.derive", None)
+    assert adapter.lock(keys) == adapter.load(keys) == []
+    assert not adapter.store(keys).is_successful()
+    adapter.l2.delete(keys)
+    eventually(lambda: sidecar.stats()["engine_errors"] == 4)
+    assert nothing_is_held(sidecar)

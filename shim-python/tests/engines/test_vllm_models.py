@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 import transformers
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
 from engines import tiny
 from engines.vllm_engine import engine
@@ -64,6 +65,12 @@ def test_a_backend_that_cannot_continue_from_a_prefix_is_refused_by_name(sidecar
         pass
 
 
+def test_a_model_whose_prompt_attends_both_ways_is_refused_by_name(sidecar, llama, monkeypatch):
+    monkeypatch.setattr("vllm.model_executor.models.llama.Attention", PrefillPrefixLMAttention)
+    with pytest.raises(ValueError, match="non-causal attention"), engine(llama, sidecar):
+        pass
+
+
 def test_rejected_draft_tokens_are_not_saved(sidecar, llama):
     drafts = {"method": "ngram", "num_speculative_tokens": 8, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     with engine(llama, sidecar, speculative_config=drafts) as vllm:
@@ -73,7 +80,11 @@ def test_rejected_draft_tokens_are_not_saved(sidecar, llama):
 
 
 def test_a_model_with_mamba_layers_is_refused_by_name(sidecar, tmp_path):
-    tiny.model("mamba").save_pretrained(tmp_path)
+    mamba = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 64}
+    layers = {"layer_types": ["mamba", "attention"] * 2, "num_local_experts": 0}
+    tiny.model("granitemoehybrid", **mamba, **layers, position_embedding_type="nope").save_pretrained(
+        tmp_path
+    )
     with pytest.raises(ValueError, match="mamba layers"), engine(tmp_path, sidecar):
         pass
 

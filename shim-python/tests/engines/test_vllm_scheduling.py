@@ -6,40 +6,25 @@ import time
 
 import pytest
 import torch
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm import SamplingParams
+from vllm.v1.core.sched.interface import PauseState
 
-from engines import tiny
-from engines.vllm_engine import engine, greedy
+from engines import tiny, vllm_engine
+from engines.vllm_engine import BLOCK, CHUNK, greedy
 from kvsidecar.engines.vllm import _identity, _lookups, _scheduler, _worker
-from rigs.harness import Sidecar, eventually
+from rigs.harness import eventually
 
-BLOCK, CHUNK, BLOCK_BYTES = 32, 128, 4 * 2 * 2 * 64 * 4 * 32
-
-
-@pytest.fixture(scope="module")
-def sidecar():
-    with Sidecar(size="256MiB") as sidecar:
-        yield sidecar.start()
-
-
-@pytest.fixture(scope="module")
-def vllm(sidecar, tmp_path_factory):
-    tiny.model().save_pretrained(folder := tmp_path_factory.mktemp("model"))
-    options = {"block_size": BLOCK, "kv_cache_memory_bytes": 48 * BLOCK_BYTES, "max_num_batched_tokens": 200}
-    with engine(folder, sidecar, max_num_seqs=8, enable_prompt_embeds=True, **options) as vllm:
-        yield vllm
-
-
-@pytest.fixture(autouse=True)
-def nothing_stays_held(sidecar):
-    yield
-    eventually(lambda: sidecar.stats()["pins"] == sidecar.stats()["held_bytes"] == 0)
+sidecar, vllm, nothing_stays_held = (
+    vllm_engine.sidecar,
+    vllm_engine.small_engine,
+    vllm_engine.nothing_stays_held,
+)
 
 
 def test_a_batch_with_chunked_prefill_is_saved_and_restored(vllm):
     prompts = [tiny.prompt(seed, length) for seed, length in enumerate([500, 129, 20, 300])]
     cold = vllm.run(*prompts)
-    vllm.worker.drain()
+    vllm.settle()
     assert [cached for _, cached in cold] == [0, 0, 0, 0]
     assert vllm.run(*prompts) == [
         (tokens, hit) for (tokens, _), hit in zip(cold, [384, 128, 0, 256], strict=True)
@@ -65,7 +50,7 @@ def test_generated_tokens_are_saved_for_the_next_turn(vllm):
     ((answer, _),) = vllm.run(prompt, tokens=2 * CHUNK - 100 + 1)
     turn = prompt + answer + tiny.prompt(13, 20)
     (expected,) = vllm.expect(turn)
-    vllm.worker.drain()
+    vllm.settle()
     assert vllm.run(turn) == [(expected, 2 * CHUNK)]
 
 
@@ -77,7 +62,7 @@ def test_a_chunk_that_is_known_only_when_its_request_ends_is_saved_unless_the_en
     half = vllm.scheduler.connector._scheduler
     unsaved = half._unsaved
     with monkeypatch.context() as patch:
-        # As with asynchronous scheduling, which the CPU lacks, the last step is planned too early to save.
+        # Even with asynchronous scheduling, whether the last step knows its token depends on the timing.
         patch.setattr(
             half, "_unsaved", lambda one, tokens: one.request.is_finished() and unsaved(one, tokens)
         )
@@ -85,7 +70,7 @@ def test_a_chunk_that_is_known_only_when_its_request_ends_is_saved_unless_the_en
         ((answer, _),) = vllm.run(prompt, tokens=9)
         vllm.llm.reset_prefix_cache(reset_connector=blocks_are_discarded)
     vllm.llm.llm_engine.step()
-    vllm.worker.drain()
+    vllm.settle()
     assert vllm.run(prompt + answer)[0] == (*vllm.expect(prompt + answer), cached)
 
 
@@ -93,7 +78,7 @@ def test_blocks_that_are_reused_during_a_slow_save_leave_the_chunk_right_or_abse
     vllm, sidecar, monkeypatch
 ):
     prompts = [tiny.prompt(seed, 270) for seed in range(20, 25)]
-    expected = [vllm.expect(prompt, tokens=60)[0] for prompt in prompts]
+    expected = vllm.expect(*prompts[:3], tokens=60) + vllm.expect(*prompts[3:], tokens=60)
     scheduler = vllm.scheduler
     save, preempt, preempted = vllm.worker._save, scheduler._preempt_request, []
     with monkeypatch.context() as patch:
@@ -101,9 +86,9 @@ def test_blocks_that_are_reused_during_a_slow_save_leave_the_chunk_right_or_abse
         patch.setattr(scheduler, "_preempt_request", lambda *a, **k: preempted.append(preempt(*a, **k)))
         assert [tokens for tokens, _ in vllm.run(*prompts, tokens=60)] == expected
         vllm.expect(tiny.prompt(25, 1000), tiny.prompt(26, 1000), tokens=1)
-        vllm.worker.drain()
+        vllm.settle()
     assert preempted
-    again = [vllm.run(prompt, tokens=60)[0] for prompt in prompts]
+    again = vllm.run(*prompts[:3], tokens=60) + vllm.run(*prompts[3:], tokens=60)
     assert [tokens for tokens, _ in again] == expected
     assert any(cached for _, cached in again)
 
@@ -124,16 +109,14 @@ def test_a_failed_load_is_recomputed_once(vllm, sidecar, monkeypatch, fault):
     with monkeypatch.context() as patch:
         patch.setattr(vllm.worker, "_load", failing)
         assert (vllm.run(prompt)[0][0], len(loads)) == (expected, 1)
-    vllm.worker.drain()
+    vllm.settle()
     assert vllm.run(prompt) == [(expected, 256)]
 
 
 def test_requests_that_are_aborted_before_or_in_their_load_leave_nothing_held(vllm, sidecar, monkeypatch):
-    prompts, core, load = (
-        [tiny.prompt(seed, 900) for seed in (30, 31)],
-        vllm.llm.llm_engine,
-        vllm.worker._load,
-    )
+    prompts = [tiny.prompt(seed, 900) for seed in (30, 31)]
+    core = vllm.llm.llm_engine
+    load = vllm.worker._load
     for prompt in prompts:
         vllm.hit(prompt)
     vllm.llm.reset_prefix_cache()
@@ -142,10 +125,7 @@ def test_requests_that_are_aborted_before_or_in_their_load_leave_nothing_held(vl
     for name, prompt in zip("ab", prompts, strict=True):
         core.add_request(name, {"prompt_token_ids": prompt}, greedy(8))
     # There are blocks for one of them only, so the other is looked up at every step.
-    for _ in range(10):
-        core.step()
-        time.sleep(0.02)
-    assert sidecar.stats()["pins"] == 2
+    eventually(lambda: core.step() == [] and sidecar.stats()["pins"] == 2)
     core.abort_request(["a", "b"])
     aborted.set()
     assert vllm.run_warm(prompts[1])[0][1] == 896
@@ -154,12 +134,17 @@ def test_requests_that_are_aborted_before_or_in_their_load_leave_nothing_held(vl
 def test_keys_are_derived_once_however_often_a_waiting_request_is_looked_up(vllm, sidecar, monkeypatch):
     prompts, derived, derive = [tiny.prompt(seed, 900) for seed in (32, 33)], [], _identity.chunk_key
     monkeypatch.setattr(_identity, "chunk_key", lambda *chunk: derived.append(chunk) or derive(*chunk))
-    monkeypatch.setattr(_scheduler, "_REFRESH", 0.05)
-    monkeypatch.setattr(vllm.worker, "results", lambda: time.sleep(0.01) or KVConnectorTransferResults())
+    monkeypatch.setattr(_scheduler, "_REFRESH", 0)
+    core = vllm.llm.llm_engine
+    vllm.llm.reset_prefix_cache()
     before = sidecar.stats()["lookups"]
-    vllm.run(*prompts, tokens=20)
-    assert sidecar.stats()["lookups"] - before > 3
+    # There are blocks for one of them only, so the other waits.
+    names = [
+        core.add_request(str(n), {"prompt_token_ids": one}, greedy(100)) for n, one in enumerate(prompts)
+    ]
+    eventually(lambda: core.step() is not None and sidecar.stats()["lookups"] - before > 3, 120)
     assert len(derived) == 2 * (900 // CHUNK)
+    core.abort_request(names, internal=True)
 
 
 def test_a_hit_costs_one_step_more_than_its_computation(vllm, monkeypatch):
@@ -169,7 +154,61 @@ def test_a_hit_costs_one_step_more_than_its_computation(vllm, monkeypatch):
     vllm.hit(prompt)
     vllm.llm.reset_prefix_cache()
     core.add_request("hit", {"prompt_token_ids": prompt}, greedy(1))
-    assert [[output.num_cached_tokens for output in core.step()] for _ in range(2)] == [[], [256]]
+    plans = vllm.record_steps(monkeypatch)
+    assert [output.num_cached_tokens for output in eventually(core.step)] == [256]
+    # With asynchronous scheduling, one more step is planned before the load's end is heard of.
+    assert [plan.total_num_scheduled_tokens for plan in plans][: 2 + vllm.is_async][-2:] == [0, 300 - 256]
+
+
+@pytest.mark.parametrize("form", ["one request", "eight requests"])
+def test_sequences_that_share_a_cached_prefix_share_one_load_and_its_blocks(vllm, sidecar, monkeypatch, form):
+    prefix = tiny.prompt(form, 512)
+    if form == "one request":
+        prompts = [prefix + [7] * 8]
+        sampling = SamplingParams(n=8, max_tokens=8, ignore_eos=True, detokenize=False)
+    else:
+        prompts = [prefix + [7 + number] * 8 for number in range(8)]
+        sampling = greedy(8)
+    vllm.hit([*prefix, 0])
+    vllm.llm.reset_prefix_cache()
+    before = vllm.stats()
+    blocks, plans = [], vllm.record_steps(monkeypatch, lambda: blocks.append(vllm.blocks_in_use()))
+    outputs = vllm.llm.generate([{"prompt_token_ids": one} for one in prompts], sampling, use_tqdm=False)
+    assert [output.num_cached_tokens for output in outputs] == [512] * len(prompts)
+    assert sum(len(plan.kv_connector_metadata.loads) for plan in plans) == 1
+    assert max(blocks) <= 512 // BLOCK + 8
+    assert vllm.stats()["hit_tokens"] - before["hit_tokens"] == 512
+    if form == "eight requests":
+        assert [list(output.outputs[0].token_ids) for output in outputs[-2:]] == vllm.expect(*prompts[-2:])
+
+
+def test_a_request_that_waits_for_anothers_load_makes_its_own_if_that_one_is_aborted(vllm, monkeypatch):
+    prompt, core, load = tiny.prompt(35, 300), vllm.llm.llm_engine, vllm.worker._load
+    (expected,) = vllm.expect(prompt)
+    vllm.hit(prompt)
+    vllm.llm.reset_prefix_cache()
+    loading, aborted = threading.Event(), threading.Event()
+    monkeypatch.setattr(vllm.worker, "_load", lambda one: loading.set() or (aborted.wait(60) and load(one)))
+    core.add_request("first", {"prompt_token_ids": prompt}, greedy(8))
+    eventually(lambda: core.step() == [] and loading.is_set())
+    core.add_request("second", {"prompt_token_ids": prompt}, greedy(8))
+    core.step()
+    core.abort_request(["first"])
+    aborted.set()
+    (output,) = eventually(lambda: [output for output in core.step() if output.finished], 60)
+    assert (list(output.outputs[0].token_ids), output.num_cached_tokens) == (expected, 256)
+
+
+def test_only_tokens_that_were_loaded_count_as_hit(vllm):
+    prompt = tiny.prompt(36, 400)
+    vllm.hit(prompt)
+    before = vllm.stats()["hit_tokens"]
+    assert vllm.run(prompt)[0][1] == vllm.run_warm(prompt)[0][1] == 384
+    vllm.llm.reset_prefix_cache()
+    scoring = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+    (output,) = vllm.llm.generate({"prompt_token_ids": prompt}, scoring, use_tqdm=False)
+    assert (output.num_cached_tokens, len(output.prompt_logprobs)) == (0, 400)
+    assert vllm.stats()["hit_tokens"] - before == 384
 
 
 def test_another_salt_misses(vllm):
@@ -189,3 +228,21 @@ def test_a_reset_hides_all_that_is_older(vllm):
     assert [vllm.hit(prompt), vllm.hit(prompt)] == [0, 128]
     assert vllm.llm.reset_prefix_cache(reset_connector=True)
     assert [vllm.hit(prompt), vllm.hit(prompt)] == [0, 128]
+
+
+def test_a_reset_under_running_requests_leaves_them_right_and_their_older_chunks_hidden(vllm):
+    prompt, core = tiny.prompt(51, 300), vllm.llm.llm_engine
+    (expected,) = vllm.expect(prompt, tokens=20)
+    vllm.hit(prompt)
+    vllm.llm.reset_prefix_cache()
+    before = vllm.stats()["hit_tokens"]
+    core.add_request("running", {"prompt_token_ids": prompt}, greedy(20))
+    eventually(core.step)
+    # vLLM resets only once no step is in flight.
+    vllm.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    eventually(lambda: core.step() is not None and not core.engine_core.engine_core.batch_queue)
+    assert vllm.llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+    vllm.scheduler.set_pause_state(PauseState.UNPAUSED)
+    (output,) = eventually(lambda: [output for output in core.step() if output.finished], 60)
+    assert list(output.outputs[0].token_ids) == expected
+    assert vllm.stats()["hit_tokens"] - before == 256, "it was computed again after the reset"

@@ -1,6 +1,6 @@
 import signal
 
-from rigs.harness import eventually
+from rigs.harness import MODEL, eventually
 from rigs.vllm_server import long_prompt, serve
 
 
@@ -13,6 +13,8 @@ def test_a_killed_server_answers_from_the_cache_and_outlives_any_fault_of_the_si
         expected = [engine.complete(one, 4).tokens for one in short]
         eventually(lambda: sidecar.stats()["chunks"] == 31 + 2 * len(short))
     assert (cold.cached_tokens, len(cold.tokens)) == (0, 24)
+    (line,) = [line for line in log.read_text().splitlines() if "[kvsidecar]" in line]
+    assert all(part in line for part in ("is connected", sidecar.socket, str(sidecar.pool), MODEL))
 
     def check(number, cached_tokens):
         answer = engine.complete(short[number], 4)

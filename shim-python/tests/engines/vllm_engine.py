@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 
+import pytest
 from llvmlite.binding import ffi
 from vllm import LLM, SamplingParams
 from vllm.config import KVEventsConfig
@@ -11,8 +12,14 @@ from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown, get_kv_tra
 from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
 from vllm.model_executor.models import registry
 
+from engines import tiny
 from engines.vllm_router import Router
+from rigs import vllm_plugin
+from rigs.harness import Sidecar, eventually
 from rigs.vllm_server import CONNECTOR
+
+BLOCK, CHUNK = 32, 128
+BLOCK_BYTES = 4 * 2 * 2 * 64 * 4 * BLOCK
 
 # A starting engine reads the `__dict__` of every global in every module. Once numba has been imported, as
 # LMCache and n-gram drafts do, one of those answers any name with a C function.
@@ -40,7 +47,7 @@ class Engine:
     def hit(self, prompt, **options):
         """How many tokens were cached. What the request saves is in the pool on return."""
         ((_, cached),) = self.run(prompt, **options)
-        self.worker.drain()
+        self.settle()
         return cached
 
     def expect(self, *prompts, tokens=8, **options):
@@ -49,6 +56,39 @@ class Engine:
         answers = self.run(*salted, tokens=tokens, **options)
         assert not any(cached for _, cached in answers)
         return [tokens for tokens, _ in answers]
+
+    def settle(self):
+        """Steps the engine for as long as its own loop would, and waits for its saves."""
+        core = self.llm.llm_engine.engine_core
+        while self.scheduler.has_requests() or core.engine_core.batch_queue:
+            core.get_output()
+        self.worker.drain()
+
+    def record_steps(self, monkeypatch, after_each=lambda: None):
+        """A list that gets each step that the scheduler plans."""
+        plans, schedule = [], self.scheduler.schedule
+
+        def recording(*arguments, **options):
+            plans.append(schedule(*arguments, **options))
+            after_each()
+            return plans[-1]
+
+        monkeypatch.setattr(self.scheduler, "schedule", recording)
+        return plans
+
+    def blocks_in_use(self):
+        pool = self.scheduler.kv_cache_manager.block_pool
+        # One is vLLM's placeholder.
+        return pool.num_gpu_blocks - pool.get_num_free_blocks() - 1
+
+    def stats(self):
+        """They take in all that the connector's halves have counted."""
+        self.worker.client.stats()
+        return self.scheduler.connector._client.stats()
+
+    @property
+    def is_async(self):
+        return self.scheduler.vllm_config.scheduler_config.async_scheduling
 
     @property
     def worker(self):
@@ -68,12 +108,15 @@ def engine(model, sidecar, settings=None, events=False, **options):
         "kv_cache_memory_bytes": 64 << 20,
         "gpu_memory_utilization": 0.05,
         "distributed_executor_backend": "uni",
+        "max_num_seqs": 8,
     }
     endpoint = f"ipc://{sidecar.directory}/events"
     if events:
         defaults["kv_events_config"] = KVEventsConfig(enable_kv_cache_events=True, endpoint=endpoint)
     saved_environment, llm, router = os.environ.copy(), None, None
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", vllm_plugin.ASYNC: "1", vllm_plugin.SAMPLER: "1"}
+    # vLLM calls it only once in a process, which may have been for another test.
+    vllm_plugin.register()
     try:
         llm = LLM(str(model), kv_transfer_config=transfer, **defaults | options)
         router = Router(endpoint, llm.llm_engine.engine_core) if events else None
@@ -89,3 +132,30 @@ def engine(model, sidecar, settings=None, events=False, **options):
         os.environ.clear()
         os.environ.update(saved_environment)
         gc.collect()
+
+
+@pytest.fixture(scope="module", params=["synchronous", "asynchronous"])
+def sidecar(request):
+    """One for each kind of scheduling, which `small_engine` then has."""
+    with Sidecar(size="512MiB") as sidecar:
+        sidecar.scheduling = request.param
+        yield sidecar.start()
+
+
+@pytest.fixture(scope="module")
+def small_engine(sidecar, tmp_path_factory):
+    """It has 48 blocks, and steps of 200 tokens."""
+    tiny.model().save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    options = {"block_size": BLOCK, "kv_cache_memory_bytes": 48 * BLOCK_BYTES, "max_num_batched_tokens": 200}
+    is_async = sidecar.scheduling == "asynchronous"
+    with engine(folder, sidecar, enable_prompt_embeds=True, async_scheduling=is_async, **options) as vllm:
+        assert (type(vllm.scheduler).__name__ == "AsyncScheduler") == is_async
+        yield vllm
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_held(sidecar, vllm):
+    yield
+    vllm.settle()
+    assert vllm.blocks_in_use() == 0
+    eventually(lambda: sidecar.stats()["pins"] == sidecar.stats()["held_bytes"] == 0)

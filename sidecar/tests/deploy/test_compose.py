@@ -29,11 +29,15 @@ def local_images(sidecar, base):
         }
 
     snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "merges.txt"])
+    # vLLM's own image has Triton for the CPU. Here the V2 model runner's kernels are interpreted.
+    path = [str(ROOT / "shim-python"), os.environ["KVSIDECAR_DEV_TRITON"]]
     engine = borrowing(
-        ROOT / "shim-python",
+        *path,
         constants.HF_HUB_CACHE,
         sys.pycache_prefix,
-        PYTHONPATH=str(ROOT / "shim-python"),
+        PYTHONPATH=":".join(path),
+        TRITON_INTERPRET="1",
+        CUDA_VISIBLE_DEVICES="",
         PYTHONPYCACHEPREFIX=sys.pycache_prefix,
         HF_HUB_CACHE=constants.HF_HUB_CACHE,
         HF_HUB_OFFLINE="1",

@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from kvsidecar import keys as derivation
-from kvsidecar._namespace import Namespace
+from kvsidecar.engines._layer.namespace import Namespace
 from rigs import stores
 from rigs.chunks import KIB, MIB, chain, payload, store, turn_over, verified
 from rigs.harness import eventually

@@ -9,12 +9,11 @@ import os
 from collections.abc import Sequence
 
 from lmcache.utils import CacheEngineKey, LayerCacheEngineKey
-from lmcache.v1.config import LMCacheEngineConfig
-from lmcache.v1.metadata import LMCacheMetadata
 
-from kvsidecar import _core, _fingerprint, keys
-from kvsidecar._namespace import Namespace
-from kvsidecar.client import Client
+from kvsidecar import Client, _core, keys
+from kvsidecar.engines._layer import weights
+from kvsidecar.engines._layer.namespace import Namespace
+from kvsidecar.engines.lmcache._release import Config, Metadata
 from kvsidecar.engines.lmcache._settings import EngineSettings
 
 logger = logging.getLogger("kvsidecar")
@@ -24,7 +23,7 @@ BATCH = _core.BATCH
 
 
 class EngineKeys:
-    def __init__(self, client: Client, config: LMCacheEngineConfig, metadata: LMCacheMetadata) -> None:
+    def __init__(self, client: Client, config: Config, metadata: Metadata) -> None:
         if config.enable_blending:
             raise ValueError(
                 "kvsidecar does not store the token positions that blending needs: "
@@ -40,9 +39,10 @@ class EngineKeys:
         self.per_chunk: int = metadata.kv_shape[0] if config.use_layerwise else 1
         """How many keys one rank has for a chunk."""
         self._layerwise = config.use_layerwise
+        self._chunk_tokens: int = config.chunk_size
         identity = keys.Identity(
             model=metadata.model_name,
-            revision=_fingerprint.of_model(metadata.model_name),
+            revision=weights.of_model(metadata.model_name),
             dtype=str(metadata.kv_dtype),
             layout=[
                 "lmcache",
@@ -68,6 +68,15 @@ class EngineKeys:
     def layers(self, key: CacheEngineKey) -> list[CacheEngineKey]:
         """The keys that make up the chunk that `key` belongs to."""
         return list(key.split_layers(self.per_chunk)) if self._layerwise else [key]
+
+    def count_tokens(self, engine_keys: Sequence[CacheEngineKey]) -> int:
+        """Each chunk counts once: on the first rank, and with its first layer."""
+        firsts = [
+            key
+            for key in engine_keys
+            if key.worker_id == 0 and not (isinstance(key, LayerCacheEngineKey) and key.layer_id)
+        ]
+        return len(firsts) * self._chunk_tokens
 
     def _derive(self, root: bytes, key: CacheEngineKey) -> bytes:
         rank = 0 if self._ranks_share else key.worker_id

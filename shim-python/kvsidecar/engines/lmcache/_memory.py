@@ -10,7 +10,6 @@ import struct
 from typing import Any, NamedTuple
 
 import torch
-from lmcache.v1.config import LMCacheEngineConfig
 from lmcache.v1.memory_management import (
     MemoryAllocatorInterface,
     MemoryFormat,
@@ -18,9 +17,10 @@ from lmcache.v1.memory_management import (
     MemoryObjMetadata,
     TensorMemoryObj,
 )
-from lmcache.v1.metadata import LMCacheMetadata
 
-from kvsidecar import Client, Span
+from kvsidecar import Span
+from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines.lmcache._release import Config, Metadata
 
 _LENGTH = struct.Struct("<I")
 
@@ -36,7 +36,7 @@ class Form(NamedTuple):
         return cls(list(meta.shapes or [meta.shape]), list(meta.dtypes or [meta.dtype]), meta.fmt)
 
     @classmethod
-    def usual(cls, config: LMCacheEngineConfig, metadata: LMCacheMetadata) -> "Form":
+    def usual(cls, config: Config, metadata: Metadata) -> "Form":
         layers, halves, _, heads, head_size = metadata.kv_shape
         tokens, width = config.chunk_size, heads * head_size
         if config.use_layerwise:
@@ -82,7 +82,7 @@ class PoolObject(TensorMemoryObj):
 class PoolAllocator(MemoryAllocatorInterface):
     """With the pool full or the sidecar away it gives None, and LMCache then stores less."""
 
-    def __init__(self, client: Client, usual: Form, for_cuda: bool) -> None:
+    def __init__(self, client: EngineClient, usual: Form, for_cuda: bool) -> None:
         self._client = client
         self._usual = usual
         self._for_cuda = for_cuda
@@ -101,8 +101,12 @@ class PoolAllocator(MemoryAllocatorInterface):
         fmt: MemoryFormat | None = None,
         allocator_type: str | None = None,
     ) -> list[MemoryObj] | None:
-        shapes, dtypes = self._adapt_shapes_and_dtypes(shapes, dtypes)
-        form = Form(list(shapes), list(dtypes), fmt or self._usual.fmt)
+        with self._client.guard:
+            shapes, dtypes = self._adapt_shapes_and_dtypes(shapes, dtypes)
+            return self._reserve(Form(list(shapes), list(dtypes), fmt or self._usual.fmt), batch_size)
+        return None
+
+    def _reserve(self, form: Form, batch_size: int) -> list[MemoryObj] | None:
         trailer = self._trailer(form)
         spans = self._client.reserve([form.nbytes + len(trailer)] * batch_size)
         if len(spans) < batch_size:

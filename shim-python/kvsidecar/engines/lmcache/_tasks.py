@@ -1,14 +1,12 @@
 """Tasks as LMCache's server runs them: submitted without waiting, and announced on an eventfd."""
 
 import itertools
-import logging
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-logger = logging.getLogger("kvsidecar")
+from kvsidecar.engines._layer.lane import Lane
 
 T = TypeVar("T")
 
@@ -16,18 +14,17 @@ _ids = itertools.count()
 
 
 class Tasks(Generic[T]):
-    """One kind of task, with a thread of its own so that a long copy delays no lookup."""
+    """One kind of task. Each ends with a result, since the server holds its buffers until then."""
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, lane: Lane) -> None:
         self.event_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._kind = kind
-        self._thread = ThreadPoolExecutor(1, f"kvsidecar-{kind}")
+        self._lane = lane
         self._lock = threading.Lock()
         self._results: dict[int, T] = {}
 
     def submit(self, work: Callable[[], T], failed: T) -> int:
         task = next(_ids)
-        self._thread.submit(self._run, task, work, failed)
+        self._lane.submit(work, failed).add_done_callback(lambda done: self._announce(task, done.result()))
         return task
 
     def pop(self, task: int) -> T | None:
@@ -36,21 +33,17 @@ class Tasks(Generic[T]):
 
     def pop_all(self) -> dict[int, T]:
         with self._lock:
-            results, self._results = self._results, {}
+            results = self._results
+            self._results = {}
         return results
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._lane.close()
         if self.event_fd >= 0:
             os.close(self.event_fd)
             self.event_fd = -1
 
-    def _run(self, task: int, work: Callable[[], T], result: T) -> None:
-        try:
-            result = work()
-        except Exception:
-            # The server waits for every task to end, and holds its buffers meanwhile.
-            logger.exception("a %s task failed", self._kind)
+    def _announce(self, task: int, result: T) -> None:
         with self._lock:
             self._results[task] = result
         os.eventfd_write(self.event_fd, 1)

@@ -2,23 +2,28 @@
 
 import asyncio
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import torch
 from lmcache.utils import CacheEngineKey, LayerCacheEngineKey
-from lmcache.v1.config import LMCacheEngineConfig
 from lmcache.v1.memory_management import MemoryFormat, MemoryObj
-from lmcache.v1.metadata import LMCacheMetadata
-from lmcache.v1.storage_backend.abstract_backend import AllocatorBackendInterface, StoragePluginInterface
 
-from kvsidecar import Span, Unavailable, _namespace
+from kvsidecar import Span, Unavailable
+from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines.lmcache import _needs, _release
 from kvsidecar.engines.lmcache._keys import BATCH, EngineKeys
 from kvsidecar.engines.lmcache._memory import Form, PoolAllocator, PoolObject
 from kvsidecar.engines.lmcache._pins import Pins
 from kvsidecar.engines.lmcache._puts import Callback, Puts
-from kvsidecar.engines.lmcache._settings import EngineSettings
+from kvsidecar.engines.lmcache._release import Config, Metadata
+from kvsidecar.engines.lmcache._settings import TAGS_REQUESTS, EngineSettings
+
+AllocatorBackendInterface: Any = _release.in_process(
+    "storage_backend.abstract_backend:AllocatorBackendInterface"
+)
+StoragePluginInterface: Any = _release.in_process("storage_backend.abstract_backend:StoragePluginInterface")
 
 _ALLOCATOR_NAME = "MaruBackend"
 """The only name under which LMCache lets a plug-in allocate."""
@@ -27,33 +32,39 @@ _ALLOCATOR_NAME = "MaruBackend"
 class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
     def __init__(
         self,
-        config: LMCacheEngineConfig,
-        metadata: LMCacheMetadata,
+        config: Config,
+        metadata: Metadata,
         loop: asyncio.AbstractEventLoop,
         dst_device: str = "cpu",
         local_cpu_backend: Any = None,
     ) -> None:
+        _release.RELEASE.check(_needs.BACKEND_NEEDS)
         super().__init__(dst_device, config, metadata, local_cpu_backend, loop)
-        settings, device = EngineSettings.of(config), torch.device(dst_device)
+        settings = EngineSettings.of(config)
+        _check_requests_are_told_apart(settings, metadata)
+        device = torch.device(dst_device)
         self._cuda_device = (device.index or 0) if device.type == "cuda" else None
-        self._client = _namespace.connect(
+        self._client = EngineClient(
             metadata.model_name,
-            settings.socket,
+            settings,
             populate=metadata.role != "scheduler",
             cuda_device=self._cuda_device,
         )
+        self._guard = self._client.guard
         self._keys = EngineKeys(self._client, config, metadata)
         self._allocator = self.initialize_allocator(config, metadata)
-        self._puts = Puts(self._store, settings.max_puts_in_flight)
+        self._puts = Puts(self._client, self._store, settings.max_puts_in_flight)
         self._pins = Pins()
         self._prefetches: set[str] = set()
         self._closed = False
         loop.call_soon_threadsafe(self._expire_pins)
+        if metadata.worker_id == 0:
+            self._client.announce("LMCache's storage backend")
 
     def __str__(self) -> str:
         return type(self).__name__
 
-    def initialize_allocator(self, config: LMCacheEngineConfig, metadata: LMCacheMetadata) -> PoolAllocator:
+    def initialize_allocator(self, config: Config, metadata: Metadata) -> PoolAllocator:
         return PoolAllocator(self._client, Form.usual(config, metadata), self._cuda_device is not None)
 
     def get_memory_allocator(self) -> PoolAllocator:
@@ -111,26 +122,15 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
         return key in self._puts
 
     def contains(self, key: CacheEngineKey, pin: bool = False) -> bool:
-        # LMCache asks for the first layer, and takes the answer for all of them.
-        if self.batched_contains(self._keys.layers(key)) == 0:
-            return False
-        return not pin or self.pin(key)
+        with self._guard:
+            # LMCache asks for the first layer, and takes the answer for all of them.
+            return self._count_present(self._keys.layers(key), pin=False) > 0 and (not pin or self.pin(key))
+        return False
 
     def batched_contains(self, keys: Sequence[CacheEngineKey], pin: bool = False) -> int:
-        views = self._pins.leading(keys)
-        count = len(views)
-        if count < len(keys):
-            count = max(count, self._client.lookup(self._keys.of(keys[:BATCH])))
-        if pin:
-            views = self._views(keys[:count])
-            count = len(views)
-        if len(keys) % self._keys.per_chunk == 0:
-            # LMCache would never unpin the layers of a chunk that lacks some.
-            count -= count % self._keys.per_chunk
-        if pin:
-            for key, view in zip(keys[:count], views, strict=False):
-                self._pins.add(key, view)
-        return count
+        with self._guard:
+            return self._count_present(keys, pin)
+        return 0
 
     async def batched_async_contains(
         self, lookup_id: str, keys: list[CacheEngineKey], pin: bool = False
@@ -151,7 +151,7 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
             and self.local_cpu_backend.use_hot
             and _ALLOCATOR_NAME not in plugins
         )
-        objects = list(map(self._copy_to_local_cpu if kept else self._allocator.open, self._views(keys)))
+        objects = self._get(keys, self._copy_to_local_cpu if kept else self._allocator.open)
         return objects + [None] * (len(keys) - len(objects))
 
     def get_non_blocking(
@@ -164,8 +164,7 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
     async def batched_get_non_blocking(
         self, lookup_id: str, keys: list[CacheEngineKey], transfer_spec: Any = None
     ) -> list[MemoryObj]:
-        views = await asyncio.to_thread(self._views, keys)
-        objects = await asyncio.to_thread(list, map(self._allocator.open, views))
+        objects = await asyncio.to_thread(self._get, keys, self._allocator.open)
         if lookup_id in self._prefetches:
             self._prefetches.remove(lookup_id)
             for key, memory in zip(keys, objects, strict=False):
@@ -180,10 +179,11 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
         return objects
 
     def pin(self, key: CacheEngineKey) -> bool:
-        views = self._views([key])
-        if views:
-            self._pins.add(key, views[0])
-        return bool(views)
+        with self._guard:
+            if views := self._views([key]):
+                self._pins.add(key, views[0])
+                return True
+        return False
 
     def unpin(self, key: CacheEngineKey) -> bool:
         return self._pins.release(key)
@@ -193,19 +193,21 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
             self._pins.release(key)
 
     def remove(self, key: CacheEngineKey, force: bool = True) -> bool:
-        keys = [key] if isinstance(key, LayerCacheEngineKey) else self._keys.layers(key)
-        if not force and self._pins.leading(keys):
-            return False
-        if any(key in self._puts for key in keys):
-            self._puts.drain()
-        self._pins.drop(keys)
-        return self._client.remove(self._keys.of(keys)) > 0
+        with self._guard:
+            keys = [key] if isinstance(key, LayerCacheEngineKey) else self._keys.layers(key)
+            if not force and self._pins.leading(keys):
+                return False
+            if any(key in self._puts for key in keys):
+                self._puts.drain()
+            self._pins.drop(keys)
+            return self._client.remove(self._keys.of(keys)) > 0
+        return False
 
     def clear(self) -> int:
         """Removes this model's chunks, those of other ranks and engines too, and estimates their tokens."""
         self._puts.drain()
         self._pins.clear()
-        removed = self._client.clear(_namespace.label(self.metadata.model_name))
+        removed = self._client.clear_model()
         return int(removed * self.config.chunk_size // (self._keys.per_chunk * len(self._keys.ranks)))
 
     def touch_cache(self) -> None:
@@ -213,9 +215,32 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
 
     def close(self) -> None:
         self._closed = True
-        self._puts.close()
         self._pins.clear()
         self._client.close()
+
+    def _count_present(self, keys: Sequence[CacheEngineKey], pin: bool) -> int:
+        views = self._pins.leading(keys)
+        count = len(views)
+        if count < len(keys):
+            count = max(count, self._client.lookup(self._keys.of(keys[:BATCH])))
+        if pin:
+            views = self._views(keys[:count])
+            count = len(views)
+        if len(keys) % self._keys.per_chunk == 0:
+            # LMCache would never unpin the layers of a chunk that lacks some.
+            count -= count % self._keys.per_chunk
+        if pin:
+            for key, view in zip(keys[:count], views, strict=False):
+                self._pins.add(key, view)
+        return count
+
+    def _get(self, keys: Sequence[CacheEngineKey], open_view: Callable[[Span], MemoryObj]) -> list[MemoryObj]:
+        """The objects of the leading chunks that are cached."""
+        with self._guard:
+            objects = [open_view(view) for view in self._views(keys)]
+            self._client.count_loaded(self._keys.count_tokens(keys[: len(objects)]))
+            return objects
+        return []
 
     def _views(self, keys: Sequence[CacheEngineKey]) -> list[Span]:
         views = self._pins.leading(keys)
@@ -243,7 +268,23 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
         return memory
 
     def _expire_pins(self) -> None:
-        """LMCache never unpins for a request that is aborted or looked up twice: it relies on a timeout."""
+        """LMCache never unpins for a request that is aborted or looked up twice."""
         if not self._closed:
-            self._pins.expire(self.config.pin_timeout_sec)
-            self.loop.call_later(self.config.pin_check_interval_sec, self._expire_pins)
+            lifetime, interval = _release.pin_seconds(self.config)
+            self._pins.expire(lifetime)
+            self.loop.call_later(interval, self._expire_pins)
+
+
+def _check_requests_are_told_apart(settings: EngineSettings, metadata: Metadata) -> None:
+    """A program that makes its own `LMCacheEngine` chooses the tags itself. Under vLLM, a connector must."""
+    vllm_settings = metadata.kv_connector_extra_config
+    if (
+        vllm_settings is not None
+        and not vllm_settings.get(TAGS_REQUESTS)
+        and not settings.assume_plain_requests
+    ):
+        raise ValueError(
+            "LMCache does not tell kvsidecar a request's LoRA adapter, prompt embeddings or cache_salt, so "
+            "requests that differ in those would get each other's KV: use KVSidecarLMCacheConnector in "
+            "vLLM, or set kvsidecar.assume_plain_requests to true if no request has any"
+        )

@@ -1,25 +1,32 @@
-"""vLLM's LMCache connector with our lookup client in it, since LMCache has no setting that loads one."""
+"""vLLM's LMCache connector, with tags on requests that must not share KV, and with our lookup client."""
 
 import copy
 import logging
+import pkgutil
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.distributed.kv_transfer.kv_connector.v1.lmcache_connector import LMCacheConnectorV1
 
 from kvsidecar import keys
+from kvsidecar.engines.lmcache import _needs, _release
+from kvsidecar.engines.lmcache._settings import TAGS_REQUESTS
 from kvsidecar.engines.lmcache.lookup import KVSidecarLookupClient
 
 logger = logging.getLogger("kvsidecar")
 
+LMCacheConnector: Any = pkgutil.resolve_name(_release.VLLM_CONNECTOR)
 
-class KVSidecarLMCacheConnector(LMCacheConnectorV1):
+
+class KVSidecarLMCacheConnector(LMCacheConnector):
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        _release.RELEASE.check(_needs.CONNECTOR_NEEDS)
+        vllm_config.kv_transfer_config.kv_connector_extra_config[TAGS_REQUESTS] = True
         super().__init__(vllm_config, role, kv_cache_config)
         self._lookups: KVSidecarLookupClient | None = None
         if role != KVConnectorRole.SCHEDULER:
             return
-        config, manager = self._lmcache_engine.config, self._lmcache_engine._manager
+        config = self._lmcache_engine.config
+        manager = self._lmcache_engine._manager
         if obstacle := _obstacle(config, vllm_config.parallel_config):
             logger.warning("lookups go through LMCache's own client, because %s", obstacle)
             return

@@ -11,9 +11,13 @@ from lmcache.v1.distributed.internal_api import L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 from lmcache.v1.memory_management import MemoryObj
 
-from kvsidecar import Client, Span, _fingerprint, _namespace
+from kvsidecar import Client, Span
+from kvsidecar.engines._layer import weights
+from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.namespace import Namespace
+from kvsidecar.engines.lmcache import _needs, _release
 from kvsidecar.engines.lmcache._pins import Pins
-from kvsidecar.engines.lmcache._settings import Settings
+from kvsidecar.engines.lmcache._settings import ServerSettings
 from kvsidecar.engines.lmcache._tasks import Tasks
 from kvsidecar.keys import Identity, derive
 
@@ -51,13 +55,13 @@ def _present(client: Client, keys: list[bytes]) -> Iterator[tuple[int, Span]]:
 class _Model:
     """One of the models that the server caches for."""
 
-    def __init__(self, name: str, settings: Settings) -> None:
-        self.client = _namespace.connect(name, settings.socket)
+    def __init__(self, name: str, settings: ServerSettings) -> None:
+        self.client = EngineClient(name, settings)
         self.layouts: set[_Layout] = set()
         # One server takes any dtype, chunk size and split, so those go into each key instead.
         extra = {"weights_version": settings.weights_version}
-        identity = Identity(name, _fingerprint.of_model(name), "", "lmcache-server", 0, extra=extra)
-        self._namespace = _namespace.Namespace(self.client, identity)
+        identity = Identity(name, weights.of_model(name), "", "lmcache-server", 0, extra=extra)
+        self._namespace = Namespace(self.client, identity)
 
     def keys(self, chunks: Iterable[tuple[ObjectKey, _Layout]]) -> list[bytes]:
         """One key for each, or none at all until the sidecar has been reached once."""
@@ -76,15 +80,27 @@ class KVSidecarL2Adapter(L2AdapterInterface):
     """It reports no capacity and no usage, because the sidecar does the evicting."""
 
     def __init__(self, params: Mapping[str, Any], l1_memory_desc: Any = None) -> None:
+        _release.RELEASE.check(_needs.L2_NEEDS)
         super().__init__()
-        self._settings = Settings.parse(params)
-        self._probe = Client(self._settings.socket, populate=False)
+        self._settings = ServerSettings.read(params)
+        if not self._settings.assume_plain_requests:
+            raise ValueError(
+                "LMCache's server does not tell kvsidecar a request's LoRA adapter or prompt embeddings, so "
+                'requests that differ in those would get each other\'s KV: add "adapter_params": '
+                '{"assume_plain_requests": true} if no request has any'
+            )
+        # It serves no model, and so stores nothing.
+        self._client = EngineClient("", self._settings, populate=False)
         self._models: dict[str, _Model] = {}
         self._models_lock = threading.Lock()
         self._locks = Pins()
-        self._stores: Tasks[L2StoreResult] = Tasks("store")
-        self._lookups: Tasks[Bitmap] = Tasks("lookup")
-        self._loads: Tasks[Bitmap] = Tasks("load")
+        self._stores: Tasks[L2StoreResult] = Tasks(self._client.lane("store"))
+        self._lookups: Tasks[Bitmap] = Tasks(self._client.lane("lookup"))
+        self._loads: Tasks[Bitmap] = Tasks(self._client.lane("load"))
+        self._client.announce("LMCache's L2 adapter")
+
+    def get_memory_tags(self) -> Any:
+        return _release.local_memory_tags()
 
     def get_store_event_fd(self) -> int:
         return self._stores.event_fd
@@ -123,13 +139,14 @@ class KVSidecarL2Adapter(L2AdapterInterface):
 
     def delete(self, keys: list[ObjectKey]) -> None:
         """Removes them in every layout that this server has used."""
-        for chain in _chains(keys):
-            model = self._model(keys[chain[0]])
-            for layout in list(model.layouts):
-                model.client.remove(model.keys((keys[index], layout) for index in chain))
+        with self._client.guard:
+            for chain in _chains(keys):
+                model = self._model(keys[chain[0]])
+                for layout in list(model.layouts):
+                    model.client.remove(model.keys((keys[index], layout) for index in chain))
 
     def report_status(self) -> dict[str, Any]:
-        stats = self._probe.stats()
+        stats = self._client.stats()
         # The server works without the sidecar, so an outage must not fail its health check.
         return {"is_healthy": True, "type": type(self).__name__, "connected": bool(stats), "sidecar": stats}
 
@@ -137,7 +154,7 @@ class KVSidecarL2Adapter(L2AdapterInterface):
         for tasks in (self._stores, self._lookups, self._loads):
             tasks.close()
         self._locks.clear()
-        for client in [self._probe, *(model.client for model in self._models.values())]:
+        for client in [self._client, *(model.client for model in self._models.values())]:
             client.close()
 
     def _model(self, key: ObjectKey) -> _Model:
@@ -156,7 +173,8 @@ class KVSidecarL2Adapter(L2AdapterInterface):
 
     def _lock(self, keys: list[ObjectKey], layouts: dict[int, MemoryLayoutDesc], found: Bitmap) -> Bitmap:
         for chain in _chains(keys):
-            model, described = self._model(keys[chain[0]]), layouts[keys[chain[0]].object_group_id]
+            model = self._model(keys[chain[0]])
+            described = layouts[keys[chain[0]].object_group_id]
             layout = _layout(described.shapes, described.dtypes)
             names = model.keys((keys[index], layout) for index in chain)
             for position, view in _present(model.client, names):

@@ -1,17 +1,17 @@
 """A lookup client for LMCache's scheduler side that asks the sidecar, with no hop through a worker."""
 
-import hashlib
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
-from lmcache.v1.config import LMCacheEngineConfig
-from lmcache.v1.lookup_client.abstract_client import LookupClientInterface
-from lmcache.v1.metadata import LMCacheMetadata
-from lmcache.v1.token_database import ChunkedTokenDatabase
-
-from kvsidecar import _namespace
+from kvsidecar.engines._layer.client import EngineClient, pin_name
+from kvsidecar.engines.lmcache import _needs, _release
 from kvsidecar.engines.lmcache._keys import BATCH, EngineKeys
+from kvsidecar.engines.lmcache._release import Config, Metadata
 from kvsidecar.engines.lmcache._settings import EngineSettings
+
+ChunkedTokenDatabase: Any = _release.in_process("token_database:ChunkedTokenDatabase")
+LookupClientInterface: Any = _release.in_process("lookup_client.abstract_client:LookupClientInterface")
 
 
 class KVSidecarLookupClient(LookupClientInterface):
@@ -21,15 +21,17 @@ class KVSidecarLookupClient(LookupClientInterface):
     `clear_lookup_status`, which LMCache calls before the workers have loaded anything.
     """
 
-    def __init__(self, config: LMCacheEngineConfig, metadata: LMCacheMetadata) -> None:
+    def __init__(self, config: Config, metadata: Metadata) -> None:
+        _release.RELEASE.check(_needs.LOOKUP_NEEDS)
         settings = EngineSettings.of(config)
-        self._client = _namespace.connect(metadata.model_name, settings.socket, populate=False)
+        self._client = EngineClient(metadata.model_name, settings, populate=False)
         self._keys = EngineKeys(self._client, config, metadata)
         self._chunks = ChunkedTokenDatabase(config, metadata)
         self._asynchronous = settings.async_lookup
         self._lookups: dict[str, Future[int]] = {}
         # One thread, so that an unpin never overtakes its lookup.
-        self._thread = ThreadPoolExecutor(1, "kvsidecar-lookup")
+        self._lane = self._client.lane("lookup")
+        self._client.announce("LMCache's lookup client")
 
     def lookup(
         self, token_ids: Any, lookup_id: str, request_configs: dict[str, Any] | None = None
@@ -39,7 +41,8 @@ class KVSidecarLookupClient(LookupClientInterface):
             return self.lookup_cache(lookup_id)
         # A copy, as the engine appends to its list.
         tokens = token_ids.tolist() if hasattr(token_ids, "tolist") else list(token_ids)
-        lookup = self._thread.submit(self._count_tokens, tokens, lookup_id, dict(request_configs or {}))
+        count = partial(self._count_tokens, tokens, lookup_id, dict(request_configs or {}))
+        lookup = self._lane.submit(count, failed=0)
         self._lookups[lookup_id] = lookup
         return None if self._asynchronous else lookup.result()
 
@@ -56,27 +59,24 @@ class KVSidecarLookupClient(LookupClientInterface):
         """Forgets a request that has finished or was aborted, and unpins its hit."""
         if (lookup := self._lookups.pop(lookup_id, None)) is not None:
             lookup.cancel()
-        self._thread.submit(self._client.unpin, _pin(lookup_id))
+        self._lane.submit(partial(self._client.unpin, pin_name(lookup_id)), failed=None)
 
     def supports_producer_reuse(self) -> bool:
         return True
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        for lookup in self._lookups.values():
+            lookup.cancel()
         self._lookups.clear()
         self._client.close()
 
     def _count_tokens(self, tokens: list[int], lookup_id: str, request_configs: dict[str, Any]) -> int:
-        ends, keys = [0], []
+        ends = [0]
+        keys = []
         for _, end, key in self._chunks.process_tokens(tokens, request_configs=request_configs):
             ends.append(end)
             for rank in self._keys.ranks:
                 keys += self._keys.layers(key.with_new_worker_id(rank))
         # In this order the leading run ends at the first chunk that any rank lacks.
-        found = self._client.lookup(self._keys.of(keys[:BATCH]), pin=_pin(lookup_id))
+        found = self._client.lookup(self._keys.of(keys[:BATCH]), pin=pin_name(lookup_id))
         return ends[found // (len(self._keys.ranks) * self._keys.per_chunk)]
-
-
-def _pin(lookup_id: str) -> str:
-    """A request's id comes from the engine's user, and can be longer than the sidecar allows."""
-    return hashlib.sha256(lookup_id.encode("utf-8", "surrogatepass")).hexdigest()

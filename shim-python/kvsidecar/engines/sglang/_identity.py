@@ -6,13 +6,12 @@ say nothing of the model.
 
 import os
 import secrets
-from pathlib import Path
 
-import sglang
-from huggingface_hub import try_to_load_from_cache
 from sglang.srt import runtime_context
 
-from kvsidecar import _fingerprint, keys
+from kvsidecar import keys
+from kvsidecar.engines._layer import weights
+from kvsidecar.engines.sglang._release import RELEASE, later_options
 
 _OPTIONS = (
     "context_length",
@@ -48,21 +47,20 @@ def of_engine(weights_version: str | None) -> keys.Identity:
     """The layout and the split are left out, since they differ from one of its pools to the next."""
     option = runtime_context.get_context().config_leaf
     extra: dict[str, keys.Value] = {name: option(name) for name in _OPTIONS}
-    extra["sglang"] = sglang.__version__
+    extra |= {name: repr(option(name)) for name in later_options()}
+    extra["sglang"] = RELEASE.installed
     extra["attention"] = runtime_context.attention_backends()
     extra["weights_version"] = weights_version
     # The id of an adapter that is given at launch follows from its name and path alone. One that is loaded
     # later gets a random id.
-    extra["adapters"] = {
-        adapter.lora_id: _adapter(adapter.lora_path) for adapter in option("lora_paths") or ()
-    }
+    extra["adapters"] = {adapter.lora_id: _files(adapter.lora_path) for adapter in option("lora_paths") or ()}
     if scales := option("quantization_param_path"):
-        extra["scales"] = _fingerprint.of_files(scales) or this_launch()
+        extra["scales"] = _files(scales)
     if draft := option("speculative_draft_model_path"):
-        extra["draft"] = [draft, _fingerprint.of_model(draft, option("speculative_draft_model_revision"))]
+        extra["draft"] = [draft, weights.of_model(draft, option("speculative_draft_model_revision"))]
     return keys.Identity(
         model=option("model_path"),
-        revision=_fingerprint.of_model(option("model_path"), option("revision")),
+        revision=weights.of_model(option("model_path"), option("revision")),
         dtype=str(runtime_context.process_model_config().dtype),
         layout=None,
         chunk_tokens=option("page_size"),
@@ -70,12 +68,6 @@ def of_engine(weights_version: str | None) -> keys.Identity:
     )
 
 
-def _adapter(path: str) -> str:
-    if not os.path.exists(path):
-        try:
-            config = try_to_load_from_cache(path, "adapter_config.json")
-        except ValueError:
-            config = None
-        if isinstance(config, str):
-            path = str(Path(config).parent)
-    return _fingerprint.of_files(path) or this_launch()
+def _files(source: str) -> str:
+    """What cannot be identified is shared with no other engine."""
+    return weights.of_adapter(source) or this_launch()

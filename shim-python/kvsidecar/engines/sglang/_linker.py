@@ -4,13 +4,12 @@ SGLang aborts a request whose load fails once it has started. So a load first ta
 every rank, or is refused and recomputed. Views outlast both eviction and the sidecar.
 """
 
-import hashlib
 import itertools
-import logging
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +20,10 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import LayerWiseLoa
 from sglang.srt.runtime_context import get_context, get_parallel
 
 from kvsidecar._core import Span
-from kvsidecar.engines.sglang import _device_pools
+from kvsidecar.engines._layer.client import pin_name
+from kvsidecar.engines.sglang import _device_pools, _needs, _release
 from kvsidecar.engines.sglang._device_pools import DevicePool, unsupported
 from kvsidecar.engines.sglang._pages import Pages
-
-logger = logging.getLogger("kvsidecar")
 
 
 class _Load(NamedTuple):
@@ -52,6 +50,8 @@ class KVSidecarLinker(UnifiedCacheLinker):
         extra_config: Mapping[str, Any] | None = None,
         forward_stream: object = None,
     ) -> None:
+        _release.RELEASE.check(_needs.LINKER_NEEDS)
+        self._record_ready = _release.ready_recorder(self)
         _check_supported(params, components)
         cache = params.token_to_kv_pool_allocator.get_kvcache()
         self.pools = _device_pools.of_cache(cache)
@@ -77,31 +77,29 @@ class KVSidecarLinker(UnifiedCacheLinker):
         self._pins: set[str] = set()
         self._queued: dict[str, list[_Load]] = {}
         self._stores: deque[Future[bool]] = deque()
-        # A thread each, so that a load never waits behind a store.
-        self._loader = ThreadPoolExecutor(1, "kvsidecar-load")
-        self._storer = ThreadPoolExecutor(1, "kvsidecar-store")
+        # Set once a copy has failed, so that SGLang need abort no more requests.
+        self._loads_are_broken = False
+        client = self._pages.client
+        self._guard = client.guard
+        self._loader = client.lane("load")
+        self._storer = client.lane("store")
+        if parallel.tp_rank == 0:
+            client.announce("SGLang's linker")
 
     def lookup(self, rid: str, transfers: list[PoolTransfer]) -> list[int]:
-        # The user chooses a request's id, so it can be longer than a pin's name may be.
-        request = hashlib.sha256(rid.encode(errors="replace")).hexdigest()
-        pins = {transfer.name: f"{request}/{transfer.name}" for transfer in transfers}
-        full, *others = sorted(transfers, key=lambda transfer: transfer.name != PoolName.KV)
-        lengths, longest = self._pages.restorable(full.keys, others, pins)
-        if longest[PoolName.KV]:
-            self._pins.update(pins.values())
-        return lengths
+        with self._guard:
+            if not self._loads_are_broken:
+                return self._look_up(rid, transfers)
+        return []
 
     def load(self, rid: str, transfers: list[PoolTransfer]) -> bool:
-        loads, whole = [], True
-        for transfer in transfers:
-            chain = self._pages.keys(transfer.name, transfer.keys)
-            spans = self._pages.client.view(chain) if chain else []
-            whole &= len(spans) == len(transfer.keys)
-            loads.append(_Load(self.pools[transfer.name], transfer.device_indices, spans))
-        everywhere = torch.tensor([int(whole)])
+        loads = None
+        with self._guard:
+            loads = self._take_views(transfers)
+        everywhere = torch.tensor([int(loads is not None)])
         for group in self._groups:
             torch.distributed.all_reduce(everywhere, torch.distributed.ReduceOp.MIN, group)
-        if not everywhere.item():
+        if loads is None or not everywhere.item():
             return False
         self._queued[rid] = loads
         return True
@@ -116,8 +114,13 @@ class KVSidecarLinker(UnifiedCacheLinker):
         loads = list(itertools.chain.from_iterable(self._queued.values()))
         self._queued.clear()
         index: int = self.layer_done_counter.update_producer()
-        # The slots may be ones that the forward pass before this is still using.
-        self._loader.submit(self._load_layers, index, loads, self.record_offload_ready())
+        with self._guard:
+            # The slots may be ones that the forward pass before this is still using.
+            self._loader.submit(partial(self._load_layers, index, loads, self._record_ready()), failed=None)
+            return index
+        # It is too late to recompute, so the load waits for the whole device instead.
+        device = torch.get_device_module(self._device)
+        self._loader.submit(partial(self._load_layers, index, loads, [device]), failed=None)
         return index
 
     def finish_layer_wise_loading(self, counter_index: int) -> bool:
@@ -125,15 +128,10 @@ class KVSidecarLinker(UnifiedCacheLinker):
 
     def offload(self, transfers: list[PoolTransfer], session_id: str | None = None) -> bool:
         """Always accepts, so that all ranks agree. SGLang locks the node until the result is popped."""
-        stores, whole = [], True
-        for transfer in transfers:
-            pool = self.pools[transfer.name]
-            if self._writes_replicated or not pool.replicated:
-                # The keys are made now, since the weights may have changed by the time of the copy.
-                chain = self._pages.keys(transfer.name, transfer.keys)
-                whole &= len(chain) == len(transfer.keys)
-                stores.append(_Store(pool, transfer.device_indices, chain))
-        self._stores.append(self._storer.submit(self._store, stores, whole, self.record_offload_ready()))
+        with self._guard:
+            self._stores.append(self._start_store(transfers))
+            return True
+        self._stores.append(self._storer.submit(lambda: False, failed=False))
         return True
 
     def num_completed_offloads(self) -> int:
@@ -147,21 +145,52 @@ class KVSidecarLinker(UnifiedCacheLinker):
     def reset(self) -> None:
         self._unpin()
         self._queued.clear()
-        for index in list(self.layer_done_counter.futures):
-            self.layer_done_counter.finish(index)
+        self._loader.drain()
         self.layer_done_counter.reset()
-        wait(self._stores)
+        self._storer.drain()
         self._stores.clear()
 
     def close(self) -> None:
-        self.reset()
-        self._loader.shutdown()
-        self._storer.shutdown()
-        self._pages.close()
+        with self._guard:
+            self.reset()
+            self._pages.close()
+
+    def _look_up(self, rid: str, transfers: list[PoolTransfer]) -> list[int]:
+        pins = {transfer.name: f"{pin_name(rid)}/{transfer.name}" for transfer in transfers}
+        full, *others = sorted(transfers, key=lambda transfer: transfer.name != PoolName.KV)
+        self._pins.update(pins.values())
+        lengths, longest = self._pages.restorable(full.keys, others, pins)
+        if not longest[PoolName.KV]:
+            self._pins.difference_update(pins.values())
+        return lengths
+
+    def _take_views(self, transfers: list[PoolTransfer]) -> list[_Load] | None:
+        """None unless this rank has every page."""
+        loads = []
+        for transfer in transfers:
+            chain = self._pages.keys(transfer.name, transfer.keys)
+            spans = self._pages.client.view(chain) if chain else []
+            if len(spans) < len(transfer.keys):
+                return None
+            loads.append(_Load(self.pools[transfer.name], transfer.device_indices, spans))
+        return loads
+
+    def _start_store(self, transfers: list[PoolTransfer]) -> Future[bool]:
+        stores = []
+        whole = True
+        for transfer in transfers:
+            pool = self.pools[transfer.name]
+            if self._writes_replicated or not pool.replicated:
+                # The keys are made now, since the weights may have changed by the time of the copy.
+                chain = self._pages.keys(transfer.name, transfer.keys)
+                whole &= len(chain) == len(transfer.keys)
+                stores.append(_Store(pool, transfer.device_indices, chain))
+        return self._storer.submit(partial(self._store, stores, whole, self._record_ready()), failed=False)
 
     def _unpin(self) -> None:
         while self._pins:
-            self._pages.client.unpin(self._pins.pop())
+            with self._guard:
+                self._pages.client.unpin(self._pins.pop())
 
     @contextmanager
     def _beside_the_engine(self, ready: Sequence[Any]) -> Iterator[None]:
@@ -183,23 +212,21 @@ class KVSidecarLinker(UnifiedCacheLinker):
                             buffers, offset = place
                             self._pages.client.read(load.spans, buffers, offset=offset)
                     self.layer_done_counter.complete(index, layer)
+            self._pages.count_loaded(sum(len(load.spans) for load in loads))
         except Exception as error:
-            logger.exception("a layer-wise load failed")
+            self._loads_are_broken = True
             self.layer_done_counter.fail(index, error)
+            raise
         finally:
             # An error's traceback would keep the views for as long as anything keeps the error.
             for load in loads:
                 load.spans.clear()
 
     def _store(self, stores: list[_Store], whole: bool, ready: Sequence[Any]) -> bool:
-        try:
-            with self._beside_the_engine(ready):
-                for pool, slots, chain in stores:
-                    buffers = pool.whole(pool.pages(slots)[: len(chain)])
-                    whole &= bool(chain) and self._pages.client.put(chain, buffers) == len(chain)
-        except Exception:
-            logger.exception("a store failed")
-            return False
+        with self._beside_the_engine(ready):
+            for pool, slots, chain in stores:
+                buffers = pool.whole(pool.pages(slots)[: len(chain)])
+                whole &= bool(chain) and self._pages.client.put(chain, buffers) == len(chain)
         return whole
 
 

@@ -10,9 +10,11 @@ from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
 
-from kvsidecar import _namespace, keys
-from kvsidecar.engines.sglang import _identity, _weights
-from kvsidecar.engines.sglang._settings import Settings
+from kvsidecar import keys
+from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.namespace import Namespace
+from kvsidecar.engines._layer.settings import Settings
+from kvsidecar.engines.sglang import _identity, _updates
 
 logger = logging.getLogger("kvsidecar")
 
@@ -24,20 +26,16 @@ class Pages:
     """One rank's connection to the sidecar."""
 
     def __init__(self, config: Mapping[str, Any], **client_options: Any) -> None:
-        settings = Settings.read(config)
+        settings = Settings.read(config, shared=True)
         identity = _identity.of_engine(settings.weights_version)
         if identity.chunk_tokens < 16:
             logger.warning(
                 "every %d token(s) take up a whole page of the sidecar: start SGLang with --page-size 64",
                 identity.chunk_tokens,
             )
-        self.client = _namespace.connect(
-            identity.model, settings.socket, timeout=settings.timeout, **client_options
-        )
-        self._model, self._identity = identity.model, identity.root()
-        self._namespace = _namespace.Namespace(self.client, identity)
-        self._weights = _weights.watch()
-        self._weights.namespaces.add(self._namespace)
+        self.client = EngineClient(identity.model, settings, **client_options)
+        self._page_tokens = identity.chunk_tokens
+        self._namespace = Namespace(self.client, identity, resets=_updates.watch())
         self._formats: dict[str, bytes] = {}
 
     def add_pool(self, pool: PoolName, layout: keys.Value, split: keys.Value) -> None:
@@ -45,18 +43,13 @@ class Pages:
 
     def keys(self, pool: PoolName, hashes: Sequence[str]) -> list[bytes]:
         """The keys of the leading pages that may be cached now, which can be none."""
-        if (root := self._root()) is None:
+        if (root := self._namespace.root()) is None:
             return []
         root = keys.derive(root, self._formats[pool])
         return [keys.derive(root, page) for page in hashes[:_MOST_PAGES]]
 
-    def _root(self) -> bytes | None:
-        if self._weights.unflushed:
-            return None
-        if self._weights.generation:
-            # The namespace's own root would do, except that MLA's ranks read each other's pages.
-            return keys.derive(self._identity, _identity.this_launch(), self._weights.generation)
-        return self._namespace.root()
+    def count_loaded(self, pages: int) -> None:
+        self.client.count_loaded(pages * self._page_tokens)
 
     def present(self, pool: PoolName, hashes: Sequence[str], pin: str | None = None) -> int:
         chain = self.keys(pool, hashes)
@@ -71,7 +64,8 @@ class Pages:
         places. Each place costs a lookup, so with such pools only the longest prefix is found.
         """
         longest = {PoolName.KV: self.present(PoolName.KV, hashes, pins.get(PoolName.KV))}
-        hashes, trailing = hashes[: longest[PoolName.KV]], []
+        hashes = hashes[: longest[PoolName.KV]]
+        trailing = []
         for other in others:
             if other.hit_policy == PoolHitPolicy.ALL_PAGES:
                 longest[other.name] = self.present(other.name, hashes, pins.get(other.name))
@@ -89,12 +83,10 @@ class Pages:
             start = max(0, end - max(1, len(other.keys or ())))
             gap = start + self.present(other.name, hashes[start:end], pins.get(other.name))
             if gap < end:
-                end, waiting = gap, list(trailing)
+                end = gap
+                waiting = list(trailing)
         return [end] if end else [], longest | {other.name: end for other in trailing}
 
-    def clear(self) -> None:
-        self.client.clear(_namespace.label(self._model))
-
     def close(self) -> None:
-        self._weights.namespaces.discard(self._namespace)
+        self._namespace.close()
         self.client.close()

@@ -19,6 +19,7 @@ from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.observability.metrics_collector import StorageMetrics
 
 from kvsidecar.client import Buffer
+from kvsidecar.engines.sglang import _needs, _release
 from kvsidecar.engines.sglang._pages import Pages
 
 
@@ -30,12 +31,18 @@ class _Copy(NamedTuple):
 class KVSidecarStorage(HiCacheStorage):
     """Loaded by `--hicache-storage-backend dynamic`. SGLang calls it from several threads."""
 
+    rank_keyed_mha_drafts = True
+
     def __init__(self, config: HiCacheStorageConfig, options: Mapping[str, Any] | None = None) -> None:
+        _release.RELEASE.check(_needs.STORAGE_NEEDS)
         extra = {} if config.extra_config is None else config.extra_config
         # SGLang reads this after it has made us, and would otherwise copy each page once more.
         self._zero_copy = bool(extra.setdefault("interface_v1", 1))
         self._config = config
         self._pages = Pages(extra)
+        self._guard = self._pages.client.guard
+        if config.tp_rank == 0:
+            self._pages.client.announce("SGLang's HiCache backend")
         self._pools: dict[str, Any] = {}
         # Bounded, because SGLang only collects them when its metrics are on.
         self._reads: deque[_Copy] = deque(maxlen=4096)
@@ -57,17 +64,19 @@ class KVSidecarStorage(HiCacheStorage):
         layout = [type(host_pool).__name__, host_pool.storage_format_tag, host_pool.layout, dtypes, sizes]
 
         config = self._config
-        # Even beside MLA, a recurrent state and an MHA draft model's KV differ from rank to rank.
-        sharded = host_pool_name == PoolName.MAMBA or isinstance(host_pool, MHATokenToKVPoolHost)
         split = {
-            "tp": None if config.is_mla_model and not sharded else [config.tp_rank, config.tp_size],
+            "tp": [config.tp_rank, config.tp_size]
+            if self._differs_by_rank(host_pool, host_pool_name)
+            else None,
             "pp": [config.pp_rank, config.pp_size, getattr(host_pool, "start_layer", None)],
             "cp": [config.attn_cp_rank, config.attn_cp_size, config.dcp_rank, config.dcp_size],
         }
         self._pages.add_pool(host_pool_name, layout, split)
 
     def batch_exists(self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None) -> int:
-        return self._pages.present(PoolName.KV, keys)
+        with self._guard:
+            return self._pages.present(PoolName.KV, keys)
+        return 0
 
     def batch_exists_v2(
         self,
@@ -75,34 +84,41 @@ class KVSidecarStorage(HiCacheStorage):
         pool_transfers: list[PoolTransfer] | None = None,
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> PoolTransferResult:
-        lengths, longest = self._pages.restorable(keys, pool_transfers or (), pins={})
-        return PoolTransferResult(max(lengths, default=0), longest, lengths)
+        with self._guard:
+            lengths, longest = self._pages.restorable(keys, pool_transfers or (), pins={})
+            return PoolTransferResult(max(lengths, default=0), longest, lengths)
+        return PoolTransferResult(0, {}, [])
 
     def batch_get_v1(
         self, keys: list[str], host_indices: torch.Tensor, extra_info: HiCacheStorageExtraInfo | None = None
     ) -> list[bool]:
-        return self._read(PoolName.KV, keys, self._buffers(PoolName.KV, len(keys), host_indices))
+        return self._read_slots(PoolName.KV, keys, host_indices)
 
     def batch_set_v1(
         self, keys: list[str], host_indices: torch.Tensor, extra_info: HiCacheStorageExtraInfo | None = None
     ) -> list[bool]:
-        return self._write(PoolName.KV, keys, self._buffers(PoolName.KV, len(keys), host_indices), extra_info)
+        return self._write_slots(PoolName.KV, keys, host_indices, extra_info)
 
     def batch_get_v2(
         self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> dict[str, list[bool]]:
-        return {transfer.name: self._read(*self._unpack(transfer)) for transfer in transfers}
+        return {one.name: self._read_slots(one.name, one.keys or [], one.host_indices) for one in transfers}
 
     def batch_set_v2(
         self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> dict[str, list[bool]]:
-        return {transfer.name: self._write(*self._unpack(transfer), extra_info) for transfer in transfers}
+        return {
+            one.name: self._write_slots(one.name, one.keys or [], one.host_indices, extra_info)
+            for one in transfers
+        }
 
     def batch_get(
         self, keys: list[str], target_locations: Sequence[torch.Tensor], target_sizes: object = None
     ) -> list[torch.Tensor | None]:
-        filled = self._read(PoolName.KV, keys, target_locations)
-        return [page if whole else None for page, whole in zip(target_locations, filled, strict=True)]
+        count = 0
+        with self._guard:
+            count = self._read(PoolName.KV, keys, target_locations)
+        return [page if number < count else None for number, page in enumerate(target_locations)]
 
     def batch_set(
         self,
@@ -111,7 +127,9 @@ class KVSidecarStorage(HiCacheStorage):
         target_locations: object = None,
         target_sizes: object = None,
     ) -> bool:
-        return all(self._write(PoolName.KV, keys, values, None))
+        with self._guard:
+            return self._write(PoolName.KV, keys, values, None) == len(keys)
+        return False
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
@@ -128,24 +146,58 @@ class KVSidecarStorage(HiCacheStorage):
 
     def clear(self) -> None:
         """Removes this model's chunks, and leaves other models' alone."""
-        self._pages.clear()
+        self._pages.client.clear_model()
 
-    def get_stats(self) -> StorageMetrics:
+    def get_stats(self) -> StorageMetrics | None:
         """The copies since the last call."""
-        reads, writes = ([log.popleft() for _ in range(len(log))] for log in (self._reads, self._writes))
-        return StorageMetrics(
-            prefetch_pgs=[copy.pages for copy in reads],
-            backup_pgs=[copy.pages for copy in writes],
-            prefetch_bandwidth=[copy.gigabytes_per_second for copy in reads],
-            backup_bandwidth=[copy.gigabytes_per_second for copy in writes],
-        )
+        with self._guard:
+            reads = [self._reads.popleft() for _ in range(len(self._reads))]
+            writes = [self._writes.popleft() for _ in range(len(self._writes))]
+            return StorageMetrics(
+                prefetch_pgs=[copy.pages for copy in reads],
+                backup_pgs=[copy.pages for copy in writes],
+                prefetch_bandwidth=[copy.gigabytes_per_second for copy in reads],
+                backup_bandwidth=[copy.gigabytes_per_second for copy in writes],
+            )
+        return None
 
     def close(self) -> None:
-        self._pages.close()
+        with self._guard:
+            self._pages.close()
 
-    def _unpack(self, transfer: PoolTransfer) -> tuple[PoolName, list[str], list[Buffer]]:
-        hashes = transfer.keys or []
-        return transfer.name, hashes, self._buffers(transfer.name, len(hashes), transfer.host_indices)
+    def _differs_by_rank(self, pool: Any, name: PoolName) -> bool:
+        """It refuses a pool that differs by rank if SGLang would store the first rank's pages only."""
+        if not _release.is_replicated(self._config) or name == PoolName.MAMBA:
+            return True
+        if not isinstance(pool, MHATokenToKVPoolHost):
+            return False
+        is_written = name in (PoolName.DRAFT, PoolName.DRAFT_SWA) and _release.every_rank_writes_drafts(
+            HiCacheStorage
+        )
+        if self._config.tp_size > 1 and not is_written:
+            raise ValueError(
+                f"kvsidecar cannot cache an MLA model's MHA pool {str(name)!r} on several ranks, since this "
+                "SGLang stores it from the first rank only: upgrade SGLang, or use no MHA draft model"
+            )
+        return True
+
+    def _read_slots(self, pool: PoolName, hashes: Sequence[str], slots: torch.Tensor) -> list[bool]:
+        count = 0
+        with self._guard:
+            count = self._read(pool, hashes, self._buffers(pool, len(hashes), slots))
+        return [page < count for page in range(len(hashes))]
+
+    def _write_slots(
+        self,
+        pool: PoolName,
+        hashes: Sequence[str],
+        slots: torch.Tensor,
+        extra_info: HiCacheStorageExtraInfo | None,
+    ) -> list[bool]:
+        count = 0
+        with self._guard:
+            count = self._write(pool, hashes, self._buffers(pool, len(hashes), slots), extra_info)
+        return [page < count for page in range(len(hashes))]
 
     def _buffers(self, name: PoolName, pages: int, slots: torch.Tensor) -> list[Buffer]:
         if not pages:
@@ -159,11 +211,13 @@ class KVSidecarStorage(HiCacheStorage):
         each = len(pieces) // pages
         return [pieces[page * each : (page + 1) * each] for page in range(pages)]
 
-    def _read(self, pool: PoolName, hashes: Sequence[str], buffers: Sequence[Buffer]) -> list[bool]:
-        chain, started = self._pages.keys(pool, hashes), time.perf_counter()
+    def _read(self, pool: PoolName, hashes: Sequence[str], buffers: Sequence[Buffer]) -> int:
+        chain = self._pages.keys(pool, hashes)
+        started = time.perf_counter()
         count = self._pages.client.get_into(chain, buffers[: len(chain)]) if chain else 0
         _record(self._reads, buffers[:count], started)
-        return [page < count for page in range(len(hashes))]
+        self._pages.count_loaded(count)
+        return count
 
     def _write(
         self,
@@ -171,13 +225,14 @@ class KVSidecarStorage(HiCacheStorage):
         hashes: Sequence[str],
         buffers: Sequence[Buffer],
         extra_info: HiCacheStorageExtraInfo | None,
-    ) -> list[bool]:
+    ) -> int:
         before = extra_info.prefix_keys[-1:] if extra_info and extra_info.prefix_keys else []
         parent = next(iter(self._pages.keys(pool, before)), None)
-        chain, started = self._pages.keys(pool, hashes), time.perf_counter()
+        chain = self._pages.keys(pool, hashes)
+        started = time.perf_counter()
         count = self._pages.client.put(chain, buffers[: len(chain)], parent=parent) if chain else 0
         _record(self._writes, buffers[:count], started)
-        return [page < count for page in range(len(hashes))]
+        return count
 
 
 def _pieces(pool: Any, slots: torch.Tensor) -> list[memoryview]:

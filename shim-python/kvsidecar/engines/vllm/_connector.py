@@ -1,4 +1,9 @@
-"""Routes vLLM's calls to the scheduler's half or to a worker's."""
+"""Routes vLLM's calls to the scheduler's half or to a worker's, and keeps the engine right if a half raises.
+
+Three things must hold whatever fails. A request that waits for a load hears how it ended, once nothing writes
+to its blocks. No save reads a block that has a new owner. After a reset, nothing older is loaded. The little
+state that those need is kept here, apart from the halves.
+"""
 
 from typing import Any
 
@@ -15,105 +20,162 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines.vllm._capabilities import Capabilities
 from kvsidecar.engines.vllm._messages import RankLayout, Receipts, Step
-from kvsidecar.engines.vllm._scheduler import Scheduler
-from kvsidecar.engines.vllm._settings import Paging, Settings
+from kvsidecar.engines.vllm._needs import NEEDS
+from kvsidecar.engines.vllm._paging import Paging
+from kvsidecar.engines.vllm._release import GROUP_NEEDS, RELEASE
+from kvsidecar.engines.vllm._scheduler import Plan, Scheduler
+from kvsidecar.engines.vllm._settings import ConnectorSettings
 from kvsidecar.engines.vllm._worker import Worker
 
 
-class KVSidecarConnector(KVConnectorBase_V1, SupportsHMA):
+class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
     """Loads run between steps, so that a failed one can be recomputed; saves run beside the next step."""
 
-    _cache_hit_source = CacheHitSource.HOST
+    _client: EngineClient
     _scheduler: Scheduler
     _worker: Worker
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
+        RELEASE.check(NEEDS | GROUP_NEEDS)
         super().__init__(vllm_config, role, kv_cache_config)
         # vLLM's default would end the user's request when a load fails. Its scheduler reads this next.
         vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
-        self._settings = Settings.read(vllm_config)
-        self._paging = Paging(vllm_config, kv_cache_config, self._settings)
+        self._settings = ConnectorSettings.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        self._paging = Paging(vllm_config, kv_cache_config, self._settings.chunk_tokens)
+
+        self._plan = Plan()
+        # Requests whose last load is not known to have worked. They get no other.
+        self._unloadable: set[str] = set()
+        self._reset_has_failed = False
+        # A worker's: the requests that have yet to hear how their load ended.
+        self._awaited: set[str] = set()
+
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = Scheduler(vllm_config, self._settings, self._paging)
-
-    @property
-    def requires_kv_delivery(self) -> bool:
-        return False
+            self._client = self._scheduler.client
+            self._client.announce("vLLM's connector")
 
     def shutdown(self) -> None:
-        for half in ("_scheduler", "_worker"):
-            if hasattr(self, half):
-                getattr(self, half).close()
+        # A worker that was refused has none.
+        if hasattr(self, "_client"):
+            with self._client.guard:
+                self._client.close()
 
-    # The scheduler's calls.
-
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankLayout]) -> None:
-        self._scheduler.learn_layouts(metadata)
-
-    def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
-        self._scheduler.learn_blocks(self._kv_cache_config, gpu_block_pool)
-
-    def get_num_new_matched_tokens(
-        self, request: Request, num_computed_tokens: int
-    ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.match(request, num_computed_tokens)
-        return tokens, bool(tokens)
-
-    def update_state_after_alloc(
-        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
-    ) -> None:
-        self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens)
-
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
-        return self._scheduler.plan(scheduler_output)
-
-    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        self._scheduler.hear(connector_output)
-
-    def request_finished_all_groups(
-        self, request: Request, block_ids: tuple[list[int], ...]
-    ) -> tuple[bool, None]:
-        self._scheduler.finished(request, block_ids)
-        return False, None
-
-    def take_events(self) -> list[KVCacheEvent]:
-        reporter = self._scheduler.reporter
-        return reporter.take() if reporter else []
-
-    def has_pending_push_work(self) -> bool:
-        """vLLM publishes events only in a step, and a save ends after its request's last one."""
-        reporter = self._scheduler.reporter
-        return reporter is not None and reporter.is_busy()
-
-    def reset_cache(self) -> bool:
-        self._scheduler.reset()
-        return True
-
-    # A worker's calls.
+    # Calls at start-up, where an exception refuses the engine.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker = Worker(
             self._vllm_config, self._kv_cache_config, self._settings, self._paging, kv_caches
         )
-
-    def unregister_kv_caches(self) -> None:
-        self._worker.drain()
+        self._client = self._worker.client
 
     def get_handshake_metadata(self) -> RankLayout:
         return self._worker.layout
 
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankLayout]) -> None:
+        self._scheduler.learn_layouts(metadata)
+
+    def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
+        self._scheduler.learn_blocks(gpu_block_pool)
+
+    # The scheduler's calls.
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        may_load = request.request_id not in self._unloadable and not self._reset_has_failed
+        with self._client.guard:
+            tokens = self._scheduler.match(request, num_computed_tokens, may_load)
+            return tokens, bool(tokens)
+        self._forget(request)
+        return 0, False
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        step = self._plan.step
+        if num_external_tokens:
+            step.awaited.add(request.request_id)
+            self._unloadable.add(request.request_id)
+        with self._client.guard:
+            self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens, step)
+            return
+        step.may_reuse_any_block = True
+        self._forget(request)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
+        plan = self._plan
+        self._plan = Plan()
+        with self._client.guard:
+            if not self._reset_has_failed:
+                self._scheduler.complete(plan, scheduler_output)
+                return plan.step
+        plan.step.saves.clear()
+        plan.step.may_reuse_any_block = True
+        return plan.step
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        with self._client.guard:
+            self._unloadable -= self._scheduler.hear(connector_output)
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, None]:
+        with self._client.guard:
+            self._scheduler.finished(request, block_ids, self._plan)
+        self._forget(request)
+        self._unloadable.discard(request.request_id)
+        return False, None
+
+    def take_events(self) -> list[KVCacheEvent]:
+        with self._client.guard:
+            return self._scheduler.take_events()
+        # Events that are never taken would keep an idle engine stepping.
+        self._scheduler.reporter = None
+        return []
+
+    def has_pending_push_work(self) -> bool:
+        with self._client.guard:
+            return self._scheduler.has_events_due()
+        return False
+
+    def reset_cache(self) -> bool:
+        # The engine may be going to sleep, which discards the blocks that these would read.
+        self._plan.last_saves.clear()
+        self._reset_has_failed = True
+        with self._client.guard:
+            self._scheduler.reset()
+            self._reset_has_failed = False
+        return True
+
+    def _forget(self, request: Request) -> None:
+        with self._client.guard:
+            self._scheduler.forget(request)
+
+    # A worker's calls.
+
+    def unregister_kv_caches(self) -> None:
+        self._finish_saves()
+
     def handle_preemptions(self, kv_connector_metadata: Step) -> None:
-        self._worker.begin_step(kv_connector_metadata)
+        with self._client.guard:
+            self._worker.begin_step(kv_connector_metadata)
+            return
+        self._finish_saves()
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        self._worker.start_loads(self._get_connector_metadata())
+        step = self._get_connector_metadata()
+        self._awaited |= step.awaited
+        with self._client.guard:
+            self._worker.start_loads(step)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is scheduled only after its load has ended."""
@@ -124,10 +186,29 @@ class KVSidecarConnector(KVConnectorBase_V1, SupportsHMA):
         """All layers are saved together, after the forward pass."""
 
     def wait_for_save(self) -> None:
-        self._worker.start_saves(self._get_connector_metadata())
+        with self._client.guard:
+            self._worker.start_saves(self._get_connector_metadata())
+            return
+        self._finish_saves()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self._worker.results()
+        running, succeeded = self._poll_loads()
+        ended = self._awaited - running
+        self._awaited -= ended
+        return KVConnectorTransferResults(finished_recving=ended, failed_recving=ended - succeeded)
 
     def build_connector_worker_meta(self) -> Receipts | None:
-        return self._worker.receipts()
+        with self._client.guard:
+            return self._worker.receipts()
+        return None
+
+    def _poll_loads(self) -> tuple[set[str], set[str]]:
+        with self._client.guard:
+            return self._worker.poll_loads()
+        with self._client.guard:
+            self._worker.abandon_loads()
+        return set(), set()
+
+    def _finish_saves(self) -> None:
+        with self._client.guard:
+            self._worker.drain()

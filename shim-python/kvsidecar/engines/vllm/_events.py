@@ -5,26 +5,23 @@ unheeded. So each carries the place that the sidecar's list of departures had re
 reported only after the list has been read from there. The list leaves out what has come back.
 """
 
-import logging
 import time
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, takewhile
 from typing import TypeAlias
 
 from vllm.distributed.kv_events import AllBlocksCleared, KVCacheEvent
 from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
-from kvsidecar.client import Client
+from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines.vllm._messages import Receipts
+from kvsidecar.engines.vllm._paging import Paging
 from kvsidecar.engines.vllm._reported import Reported
-from kvsidecar.engines.vllm._settings import Paging
-
-logger = logging.getLogger("kvsidecar")
 
 Position: TypeAlias = tuple[int, int] | None
 
@@ -56,14 +53,16 @@ class _News:
 
 
 class Reporter:
-    def __init__(self, client: Client, cache: KVCacheConfig, paging: Paging, blocks: BlockPool) -> None:
-        self._client, self._parts, self._blocks = client, paging.parts, blocks
-        self._reported = Reported(cache, blocks, paging.chunk_tokens)
+    def __init__(self, client: EngineClient, paging: Paging, blocks: BlockPool) -> None:
+        self._client = client
+        self._parts = paging.parts
+        self._blocks = blocks
+        self._reported = Reported(paging, blocks)
         self.position: Position = None
         self._saves: dict[int, _Claim] = {}
         self._receipts = count()
         self._claims: deque[_Claim] = deque(maxlen=_MOST_CLAIMS)
-        self._thread = ThreadPoolExecutor(1, "kvsidecar-events")
+        self._lane = client.lane("events")
         self._poll: Future[_News] | None = None
         self._next_poll = 0.0
         self._own_events: list[KVCacheEvent] = blocks.kv_event_queue
@@ -91,18 +90,23 @@ class Reporter:
         """The withdrawal waits for the next step, as vLLM's own does: the engine may be going to sleep."""
         self._saves.clear()
         self._claims.clear()
-        self._poll, self._was_reset = None, True
+        self._poll = None
+        self._was_reset = True
 
     def is_busy(self) -> bool:
         return bool(self._saves or self._claims or self._poll)
 
     def take(self) -> list[KVCacheEvent]:
-        events, now = [], time.monotonic()
+        events = []
+        now = time.monotonic()
         if self._routers_were_cleared() or self._was_reset:
-            events, self._was_reset = self._reported.clear(), False
+            events = self._reported.clear()
+            self._was_reset = False
         if self._poll and self._poll.done():
             news = self._poll.result()
-            self._poll, self.position, self._next_poll = None, news.position, now + _POLL_SECONDS
+            self._poll = None
+            self.position = news.position
+            self._next_poll = now + _POLL_SECONDS
             events += (
                 self._reported.clear() if news.departed is None else self._reported.remove(news.departed)
             )
@@ -113,36 +117,31 @@ class Reporter:
         ):
             del self._saves[receipt]
         if not self._poll and (self._claims or now >= self._next_poll):
-            self._poll = self._thread.submit(self._ask, self.position, list(self._claims))
+            ask = partial(self._ask, self.position, list(self._claims))
+            self._poll = self._lane.submit(ask, failed=_News(None))
             self._claims.clear()
         return events
-
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
 
     def _routers_were_cleared(self) -> bool:
         """vLLM tells no connector of a plain reset, though its event makes routers forget every medium.
 
         It has just taken its own events, by putting a new list in the place of the one that we kept.
         """
-        taken, self._own_events = self._own_events, self._blocks.kv_event_queue
+        taken = self._own_events
+        self._own_events = self._blocks.kv_event_queue
         return any(isinstance(event, AllBlocksCleared) for event in taken)
 
     def _ask(self, position: Position, claims: list[_Claim]) -> _News:
-        try:
-            news = self._departures(position)
-            lists = {position: news.departed}
-            for since in {claim.since for claim in claims} - lists.keys():
-                lists[since] = self._departures(since).departed
-            gone = {since: set(keys) for since, keys in lists.items() if keys is not None}
-            for claim in claims:
-                keys = claim.keys[claim.first : claim.end]
-                claim.end = claim.first + self._still_there(keys, gone.get(claim.since))
-            news.confirmed = claims
-            return news
-        except Exception:
-            logger.exception("could not learn what has left the pool, so all of it is withdrawn from routers")
-            return _News(None)
+        news = self._departures(position)
+        lists = {position: news.departed}
+        for since in {claim.since for claim in claims} - lists.keys():
+            lists[since] = self._departures(since).departed
+        gone = {since: set(keys) for since, keys in lists.items() if keys is not None}
+        for claim in claims:
+            keys = claim.keys[claim.first : claim.end]
+            claim.end = claim.first + self._still_there(keys, gone.get(claim.since))
+        news.confirmed = claims
+        return news
 
     def _departures(self, since: Position) -> _News:
         joined, position = self._client._connection.departures(since) or (None, None)

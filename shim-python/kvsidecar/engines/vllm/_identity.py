@@ -13,9 +13,12 @@ from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
 from vllm.v1.request import Request
 
-from kvsidecar import _fingerprint, keys
+from kvsidecar import keys
+from kvsidecar.engines._layer import weights
+from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines.vllm._messages import RankLayout
-from kvsidecar.engines.vllm._settings import Paging, Settings
+from kvsidecar.engines.vllm._paging import Paging
+from kvsidecar.engines.vllm._release import KEY_FIELDS
 
 logger = logging.getLogger("kvsidecar")
 
@@ -29,12 +32,13 @@ def _stable(value: object) -> str:
 def engine_identity(
     config: VllmConfig, settings: Settings, paging: Paging, ranks: Mapping[tuple[int, int], RankLayout]
 ) -> keys.Identity:
-    model, draft = config.model_config, config.speculative_config
+    model = config.model_config
+    draft = config.speculative_config
     described = model.hf_config.to_dict()
     described = _stable({name: described[name] for name in described.keys() - {"transformers_version"}})
     # These two kinds of RoPE are scaled by the length that the engine is started with.
     length_matters = '"longrope"' in described or '"dynamic"' in described
-    revision = settings.weights_version or _fingerprint.of_model(
+    revision = settings.weights_version or weights.of_model(
         model.model_weights or model.model, model.revision
     )
     return keys.Identity(
@@ -46,8 +50,9 @@ def engine_identity(
         split=[config.parallel_config.tensor_parallel_size, config.parallel_config.pipeline_parallel_size],
         extra={
             "engine": "vllm",
+            **KEY_FIELDS,
             "config": described,
-            "quantization": [model.quantization, _stable(getattr(model, "quantization_config", None))],
+            "quantization": [model.quantization, _stable(model.quantization_config)],
             "blocks": [paging.block_tokens, paging.replicas],
             "max_model_len": model.max_model_len if length_matters else None,
             "sliding_window": not model.disable_sliding_window,
@@ -65,8 +70,7 @@ def media_is_hashed(config: VllmConfig) -> bool:
 
 
 def _digest(tensor: torch.Tensor) -> keys.Value:
-    data = tensor.cpu().contiguous().view(torch.uint8).numpy()
-    return [str(tensor.dtype), hashlib.sha256(data).digest()]
+    return [str(tensor.dtype), hashlib.sha256(weights.tensor_bytes(tensor)).digest()]
 
 
 def chunk_key(parent: bytes, request: Request, start: int, end: int) -> bytes:
@@ -96,10 +100,10 @@ class Adapters:
 
     def _fingerprint(self, adapter: LoRARequest) -> str | None:
         path = get_adapter_absolute_path(adapter.lora_path)
-        stamp = keys.encode([path, _fingerprint.change_stamp(path)])
+        stamp = keys.encode([path, weights.change_stamp(path)])
         self._stamps.setdefault((adapter.lora_name, adapter.lora_path), set()).add(stamp)
         if adapter.lora_int_id not in self._by_id:
-            self._by_id[adapter.lora_int_id] = stamp, _fingerprint.of_files(path)
+            self._by_id[adapter.lora_int_id] = stamp, weights.of_adapter(path)
         first_stamp, fingerprint = self._by_id[adapter.lora_int_id]
         if stamp != first_stamp and fingerprint is not None:
             # Each worker has the old weights or the new, depending on when it last loaded them.

@@ -1,20 +1,19 @@
 """Derives requests' keys and looks them up, on threads, since a lookup may have to wait for a tier."""
 
-import logging
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from threading import BoundedSemaphore
 
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
-from kvsidecar import _namespace, keys
-from kvsidecar.client import Client
+from kvsidecar import keys
+from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines.vllm import _identity
-
-logger = logging.getLogger("kvsidecar")
 
 # Seconds that one step of the engine may wait for all of its lookups together.
 _PATIENCE = 0.005
@@ -37,6 +36,9 @@ class Chain:
             self.keys.append(_identity.chunk_key(parent, request, start, start + chunk_tokens))
 
 
+_UNCACHED: tuple[Chain | None, int] = (None, 0)
+
+
 @dataclass
 class Lookup:
     pin: str
@@ -47,23 +49,27 @@ class Lookup:
 
 
 class Lookups:
-    def __init__(self, config: VllmConfig, client: Client, chunk_tokens: int) -> None:
-        self._client, self._chunk_tokens = client, chunk_tokens
+    def __init__(self, config: VllmConfig, client: EngineClient, chunk_tokens: int) -> None:
+        self._client = client
+        self._chunk_tokens = chunk_tokens
         self._media_is_hashed = _identity.media_is_hashed(config)
-        self.namespace: _namespace.Namespace | None = None
+        self.namespace: Namespace | None = None
         self.adapters = _identity.Adapters()
-        self._threads = ThreadPoolExecutor(_AT_ONCE, "kvsidecar-lookup")
+        self._lane = client.lane("lookup", _AT_ONCE)
         self._room = BoundedSemaphore(_AT_ONCE)
-        self._unpinner = ThreadPoolExecutor(1, "kvsidecar-unpin")
+        self._unpins = client.lane("unpin")
         self._pins = map(str, count())
         self._patience = _PATIENCE
 
     def start(self, request: Request, earlier: Chain | None) -> Lookup | None:
         """Waits for the answer while this step has patience left. None if too many are under way."""
+        pin = next(self._pins)
+        now = time.monotonic()
+        look_up = partial(self._look_up, request, request.num_tokens, earlier, pin)
         if not self._room.acquire(blocking=False):
             return None
-        pin, now = next(self._pins), time.monotonic()
-        answer = self._threads.submit(self._look_up, request, request.num_tokens, earlier, pin)
+        answer = self._lane.submit(look_up, failed=_UNCACHED)
+        answer.add_done_callback(lambda _: self._room.release())
         if self._patience > 0:
             wait([answer], self._patience)
             self._patience -= time.monotonic() - now
@@ -77,29 +83,19 @@ class Lookups:
 
         def unpin(answer: Future[tuple[Chain | None, int]]) -> None:
             if answer.result()[1]:
-                self._unpinner.submit(self._client.unpin, lookup.pin)
+                self._unpins.submit(partial(self._client.unpin, lookup.pin), failed=None)
 
         lookup.answer.add_done_callback(unpin)
-
-    def close(self) -> None:
-        self._threads.shutdown()
-        self._unpinner.shutdown(cancel_futures=True)
 
     def _look_up(
         self, request: Request, tokens: int, earlier: Chain | None, pin: str
     ) -> tuple[Chain | None, int]:
-        try:
-            if (root := self._root(request)) is None:
-                return None, 0
-            chain = Chain(root, list(earlier.keys) if earlier and earlier.root == root else [])
-            chain.extend(request, tokens, self._chunk_tokens)
-            chain.stored = self._client.lookup(chain.keys, pin=pin) if chain.keys else 0
-            return chain, chain.stored
-        except Exception:
-            logger.exception("a lookup failed, so its request is computed in full")
-            return None, 0
-        finally:
-            self._room.release()
+        if (root := self._root(request)) is None:
+            return _UNCACHED
+        chain = Chain(root, list(earlier.keys) if earlier and earlier.root == root else [])
+        chain.extend(request, tokens, self._chunk_tokens)
+        chain.stored = self._client.lookup(chain.keys, pin=pin) if chain.keys else 0
+        return chain, chain.stored
 
     def _root(self, request: Request) -> bytes | None:
         # A resumable request's tokens can be taken back.

@@ -34,10 +34,14 @@ class Transfer:
 
 @dataclass
 class Step(KVConnectorMetadata):
+    awaited: set[str] = field(default_factory=set)
+    """The requests that begin to wait for a load. One that has none in `loads` must hear that it failed."""
     loads: dict[str, Transfer] = field(default_factory=dict)
     saves: list[Transfer] = field(default_factory=list)
     reused_blocks: set[int] = field(default_factory=set)
     """Blocks that get new contents in this step, which no save may still be reading."""
+    may_reuse_any_block: bool = False
+    """Set if planning failed, so that `reused_blocks` may lack some."""
     is_idle: bool = False
     """No request is running, so a worker loses nothing by waiting for a load."""
 

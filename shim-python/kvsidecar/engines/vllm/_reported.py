@@ -11,22 +11,24 @@ from typing import Any
 from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored, KVCacheEvent
 from vllm.v1.core import kv_cache_utils as hashing
 from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.kv_cache_interface import KVCacheConfig, get_kv_cache_spec_kind, get_kv_cache_spec_sliding_window
 from vllm.v1.request import Request
+
+from kvsidecar.engines.vllm._paging import Paging
 
 # Past this, new chunks go unreported until others leave the pool. It is about 200 MB of tables.
 _MOST_BLOCKS = 1 << 20
 
 
 class Reported:
-    def __init__(self, cache: KVCacheConfig, blocks: BlockPool, chunk_tokens: int) -> None:
-        self._specs = [group.kv_cache_spec for group in cache.kv_cache_groups]
-        self._hash_tokens, self._lookahead = blocks.hash_block_size, blocks.num_hash_lookahead_tokens
-        self._chunk_tokens = chunk_tokens
-        self._most_chunks = _MOST_BLOCKS // sum(chunk_tokens // spec.block_size for spec in self._specs)
+    def __init__(self, paging: Paging, blocks: BlockPool) -> None:
+        self._groups = paging.groups
+        self._hash_tokens = blocks.hash_block_size
+        self._lookahead = blocks.num_hash_lookahead_tokens
+        self._chunk_tokens = paging.chunk_tokens
+        self._most_chunks = _MOST_BLOCKS // sum(paging.chunk_tokens // size for size in paging.block_tokens)
         # Each chunk's block hashes in each KV cache group.
         self._chunks: dict[bytes, list[list[int | bytes]]] = {}
-        self._uses: list[Counter[int | bytes]] = [Counter() for _ in self._specs]
+        self._uses: list[Counter[int | bytes]] = [Counter() for _ in self._groups]
 
     def add(self, request: Request, keys: Sequence[bytes], first: int, end: int) -> list[KVCacheEvent]:
         """Reports `keys[first:end]`, where `keys` is the request's chain from its start."""
@@ -38,9 +40,11 @@ class Reported:
         chunks = chunks[: self._most_chunks - len(self._chunks)]
         self._chunks.update((keys[chunk], []) for chunk in chunks)
         events = []
-        for group, (spec, uses) in enumerate(zip(self._specs, self._uses, strict=True)):
-            hashes = hashing.resolve_block_hashes(request.block_hashes, self._hash_tokens, spec.block_size)
-            per_chunk, news = self._chunk_tokens // spec.block_size, []
+        for group, uses in enumerate(self._uses):
+            size = self._groups[group].block_tokens
+            hashes = hashing.resolve_block_hashes(request.block_hashes, self._hash_tokens, size)
+            per_chunk = self._chunk_tokens // size
+            news = []
             for chunk in chunks:
                 blocks = range(chunk * per_chunk, (chunk + 1) * per_chunk)
                 names = [hashing.maybe_convert_block_hash(hashes[block]) for block in blocks]
@@ -51,7 +55,7 @@ class Reported:
         return events
 
     def remove(self, keys: Iterable[bytes]) -> list[KVCacheEvent]:
-        gone: list[list[int | bytes]] = [[] for _ in self._specs]
+        gone: list[list[int | bytes]] = [[] for _ in self._groups]
         for key in keys:
             for group, names in enumerate(self._chunks.pop(key, ())):
                 uses = self._uses[group]
@@ -64,12 +68,15 @@ class Reported:
 
     def clear(self) -> list[KVCacheEvent]:
         events = _removed([list(reversed(uses)) for uses in self._uses])
-        self._chunks, self._uses = {}, [Counter() for _ in self._specs]
+        self._chunks = {}
+        self._uses = [Counter() for _ in self._groups]
         return events
 
     def _stored(self, request: Request, group: int, hashes: Sequence[bytes], blocks: range) -> BlockStored:
-        spec, adapter, tokens = self._specs[group], request.lora_request, request.all_token_ids
-        size, name = spec.block_size, hashing.maybe_convert_block_hash
+        adapter = request.lora_request
+        tokens = request.all_token_ids
+        size = self._groups[group].block_tokens
+        name = hashing.maybe_convert_block_hash
         ends = [(block + 1) * size for block in blocks]
         return BlockStored(
             block_hashes=[name(hashes[block]) for block in blocks],
@@ -81,8 +88,8 @@ class Reported:
             lora_name=adapter.name if adapter else None,
             extra_keys=hashing.to_event_extra_keys(self._extra_keys(request, size, ends)),
             group_idx=group,
-            kv_cache_spec_kind=get_kv_cache_spec_kind(spec).value,
-            kv_cache_spec_sliding_window=get_kv_cache_spec_sliding_window(spec),
+            kv_cache_spec_kind=self._groups[group].kind,
+            kv_cache_spec_sliding_window=self._groups[group].window,
             session_id=request.session_id,
             lookahead_token_ids=[tokens[end : end + self._lookahead] for end in ends]
             if self._lookahead

@@ -6,22 +6,24 @@ waits up to the timeout, so that it is on record when it returns.
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vllm.config import VllmConfig
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-from kvsidecar import _namespace
+from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines.vllm import _identity
 from kvsidecar.engines.vllm._events import Position, Reporter
 from kvsidecar.engines.vllm._lookups import Chain, Lookup, Lookups
 from kvsidecar.engines.vllm._messages import RankLayout, Step, Transfer
-from kvsidecar.engines.vllm._settings import Paging, Settings
+from kvsidecar.engines.vllm._paging import Paging
+from kvsidecar.engines.vllm._settings import ConnectorSettings
 
 # A request that waits for blocks asks again well before its pin expires.
 _REFRESH = 10.0
@@ -37,7 +39,7 @@ class _Tracked:
     asked_after: Position = None
     chain: Chain | None = None
     local_tokens: int = 0
-    load_failed: bool = False
+    loading_tokens: int = 0
 
 
 class _Save(NamedTuple):
@@ -47,38 +49,47 @@ class _Save(NamedTuple):
     transfer: Transfer
 
 
+@dataclass
+class Plan:
+    """The next step, as far as it is known."""
+
+    step: Step = field(default_factory=Step)
+    last_saves: list[_Save] = field(default_factory=list)
+    """Those of requests that have ended. Their blocks are free, so no later step may take them on."""
+
+
 class Scheduler:
-    def __init__(self, config: VllmConfig, settings: Settings, paging: Paging) -> None:
-        self._config, self._settings, self._paging = config, settings, paging
+    def __init__(self, config: VllmConfig, settings: ConnectorSettings, paging: Paging) -> None:
+        self._config = config
+        self._settings = settings
+        self._paging = paging
         self._loads: bool = config.kv_transfer_config.is_kv_consumer
         self._saves: bool = config.kv_transfer_config.is_kv_producer
-        self._client = _namespace.connect(
-            config.model_config.model, settings.socket, timeout=settings.timeout, populate=False
-        )
-        self._lookups = Lookups(config, self._client, paging.chunk_tokens)
+        self._shares_blocks: bool = config.cache_config.enable_prefix_caching
+        self.client = EngineClient(config.model_config.model, settings, populate=False)
+        self._lookups = Lookups(config, self.client, paging.chunk_tokens)
         self.reporter: Reporter | None = None
         self._requests: dict[str, _Tracked] = {}
-        self._step = Step()
-        self._last_saves: list[_Save] = []
+        self._loading: list[tuple[Request, set[bytes]]] = []
 
     def learn_layouts(self, ranks: Mapping[tuple[int, int], RankLayout]) -> None:
         """vLLM calls this again on waking from sleep, which must not undo a reset."""
         if self._lookups.namespace is None:
             identity = _identity.engine_identity(self._config, self._settings, self._paging, ranks)
-            self._lookups.namespace = _namespace.Namespace(self._client, identity)
+            self._lookups.namespace = Namespace(self.client, identity)
 
-    def learn_blocks(self, cache: KVCacheConfig, blocks: BlockPool) -> None:
+    def learn_blocks(self, blocks: BlockPool) -> None:
         # A router must not send requests after chunks that this engine will never load.
         if blocks.enable_kv_cache_events and self._loads:
-            self.reporter = Reporter(self._client, cache, self._paging, blocks)
+            self.reporter = Reporter(self.client, self._paging, blocks)
 
-    def match(self, request: Request, local_tokens: int) -> int | None:
+    def match(self, request: Request, local_tokens: int, may_load: bool) -> int | None:
         """How many tokens past `local_tokens` can be loaded, or None if that is not known yet."""
         tracked = self._requests.get(request.request_id)
         if tracked is None:
             tracked = self._requests[request.request_id] = _Tracked(request)
         tracked.local_tokens = local_tokens
-        if tracked.load_failed:
+        if not may_load:
             return 0
         lookup = tracked.lookup
         if lookup is None or (lookup.answer.done() and time.monotonic() > lookup.asked_at + _REFRESH):
@@ -88,42 +99,54 @@ class Scheduler:
         tracked.chain, hits = tracked.lookup.answer.result()
         # The engine needs the last token's logits, so it must compute that one at least.
         most = (request.num_tokens - 1) // self._paging.alignment * self._paging.alignment
-        return max(0, min(hits * self._paging.chunk_tokens, most) - local_tokens) if self._loads else 0
+        tokens = min(hits * self._paging.chunk_tokens, most) - local_tokens
+        if tracked.chain is None or tokens <= 0 or not self._loads:
+            return 0
+        if self._is_being_loaded(tracked.chain.keys[local_tokens // self._paging.chunk_tokens]):
+            return None
+        return int(tokens)
 
-    def allocated(self, request: Request, block_ids: tuple[list[int], ...], external_tokens: int) -> None:
+    def allocated(
+        self, request: Request, block_ids: tuple[list[int], ...], external_tokens: int, step: Step
+    ) -> None:
         tracked = self._requests.get(request.request_id)
         start = tracked.local_tokens if tracked else 0
         for table, size in zip(block_ids, self._paging.block_tokens, strict=True):
-            self._step.reused_blocks.update(table[start // size :])
+            step.reused_blocks.update(table[start // size :])
         if tracked is None:
             return
-        chain, adapter = tracked.chain, request.lora_request
+        chain = tracked.chain
+        adapter = request.lora_request
         if chain and start and adapter and self._lookups.adapters.was_replaced(adapter):
             chain.may_save = False
         if self.reporter and chain and tracked.lookup:
             self.reporter.hit(request, chain.keys, chain.stored, tracked.asked_after)
-        if not external_tokens:
+        # vLLM can put a load off until after a reset, which takes the chain away. The load then fails.
+        if not external_tokens or chain is None:
             self._unpin(tracked)
             return
-        size, end = self._paging.chunk_tokens, start + external_tokens
+        size = self._paging.chunk_tokens
+        end = start + external_tokens
         chunks = range(start // size, -(-end // size))
+        keys = chain.keys[chunks.start : chunks.stop]
         tables = [self._paging.tables(block_ids, chunk, start, end) for chunk in chunks]
-        # vLLM can put a load off until after a reset. Its request still waits for it, so it must fail.
-        keys = chain.keys[chunks.start : chunks.stop] if chain else [bytes(32)] * len(chunks)
-        self._step.loads[request.request_id] = Transfer(keys, tables)
+        step.loads[request.request_id] = Transfer(keys, tables)
+        tracked.loading_tokens = external_tokens
+        if self._shares_blocks:
+            self._loading.append((request, set(keys)))
 
-    def plan(self, output: SchedulerOutput) -> Step:
-        step, self._step = self._step, Step()
-        running = output.scheduled_cached_reqs
-        for request_id, tables in zip(running.req_ids, running.new_block_ids, strict=True):
-            if tables and request_id not in running.resumed_req_ids:
-                step.reused_blocks.update(*tables)
+    def complete(self, plan: Plan, output: SchedulerOutput) -> None:
+        """Adds the saves to a step that vLLM has finished scheduling."""
+        self._lookups.next_step()
+        self._loading = [load for load in self._loading if _awaits_load(load[0])]
+        step = plan.step
+        for tables in output.scheduled_cached_reqs.new_block_ids:
+            step.reused_blocks.update(*tables or ())
 
-        # These blocks were freed with their request, and may have a new owner already.
-        saves = [
-            last for last in self._last_saves if step.reused_blocks.isdisjoint(last.transfer.block_ids())
-        ]
-        self._last_saves = []
+        saves = []
+        for last in plan.last_saves:
+            if not step.may_reuse_any_block and step.reused_blocks.isdisjoint(last.transfer.block_ids()):
+                saves.append(last)
         for request_id, scheduled in output.num_scheduled_tokens.items():
             tracked = self._requests.get(request_id)
             if tracked and (
@@ -142,31 +165,43 @@ class Scheduler:
         step.is_idle = not output.num_scheduled_tokens and not any(
             tracked.request.status == RequestStatus.RUNNING for tracked in self._requests.values()
         )
-        self._lookups.next_step()
-        return step
 
-    def hear(self, output: KVConnectorOutput) -> None:
+    def hear(self, output: KVConnectorOutput) -> set[str]:
+        """Returns the requests whose loads have worked."""
+        loaded = set()
+        for request_id in output.finished_recving or ():
+            if (tracked := self._requests.get(request_id)) is None:
+                continue
+            self._unpin(tracked)
+            if request_id not in output.failed_recving:
+                loaded.add(request_id)
+                self.client.count_loaded(tracked.loading_tokens)
+            elif tracked.chain:
+                tracked.chain.stored = 0
         if self.reporter and output.kv_connector_worker_meta:
             self.reporter.saved(output.kv_connector_worker_meta)
-        for request_id in output.finished_recving or ():
-            if tracked := self._requests.get(request_id):
-                self._unpin(tracked)
-                if request_id in output.failed_recving:
-                    tracked.load_failed = True
-                    if tracked.chain:
-                        tracked.chain.stored = 0
+        return loaded
 
-    def finished(self, request: Request, block_ids: tuple[list[int], ...]) -> None:
+    def finished(self, request: Request, block_ids: tuple[list[int], ...], plan: Plan) -> None:
+        """With asynchronous scheduling, a request's last token was not known when its step was planned."""
+        tracked = self._requests.get(request.request_id)
+        if tracked is None or request.status not in _COMPLETED:
+            return
+        if tokens := self._unsaved(tracked, request.num_computed_tokens - request.num_in_flight_tokens):
+            plan.last_saves += self._save(tracked, tokens, block_ids)
+
+    def forget(self, request: Request) -> None:
         if tracked := self._requests.pop(request.request_id, None):
             self._unpin(tracked)
-            # With asynchronous scheduling, the last token was not known when its step was planned.
-            computed = request.num_computed_tokens - request.num_in_flight_tokens
-            if request.status in _COMPLETED and (tokens := self._unsaved(tracked, computed)):
-                self._last_saves += self._save(tracked, tokens, block_ids)
+
+    def take_events(self) -> list[KVCacheEvent]:
+        return self.reporter.take() if self.reporter else []
+
+    def has_events_due(self) -> bool:
+        """vLLM publishes events only in a step, and a save ends after its request's last one."""
+        return self.reporter is not None and self.reporter.is_busy()
 
     def reset(self) -> None:
-        # The engine may be going to sleep, which discards the blocks that these would read.
-        self._last_saves = []
         if self._settings.fixed_weights or self._lookups.namespace is None:
             return
         self._lookups.namespace.reset()
@@ -176,29 +211,31 @@ class Scheduler:
         if self.reporter:
             self.reporter.reset()
 
-    def close(self) -> None:
-        self._lookups.close()
-        if self.reporter:
-            self.reporter.close()
-        self._client.close()
+    def _is_being_loaded(self, key: bytes) -> bool:
+        """Once that load has ended, vLLM's own cache gives its blocks to every request that wants them."""
+        return any(key in keys and _awaits_load(request) for request, keys in self._loading)
 
     def _look_up(self, tracked: _Tracked) -> None:
         if lookup := self._lookups.start(tracked.request, tracked.chain):
             self._unpin(tracked)
-            tracked.lookup, tracked.asked_after = lookup, self.reporter.position if self.reporter else None
+            tracked.lookup = lookup
+            tracked.asked_after = self.reporter.position if self.reporter else None
 
     def _unsaved(self, tracked: _Tracked, computed: int) -> int:
         """The request's final tokens if they make a chunk to save, else 0. Draft tokens are not final."""
-        chain, tokens = tracked.chain, min(computed, tracked.request.num_tokens)
+        chain = tracked.chain
+        tokens = min(computed, tracked.request.num_tokens)
         if chain is None or not chain.may_save or not self._saves:
             return 0
         return int(tokens) if tokens // self._paging.chunk_tokens > chain.stored else 0
 
     def _save(self, tracked: _Tracked, tokens: int, block_ids: tuple[list[int], ...]) -> list[_Save]:
-        chain, size = tracked.chain, self._paging.chunk_tokens
+        chain = tracked.chain
+        size = self._paging.chunk_tokens
         assert chain is not None
         chain.extend(tracked.request, tokens, size)
-        first, chain.stored = chain.stored, tokens // size
+        first = chain.stored
+        chain.stored = tokens // size
         tables = [self._paging.tables(block_ids, chunk, 0, tokens) for chunk in range(first, chain.stored)]
         save = Transfer(chain.keys[first : chain.stored], tables, chain.keys[first - 1] if first else None)
         # With a block gone from a sliding window the chain has a gap, and nothing after it could be hit.
@@ -209,3 +246,7 @@ class Scheduler:
         if tracked.lookup:
             self._lookups.end(tracked.lookup)
             tracked.lookup = None
+
+
+def _awaits_load(request: Request) -> bool:
+    return bool(request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)

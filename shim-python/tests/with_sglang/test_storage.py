@@ -1,6 +1,7 @@
 """The HiCache backend, made by SGLang's factory and given SGLang's host pools."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,9 +21,10 @@ from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 
-from engines.sglang_cpu import STORAGE, replace_cuda_calls
-from engines.sglang_models import save_model
-from engines.sglang_pools import (
+from rigs.chunks import chain, store
+from with_sglang.cpu import STORAGE, replace_cuda_calls
+from with_sglang.models import save_model
+from with_sglang.pools import (
     DTYPES,
     LAYERS,
     PAGE,
@@ -33,9 +35,8 @@ from engines.sglang_pools import (
     shuffled_slots,
     zero,
 )
-from rigs.chunks import chain, store
 
-pytest_plugins = ["engines.sglang_pools"]
+pytest_plugins = ["with_sglang.pools"]
 
 KEYS, SOURCE, TARGET = hashes(5), shuffled_slots(5, seed=1), shuffled_slots(5, seed=2)
 
@@ -46,6 +47,23 @@ def host_pool(kind="mha", layout="page_first_direct", dtype=torch.bfloat16, devi
         pool = build_kv_host_pool(kv_pool=device or device_pool(kind, dtype), page_size=PAGE)
     pool.kv_buffer.view(torch.uint8).random_(1, 256)
     return pool
+
+
+def indexer_pool(device, kv_pool):
+    if hasattr(device, "host_pool_decls"):
+        return DSAIndexerPoolHost(device.host_pool_decls()[-1], kv_pool)
+    info = device.get_device_pool_infos()[-1]
+    return DSAIndexerPoolHost(
+        info.buffer_info,
+        layer_mapping={layer: number for number, layer in enumerate(info.layer_ids)},
+        target_device_layer_num=LAYERS,
+        num_host_pages=kv_pool.page_num,
+        transfer_page_size=PAGE,
+        layout=kv_pool.layout,
+        buffer_device="cpu",
+        dtype=device.store_dtype,
+        io_backend="direct",
+    )
 
 
 def host_contents(pool, slots):
@@ -103,7 +121,7 @@ def test_device_kv_is_bit_equal_after_store_zero_and_load(attach, kind):
     device = device_pool(kind)
     pools = {PoolName.KV: host_pool(device=device)}
     if kind == "dsa":
-        pools[PoolName.INDEXER] = DSAIndexerPoolHost(device.host_pool_decls()[-1], pools[PoolName.KV])
+        pools[PoolName.INDEXER] = indexer_pool(device, pools[PoolName.KV])
     backend = attach(pools[PoolName.KV])
     stored, written, read = contents(device, SOURCE), shuffled_slots(5, seed=3), shuffled_slots(5, seed=4)
     for name, pool in pools.items():
@@ -158,6 +176,47 @@ def test_mla_is_stored_once_for_all_ranks(attach, sidecar):
     assert all(attach(reader, tp_rank=1, tp_size=2).batch_get_v1(KEYS, TARGET))
     assert torch.equal(host_contents(reader, TARGET), host_contents(writer, SOURCE))
     assert sidecar.stats()["chunks"] == 5
+
+
+def test_mla_pages_with_a_draft_that_differs_by_rank_are_stored_for_each_rank(attach):
+    """A release that puts such a draft in the same pages says so in `rank_replicated`."""
+    says_so = "rank_replicated" in HiCacheStorageConfig.__dataclass_fields__
+    fields = {"tp_size": 2} | ({"rank_replicated": False} if says_so else {"is_mla_model": False})
+    pools = [host_pool("mla"), host_pool("mla")]
+    ranks = [attach(pool, tp_rank=rank, **fields) for rank, pool in enumerate(pools)]
+    ranks[0].batch_set_v1(KEYS, SOURCE)
+    assert ranks[1].batch_exists(KEYS) == 0
+    ranks[1].batch_set_v1(KEYS, SOURCE)
+    for backend, pool in zip(ranks, pools, strict=True):
+        expected = host_contents(pool, SOURCE)
+        assert all(backend.batch_get_v1(KEYS, TARGET))
+        assert torch.equal(host_contents(pool, TARGET), expected)
+
+
+def test_an_mha_draft_beside_mla_is_written_by_every_rank_or_refused_at_the_start(attach):
+    backend, draft = attach(host_pool("mla"), tp_rank=1, tp_size=2), host_pool("mha")
+    entries = SimpleNamespace(entry_map={PoolName.DRAFT: SimpleNamespace(host_pool=draft)})
+    controller = SimpleNamespace(
+        backup_skip=True, storage_backend_type="dynamic", storage_backend=backend, mem_pool_host=entries
+    )
+    transfers = [PoolTransfer(PoolName.DRAFT, SOURCE, keys=KEYS)]
+    # SGLang's own rule says whether the second rank would store its draft.
+    if HybridCacheController.should_backup(controller, transfers[0]):
+        backend.register_mem_host_pool_v2(draft, PoolName.DRAFT)
+        assert (
+            backend.batch_set_v2(transfers) == backend.batch_get_v2(transfers) == {PoolName.DRAFT: [True] * 5}
+        )
+    else:
+        with pytest.raises(ValueError, match="MHA pool 'draft' on several ranks"):
+            backend.register_mem_host_pool_v2(draft, PoolName.DRAFT)
+    attach(host_pool("mla")).register_mem_host_pool_v2(draft, PoolName.DRAFT)
+
+
+def test_the_first_rank_logs_the_start_up_line(attach, sidecar, caplog):
+    for rank in range(2):
+        attach(host_pool(), tp_rank=rank, tp_size=2)
+    (line,) = [record.message for record in caplog.records if "connected" in record.message]
+    assert "HiCache backend is connected" in line and str(sidecar.pool) in line and line.endswith("/model'")
 
 
 def test_a_recurrent_state_beside_mla_is_bit_equal_and_stored_for_each_rank(attach):
@@ -306,7 +365,7 @@ def test_settings_come_from_the_config_or_its_file_before_the_environment(
 
 @pytest.mark.parametrize(
     ("extra", "message"),
-    [({"weight_version": "2"}, "did you mean 'weights_version'"), ({"timeout": "soon"}, "number of seconds")],
+    [({"weight_version": "2"}, "did you mean 'weights_version'"), ({"timeout": "soon"}, "must be a number")],
 )
 def test_a_mistaken_setting_is_refused(attach, extra, message):
     with pytest.raises(ValueError, match=message):

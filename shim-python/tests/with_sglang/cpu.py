@@ -1,6 +1,7 @@
 """Real SGLang engines on a CPU."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import re
@@ -16,13 +17,15 @@ import sglang
 import sglang.srt.entrypoints.engine
 import sglang.srt.models.registry
 import torch
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.mem_cache.pool_host import common, dsa, mha, mla
 from sglang.srt.models.deepseek_common.attention_backend_handler import (
     AttentionBackendRegistry,
     AttnForwardMethod,
 )
 
-from engines.sglang_models import PAGE
+from rigs.harness import eventually
+from with_sglang.models import PAGE
 
 # A child that is forked after OpenMP has started its threads hangs.
 torch.set_num_threads(1)
@@ -35,6 +38,23 @@ STORAGE = {
     "class_name": "KVSidecarStorage",
 }
 LINKER = {"linker": "KVSidecarLinker", "linker_module_path": "kvsidecar.engines.sglang"}
+CONNECTORS = {
+    "hicache": {
+        "enable_hierarchical_cache": True,
+        "hicache_io_backend": "direct",
+        "hicache_mem_layout": "page_first_direct",
+        "hicache_ratio": 2,
+        "hicache_write_policy": "write_through",
+        "hicache_storage_prefetch_policy": "wait_complete",
+        "hicache_storage_backend": "dynamic",
+        "hicache_storage_backend_extra_config": json.dumps(STORAGE | {"prefetch_threshold": PAGE}),
+    },
+    "linker": {
+        "enable_unified_cache_external_linker": True,
+        "unified_cache_external_linker_backend": "dynamic",
+        "unified_cache_external_linker_config": LINKER,
+    },
+}
 ON_CPU = {
     "device": "cpu",
     "attention_backend": "torch_native",
@@ -74,6 +94,24 @@ def use_absorbed_mla():
     AttentionBackendRegistry.register("torch_native", lambda *arguments: AttnForwardMethod.MLA)
 
 
+def read_windows_by_their_own_slots():
+    """SGLang's plain backend writes a window's pool by its own slots, and reads it by the full pool's.
+
+    Those are equal only until a prefix is restored.
+    """
+
+    def translating(attend):
+        def translated(backend, query, output, keys, values, slots, *arguments, **options):
+            if backend.use_sliding_window_kv_pool and options["sliding_window_size"] is not None:
+                slots = backend.token_to_kv_pool.translate_loc_from_full_to_swa(slots)
+            return attend(backend, query, output, keys, values, slots, *arguments, **options)
+
+        return translated
+
+    for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+        setattr(TorchNativeAttnBackend, name, translating(getattr(TorchNativeAttnBackend, name)))
+
+
 class Answer(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
@@ -101,6 +139,7 @@ class Engine:
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self._directory.name}/ranks"
         try:
             use_absorbed_mla()
+            read_windows_by_their_own_slots()
             if options.get("enable_hierarchical_cache"):
                 replace_cuda_calls()
             # Forked workers need not import SGLang again, which is most of the time that a start takes.
@@ -136,6 +175,10 @@ class Engine:
 
     def generate(self, prompt, **request):
         return self.generate_all([prompt], **request)[0]
+
+    def flush(self):
+        """Empties SGLang's own caches, which it only does once it is idle."""
+        eventually(lambda: self.call("flush_cache").success)
 
     def __enter__(self):
         return self

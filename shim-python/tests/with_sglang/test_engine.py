@@ -1,50 +1,30 @@
 """Whole SGLang engines, configured as docs/sglang.md says."""
 
-import json
-
 import pytest
 from sglang.srt.runtime_context import get_parallel
 
 import kvsidecar
-from engines.sglang_cpu import LINKER, STORAGE, Engine
-from engines.sglang_models import PAGE, prompt, save_model
 from rigs.harness import eventually
-
-CONNECTORS = {
-    "hicache": {
-        "enable_hierarchical_cache": True,
-        "hicache_io_backend": "direct",
-        "hicache_mem_layout": "page_first_direct",
-        "hicache_ratio": 2,
-        "hicache_write_policy": "write_through",
-        "hicache_storage_prefetch_policy": "wait_complete",
-        "hicache_storage_backend": "dynamic",
-        "hicache_storage_backend_extra_config": json.dumps(STORAGE | {"prefetch_threshold": PAGE}),
-    },
-    "linker": {
-        "enable_unified_cache_external_linker": True,
-        "unified_cache_external_linker_backend": "dynamic",
-        "unified_cache_external_linker_config": LINKER,
-    },
-}
+from with_sglang.cpu import CONNECTORS, Engine
+from with_sglang.models import PAGE, prompt, save_model
 
 
 @pytest.fixture(params=CONNECTORS)
 def start(request, sidecar, monkeypatch):
     monkeypatch.setenv("KVSIDECAR_SOCKET", sidecar.socket)
-    return lambda model, **options: Engine(model_path=model, **CONNECTORS[request.param], **options)
 
+    def start(model, **options):
+        return Engine(model_path=model, **CONNECTORS[request.param], **options)
 
-def flush(engine):
-    """Empties SGLang's own caches, which it only does once it is idle."""
-    eventually(lambda: engine.call("flush_cache").success)
+    start.is_linker = request.param == "linker"
+    return start
 
 
 def scrub(engine):
     """A flush leaves the KV in its slots, where it could hide a load that copies nothing."""
-    flush(engine)
+    engine.flush()
     engine.generate(prompt(9, 24 * PAGE))
-    flush(engine)
+    engine.flush()
 
 
 def assert_same(answer, expected, cached):
@@ -53,14 +33,15 @@ def assert_same(answer, expected, cached):
 
 
 @pytest.mark.parametrize("kind", ["mha", "mla", "swa"])
-def test_a_restarted_engine_answers_from_the_sidecar_with_the_same_tokens(start, tmp_path, kind):
+def test_a_restarted_engine_answers_from_the_sidecar_with_the_same_tokens(start, sidecar, tmp_path, kind):
     model = save_model(tmp_path, kind)
     with start(model) as engine:
         cold = engine.generate(prompt(1))
-        flush(engine)
+        engine.flush()
     assert cold.cached == 0
     with start(model) as engine:
         assert_same(engine.generate(prompt(1)), cold, cached=10 * PAGE)
+        assert eventually(lambda: sidecar.stats()["hit_tokens"]) >= 10 * PAGE
 
 
 def test_answers_are_right_through_partial_hits_salts_batches_and_an_outage(start, sidecar, tmp_path):
@@ -93,7 +74,7 @@ def test_answers_are_right_through_partial_hits_salts_batches_and_an_outage(star
         scrub(engine)
         for answer, tokens in zip(engine.generate_all([first, second]), [first, second], strict=True):
             assert_same(answer, cold[tuple(tokens)], cached=10 * PAGE)
-        flush(engine)
+        engine.flush()
         eventually(lambda: sidecar.stats()["views"] == sidecar.stats()["pins"] == 0)
 
         sidecar.stop()
@@ -101,7 +82,7 @@ def test_answers_are_right_through_partial_hits_salts_batches_and_an_outage(star
         sidecar.start()
 
         def hits_again():
-            flush(engine)
+            engine.flush()
             return engine.generate(second).cached
 
         eventually(hits_again)
@@ -113,27 +94,53 @@ def test_nothing_older_is_served_after_the_weights_are_updated_in_place(start, s
     old, new = save_model(tmp_path / "old"), save_model(tmp_path / "new", seed=1)
     with start(old) as engine:
         before = engine.generate(prompt(1))
-        flush(engine)
+        engine.flush()
         assert engine.call("update_weights_from_disk", model_path=new)[0]
         after = engine.generate(prompt(1))
         assert after.cached == 0 and after.tokens != before.tokens
         eventually(lambda: sidecar.stats()["chunks"] == 20)
 
         # Without a flush, SGLang goes on with KV from the weights before, which must not be stored.
-        flush(engine)
+        engine.flush()
         engine.call("begin_weight_update")
         engine.call("end_weight_update")
         assert engine.generate(prompt(1)).cached == 0
-        flush(engine)
+        engine.flush()
         assert sidecar.stats()["chunks"] == 20
     with start(old) as engine:
         assert_same(engine.generate(prompt(1)), before, cached=0)
 
 
+def test_an_exception_at_any_call_is_a_counted_miss(start, sidecar, tmp_path, monkeypatch):
+    broken = tmp_path / "the call that raises"
+    broken.write_text("")
+
+    def breakable(name):
+        call = getattr(kvsidecar.Client, name)
+        return lambda *arguments, **options: 1 / (broken.read_text() != name) and call(*arguments, **options)
+
+    # The engine is forked from this process.
+    for name in ("lookup", "view", "get_into", "put"):
+        monkeypatch.setattr(kvsidecar.Client, name, breakable(name))
+    with start(save_model(tmp_path / "model")) as engine:
+        cold = engine.generate(prompt(1))
+        for number, name in enumerate(["lookup", "put", "view" if start.is_linker else "get_into"]):
+            scrub(engine)
+            errors = sidecar.stats()["engine_errors"]
+            broken.write_text(name)
+            assert_same(engine.generate(prompt(1)), cold, cached=10 * PAGE if name == "put" else 0)
+            assert_same(engine.generate(prompt(1), cache_salt=str(number)), cold, cached=0)
+            engine.flush()
+            broken.write_text("")
+            eventually(lambda errors=errors: sidecar.stats()["engine_errors"] > errors)
+        eventually(lambda: sidecar.stats()["views"] == sidecar.stats()["pins"] == 0)
+        assert_same(engine.generate(prompt(1)), cold, cached=10 * PAGE)
+
+
 def test_two_ranks_share_one_copy_of_mla(start, sidecar, tmp_path):
     with start(save_model(tmp_path, "mla"), tp_size=2) as engine:
         cold = engine.generate(prompt(1))
-        flush(engine)
+        engine.flush()
         assert sidecar.stats()["chunks"] == 10
         scrub(engine)
         assert_same(engine.generate(prompt(1)), cold, cached=10 * PAGE)
@@ -160,7 +167,7 @@ def test_a_page_that_one_rank_lacks_ends_the_hit_on_both(start, client, tmp_path
     monkeypatch.setattr(kvsidecar.Client, "lookup", losing_lookup)
     with start(save_model(tmp_path / "model"), tp_size=2) as engine:
         cold = engine.generate(prompt(1))
-        flush(engine)
+        engine.flush()
         assert client.stats()["chunks"] == 20
         scrub(engine)
         assert_same(engine.generate(prompt(1)), cold, cached=10 * PAGE)

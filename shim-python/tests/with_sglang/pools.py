@@ -9,8 +9,8 @@ from sglang.srt import runtime_context
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.server_args import ServerArgs
 
-from engines.sglang_cpu import ON_CPU
-from engines.sglang_models import save_model
+from with_sglang.cpu import ON_CPU
+from with_sglang.models import save_model
 
 PAGE, PAGES, LAYERS = 64, 12, 3
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn]

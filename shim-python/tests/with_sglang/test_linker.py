@@ -17,8 +17,10 @@ from sglang.srt.mem_cache.unified_cache.linker_factory import create_unified_cac
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 import kvsidecar
-from engines.sglang_cpu import LINKER
-from engines.sglang_pools import (
+from rigs.chunks import MIB, turn_over
+from rigs.harness import eventually
+from with_sglang.cpu import LINKER
+from with_sglang.pools import (
     DTYPES,
     LAYERS,
     PAGE,
@@ -29,20 +31,23 @@ from engines.sglang_pools import (
     shuffled_slots,
     zero,
 )
-from rigs.chunks import MIB, turn_over
-from rigs.harness import eventually
 
-pytest_plugins = ["engines.sglang_pools"]
+pytest_plugins = ["with_sglang.pools"]
 
 KEYS, SOURCE, TARGET = hashes(5), shuffled_slots(5, seed=1), shuffled_slots(5, seed=2)
 
 
-def parameters(pool, **changes):
+def parameters(pool, components=("FULL",), **changes):
     allocator = PagedTokenToKVPoolAllocator(pool.size, PAGE, pool.dtype, "cpu", pool, need_sort=False)
     requests = ReqToTokenPool(2, pool.size, "cpu", enable_memory_saver=False)
-    return CacheInitParams(
-        False, requests, allocator, PAGE, **{"tree_components": (ComponentType.FULL,)} | changes
-    )
+    if "tree_slots" in CacheInitParams.__dataclass_fields__:
+        from sglang.srt.mem_cache.kv.plan import TreeSlot
+
+        families = {"FULL": "token", "MAMBA": "state"}
+        changes["tree_slots"] = tuple(TreeSlot(component=name, family=families[name]) for name in components)
+    else:
+        changes["tree_components"] = tuple(ComponentType[name] for name in components)
+    return CacheInitParams(False, requests, allocator, PAGE, **changes)
 
 
 @pytest.fixture
@@ -210,7 +215,20 @@ def test_a_load_that_fails_midway_is_reported_and_does_not_hang_the_forward_pass
     linker.layer_done_counter.set_consumer(index)
     pool.get_key_buffer(LAYERS - 1)
     assert not linker.finish_layer_wise_loading(index)
-    eventually(lambda: client.stats()["views"] == 0)
+    eventually(lambda: client.stats()["views"] == 0 and client.stats()["engine_errors"] == 1)
+    assert linker.lookup("the next", transfers()) == [], "SGLang would have to abort that one too"
+
+
+def test_without_sglangs_events_a_promised_load_is_still_made_and_an_offload_ends(link, client, monkeypatch):
+    pool = device_pool("mha")
+    linker, stored = link(pool), contents(pool, SOURCE)
+    offload(linker)
+    monkeypatch.setattr(linker, "_record_ready", None)
+    assert not offload(linker, keys=hashes(5, "other"))
+    zero(pool)
+    load(linker)
+    assert_holds_only(pool, TARGET, stored)
+    eventually(lambda: client.stats()["engine_errors"] == 2)
 
 
 def test_repeated_abandoned_and_cancelled_requests_leave_nothing_held(link, client):
@@ -246,7 +264,7 @@ def test_what_cannot_be_restored_is_refused_by_name(link):
 
     pool = device_pool("mha")
     with pytest.raises(ValueError, match="Mamba layers"):
-        link(pool, tree_components=(ComponentType.FULL, ComponentType.MAMBA))
+        link(pool, components=("FULL", "MAMBA"))
     with pytest.raises(ValueError, match="draft model"):
         link(pool, mtp_draft_device_pools=(pool,))
     with pytest.raises(ValueError, match="pipeline parallelism"):

@@ -1,0 +1,85 @@
+"""An engine module's connection to the sidecar, with the guard and the threads that go with it."""
+
+import contextlib
+import hashlib
+import logging
+from typing import Any
+
+from kvsidecar import Client, Unavailable, _core
+from kvsidecar.engines._layer.guard import Guard
+from kvsidecar.engines._layer.lane import Lane
+from kvsidecar.engines._layer.settings import Settings
+
+logger = logging.getLogger("kvsidecar")
+
+
+class EngineClient(Client):
+    """A client for one model. `options` are those of `Client`."""
+
+    def __init__(self, model: str, settings: Settings, **options: Any) -> None:
+        self.model = _label(model)
+        super().__init__(settings.socket, model=self.model, timeout=settings.timeout, **options)
+        self.guard = Guard(lambda: self._tally(errors=1))
+        self._lanes: list[Lane] = []
+
+    def announce(self, module: str) -> None:
+        """Logs the module's start-up line. It first waits for the sidecar, up to the timeout."""
+        _show_log()
+        socket = self._connection.socket
+        role = f"as the model {self.model!r}" if self.model else "for each model that it is asked about"
+        try:
+            pool, size = self._connection.pool()
+        except Unavailable as reason:
+            message = "%s is not connected to the sidecar on %r (%s). Once that is there, it caches %s"
+            logger.warning(message, module, socket, reason, role)
+        else:
+            message = "%s is connected to the sidecar on %r, and caches in the pool %r (%.4g GiB) %s"
+            logger.info(message, module, socket, pool, size / 2**30, role)
+
+    def lane(self, name: str, threads: int = 1) -> Lane:
+        """It is closed with the client. Lanes close in the order in which they were made."""
+        lane = Lane(name, self.guard, threads)
+        self._lanes.append(lane)
+        return lane
+
+    def count_loaded(self, tokens: int) -> None:
+        """Only tokens that the engine did not have to compute count as hits. It never waits."""
+        if tokens:
+            self._tally(loaded_tokens=tokens)
+
+    def clear_model(self) -> int:
+        """Removes this model's chunks, and returns how many."""
+        return self.clear(self.model)
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.close()
+        super().close()
+
+    def _tally(self, loaded_tokens: int = 0, errors: int = 0) -> None:
+        # An engine may still call a module that it has closed.
+        with contextlib.suppress(ValueError):
+            self._connection.tally(loaded_tokens, errors)
+
+
+def pin_name(request_id: str) -> str:
+    """A request's id comes from the engine's user, and can be longer than the sidecar allows."""
+    return hashlib.sha256(request_id.encode("utf-8", "surrogatepass")).hexdigest()
+
+
+def _label(model: str) -> str:
+    """A model's name, shortened if it is past the sidecar's limit."""
+    encoded = model.encode("utf-8", "replace")
+    if len(encoded) <= _core.MODEL_NAME_BYTES:
+        return encoded.decode()
+    return f"{hashlib.sha256(encoded).hexdigest()[:16]}…{encoded[-400:].decode(errors='ignore')}"
+
+
+def _show_log() -> None:
+    """Engines set up their own loggers only, which would leave ours with nothing below a warning."""
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [kvsidecar] %(message)s"))
+        logger.addHandler(handler)

@@ -1,0 +1,53 @@
+"""What the connector tells vLLM about itself. A release that does not ask one of these ignores it."""
+
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import Request
+
+
+class Capabilities:
+    _cache_hit_source = CacheHitSource.HOST
+    _kv_transfer_config: KVTransferConfig
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        """A save that is lost is only a later miss."""
+        return False
+
+    @property
+    def has_unordered_loads(self) -> bool:
+        """Loads run on threads, so vLLM must not give them blocks that a step in flight still writes."""
+        return bool(self._kv_transfer_config.is_kv_consumer)
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """Asking for the results may wait for a load, which only an idle step has time for."""
+        return False
+
+    @property
+    def supports_load_range(self) -> bool:
+        """A load always starts where the engine's own hit ends."""
+        return False
+
+    def may_load_async(self, request: Request) -> bool:
+        return bool(self._kv_transfer_config.is_kv_consumer)
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        """A key covers no token past its chunk, so a draft model's last position may be another request's."""
+        return False
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        """A load that fails can leave any bytes in its blocks."""
+        return False
+
+    @classmethod
+    def requests_sliding_window_replay(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        """A window's blocks are stored like any others."""
+        return False
+
+    @classmethod
+    def supports_checkpoint(cls, vllm_config: VllmConfig) -> bool:
+        """The pool's mapping and its lock cannot be restored in another process."""
+        return False

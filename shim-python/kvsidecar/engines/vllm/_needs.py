@@ -1,0 +1,76 @@
+"""All that the connector uses of vLLM beside what it imports.
+
+Its hooks are here too, since one that a release has renamed would never be called.
+"""
+
+from kvsidecar.engines._layer.release import Needs
+
+NEEDS: Needs = {
+    "transformers:PreTrainedConfig": "to_dict",
+    "vllm.config:VllmConfig": (
+        "cache_config compilation_config kv_transfer_config load_config model_config parallel_config "
+        "speculative_config"
+    ),
+    "vllm.config:CacheConfig": "cache_dtype enable_prefix_caching",
+    "vllm.config:CompilationConfig": "static_forward_context",
+    "vllm.config:KVTransferConfig": (
+        "is_kv_consumer is_kv_producer kv_connector_extra_config kv_load_failure_policy"
+    ),
+    "vllm.config:LoadConfig": "load_format",
+    "vllm.config:ModelConfig": (
+        "disable_sliding_window dtype hf_config is_prefix_caching_supported max_model_len model "
+        "model_weights multimodal_config quantization quantization_config revision seed"
+    ),
+    "vllm.config:MultiModalConfig": "mm_processor_cache_gb mm_processor_kwargs",
+    "vllm.config:ParallelConfig": (
+        "decode_context_parallel_size nnodes pipeline_parallel_size prefill_context_parallel_size "
+        "tensor_parallel_size"
+    ),
+    "vllm.config:SpeculativeConfig": "method model",
+    "vllm.distributed.kv_events:BlockRemoved": "block_hashes group_idx medium",
+    "vllm.distributed.kv_events:BlockStored": (
+        "block_hashes block_size extra_keys group_idx kv_cache_spec_kind kv_cache_spec_sliding_window "
+        "lookahead_token_ids lora_id lora_name medium parent_block_hash session_id token_ids"
+    ),
+    "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": (
+        "_cache_hit_source _get_connector_metadata _kv_cache_config _kv_transfer_config _vllm_config "
+        "bind_gpu_block_pool build_connector_meta build_connector_worker_meta get_handshake_metadata "
+        "get_num_new_matched_tokens get_transfer_results handle_preemptions has_pending_push_work "
+        "register_kv_caches requires_kv_delivery reset_cache set_xfer_handshake_metadata_pp_aware shutdown "
+        "start_load_kv take_events unregister_kv_caches update_connector_output update_state_after_alloc "
+        "wait_for_save"
+    ),
+    "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorRole": "SCHEDULER",
+    "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorTransferResults": (
+        "failed_recving finished_recving"
+    ),
+    "vllm.distributed.kv_transfer.kv_connector.v1.base:SupportsHMA": "request_finished_all_groups",
+    "vllm.distributed.parallel_state:GroupCoordinator": "rank_in_group",
+    "vllm.lora.request:LoRARequest": "adapter_id lora_int_id lora_name lora_path name",
+    "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_position modality",
+    "vllm.multimodal.inputs:PlaceholderRange": "length offset",
+    "vllm.v1.attention.backend:AttentionBackend": "get_name",
+    "vllm.v1.core.block_pool:BlockPool": (
+        "enable_kv_cache_events hash_block_size kv_event_queue num_hash_lookahead_tokens"
+    ),
+    "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
+    "vllm.v1.core.kv_cache_utils": (
+        "generate_block_hash_extra_keys maybe_convert_block_hash resolve_block_hashes to_event_extra_keys"
+    ),
+    "vllm.v1.core.sched.output:CachedRequestData": "new_block_ids",
+    "vllm.v1.core.sched.output:KVConnectorBlockState": "get_block_ids",
+    "vllm.v1.core.sched.output:SchedulerOutput": (
+        "kv_connector_block_state num_scheduled_tokens scheduled_cached_reqs"
+    ),
+    "vllm.v1.kv_cache_interface:KVCacheConfig": (
+        "cache_hit_alignment_tokens kv_cache_groups kv_tp_replicas needs_kv_cache_zeroing num_blocks"
+    ),
+    "vllm.v1.metrics.cache_hit_source:CacheHitSource": "HOST",
+    "vllm.v1.outputs:KVConnectorOutput": "failed_recving finished_recving kv_connector_worker_meta",
+    "vllm.v1.request:Request": (
+        "all_token_ids block_hashes cache_salt lora_request mm_features num_computed_tokens "
+        "num_in_flight_tokens num_tokens prompt_embeds prompt_is_token_ids request_id resumable session_id "
+        "status"
+    ),
+    "vllm.v1.request:RequestStatus": "FINISHED_LENGTH_CAPPED FINISHED_STOPPED RUNNING WAITING_FOR_REMOTE_KVS",
+}
