@@ -67,7 +67,7 @@ services:
       dockerfile: sidecar/Dockerfile
       target: engine
       args:
-        ENGINE_IMAGE: ${ENGINE_IMAGE:-vllm/vllm-openai-cpu:v0.33.0}
+        ENGINE_IMAGE: ${ENGINE_IMAGE:-vllm/vllm-openai-cpu:v0.36.0}
     volumes: ["memory:/dev/shm"]
     ports: ["127.0.0.1:${PORT:-8000}:8000"]
 

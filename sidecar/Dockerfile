@@ -2,7 +2,7 @@
 # The other targets are `mooncake` and `engine`. See docs/containers.md.
 ARG RUST_IMAGE=rust:1-bookworm
 ARG DEBIAN_IMAGE=debian:bookworm-slim
-ARG ENGINE_IMAGE=vllm/vllm-openai:v0.33.0
+ARG ENGINE_IMAGE=vllm/vllm-openai:v0.36.0
 
 FROM ${RUST_IMAGE} AS build
 WORKDIR /src

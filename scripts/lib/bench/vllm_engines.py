@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rigs import vllm_plugin
 from rigs.harness import Sidecar, eventually, free_port, running
 from rigs.vllm_server import CONNECTOR, Server, launch, long_prompt
 
@@ -18,7 +19,7 @@ CACHE_TOKENS = 34 * CHUNK_TOKENS
 _TOKEN_BYTES = 30 * 2 * 3 * 64 * 4
 _FLAGS = ["--max-model-len", "4096", "--kv-cache-memory-bytes", str(CACHE_TOKENS * _TOKEN_BYTES)]
 # Left to itself, vLLM computes on another number of cores when it has a connector.
-_ENVIRONMENT = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1", "VLLM_SERVER_DEV_MODE": "1"}
+_ENVIRONMENT = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1", "VLLM_SERVER_DEV_MODE": "1", vllm_plugin.LMCACHE: "1"}
 # A worker spins for a second after its last step, which the next engine would pay for.
 _REST_SECONDS = 1.1
 

@@ -1,4 +1,4 @@
-"""A vLLM plug-in that makes an engine on the CPU more like one on a GPU. Each part has its own switch."""
+"""A vLLM plug-in that lets the tests and the benchmarks run on a CPU what users run on a GPU."""
 
 import functools
 import os
@@ -8,10 +8,18 @@ ASYNC = "KVSIDECAR_DEV_ASYNC_SCHEDULING"
 """If set, the CPU platform no longer turns asynchronous scheduling off."""
 SAMPLER = "KVSIDECAR_DEV_TORCH_SAMPLER"
 """If set, the V2 model runner samples greedily with torch, and not with Triton's slow interpreter."""
+LMCACHE = "KVSIDECAR_DEV_MEND_FOR_LMCACHE"
+"""If set, vLLM gets back the names that LMCache's multiprocess connector still uses. We use none."""
 
 
 def register() -> None:
     """vLLM calls it in each of its processes."""
+    import torch
+
+    # The set-up compiles the kernels for AVX2 only, and vLLM would look for its AMX ones.
+    torch.cpu._is_amx_tile_supported = lambda: False
+    if os.environ.get(LMCACHE):
+        _mend_for_lmcache()
     if os.environ.get(ASYNC):
         _keep_async_scheduling()
     if os.environ.get(SAMPLER):
@@ -43,3 +51,15 @@ def _sample_with_torch() -> None:
         from vllm.v1.worker.gpu.sample.sampler import Sampler
 
         Sampler.sample = lambda sampler, logits, *arguments, **options: (logits.argmax(dim=-1), logits)
+
+
+def _mend_for_lmcache() -> None:
+    """It is right only for models with nothing but full attention."""
+    from vllm.v1 import kv_cache_interface as specs
+    from vllm.v1.core.sched.output import CachedRequestData
+
+    if "resumed_req_ids" not in CachedRequestData.__annotations__:
+        CachedRequestData.resumed_req_ids = frozenset()
+    if not hasattr(specs, "get_kv_cache_spec_kind"):
+        specs.get_kv_cache_spec_kind = lambda spec: specs.KVCacheSpecKind.FULL_ATTENTION
+        specs.KVCacheGroup.kv_cache_spec = property(lambda group: next(iter(group.kv_cache_specs.values())))

@@ -34,14 +34,14 @@ VLLMPagedMemLayerwiseGPUConnector = in_process(
     "gpu_connector.gpu_connectors:VLLMPagedMemLayerwiseGPUConnector"
 )
 
+DOCUMENTED = (ROOT / "docs/lmcache.md").read_text().split("```yaml")[1].split("```")[0]
 CHUNK, LAYERS, HEADS, HEAD_SIZE = 16, 3, 2, 32
 PROMPT = list(range(1000, 1000 + 4 * CHUNK + 5))
 
 
 def configure(name="MaruBackend", extra=None, **changes):
     """The configuration that docs/lmcache.md gives, with small chunks and partial ones."""
-    pasted = (ROOT / "docs/lmcache.md").read_text().split("```yaml")[1].split("```")[0]
-    settings = yaml.safe_load(pasted.replace("MaruBackend", name))
+    settings = yaml.safe_load(DOCUMENTED.replace("MaruBackend", name))
     settings["extra_config"] |= extra or {}
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.safe_dump(settings | {"chunk_size": CHUNK, "save_unfull_chunk": True} | changes, file)

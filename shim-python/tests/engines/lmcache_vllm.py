@@ -1,11 +1,16 @@
 """A tiny random model, and as a program a real vLLM that completes each prompt on its standard input."""
 
+import contextlib
 import json
 import os
+import signal
+import subprocess
 import sys
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
+
+from rigs import vllm_plugin
 
 
 def save_tiny_model(directory):
@@ -25,12 +30,40 @@ def save_tiny_model(directory):
     return str(directory)
 
 
-def main(model, port):
+@contextlib.contextmanager
+def vllm(model, transfer, log, **environment):
+    """Gives a function from a prompt to its cached tokens and its completion."""
+
+    def complete(prompt):
+        print(json.dumps(prompt), file=engine.stdin, flush=True)
+        answer = engine.stdout.readline()
+        assert answer, log.read_text()
+        return tuple(json.loads(answer))
+
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(
+            [sys.executable, __file__, model, json.dumps(transfer)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            start_new_session=True,
+            env=os.environ | {vllm_plugin.SAMPLER: "1"} | environment,
+        ) as engine,
+    ):
+        try:
+            yield complete
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(engine.pid, signal.SIGKILL)
+
+
+def main(model, transfer):
     # vLLM logs to the standard output.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     from vllm import LLM, SamplingParams
-    from vllm.config import KVTransferConfig
 
     engine = LLM(
         model,
@@ -40,16 +73,7 @@ def main(model, port):
         enable_prefix_caching=False,
         kv_cache_memory_bytes=32 << 20,
         gpu_memory_utilization=0.1,
-        kv_transfer_config=KVTransferConfig(
-            kv_connector="LMCacheMPConnector",
-            kv_connector_module_path="lmcache.integration.vllm.lmcache_mp_connector",
-            kv_role="kv_both",
-            kv_connector_extra_config={
-                "lmcache.mp.host": "tcp://127.0.0.1",
-                "lmcache.mp.port": int(port),
-                "lmcache.mp.heartbeat_interval": 1.0,
-            },
-        ),
+        kv_transfer_config=json.loads(transfer),
     )
     greedy = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True, detokenize=False)
     for line in sys.stdin:

@@ -244,8 +244,8 @@ def test_an_exception_is_a_counted_miss_that_leaves_nothing_held(make_worker, si
         found = worker.engine.lookup(PROMPT, lookup_id="request", pin=True)
         count, retrieved = worker.retrieve()
         worker.engine.lookup_unpin("request")
-    assert found == (0 if call in ("lookup", "view") else len(PROMPT))
-    assert count == (0 if call == "view" else len(PROMPT)) and same_bits(retrieved, kv, count)
+    assert found == count == (0 if call in ("lookup", "view") else len(PROMPT))
+    assert same_bits(retrieved, kv, count)
     eventually(lambda: sidecar.stats()["engine_errors"])
     assert nothing_is_held(sidecar)
 

@@ -18,8 +18,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 
 from engines import lmcache_rig
-from engines.lmcache_rig import PROMPT, configure, nothing_is_held
-from engines.lmcache_vllm import save_tiny_model
+from engines.lmcache_rig import DOCUMENTED, PROMPT, configure, nothing_is_held
+from engines.lmcache_vllm import save_tiny_model, vllm
 from kvsidecar.engines.lmcache import KVSidecarBackend
 from rigs.harness import eventually
 
@@ -28,13 +28,16 @@ utils = importlib.import_module(f"{lmcache_rig.IN_PROCESS}.integration.vllm.util
 adapter = importlib.import_module(f"{lmcache_rig.IN_PROCESS}.integration.vllm.vllm_v1_adapter")
 
 
+CONNECTOR = {
+    "kv_connector": "KVSidecarLMCacheConnector",
+    "kv_connector_module_path": "kvsidecar.engines.lmcache.connector",
+    "kv_role": "kv_both",
+}
+
+
 @pytest.fixture(scope="module")
 def vllm_config(tmp_path_factory):
-    connector = KVTransferConfig(
-        kv_connector="KVSidecarLMCacheConnector",
-        kv_connector_module_path="kvsidecar.engines.lmcache.connector",
-        kv_role="kv_both",
-    )
+    connector = KVTransferConfig(**CONNECTOR)
     model = save_tiny_model(tmp_path_factory.mktemp("model"))
     arguments = EngineArgs(model, skip_tokenizer_init=True, enforce_eager=True, kv_transfer_config=connector)
     # vLLM sets variables for its workers, which the processes of later tests must not inherit.
@@ -75,6 +78,18 @@ def test_vllms_scheduler_asks_the_sidecar_with_no_worker_running(
     request.status = RequestStatus.FINISHED_ABORTED
     connector.request_finished(request, [])
     assert nothing_is_held(sidecar)
+
+
+def test_a_whole_vllm_looks_up_and_generates_with_the_connector(sidecar, tmp_path):
+    (tmp_path / "lmcache.yaml").write_text(DOCUMENTED)
+    environment = {
+        "KVSIDECAR_SOCKET": sidecar.socket,
+        "LMCACHE_CONFIG_FILE": str(tmp_path / "lmcache.yaml"),
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
+    with vllm(save_tiny_model(tmp_path / "model"), CONNECTOR, tmp_path / "log", **environment) as complete:
+        _, tokens = complete(list(range(100, 700)))
+    assert (len(tokens), sidecar.stats()["asked_chunks"]) == (16, 2)
 
 
 def test_a_salt_an_adapter_or_embeddings_keep_a_request_apart(make_connector, make_worker):

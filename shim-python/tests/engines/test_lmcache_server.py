@@ -3,10 +3,7 @@ import itertools
 import json
 import os
 import select
-import signal
 import socket
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -17,6 +14,7 @@ from lmcache.v1.memory_management import MemoryObjMetadata, TensorMemoryObj
 
 from engines import lmcache_vllm
 from engines.lmcache_rig import nothing_is_held
+from rigs import vllm_plugin
 from rigs.chunks import MIB, payload, turn_over
 from rigs.harness import eventually, free_port, running
 
@@ -49,34 +47,6 @@ def wait_for(server, port, log):
     eventually(is_listening, 180)
 
 
-@contextlib.contextmanager
-def vllm(model, port, log):
-    """Gives a function from a prompt to its cached tokens and its completion."""
-
-    def complete(prompt):
-        print(json.dumps(prompt), file=engine.stdin, flush=True)
-        answer = engine.stdout.readline()
-        assert answer, log.read_text()
-        return tuple(json.loads(answer))
-
-    with (
-        log.open("w") as errors,
-        subprocess.Popen(
-            [sys.executable, lmcache_vllm.__file__, model, str(port)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            text=True,
-            start_new_session=True,
-        ) as engine,
-    ):
-        try:
-            yield complete
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(engine.pid, signal.SIGKILL)
-
-
 def test_vllm_hits_through_the_adapter_after_lmcaches_server_is_restarted(sidecar, tmp_path):
     model, port, log = lmcache_vllm.save_tiny_model(tmp_path / "model"), free_port(), tmp_path / "server.log"
     prompt, fillers = list(range(100, 700)), ([token] * 257 for token in itertools.count())
@@ -86,7 +56,17 @@ def test_vllm_hits_through_the_adapter_after_lmcaches_server_is_restarted(sideca
         complete(next(fillers))
         return sidecar.stats()["chunks"] > before[0] and sidecar.stats()["lookups"] > before[1]
 
-    with vllm(model, port, tmp_path / "vllm.log") as complete:
+    transfer = {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {
+            "lmcache.mp.host": "tcp://127.0.0.1",
+            "lmcache.mp.port": port,
+            "lmcache.mp.heartbeat_interval": 1.0,
+        },
+    }
+    with lmcache_vllm.vllm(model, transfer, tmp_path / "vllm.log", **{vllm_plugin.LMCACHE: "1"}) as complete:
         with lmcache_server(sidecar, port, log) as server:
             wait_for(server, port, log)
             cached, cold = complete(prompt)

@@ -8,13 +8,14 @@ import safetensors.torch
 import torch
 import transformers
 from vllm.lora.request import LoRARequest
-from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+from vllm.triton_utils import HAS_TRITON
 
 from engines import tiny
 from engines.vllm_engine import engine
 from rigs.harness import MODEL, eventually
 
 PROMPT = tiny.prompt(0, 600)
+WINDOWS = {"sliding_window": 160, "layer_types": ["sliding_attention", "full_attention"] * 2}
 
 
 @pytest.fixture
@@ -37,9 +38,7 @@ def test_the_same_name_with_other_weights_dtype_or_blocks_or_after_a_reset_misse
 
 
 def test_a_sliding_window_model_gives_the_same_tokens_from_the_cache(sidecar, tmp_path):
-    tiny.model(
-        "llama", sliding_window=160, layer_types=["sliding_attention", "full_attention"] * 2
-    ).save_pretrained(tmp_path)
+    tiny.model("llama", **WINDOWS).save_pretrained(tmp_path)
     options = {"block_size": 32, "max_num_batched_tokens": 200, "max_num_seqs": 4}
     with engine(tmp_path, sidecar, **options) as vllm:
         assert (groups := len(vllm.scheduler.kv_cache_config.kv_cache_groups)) > 1
@@ -56,6 +55,20 @@ def test_a_sliding_window_model_gives_the_same_tokens_from_the_cache(sidecar, tm
         assert vllm.run(PROMPT[:300]) == [(*vllm.expect(PROMPT[:300]), 256)]
 
 
+def test_requests_that_cannot_share_a_windows_blocks_wait_for_one_load_and_no_more(
+    sidecar, tmp_path, monkeypatch
+):
+    tiny.model("llama", **WINDOWS).save_pretrained(tmp_path)
+    prompts = [PROMPT[:128] + tiny.prompt(seed, 400) for seed in range(1, 5)]
+    monkeypatch.setattr("kvsidecar.engines.vllm._lookups._PATIENCE", 60)
+    with engine(tmp_path, sidecar, block_size=32) as vllm:
+        cold = vllm.run(*prompts, tokens=2)
+        vllm.settle()
+        plans = vllm.record_steps(monkeypatch)
+        assert vllm.run(*prompts, tokens=2) == [(tokens, 512) for tokens, _ in cold]
+        assert [loads for plan in plans if (loads := len(plan.kv_connector_metadata.loads))] == [1, 3]
+
+
 def test_a_backend_that_cannot_continue_from_a_prefix_is_refused_by_name(sidecar, tmp_path):
     latent = {"kv_lora_rank": 512, "q_lora_rank": None, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
     dense = {"first_k_dense_replace": 4, "n_routed_experts": 2, "num_experts_per_tok": 1, "v_head_dim": 128}
@@ -65,13 +78,28 @@ def test_a_backend_that_cannot_continue_from_a_prefix_is_refused_by_name(sidecar
         pass
 
 
-def test_a_model_whose_prompt_attends_both_ways_is_refused_by_name(sidecar, llama, monkeypatch):
-    monkeypatch.setattr("vllm.model_executor.models.llama.Attention", PrefillPrefixLMAttention)
-    with pytest.raises(ValueError, match="non-causal attention"), engine(llama, sidecar):
+def test_a_model_whose_prompt_attends_both_ways_is_refused_by_name(sidecar, tmp_path):
+    tiny.model("hrm_text", H_cycles=1, L_cycles=1).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="non-causal attention"), engine(tmp_path, sidecar):
         pass
 
 
-def test_rejected_draft_tokens_are_not_saved(sidecar, llama):
+@pytest.fixture
+def interpreter_takes_any_mask(monkeypatch):
+    """Triton's interpreter makes integers of a scalar mask that it spreads, and then refuses them."""
+    if HAS_TRITON:
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        load = InterpreterBuilder.create_masked_load
+
+        def lenient(builder, pointers, mask, *arguments):
+            mask.data = mask.data.astype(bool)
+            return load(builder, pointers, mask, *arguments)
+
+        monkeypatch.setattr(InterpreterBuilder, "create_masked_load", lenient)
+
+
+def test_rejected_draft_tokens_are_not_saved(sidecar, llama, interpreter_takes_any_mask):
     drafts = {"method": "ngram", "num_speculative_tokens": 8, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     with engine(llama, sidecar, speculative_config=drafts) as vllm:
         ((answer, _),) = vllm.run(PROMPT, tokens=180)

@@ -46,10 +46,11 @@ LOOKUP_NEEDS: Needs = {
 CONNECTOR_NEEDS: Needs = {
     f"{IN_PROCESS}.manager:LMCacheManager": "_lookup_client close_lookup_client lmcache_engine_metadata",
     VLLM_ADAPTER: "_manager config",
-    VLLM_CONNECTOR: "_lmcache_engine get_num_new_matched_tokens request_finished",
+    VLLM_CONNECTOR: "_lmcache_engine build_connector_meta get_num_new_matched_tokens request_finished",
     "vllm.config:VllmConfig": "kv_transfer_config parallel_config",
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorRole": "SCHEDULER",
     "vllm.config:ParallelConfig": "nnodes pipeline_parallel_size",
+    "vllm.v1.core.sched.output:SchedulerOutput": "scheduled_cached_reqs",
     "vllm.sampling_params:SamplingParams": "extra_args",
     "vllm.v1.request:Request": (
         "arrival_time cache_salt lora_request prompt_embeds request_id sampling_params"

@@ -41,3 +41,9 @@ def local_memory_tags() -> Any:
     """Only a release that has these tags asks for them."""
     api = importlib.import_module("lmcache.v1.distributed.api")
     return api.MemoryTags(api.MemorySegment.DRAM, api.MemoryResidency.LOCAL)
+
+
+def mark_resumed_requests(running: Any) -> None:
+    """LMCache raises unless vLLM says which running requests were resumed. Later vLLMs send those as new."""
+    if not hasattr(running, "resumed_req_ids"):
+        running.resumed_req_ids = set()

@@ -42,6 +42,10 @@ class KVSidecarLMCacheConnector(LMCacheConnector):
             extra["kv_transfer_params"] = (extra.get("kv_transfer_params") or {}) | configs
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        _release.mark_resumed_requests(scheduler_output.scheduled_cached_reqs)
+        return super().build_connector_meta(scheduler_output)
+
     def request_finished(self, request: Any, block_ids: list[int]) -> Any:
         if self._lookups is not None:
             self._lookups.cancel_lookup(request.request_id)

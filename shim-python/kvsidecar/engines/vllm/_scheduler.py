@@ -40,6 +40,9 @@ class _Tracked:
     chain: Chain | None = None
     local_tokens: int = 0
     loading_tokens: int = 0
+    waits_for: Request | None = None
+    """Another request, which is loading the chunk that comes after `waited_at` tokens."""
+    waited_at: int = -1
 
 
 class _Save(NamedTuple):
@@ -102,7 +105,7 @@ class Scheduler:
         tokens = min(hits * self._paging.chunk_tokens, most) - local_tokens
         if tracked.chain is None or tokens <= 0 or not self._loads:
             return 0
-        if self._is_being_loaded(tracked.chain.keys[local_tokens // self._paging.chunk_tokens]):
+        if self._waits_for_another(tracked, tracked.chain.keys[local_tokens // self._paging.chunk_tokens]):
             return None
         return int(tokens)
 
@@ -211,9 +214,16 @@ class Scheduler:
         if self.reporter:
             self.reporter.reset()
 
-    def _is_being_loaded(self, key: bytes) -> bool:
-        """Once that load has ended, vLLM's own cache gives its blocks to every request that wants them."""
-        return any(key in keys and _awaits_load(request) for request, keys in self._loading)
+    def _waits_for_another(self, tracked: _Tracked, next_key: bytes) -> bool:
+        """Once another request has loaded a chunk, vLLM's own cache gives its blocks to all that want them.
+
+        That fails for a sliding window, so a request that has gained nothing by one wait does not wait again.
+        """
+        if tracked.waited_at != tracked.local_tokens:
+            loaders = (other for other, keys in self._loading if next_key in keys and _awaits_load(other))
+            tracked.waits_for = next(loaders, None)
+            tracked.waited_at = tracked.local_tokens if tracked.waits_for else -1
+        return tracked.waits_for is not None and _awaits_load(tracked.waits_for)
 
     def _look_up(self, tracked: _Tracked) -> None:
         if lookup := self._lookups.start(tracked.request, tracked.chain):
