@@ -106,9 +106,10 @@ def test_a_task_that_raises_gives_its_fallback_and_the_lane_goes_on(engine):
 ANNOUNCE = """
 import sys
 from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.release import Release
 from kvsidecar.engines._layer.settings import Settings
 client = EngineClient("org/model\\n", Settings(sys.argv[1], timeout=float(sys.argv[2])))
-client.announce("The module")
+client.announce("The module", Release("Engine", "1.0", "1.0"))
 client.lookup([bytes(32)])
 """
 
@@ -129,11 +130,13 @@ def test_the_start_up_line_shows_in_a_process_that_has_set_up_no_logging(sidecar
     ("installed", "warnings"),
     [("1.9.0", 0), ("1.10.0", 0), ("1.10.0.post2+cpu", 0), ("1.10.1", 1), ("2.0.0rc1", 1), ("unknown", 1)],
 )
-def test_a_release_newer_than_any_tested_draws_one_warning(caplog, installed, warnings):
+def test_a_release_newer_than_any_tested_draws_one_warning(engine, caplog, installed, warnings):
     for _ in range(2):
-        Release("Engine", installed, newest_tested="1.10.0").check({})
-    assert [record.levelno for record in caplog.records] == [logging.WARNING] * warnings
-    assert all(f"Engine {installed} is newer than 1.10.0" in record.message for record in caplog.records)
+        engine.announce("The module", Release("Engine", installed, newest_tested="1.10.0"))
+    warned = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert [message.split(",")[0] for message in warned] == [
+        f"Engine {installed} is newer than 1.10.0"
+    ] * warnings
 
 
 def test_a_release_is_refused_with_the_name_of_all_that_it_lacks():

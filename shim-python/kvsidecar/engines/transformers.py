@@ -53,7 +53,7 @@ class PrefixCache:
         self._settings = Settings.read({"socket": socket})
         self._client = EngineClient(model.name_or_path, self._settings)
         self._identify()
-        self._client.announce("PrefixCache")
+        self._client.announce("PrefixCache", _RELEASE)
 
     def restore(self, input_ids: torch.Tensor, *, salt: str | None = None) -> DynamicCache:
         """A cache that holds the longest stored prefix of `input_ids`, short of its last token."""

@@ -30,8 +30,8 @@ def released_sidecar(make_sidecar, monkeypatch):
 def test_the_released_shim_passes_its_own_tests_against_todays_sidecar(suite):
     environment = os.environ | {"PYTHONPATH": str(RELEASED / "shim-python")}
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"shim-python/tests/test_{suite}.py"]
-    # That one test depends on timing.
-    command += ["-k", "not other_threads_run"]
+    # The first depends on timing. The second wants the shim to know every field that today's `stats` prints.
+    command += ["-k", "not other_threads_run and not stats_are_what_the_command_prints"]
     subprocess.run(command, env=environment, cwd=RELEASED, check=True)
 
 

@@ -130,13 +130,11 @@ impl Index {
         let mut new_leaf = None;
         std::iter::from_fn(move || {
             let id = new_leaf.take().or_else(|| leaves.next())?;
-            if let Some(parent) = self.parent(id) {
-                let removed = removed_children.entry(parent).or_default();
-                *removed += 1;
-                if *removed == self.chunks[parent].children && self.chunks[parent].guards == 0 {
-                    removed_children.remove(&parent);
-                    new_leaf = Some(parent);
-                }
+            if let Some(parent) = self.parent(id).filter(|&parent| self.chunks[parent].guards == 0) {
+                // Most chunks are an only child, and need no counting.
+                let children = self.chunks[parent].children;
+                let removed = if children == 1 { 1 } else { count_up(&mut removed_children, parent) };
+                new_leaf = (removed == children).then_some(parent);
             }
             Some(&self.chunks[id])
         })
@@ -314,6 +312,12 @@ impl Index {
             _ => {}
         }
     }
+}
+
+fn count_up(counts: &mut HashMap<ChunkId, u32>, id: ChunkId) -> u32 {
+    let count = counts.entry(id).or_default();
+    *count += 1;
+    *count
 }
 
 impl std::ops::Index<ChunkId> for Index {

@@ -8,6 +8,7 @@ from typing import Any
 from kvsidecar import Client, Unavailable, _core
 from kvsidecar.engines._layer.guard import Guard
 from kvsidecar.engines._layer.lane import Lane
+from kvsidecar.engines._layer.release import Release
 from kvsidecar.engines._layer.settings import Settings
 
 logger = logging.getLogger("kvsidecar")
@@ -22,9 +23,10 @@ class EngineClient(Client):
         self.guard = Guard(lambda: self._tally(errors=1))
         self._lanes: list[Lane] = []
 
-    def announce(self, module: str) -> None:
+    def announce(self, module: str, release: Release) -> None:
         """Logs the module's start-up line. It first waits for the sidecar, up to the timeout."""
         _show_log()
+        release.warn_if_untested()
         socket = self._connection.socket
         role = f"as the model {self.model!r}" if self.model else "for each model that it is asked about"
         try:

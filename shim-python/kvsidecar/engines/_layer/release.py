@@ -32,9 +32,12 @@ class Release:
         """The installed version without its patch level."""
         return ".".join(self.installed.split(".")[:2])
 
+    def warn_if_untested(self) -> None:
+        """It warns once in a process."""
+        _warn_if_untested(self)
+
     def check(self, needs: Needs) -> None:
         """Call it at start-up. It refuses a release that lacks any of `needs`, and names them all."""
-        _warn_if_untested(self)
         missing: list[str] = []
         for owner, names in needs.items():
             try:
@@ -63,6 +66,7 @@ class Release:
         return get
 
     def _refusal(self, cause: str) -> RuntimeError:
+        self.warn_if_untested()
         return RuntimeError(
             f"kvsidecar {__version__} cannot work with {self.engine} {self.installed}: {cause}. "
             f"Upgrade kvsidecar, or use {self.engine} {self.newest_tested}"

@@ -59,7 +59,7 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
         self._closed = False
         loop.call_soon_threadsafe(self._expire_pins)
         if metadata.worker_id == 0:
-            self._client.announce("LMCache's storage backend")
+            self._client.announce("LMCache's storage backend", _release.RELEASE)
 
     def __str__(self) -> str:
         return type(self).__name__

@@ -97,7 +97,7 @@ class KVSidecarL2Adapter(L2AdapterInterface):
         self._stores: Tasks[L2StoreResult] = Tasks(self._client.lane("store"))
         self._lookups: Tasks[Bitmap] = Tasks(self._client.lane("lookup"))
         self._loads: Tasks[Bitmap] = Tasks(self._client.lane("load"))
-        self._client.announce("LMCache's L2 adapter")
+        self._client.announce("LMCache's L2 adapter", _release.RELEASE)
 
     def get_memory_tags(self) -> Any:
         return _release.local_memory_tags()

@@ -31,7 +31,7 @@ class KVSidecarLookupClient(LookupClientInterface):
         self._lookups: dict[str, Future[int]] = {}
         # One thread, so that an unpin never overtakes its lookup.
         self._lane = self._client.lane("lookup")
-        self._client.announce("LMCache's lookup client")
+        self._client.announce("LMCache's lookup client", _release.RELEASE)
 
     def lookup(
         self, token_ids: Any, lookup_id: str, request_configs: dict[str, Any] | None = None

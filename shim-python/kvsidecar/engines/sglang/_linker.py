@@ -84,7 +84,7 @@ class KVSidecarLinker(UnifiedCacheLinker):
         self._loader = client.lane("load")
         self._storer = client.lane("store")
         if parallel.tp_rank == 0:
-            client.announce("SGLang's linker")
+            client.announce("SGLang's linker", _release.RELEASE)
 
     def lookup(self, rid: str, transfers: list[PoolTransfer]) -> list[int]:
         with self._guard:

@@ -42,7 +42,7 @@ class KVSidecarStorage(HiCacheStorage):
         self._pages = Pages(extra)
         self._guard = self._pages.client.guard
         if config.tp_rank == 0:
-            self._pages.client.announce("SGLang's HiCache backend")
+            self._pages.client.announce("SGLang's HiCache backend", _release.RELEASE)
         self._pools: dict[str, Any] = {}
         # Bounded, because SGLang only collects them when its metrics are on.
         self._reads: deque[_Copy] = deque(maxlen=4096)

@@ -61,7 +61,7 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = Scheduler(vllm_config, self._settings, self._paging)
             self._client = self._scheduler.client
-            self._client.announce("vLLM's connector")
+            self._client.announce("vLLM's connector", RELEASE)
 
     def shutdown(self) -> None:
         # A worker that was refused has none.

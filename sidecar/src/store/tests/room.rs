@@ -24,6 +24,21 @@ fn a_chunk_that_cannot_fit_beside_a_held_chain_evicts_nothing() {
 }
 
 #[test]
+fn a_shared_prefix_counts_as_room_only_if_none_of_its_branches_is_held() {
+    for (is_held, room) in [(false, 8), (true, 4)] {
+        let mut pool = Fixture::new(8);
+        pool.put(&chain(1, 2), PAGE, None);
+        (2..5).for_each(|branch| assert_eq!(pool.put(&chain(branch, 2), PAGE, Some(key(1, 1))), 2));
+        if is_held {
+            pool.view(key(3, 1));
+        }
+        assert_eq!(pool.put(&chain(5, 1), (room + 1) * PAGE, None), 0);
+        assert_eq!(pool.store.statistics().evictions, 0);
+        assert_eq!(pool.put(&chain(5, 1), room * PAGE, None), 1);
+    }
+}
+
+#[test]
 fn a_span_that_cannot_fit_between_held_chunks_evicts_nothing() {
     let mut pool = Fixture::new(9);
     (0..9).for_each(|name| assert_eq!(pool.put(&chain(name, 1), PAGE, None), 1));
