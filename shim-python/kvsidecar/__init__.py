@@ -1,7 +1,7 @@
 """Keeps an LLM engine's KV cache in a sidecar's shared memory. It needs neither torch nor numpy."""
 
 from kvsidecar._core import VERSION as __version__
-from kvsidecar._core import Span, Unavailable
+from kvsidecar._core import Span, Transfer, Unavailable
 from kvsidecar.client import Client
 
-__all__ = ["Client", "Span", "Unavailable", "__version__"]
+__all__ = ["Client", "Span", "Transfer", "Unavailable", "__version__"]

@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self, TypeAlias
 
-from kvsidecar import _core
-from kvsidecar._core import Span
+from kvsidecar import _calibration, _core
+from kvsidecar._core import Span, Transfer
 
 Buffer: TypeAlias = Any
 """Anything with the buffer protocol, a torch tensor, `PagedKV.blocks(...)`, or a list of those."""
@@ -24,7 +24,8 @@ class Client:
         model: The name under which `stats` and `clear` know the chunks that this client stores.
         populate: Whether to build the pool's page tables in the background. A client that only looks
             up has no use for them.
-        cuda_device: A device through which to register the pool with CUDA ahead of the first copy.
+        cuda_device: A device through which to register the pool with CUDA now, for up to 30 seconds. Make
+            such a client before capturing CUDA graphs, or after.
         copy_threads: The most threads that one call copies with. The default is the cores, up to 4.
     """
 
@@ -83,6 +84,41 @@ class Client:
     def get_into(self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0) -> int:
         """Returns how many leading buffers were filled, each whole and right. The rest are undefined."""
         return self._connection.get_into(keys, buffers, part)
+
+    def submit_put(
+        self,
+        keys: Sequence[bytes],
+        buffers: Sequence[Buffer],
+        *,
+        parent: bytes | None = None,
+        part: int = 0,
+        parts: int = 1,
+        after: Any = None,
+    ) -> Transfer:
+        """Starts a `put`, and does not wait. Puts run in the order in which they were submitted.
+
+        The buffers are read after `after`, a `torch.cuda.Event` that has been recorded, or else after the
+        work that is now on the current stream. Do not change them until the transfer is done.
+        """
+        return self._connection.submit_put(keys, buffers, parent, part, parts, after)
+
+    def submit_get(
+        self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0, after: Any = None
+    ) -> Transfer:
+        """Starts a `get_into`, as `submit_put` does a `put`. It does not wait for puts that are under way."""
+        return self._connection.submit_get(keys, buffers, part, after)
+
+    def calibrate(self, buffers: Sequence[Buffer], *, method: str | None = None) -> bool:
+        """Tries each way to copy on these device buffers, and keeps the fastest that gives the right bytes.
+
+        Nothing else may use the buffers meanwhile, and they get their contents back. `method` allows only
+        "kernel", "batch" or "single". If none is right it returns False, and the device's copies all miss.
+        """
+        return _calibration.choose(self._connection, buffers, method)
+
+    def pause_registration(self) -> None:
+        """Call it before capturing CUDA graphs. No more of the pool is registered until bytes next move."""
+        self._connection.pause_registration()
 
     def view(self, keys: Sequence[bytes], *, part: int = 0, writable: bool = False) -> list[Span]:
         """Lends the leading cached chunks without a copy. Each stays until its last reference is gone.

@@ -1,23 +1,24 @@
 //! What the tests and the fuzzers need from inside the store: memory that can crash, and a check of the books.
 
-use std::cell::Cell;
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use kvsidecar_protocol::control::{Geometry, Memory};
 
 use super::Store;
 
-/// A control segment on the heap. Its clones share it.
+/// A control segment on the heap. Its clones share it, and one thread at a time uses it.
 #[derive(Clone)]
 pub struct Heap {
-    words: Rc<[Cell<u64>]>,
-    stores_left: Rc<Cell<u64>>,
+    words: Arc<[AtomicU64]>,
+    stores_left: Arc<AtomicU64>,
 }
 
 impl Heap {
     pub fn new(geometry: Geometry) -> Self {
-        let words = vec![Cell::new(0); geometry.control_bytes() as usize / 8];
-        Self { words: words.into(), stores_left: Rc::new(Cell::new(u64::MAX)) }
+        let words = (0..geometry.control_bytes() / 8).map(|_| AtomicU64::new(0)).collect();
+        Self { words, stores_left: Arc::new(AtomicU64::new(u64::MAX)) }
     }
 
     pub fn words(&self) -> usize {
@@ -26,19 +27,19 @@ impl Heap {
 
     /// Later stores are lost, as if the process had been killed.
     pub fn crash_after(&self, stores: u64) {
-        self.stores_left.set(stores);
+        self.stores_left.store(stores, Relaxed);
     }
 }
 
 impl Memory for Heap {
     fn load(&self, word: usize) -> u64 {
-        self.words[word].get()
+        self.words[word].load(Relaxed)
     }
 
     fn store(&self, word: usize, value: u64) {
-        if let Some(left) = self.stores_left.get().checked_sub(1) {
-            self.stores_left.set(left);
-            self.words[word].set(value);
+        if let Some(left) = self.stores_left.load(Relaxed).checked_sub(1) {
+            self.stores_left.store(left, Relaxed);
+            self.words[word].store(value, Relaxed);
         }
     }
 }

@@ -1,0 +1,132 @@
+//! The calls that move no bytes.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvsidecar_protocol::Key;
+use kvsidecar_protocol::messages::{
+    Clear, Departed, Departures, Describe, Flush, Lookup, Remove, Reset, Statistics, Stats, Unpin,
+};
+
+use crate::attachment::Attachment;
+use crate::error::Result;
+use crate::session::Session;
+
+/// How long the reply to a flush may take after the flush's own time has run out.
+const FLUSH_GRACE: Duration = Duration::from_millis(250);
+
+impl Session {
+    /// Returns the length of the leading run that is cached, and keeps that run under `pin`.
+    pub fn lookup(&self, keys: &[Key], pin: Option<String>) -> Result<u64> {
+        let was_down = self.is_down();
+        let deadline = self.deadline();
+        let reply = self.attempt(deadline, |attachment| {
+            // The keeper would too, but maybe not before this lookup's tokens have to be counted.
+            self.send_description(attachment, deadline)?;
+            let request = Lookup {
+                client: Some(attachment.id),
+                keys: keys.to_vec(),
+                pin: pin.clone(),
+                wait_ms: self.tier_wait_ms(),
+            };
+            self.link.call(&request, Some(attachment), deadline)
+        });
+        if let Some(pin) = pin.filter(|_| reply.is_err() && !was_down) {
+            self.unpin_later(pin);
+        }
+        Ok(reply?.count)
+    }
+
+    /// Ends a pin. If the sidecar is out of reach, the keeper does so when it is back.
+    pub fn unpin(&self, pin: String) -> Result<()> {
+        let reply = self.ask(|attachment| Unpin { client: Some(attachment.id), pin: pin.clone() });
+        reply.map(drop).inspect_err(|_| self.unpin_later(pin))
+    }
+
+    /// Returns how many of the chunks the pool had.
+    pub fn remove(&self, keys: &[Key]) -> Result<u64> {
+        Ok(self.ask(|_| Remove { keys: keys.to_vec(), wait_ms: self.tier_wait_ms() })?.count)
+    }
+
+    /// Removes every chunk, or one model's, and returns how many.
+    pub fn clear(&self, model: Option<String>) -> Result<u64> {
+        Ok(self.ask(|_| Clear { model: model.clone(), wait_ms: self.tier_wait_ms() })?.count)
+    }
+
+    /// Whether every chunk has reached every tier, with none given up since the last flush or the first put.
+    pub fn flush(&self, timeout: Duration) -> Result<bool> {
+        let end = Instant::now() + timeout;
+        let deadline = self.deadline().max(end + FLUSH_GRACE);
+        let before = self.watch_losses(&*self.attachment(self.deadline())?);
+        let reply = self.attempt(deadline, |attachment| {
+            let wait_ms = end.saturating_duration_since(Instant::now()).as_millis() as u32;
+            self.link.call(&Flush { wait_ms }, Some(attachment), deadline)
+        })?;
+        if reply.done {
+            self.state().losses = Some(reply.losses);
+        }
+        Ok(reply.done && reply.losses == before)
+    }
+
+    /// The keys that have left the pool since an earlier reply's position.
+    pub fn departures(&self, after: Option<(u64, u64)>) -> Result<Departed> {
+        self.ask(|_| Departures { after })
+    }
+
+    /// Never waits: the keeper tells this sidecar, and each later one, under the client id of the time.
+    pub fn describe(&self, description: Arc<Describe>) {
+        self.state().description = Some(description);
+        self.wake_keeper();
+    }
+
+    /// Adds to the engine's counts. It never waits: the keeper tells the sidecar.
+    pub fn tally(&self, loaded_tokens: u64, errors: u64) {
+        let mut state = self.state();
+        state.loaded_tokens += loaded_tokens;
+        state.errors += errors;
+        drop(state);
+        self.wake_keeper();
+    }
+
+    /// The path and the size of the pool.
+    pub fn pool(&self) -> Result<(PathBuf, u64)> {
+        let attachment = self.attachment(self.deadline())?;
+        Ok((attachment.path.clone(), attachment.data.bytes()))
+    }
+
+    /// The model's nonce, as of the last attach.
+    pub fn nonce(&self) -> Result<u64> {
+        self.attachment(self.deadline())?;
+        Ok(self.state().nonce)
+    }
+
+    /// Records the model's new nonce. If the sidecar is out of reach, the keeper does so when it is back.
+    pub fn reset(&self, nonce: u64) -> Result<()> {
+        self.state().pending_nonce = Some(nonce);
+        self.ask(|attachment| Reset { client: attachment.id, nonce })?;
+        self.state().pending_nonce.take_if(|pending| *pending == nonce);
+        Ok(())
+    }
+
+    /// The sidecar's statistics, which take in this client's counts.
+    pub fn stats(&self) -> Result<Statistics> {
+        let deadline = self.deadline();
+        let report = self.attempt(deadline, |attachment| {
+            self.send_tally(attachment, deadline)?;
+            self.link.call(&Stats {}, Some(attachment), deadline)
+        })?;
+        Ok(report.stats)
+    }
+
+    pub(crate) fn watch_losses(&self, attachment: &Attachment) -> u64 {
+        *self.state().losses.get_or_insert_with(|| attachment.losses())
+    }
+
+    fn unpin_later(&self, pin: String) {
+        let attachment = self.state().attachment.clone();
+        if let Some(attachment) = attachment {
+            attachment.ledger.unpin_later(pin);
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The thread that does what no caller should wait for: attaching, finding the sidecar again, and giving back
+//! what was dropped or lost.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use kvsidecar_protocol::messages::{Attach, Call, Code, Hello, Release, Reset, Unpin};
+use kvsidecar_protocol::{PROTOCOL_VERSION, limits};
+
+use crate::attachment::{self, Attachment};
+use crate::error::{Fault, Result};
+use crate::session::Session;
+
+const REST: Duration = Duration::from_millis(200);
+
+pub(crate) fn run(session: &Session) {
+    while !session.link.is_closed() {
+        std::thread::park_timeout(session.keep());
+    }
+}
+
+impl Session {
+    /// One turn of the keeper, for a session that was made without its thread. Returns how long to rest after it.
+    pub fn keep(&self) -> Duration {
+        match turn(self, &mut self.attachments.lock().unwrap()) {
+            // Only a caller's own timeout begins an outage: the sidecar may just be starting too.
+            Err(Fault::Restarted | Fault::Timeout) => return Duration::ZERO,
+            Ok(()) | Err(Fault::Closed) => {}
+            Err(Fault::Refused(refusal)) if refusal.code == Code::NotAttached => {}
+            Err(fault) => {
+                self.lose(&fault);
+                // `lose` has woken this very thread.
+                std::thread::park_timeout(Duration::ZERO);
+            }
+        }
+        REST
+    }
+}
+
+fn turn(session: &Session, attachments: &mut Vec<Weak<Attachment>>) -> Result<()> {
+    let current = session.state().attachment.clone();
+    let Some(current) = current else {
+        let attachment = attach(session)?;
+        attachments.push(Arc::downgrade(&attachment));
+        session.regain(attachment);
+        session.wake_keeper();
+        return Ok(());
+    };
+    if current.is_stale() {
+        session.detach(&current);
+        return Ok(());
+    }
+
+    let was_down = session.is_down();
+    if was_down {
+        current.ledger.doubt();
+    }
+    match settle(session, &current).and_then(|()| record_reset(session, &current)) {
+        Err(Fault::Refused(refusal)) if refusal.code == Code::NotAttached => session.detach(&current),
+        Ok(()) if was_down => session.regain(current),
+        result => result?,
+    }
+    attachments.retain(|attachment| attachment.strong_count() > 0);
+    for earlier in attachments.iter().rev().skip(1).filter_map(Weak::upgrade) {
+        let _ = settle(session, &earlier);
+    }
+    let Some(current) = session.state().attachment.clone() else { return Ok(()) };
+    session.send_description(&current, session.deadline())?;
+    session.send_tally(&current, session.deadline())
+}
+
+fn attach(session: &Session) -> Result<Arc<Attachment>> {
+    let options = &session.options;
+    let welcome = session.link.call(&Hello { version: PROTOCOL_VERSION }, None, session.deadline())?;
+    let attachment = Arc::new(Attachment::new(session.link.transport.map(&welcome)?, welcome.layout));
+    let request = Attach {
+        version: welcome.version,
+        client: attachment.id,
+        layout: welcome.layout,
+        model: options.model.clone(),
+        identity: None,
+    };
+    session.state().nonce = call(session, &attachment, &request)?.nonce;
+    if options.populate {
+        let attachment = Arc::downgrade(&attachment);
+        let thread = std::thread::Builder::new().name("kvsidecar-map".into());
+        let _ = thread.spawn(move || attachment::populate(&attachment));
+    }
+    Ok(attachment)
+}
+
+fn settle(session: &Session, attachment: &Attachment) -> Result<()> {
+    let client = attachment.id;
+    let mut unsent = attachment.ledger.take_unsent();
+    let outcome = (|| {
+        if unsent.in_doubt {
+            call(session, attachment, &attachment.ledger.declaration(client))?;
+        } else {
+            for holds in unsent.released.chunks(limits::BATCH) {
+                call(session, attachment, &Release { client, holds: holds.to_vec() })?;
+            }
+        }
+        while let Some(pin) = unsent.unpinned.last() {
+            call(session, attachment, &Unpin { client: Some(client), pin: pin.clone() })?;
+            unsent.unpinned.pop();
+        }
+        Ok(())
+    })();
+    if outcome.is_err() {
+        attachment.ledger.doubt();
+        unsent.unpinned.into_iter().for_each(|pin| attachment.ledger.unpin_later(pin));
+    }
+    outcome
+}
+
+fn record_reset(session: &Session, attachment: &Attachment) -> Result<()> {
+    let Some(nonce) = session.state().pending_nonce else { return Ok(()) };
+    call(session, attachment, &Reset { client: attachment.id, nonce })?;
+    session.state().pending_nonce.take_if(|pending| *pending == nonce);
+    Ok(())
+}
+
+fn call<C: Call>(session: &Session, attachment: &Attachment, request: &C) -> Result<C::Reply> {
+    session.link.call(request, Some(attachment), session.deadline())
+}

@@ -1,0 +1,126 @@
+//! Requests and their replies, and how long one is waited for.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Instant;
+
+use kvsidecar_protocol::messages::{Call, Welcome};
+use kvsidecar_protocol::{ClientId, codec};
+
+use crate::attachment::Attachment;
+use crate::error::{Fault, Result};
+use crate::mapping::Mapping;
+
+/// A sidecar that has the pool mapped anew still answers what it has been asked, within this many waits.
+const WAITS_WHEN_STALE: u32 = 5;
+
+/// All that a session touches outside its process.
+pub trait Transport: Send + Sync {
+    /// Sends a request, and does not wait.
+    fn send(&self, request: &[u8]) -> Result<Box<dyn Exchange + '_>>;
+    /// Maps the pool under a new client id.
+    fn map(&self, welcome: &Welcome) -> Result<MappedPool>;
+    /// Gives up whatever is kept for later requests.
+    fn close(&self);
+}
+
+/// A request that is out. Once this is dropped, its reply reaches nobody.
+pub trait Exchange {
+    /// Waits a moment for the reply.
+    fn receive(&mut self) -> Result<Option<Vec<u8>>>;
+}
+
+/// The control segment. The sidecar takes the client for alive for exactly as long as this exists.
+pub trait ControlWords: Send + Sync {
+    /// The word at a byte offset.
+    fn word(&self, offset: u64) -> Option<u64>;
+}
+
+/// The pool's two segments in this process.
+pub struct MappedPool {
+    /// The id under which the sidecar sees them.
+    pub client: ClientId,
+    /// The data file.
+    pub path: PathBuf,
+    /// The data segment.
+    pub data: Mapping,
+    /// The control segment.
+    pub control: Box<dyn ControlWords>,
+}
+
+pub(crate) struct Link {
+    pub(crate) transport: Box<dyn Transport>,
+    requests: AtomicU64,
+    closed: AtomicBool,
+}
+
+/// A request whose reply has yet to be read.
+pub(crate) struct Pending<'a> {
+    link: &'a Link,
+    exchange: Box<dyn Exchange + 'a>,
+    seq: u64,
+    /// With the epoch in which the request was sent.
+    attachment: Option<(&'a Attachment, u64)>,
+}
+
+impl Link {
+    pub(crate) fn new(transport: Box<dyn Transport>) -> Self {
+        Self { transport, requests: AtomicU64::new(0), closed: AtomicBool::new(false) }
+    }
+
+    pub(crate) fn close(&self) {
+        self.closed.store(true, Ordering::Release);
+        self.transport.close();
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Acquire)
+    }
+
+    /// Given an attachment, the call ends as soon as that shows a restart.
+    pub(crate) fn call<C: Call>(
+        &self,
+        request: &C,
+        attachment: Option<&Attachment>,
+        deadline: Instant,
+    ) -> Result<C::Reply> {
+        self.send(request, attachment)?.reply::<C>(deadline)
+    }
+
+    pub(crate) fn send<'a>(
+        &'a self,
+        request: &impl Call,
+        attachment: Option<&'a Attachment>,
+    ) -> Result<Pending<'a>> {
+        let seq = self.requests.fetch_add(1, Ordering::Relaxed);
+        let attachment = attachment.map(|attachment| (attachment, attachment.epoch()));
+        let exchange = self.transport.send(&codec::encode(request, Some(seq)))?;
+        Ok(Pending { link: self, exchange, seq, attachment })
+    }
+}
+
+impl Pending<'_> {
+    pub(crate) fn reply<C: Call>(mut self, deadline: Instant) -> Result<C::Reply> {
+        let mut waits = 0;
+        let mut was_late = false;
+        loop {
+            if let Some(reply) = self.exchange.receive()? {
+                return Ok(codec::decode_reply(&reply, self.seq)?);
+            }
+            waits += 1;
+            if self.link.is_closed() {
+                return Err(Fault::Closed);
+            }
+            if let Some((attachment, epoch)) = self.attachment
+                && (attachment.epoch() != epoch || attachment.is_stale() && waits > WAITS_WHEN_STALE)
+            {
+                return Err(Fault::Restarted);
+            }
+            // One more wait, in case it was this process that was paused, and the reply is on its way in.
+            if was_late {
+                return Err(Fault::Timeout);
+            }
+            was_late = Instant::now() >= deadline;
+        }
+    }
+}

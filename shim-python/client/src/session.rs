@@ -1,0 +1,294 @@
+//! Whether the sidecar is within reach, and what a call does when it is not: the first waits out its timeout,
+//! and the rest fail at once until the keeper has got through again.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use kvsidecar_protocol::ClientId;
+use kvsidecar_protocol::messages::{Call, Code, Describe, Tally};
+
+use crate::attachment::Attachment;
+use crate::cuda::Cuda;
+use crate::error::{Fault, Result};
+use crate::keeper;
+use crate::link::{Link, Transport};
+use crate::local::Local;
+use crate::transfer::Lane;
+
+/// How long closing waits for the sidecar to take the last counts.
+const LAST_TALLY_WAIT: Duration = Duration::from_millis(100);
+/// With two, one load's round trip overlaps another's copy.
+const LOAD_THREADS: usize = 2;
+
+/// How a session behaves.
+#[derive(Clone)]
+pub struct Options {
+    /// The longest that a call waits for the sidecar.
+    pub timeout: Duration,
+    /// The name under which the sidecar knows the chunks that this client stores.
+    pub model: String,
+    /// Whether to build the pool's page tables in the background.
+    pub populate: bool,
+    /// The most threads that one copy on the host uses.
+    pub copy_threads: usize,
+    /// How many of a put's last bytes are copied while the sidecar commits the others.
+    pub tail_bytes: u64,
+}
+
+impl Options {
+    /// Copying this many takes about as long as a commit.
+    pub const TAIL_BYTES: u64 = 4 << 20;
+}
+
+/// Something for the caller's log.
+pub enum Notice {
+    /// Calls miss at once, for this reason.
+    Lost(String),
+    /// The sidecar is back.
+    Regained,
+    /// Copies to and from devices go through a buffer, since the pool cannot be registered for this reason.
+    NotRegistered(String),
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) attachment: Option<Arc<Attachment>>,
+    /// Why calls fail at once.
+    outage: Option<String>,
+    /// The model's nonce, as of the last attach.
+    pub(crate) nonce: u64,
+    /// A reset that the sidecar has yet to record.
+    pub(crate) pending_nonce: Option<u64>,
+    /// The pool's count of losses as of the last flush, or else the first put.
+    pub(crate) losses: Option<u64>,
+    /// What to tell each sidecar about this client's keys. Its `client` is filled in then.
+    pub(crate) description: Option<Arc<Describe>>,
+    /// What was last told, under which id, and in which epoch.
+    described: Option<(Arc<Describe>, ClientId, u64)>,
+    /// What the engine has counted since the last `Tally`.
+    pub(crate) loaded_tokens: u64,
+    pub(crate) errors: u64,
+    notices: Vec<Notice>,
+}
+
+/// A connection to the sidecar, which finds it again by itself. It is safe across threads, but a forked child
+/// must leave it untouched.
+pub struct Session {
+    pub(crate) options: Options,
+    pub(crate) link: Link,
+    pub(crate) loads: Lane,
+    pub(crate) saves: Lane,
+    pub(crate) cuda: Cuda,
+    /// The keeper's. Earlier attachments live on while views of them do.
+    pub(crate) attachments: Mutex<Vec<Weak<Attachment>>>,
+    state: Mutex<State>,
+    changed: Condvar,
+    /// Held while a tally is on its way, so that whoever sends the next knows that the earlier has arrived.
+    tallying: Mutex<()>,
+    keeper: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Session {
+    /// Starts to look for the sidecar at a socket's path, and does not wait. Its threads run until `close`.
+    pub fn start(socket: &str, options: Options) -> Result<Arc<Self>> {
+        let session = Self::without_keeper(Box::new(Local::new(socket)), options);
+        let kept = session.clone();
+        let keeper =
+            std::thread::Builder::new().name("kvsidecar".into()).spawn(move || keeper::run(&kept))?;
+        *session.keeper.lock().unwrap() = Some(keeper);
+        Ok(session)
+    }
+
+    /// A session that attaches, and gives back what was dropped, only when its owner calls `keep`.
+    pub fn without_keeper(transport: Box<dyn Transport>, options: Options) -> Arc<Self> {
+        Arc::new(Self {
+            options,
+            link: Link::new(transport),
+            loads: Lane::new("kvsidecar-load", LOAD_THREADS),
+            saves: Lane::new("kvsidecar-save", 1),
+            cuda: Cuda::default(),
+            attachments: Mutex::default(),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            tallying: Mutex::default(),
+            keeper: Mutex::default(),
+        })
+    }
+
+    /// It first finishes the transfers that were submitted. The pool stays mapped until its last lease is gone.
+    pub fn close(&self) {
+        self.loads.close();
+        self.saves.close();
+        self.cuda.close();
+        let attachment = self.state().attachment.clone();
+        if let Some(attachment) = attachment.filter(|_| !self.is_down()) {
+            let _ = self.send_tally(&attachment, Instant::now() + LAST_TALLY_WAIT);
+        }
+        self.link.close();
+        let keeper = self.keeper.lock().unwrap().take();
+        if let Some(keeper) = keeper {
+            keeper.thread().unpark();
+            let _ = keeper.join();
+        }
+        let attachment = self.state().attachment.take();
+        self.changed.notify_all();
+        drop(attachment);
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    /// What has happened since this was last called.
+    pub fn take_notices(&self) -> Vec<Notice> {
+        std::mem::take(&mut self.state().notices)
+    }
+
+    pub(crate) fn deadline(&self) -> Instant {
+        Instant::now() + self.options.timeout
+    }
+
+    /// Less than the timeout, so that a slow tier is never taken for an outage.
+    pub(crate) fn tier_wait_ms(&self) -> Option<u32> {
+        Some((self.options.timeout.as_millis() * 3 / 4) as u32)
+    }
+
+    /// Runs `operation` again if the sidecar restarts or has the pool mapped anew before the deadline.
+    pub(crate) fn attempt<T>(
+        &self,
+        deadline: Instant,
+        mut operation: impl FnMut(&Arc<Attachment>) -> Result<T>,
+    ) -> Result<T> {
+        loop {
+            let attachment = self.attachment(deadline)?;
+            match operation(&attachment) {
+                Err(Fault::Restarted) => {}
+                Err(Fault::Refused(refusal)) if refusal.code == Code::NotAttached => self.detach(&attachment),
+                Err(Fault::Timeout) => return Err(self.lose(&Fault::Timeout)),
+                result => return result,
+            }
+            if Instant::now() >= deadline {
+                return Err(self.lose(&Fault::Timeout));
+            }
+        }
+    }
+
+    /// A request that is safe to repeat.
+    pub(crate) fn ask<C: Call>(&self, request: impl Fn(&Attachment) -> C) -> Result<C::Reply> {
+        let deadline = self.deadline();
+        self.attempt(deadline, |attachment| self.link.call(&request(attachment), Some(attachment), deadline))
+    }
+
+    /// Sends the description, unless this sidecar has it already.
+    pub(crate) fn send_description(&self, attachment: &Attachment, deadline: Instant) -> Result<()> {
+        let state = self.state();
+        let Some(description) = state.description.clone() else { return Ok(()) };
+        let told = (description.clone(), attachment.id, attachment.epoch());
+        let is_told = |(last, client, epoch): &(Arc<Describe>, ClientId, u64)| {
+            Arc::ptr_eq(last, &description) && (*client, *epoch) == (told.1, told.2)
+        };
+        if state.described.as_ref().is_some_and(is_told) {
+            return Ok(());
+        }
+        drop(state);
+        let request = Describe { client: attachment.id, ..Describe::clone(&description) };
+        match self.link.call(&request, Some(attachment), deadline) {
+            // Only statistics need it, so an older sidecar that refuses it is no fault.
+            Ok(_) | Err(Fault::Refused(_)) => self.state().described = Some(told),
+            Err(fault) => return Err(fault),
+        }
+        Ok(())
+    }
+
+    /// Sends what the engine has counted, once: counts that are lost are better than counts that are doubled.
+    pub(crate) fn send_tally(&self, attachment: &Attachment, deadline: Instant) -> Result<()> {
+        let _one_at_a_time = self.tallying.lock().unwrap();
+        let mut state = self.state();
+        let loaded_tokens = std::mem::take(&mut state.loaded_tokens);
+        let errors = std::mem::take(&mut state.errors);
+        drop(state);
+        if loaded_tokens == 0 && errors == 0 {
+            return Ok(());
+        }
+        match self.link.call(
+            &Tally { client: attachment.id, loaded_tokens, errors },
+            Some(attachment),
+            deadline,
+        ) {
+            // An older sidecar does not know the message.
+            Ok(_) | Err(Fault::Refused(_)) => Ok(()),
+            Err(fault) => Err(fault),
+        }
+    }
+
+    pub(crate) fn attachment(&self, deadline: Instant) -> Result<Arc<Attachment>> {
+        let attaching = |state: &mut State| {
+            state.attachment.is_none() && state.outage.is_none() && !self.link.is_closed()
+        };
+        let patience = deadline.saturating_duration_since(Instant::now());
+        let (state, _) = self.changed.wait_timeout_while(self.state(), patience, attaching).unwrap();
+        match (&state.outage, &state.attachment) {
+            _ if self.link.is_closed() => Err(Fault::Closed),
+            (Some(outage), _) => Err(Fault::Down(outage.clone())),
+            (None, Some(attachment)) => Ok(attachment.clone()),
+            (None, None) => {
+                drop(state);
+                Err(self.lose(&Fault::Timeout))
+            }
+        }
+    }
+
+    /// Begins an outage, or gives a new reason for one.
+    pub(crate) fn lose(&self, fault: &Fault) -> Fault {
+        let mut state = self.state();
+        let reason = fault.to_string();
+        let is_news =
+            state.outage.as_ref().is_none_or(|known| *known != reason && !matches!(fault, Fault::Timeout));
+        if is_news {
+            state.outage = Some(reason.clone());
+            state.notify(Notice::Lost(reason.clone()));
+        }
+        drop(state);
+        self.changed.notify_all();
+        self.wake_keeper();
+        Fault::Down(reason)
+    }
+
+    /// Whether it has the pool mapped, so that a call need not wait for the keeper.
+    pub fn is_attached(&self) -> bool {
+        self.state().attachment.is_some()
+    }
+
+    pub(crate) fn is_down(&self) -> bool {
+        self.state().outage.is_some()
+    }
+
+    pub(crate) fn regain(&self, attachment: Arc<Attachment>) {
+        let mut state = self.state();
+        state.attachment = Some(attachment);
+        if state.outage.take().is_some() {
+            state.notify(Notice::Regained);
+        }
+        self.changed.notify_all();
+    }
+
+    pub(crate) fn detach(&self, attachment: &Arc<Attachment>) {
+        self.state().attachment.take_if(|current| Arc::ptr_eq(current, attachment));
+        self.wake_keeper();
+    }
+
+    pub(crate) fn wake_keeper(&self) {
+        if let Some(keeper) = &*self.keeper.lock().unwrap() {
+            keeper.thread().unpark();
+        }
+    }
+}
+
+impl State {
+    pub(crate) fn notify(&mut self, notice: Notice) {
+        if self.notices.len() < 16 {
+            self.notices.push(notice);
+        }
+    }
+}

@@ -1,0 +1,442 @@
+//! A session as Python sees it: arguments are checked with the GIL, the work is done without it, and a
+//! sidecar that is out of reach becomes a miss or an exception.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use kvsidecar_client::{Chain, Direction, Fault, Lease, Method, Notice, Options, Origin, Result, Session};
+use kvsidecar_protocol::messages::Describe;
+use kvsidecar_protocol::{ClientId, codec, limits};
+use pyo3::exceptions::{PyRuntimeError, PyTimeoutError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::buffers::borrow;
+use crate::span::Span;
+use crate::transfer::{Lent, Transfer};
+use crate::{Unavailable, items, key};
+
+/// A device, "load" or "save", a method, its bytes a second, and why it cannot be used.
+type Trial = (u16, &'static str, &'static str, Option<f64>, Option<String>);
+
+/// Its locks are taken only with the GIL held, so none is taken at a fork.
+#[pyclass(frozen, module = "kvsidecar._core")]
+pub struct Connection {
+    /// `None` once closed.
+    session: Mutex<Option<(Origin, Arc<Session>)>>,
+    /// For a forked child's session.
+    description: Mutex<Option<Arc<Describe>>>,
+    /// Transfers that were dropped before they had ended.
+    adopted: Mutex<Vec<Lent>>,
+    logged: Mutex<HashSet<String>>,
+    socket: String,
+    options: Options,
+    strict: bool,
+}
+
+fn misuse(error: impl ToString) -> PyErr {
+    PyValueError::new_err(error.to_string())
+}
+
+fn chain(
+    keys: &Bound<'_, PyAny>,
+    parent: Option<&Bound<'_, PyAny>>,
+    part: u16,
+    parts: u16,
+) -> PyResult<Chain> {
+    codec::check_part(part, parts).map_err(misuse)?;
+    Ok(Chain { keys: crate::keys(keys)?, parent: parent.map(key).transpose()?, part, parts })
+}
+
+fn leases<'a>(spans: &'a [Bound<'_, Span>]) -> PyResult<Vec<&'a Lease>> {
+    spans.iter().map(|span| span.get().lease()).collect()
+}
+
+#[pymethods]
+impl Connection {
+    #[new]
+    #[allow(clippy::too_many_arguments)]
+    fn new(
+        py: Python<'_>,
+        socket: &str,
+        strict: bool,
+        timeout: f64,
+        model: String,
+        populate: bool,
+        cuda_device: Option<u16>,
+        copy_threads: usize,
+    ) -> PyResult<Self> {
+        codec::text_within("model", &model, limits::MODEL_NAME_BYTES).map_err(misuse)?;
+        if !(timeout > 0.0 && timeout <= 86_400.0) {
+            return Err(misuse(format!("timeout must be above 0 and at most a day, not {}", timeout)));
+        }
+        let socket = kvsidecar_protocol::socket_path(socket).map_err(misuse)?.to_owned();
+        let options = Options {
+            timeout: Duration::from_secs_f64(timeout),
+            model,
+            populate,
+            copy_threads,
+            tail_bytes: Options::TAIL_BYTES,
+        };
+        let connection = Self {
+            session: Mutex::new(Some((Origin::here(), start(&socket, &options)?))),
+            description: Mutex::default(),
+            adopted: Mutex::default(),
+            logged: Mutex::default(),
+            socket,
+            options,
+            strict,
+        };
+        if connection.strict {
+            connection.nonce(py)?;
+        }
+        if let Some(device) = cuda_device {
+            connection.run(py, |session| session.register(device))?;
+        }
+        Ok(connection)
+    }
+
+    fn close(&self, py: Python<'_>) {
+        if let Some(session) = self.take_session() {
+            py.detach(move || session.close());
+        }
+        self.release_adopted();
+    }
+
+    fn put(
+        &self,
+        keys: &Bound<'_, PyAny>,
+        buffers: &Bound<'_, PyAny>,
+        parent: Option<&Bound<'_, PyAny>>,
+        part: u16,
+        parts: u16,
+    ) -> PyResult<u64> {
+        let chain = chain(keys, parent, part, parts)?;
+        let (batch, owners) = borrow(buffers, chain.keys.len(), Direction::ToPool, None)?;
+        let outcome = self.run_copy(keys.py(), owners, |session| session.put(&chain, &batch))?;
+        self.conclude(keys.py(), outcome)
+    }
+
+    fn get_into(&self, keys: &Bound<'_, PyAny>, buffers: &Bound<'_, PyAny>, part: u16) -> PyResult<u64> {
+        let keys = crate::keys(keys)?;
+        let (batch, owners) = borrow(buffers, keys.len(), Direction::FromPool, None)?;
+        let outcome = self.run_copy(buffers.py(), owners, |session| session.get_into(&keys, part, &batch))?;
+        self.conclude(buffers.py(), outcome)
+    }
+
+    fn submit_put(
+        this: &Bound<'_, Self>,
+        keys: &Bound<'_, PyAny>,
+        buffers: &Bound<'_, PyAny>,
+        parent: Option<&Bound<'_, PyAny>>,
+        part: u16,
+        parts: u16,
+        after: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Transfer> {
+        let chain = chain(keys, parent, part, parts)?;
+        let (batch, owners) = borrow(buffers, chain.keys.len(), Direction::ToPool, after)?;
+        let transfer = this.get().submit(|session| session.submit_put(chain, batch))?;
+        Ok(Transfer::new(this, transfer, Direction::ToPool, owners))
+    }
+
+    fn submit_get(
+        this: &Bound<'_, Self>,
+        keys: &Bound<'_, PyAny>,
+        buffers: &Bound<'_, PyAny>,
+        part: u16,
+        after: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Transfer> {
+        let keys = crate::keys(keys)?;
+        let (batch, owners) = borrow(buffers, keys.len(), Direction::FromPool, after)?;
+        let transfer = this.get().submit(|session| session.submit_get(keys, part, batch))?;
+        Ok(Transfer::new(this, transfer, Direction::FromPool, owners))
+    }
+
+    /// It raises if a device cannot even be opened.
+    fn calibrate(&self, buffers: &Bound<'_, PyAny>, names: Vec<String>) -> PyResult<Vec<Trial>> {
+        let methods: Vec<Method> =
+            Method::ALL.into_iter().filter(|method| names.iter().any(|name| name == method.name())).collect();
+        let (batch, owners) = borrow(buffers, buffers.len()?, Direction::FromPool, None)?;
+        let trials = self.run_copy(buffers.py(), owners, |session| session.calibrate(&batch, &methods))?;
+        let describe = |trial: kvsidecar_client::Trial| {
+            let direction = if trial.direction == Direction::ToPool { "save" } else { "load" };
+            (trial.device, direction, trial.method.name(), trial.outcome.clone().ok(), trial.outcome.err())
+        };
+        Ok(trials.map_err(|fault| self.exception(&fault))?.into_iter().map(describe).collect())
+    }
+
+    fn pause_registration(&self, py: Python<'_>) -> PyResult<()> {
+        self.run(py, |session| session.pause_registration())
+    }
+
+    fn registered_bytes(&self) -> PyResult<u64> {
+        Ok(self.session()?.registered_bytes())
+    }
+
+    fn lookup(&self, keys: &Bound<'_, PyAny>, pin: Option<String>) -> PyResult<u64> {
+        let py = keys.py();
+        let keys = crate::keys(keys)?;
+        codec::text_within("pin", pin.as_deref().unwrap_or_default(), limits::ID_BYTES).map_err(misuse)?;
+        self.run(py, |session| session.lookup(&keys, pin))
+    }
+
+    fn unpin(&self, py: Python<'_>, pin: String) -> PyResult<()> {
+        codec::text_within("pin", &pin, limits::ID_BYTES).map_err(misuse)?;
+        self.run(py, |session| session.unpin(pin))
+    }
+
+    fn view(&self, keys: &Bound<'_, PyAny>, part: u16, writable: bool) -> PyResult<Vec<Span>> {
+        let py = keys.py();
+        let keys = crate::keys(keys)?;
+        let leases = self.run(py, |session| session.view(&keys, part))?;
+        Ok(leases.into_iter().map(|lease| Span::new(lease, writable)).collect())
+    }
+
+    fn read(&self, spans: Vec<Bound<'_, Span>>, buffers: &Bound<'_, PyAny>, offset: u64) -> PyResult<()> {
+        let leases = leases(&spans)?;
+        let (batch, owners) = borrow(buffers, spans.len(), Direction::FromPool, None)?;
+        let owners = (owners, spans.clone());
+        let outcome = self.run_copy(buffers.py(), owners, |session| session.read(&leases, &batch, offset))?;
+        outcome.map_err(|fault| self.exception(&fault))
+    }
+
+    fn reserve(&self, sizes: &Bound<'_, PyAny>) -> PyResult<Vec<Span>> {
+        let py = sizes.py();
+        let sizes = items("sizes", sizes)?;
+        let sizes: Vec<u64> = sizes.iter().map(|size| size.extract()).collect::<PyResult<_>>()?;
+        codec::check_sizes(&sizes, true).map_err(misuse)?;
+        let leases = self.run(py, |session| session.reserve(&sizes))?;
+        Ok(leases.into_iter().map(|lease| Span::new(lease, true)).collect())
+    }
+
+    fn commit(
+        &self,
+        keys: &Bound<'_, PyAny>,
+        spans: Vec<Bound<'_, Span>>,
+        parent: Option<&Bound<'_, PyAny>>,
+        part: u16,
+        parts: u16,
+    ) -> PyResult<u64> {
+        let chain = chain(keys, parent, part, parts)?;
+        let leases = leases(&spans)?;
+        if leases.len() != chain.keys.len() {
+            return Err(misuse(format!("there are {} spans for {} chunks", leases.len(), chain.keys.len())));
+        }
+        self.run(keys.py(), |session| session.commit(&chain, &leases))
+    }
+
+    fn remove(&self, keys: &Bound<'_, PyAny>) -> PyResult<u64> {
+        let py = keys.py();
+        let keys = crate::keys(keys)?;
+        self.run(py, |session| session.remove(&keys))
+    }
+
+    fn clear(&self, py: Python<'_>, model: Option<String>) -> PyResult<u64> {
+        self.run(py, |session| session.clear(model))
+    }
+
+    fn flush(&self, py: Python<'_>, timeout: f64) -> PyResult<bool> {
+        let timeout = crate::seconds(timeout)?;
+        self.run(py, |session| session.flush(timeout))
+    }
+
+    /// The keys that have left the pool since `after`, joined, and the position to ask from next.
+    #[allow(clippy::type_complexity)]
+    fn departures(
+        &self,
+        py: Python<'_>,
+        after: Option<(u64, u64)>,
+    ) -> PyResult<Option<(Option<Vec<u8>>, (u64, u64))>> {
+        self.run(py, |session| {
+            let reply = session.departures(after)?;
+            Ok(Some((reply.keys.map(|keys| keys.iter().flat_map(|key| key.0).collect()), reply.position)))
+        })
+    }
+
+    fn describe(
+        &self,
+        identity: &Bound<'_, PyAny>,
+        fields: BTreeMap<String, String>,
+        chunk_tokens: u32,
+        keys_per_chunk: u16,
+        tallies_loads: bool,
+    ) -> PyResult<()> {
+        let description = Arc::new(Describe {
+            client: ClientId::default(),
+            identity: key(identity)?,
+            fields,
+            chunk_tokens,
+            keys_per_chunk,
+            tallies_loads,
+        });
+        codec::check_description(&description).map_err(misuse)?;
+        let session = self.session()?;
+        *self.description.lock().unwrap() = Some(description.clone());
+        session.describe(description);
+        Ok(())
+    }
+
+    fn tally(&self, loaded_tokens: u64, errors: u64) -> PyResult<()> {
+        self.session()?.tally(loaded_tokens, errors);
+        Ok(())
+    }
+
+    /// The path and the size of the pool, after waiting for it as any call would. It raises instead of logging.
+    fn pool(&self, py: Python<'_>) -> PyResult<(String, u64)> {
+        let session = self.session()?;
+        let pool = py.detach(|| session.pool());
+        session.take_notices();
+        let (path, bytes) = pool.map_err(|fault| Unavailable::new_err(fault.to_string()))?;
+        Ok((path.display().to_string(), bytes))
+    }
+
+    #[getter]
+    fn socket(&self) -> &str {
+        &self.socket
+    }
+
+    fn nonce(&self, py: Python<'_>) -> PyResult<Option<u64>> {
+        self.run(py, |session| session.nonce().map(Some))
+    }
+
+    fn reset(&self, py: Python<'_>, nonce: u64) -> PyResult<bool> {
+        self.run(py, |session| session.reset(nonce).map(|()| true))
+    }
+
+    /// As JSON.
+    fn stats(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        self.run(py, |session| Ok(serde_json::to_string(&session.stats()?).ok()))
+    }
+}
+
+fn start(socket: &str, options: &Options) -> PyResult<Arc<Session>> {
+    Session::start(socket, options.clone()).map_err(|fault| PyRuntimeError::new_err(fault.to_string()))
+}
+
+impl Connection {
+    /// A forked child leaves its parent's session untouched, threads and all, and starts its own.
+    fn session(&self) -> PyResult<Arc<Session>> {
+        let mut guard = self.session.lock().unwrap();
+        let current = guard.as_mut().ok_or_else(|| misuse(Fault::Closed))?;
+        if !current.0.is_this_process() {
+            let own = (Origin::here(), start(&self.socket, &self.options)?);
+            std::mem::forget(std::mem::replace(current, own));
+            if let Some(description) = self.description.lock().unwrap().clone() {
+                current.1.describe(description);
+            }
+        }
+        Ok(current.1.clone())
+    }
+
+    fn take_session(&self) -> Option<Arc<Session>> {
+        let (origin, session) = self.session.lock().unwrap().take()?;
+        if !origin.is_this_process() {
+            std::mem::forget(session);
+            return None;
+        }
+        Some(session)
+    }
+
+    fn run<T: Default + Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&Arc<Session>) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let session = self.session()?;
+        self.conclude(py, py.detach(move || work(&session)))
+    }
+
+    /// `owners` are kept for as long as the copy may touch them.
+    fn run_copy<T: Send>(
+        &self,
+        py: Python<'_>,
+        owners: impl Sized,
+        copy: impl FnOnce(&Arc<Session>) -> Result<T> + Send,
+    ) -> PyResult<Result<T>> {
+        let session = self.session()?;
+        let outcome = py.detach(move || copy(&session));
+        if let Err(Fault::Stuck(_)) = outcome {
+            std::mem::forget(owners);
+        }
+        Ok(outcome)
+    }
+
+    /// It keeps the GIL, which a busy thread would not give back for 5 ms.
+    fn submit<T>(&self, submit: impl FnOnce(&Arc<Session>) -> Result<T>) -> PyResult<T> {
+        self.release_adopted();
+        submit(&self.session()?).map_err(|fault| self.exception(&fault))
+    }
+
+    pub fn adopt(&self, lent: Lent) {
+        self.adopted.lock().unwrap().push(lent);
+    }
+
+    fn release_adopted(&self) {
+        // Dropping the buffers can run Python code, which must not find the lock taken.
+        let ended: Vec<Lent> = self.adopted.lock().unwrap().extract_if(.., |lent| lent.has_ended()).collect();
+        drop(ended);
+    }
+
+    /// Logs what has happened, and turns a fault into a miss or an exception. The default of `T` is the answer that
+    /// means "nothing".
+    pub fn conclude<T: Default>(&self, py: Python<'_>, outcome: Result<T>) -> PyResult<T> {
+        let socket = &self.socket;
+        for notice in self.session().map(|session| session.take_notices()).unwrap_or_default() {
+            let (level, message) = match notice {
+                Notice::Lost(reason) => {
+                    ("warning", format!("no cache until the sidecar on {socket:?} is back: {reason}"))
+                }
+                Notice::Regained => ("info", format!("the sidecar on {socket:?} is back")),
+                Notice::NotRegistered(reason) => (
+                    "warning",
+                    format!(
+                        "device copies are slower, since the pool cannot be registered with CUDA: {reason}"
+                    ),
+                ),
+            };
+            log(py, level, message)?;
+        }
+        match outcome {
+            Ok(value) => Ok(value),
+            Err(fault)
+                if self.strict || matches!(fault, Fault::Misuse(_) | Fault::Closed | Fault::Stuck(_)) =>
+            {
+                Err(self.exception(&fault))
+            }
+            Err(Fault::Down(_)) => Ok(T::default()),
+            Err(fault) => {
+                let mut logged = self.logged.lock().unwrap();
+                let is_news = logged.len() < 64 && logged.insert(fault.to_string());
+                drop(logged);
+                if is_news {
+                    log(py, "warning", format!("a call to the sidecar on {socket:?} missed: {fault}"))?;
+                }
+                Ok(T::default())
+            }
+        }
+    }
+
+    fn exception(&self, fault: &Fault) -> PyErr {
+        match fault {
+            Fault::Misuse(_) | Fault::Closed => misuse(fault),
+            Fault::Stuck(_) => PyTimeoutError::new_err(fault.to_string()),
+            Fault::Device(_) => Unavailable::new_err(fault.to_string()),
+            _ => Unavailable::new_err(format!("the sidecar on {:?} is unavailable: {fault}", self.socket)),
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Some(session) = self.take_session() {
+            session.close();
+        }
+    }
+}
+
+fn log(py: Python<'_>, level: &str, message: String) -> PyResult<()> {
+    py.import("logging")?
+        .call_method1("getLogger", ("kvsidecar",))?
+        .call_method1(level, ("%s", message))
+        .map(drop)
+}
