@@ -53,6 +53,7 @@ class PrefixCache:
         self._settings = Settings.read({"socket": socket})
         self._client = EngineClient(model.name_or_path, self._settings)
         self._identify()
+        self._can_copy = self._client.choose_copy_method(self._chunks(self._new_layers(4), 4)[::2])
         self._client.announce("PrefixCache", _RELEASE)
 
     def restore(self, input_ids: torch.Tensor, *, salt: str | None = None) -> DynamicCache:
@@ -94,10 +95,7 @@ class PrefixCache:
         cache = DynamicCache()
         if chunks == 0:
             return cache
-        tokens = chunks * self._chunk_tokens
-        layers = [
-            [one.new_empty(*one.shape[:2], tokens, one.shape[3]) for one in pair] for pair in self._probe
-        ]
+        layers = self._new_layers(chunks)
         tokens = self._client.get_into(chain[:chunks], self._chunks(layers, chunks)) * self._chunk_tokens
         for number, (key, value) in enumerate(layers if tokens else []):
             # `update` would copy the tensors once more.
@@ -106,6 +104,10 @@ class PrefixCache:
             cache.layers[number].values = value[:, :, :tokens]
         self._client.count_loaded(tokens)
         return cache
+
+    def _new_layers(self, chunks: int) -> list[list[torch.Tensor]]:
+        tokens = chunks * self._chunk_tokens
+        return [[one.new_empty(*one.shape[:2], tokens, one.shape[3]) for one in pair] for pair in self._probe]
 
     def _chunks(self, layers: Sequence[Sequence[torch.Tensor]], count: int) -> list[Buffer]:
         shape = (count, self._chunk_tokens)
@@ -117,7 +119,7 @@ class PrefixCache:
         if _change_stamp(self._model) != self._stamp:
             self._identify()
         root = self._namespace.root()
-        if root is None:
+        if root is None or not self._can_copy:
             return []
         # An image's placeholders do not say which image it is, so the chain ends at the first.
         placeholders = {getattr(self._model.config, name, None) for name in _PLACEHOLDERS}

@@ -36,7 +36,7 @@ INHERITED = {
     "nothing to do then": "finish_forward on_kv_cache_ready on_new_request reset_capture_state "
     "restore_kv_caches set_host_xfer_buffer_ops",
     "we have none": "build_kv_connector_stats build_prom_metrics get_kv_connector_kv_cache_events "
-    "get_kv_connector_stats get_mem_pool_context has_pending_block_frees",
+    "get_kv_connector_stats get_mem_pool_context",
     "any layout, allocation and CUDA graph will do": "get_required_kvcache_layout kv_cache_access "
     "requires_piecewise_for_cudagraph supports_sleep_mode",
     "every rank loads every group, from host memory": "get_external_cache_hit_sources get_finished_count "

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from engines import tiny
-from engines.vllm_engine import engine
+from engines.vllm_engine import Staged, engine
 from kvsidecar.engines.vllm import _events
 from rigs.chunks import turn_over
 from rigs.harness import Sidecar, eventually
@@ -57,7 +57,7 @@ def test_saved_blocks_are_reported_exactly_as_vllm_reports_its_own(vllm):
 def test_a_block_stays_until_the_last_chunk_that_has_it_leaves(vllm, client, monkeypatch):
     first = tiny.prompt(2, 300)
     second, saves, save = first[:200] + tiny.prompt(3, 100), [], vllm.worker._save
-    monkeypatch.setattr(vllm.worker, "_save", lambda transfer: saves.append(transfer) or save(transfer))
+    monkeypatch.setattr(vllm.worker, "_save", lambda chunks: saves.append(chunks) or save(chunks))
     assert heard(vllm, first) == blocks(first)
     assert heard(vllm, second, first) == blocks(first, second)
     assert client.remove(saves[0].keys[1:]) == 1
@@ -69,9 +69,9 @@ def test_a_block_stays_until_the_last_chunk_that_has_it_leaves(vllm, client, mon
 def test_only_what_a_save_committed_is_reported(vllm, monkeypatch):
     prompt, save = tiny.prompt(4, 400), vllm.worker._save
 
-    def cut_short(transfer):
-        del transfer.keys[1:], transfer.tables[1:]
-        return save(transfer)
+    def cut_short(chunks):
+        del chunks.keys[1:], chunks.tables[1:]
+        return save(chunks)
 
     monkeypatch.setattr(vllm.worker, "_save", cut_short)
     assert heard(vllm, prompt) == blocks(prompt[:128])
@@ -85,13 +85,13 @@ def test_a_chunk_that_left_before_its_rank_answered_is_not_reported(vllm, client
     )
     before = reporter.position
 
-    def save_and_lose(transfer):
-        saved = save(transfer)
-        client.remove(transfer.keys[1:])
+    def save_and_lose(chunks):
+        saved = save(chunks).wait()
+        client.remove(chunks.keys[1:])
         answer.wait(60)
         return saved
 
-    monkeypatch.setattr(vllm.worker, "_save", save_and_lose)
+    monkeypatch.setattr(vllm.worker, "_save", lambda chunks: Staged(lambda: save_and_lose(chunks)))
     vllm.run_warm(prompt := tiny.prompt(5, 300), tokens=1)
     eventually(lambda: vllm.router.step() and reporter.position != before)
     answer.set()
@@ -99,7 +99,7 @@ def test_a_chunk_that_left_before_its_rank_answered_is_not_reported(vllm, client
 
 
 def test_an_engine_does_not_step_for_ever_for_a_lost_receipt(vllm, monkeypatch):
-    monkeypatch.setattr(vllm.worker, "_saves_its_part", False)
+    monkeypatch.setattr(vllm.worker, "start_saves", lambda step: None)
     monkeypatch.setattr(_events, "_RECEIPT_SECONDS", 0.1)
     assert heard(vllm, tiny.prompt(6, 200)) == []
 

@@ -7,8 +7,9 @@ import time
 import pytest
 
 from engines import tiny, vllm_engine
-from engines.vllm_engine import greedy
+from engines.vllm_engine import Staged, after, greedy
 from kvsidecar.engines.vllm import KVSidecarConnector
+from kvsidecar.engines.vllm._held import HeldBlocks
 from kvsidecar.engines.vllm._lookups import Lookups
 from kvsidecar.engines.vllm._scheduler import Scheduler
 from kvsidecar.engines.vllm._worker import Worker
@@ -35,10 +36,10 @@ HOOKS = {
     "get_transfer_results": (Worker, "poll_loads"),
     "build_connector_worker_meta": (Worker, "receipts"),
     "a lookup's thread": (Lookups, "_root"),
-    "a load's thread": (Worker, "_load"),
-    "a save's thread": (Worker, "_save"),
+    "a load": (Worker, "_load"),
+    "a save": (Worker, "_save"),
 }
-TESTED_APART = {"reset_cache", "shutdown", "unregister_kv_caches"}
+TESTED_APART = {"has_pending_block_frees", "reset_cache", "shutdown", "unregister_kv_caches"}
 AT_START_UP = {
     "register_kv_caches",
     "get_handshake_metadata",
@@ -75,7 +76,11 @@ def broken(owner, name, after_its_work):
     # Each cause is logged once for the engine's life, and a cause is a kind and a place.
     fail.__code__ = fail.__code__.replace(co_name=os.urandom(8).hex())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, name, fail)
+        if name in ("_load", "_save") and after_its_work:
+            submit, work = work, lambda *arguments: submit(*arguments).wait()
+            patch.setattr(owner, name, lambda *arguments: Staged(lambda: fail(*arguments)))
+        else:
+            patch.setattr(owner, name, fail)
         yield
 
 
@@ -90,8 +95,8 @@ def test_every_request_is_answered_rightly_and_all_that_was_stored_is_right(
     vllm.settle()
     errors = vllm.stats()["engine_errors"]
     # A block that is given away under a save would then be stored with its new owner's bytes.
-    save = Worker._save
-    monkeypatch.setattr(Worker, "_save", lambda *arguments: time.sleep(0.03) or save(*arguments))
+    if hook != "a save":
+        monkeypatch.setattr(Worker, "_save", after(lambda: time.sleep(0.03), Worker._save))
 
     with broken(*HOOKS[hook], after_its_work):
         core = vllm.llm.llm_engine
@@ -124,11 +129,13 @@ def test_after_a_reset_that_failed_nothing_is_loaded_or_saved_until_one_works(vl
     assert [vllm.hit(prompt), vllm.hit(prompt)] == [0, 256]
 
 
-def test_a_sleep_and_a_shutdown_that_fail_are_counted_and_go_unnoticed(vllm):
+def test_rare_hooks_that_fail_are_counted_and_go_unnoticed(vllm):
     errors = vllm.stats()["engine_errors"]
     connector = vllm_engine.get_kv_transfer_group()
     with broken(Worker, "drain", after_its_work=False):
         connector.unregister_kv_caches()
     with broken(type(connector._client), "close", after_its_work=False):
         connector.shutdown()
-    assert vllm.stats()["engine_errors"] == errors + 2
+    with broken(HeldBlocks, "will_free_some", after_its_work=False):
+        assert vllm.scheduler.connector.has_pending_block_frees() is False
+    assert vllm.stats()["engine_errors"] == errors + 3

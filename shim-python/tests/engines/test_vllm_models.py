@@ -10,6 +10,7 @@ import transformers
 from vllm.lora.request import LoRARequest
 from vllm.triton_utils import HAS_TRITON
 
+import kvsidecar
 from engines import tiny
 from engines.vllm_engine import engine
 from rigs.harness import MODEL, eventually
@@ -133,8 +134,8 @@ def test_ranks_each_store_a_part_and_a_missing_one_ends_the_hit(sidecar, client,
         from vllm.distributed.kv_transfer import get_kv_transfer_group
 
         half = get_kv_transfer_group()._worker
-        if half._part == 1:
-            half._save = lambda transfer: 0
+        if half.part == 1:
+            half._save = lambda chunks: half.client.submit_put([], [])
 
     with engine(llama, sidecar, events=True, distributed_executor_backend="mp", **{split: 2}) as vllm:
         vllm.llm.collective_rpc(warm_up)
@@ -148,6 +149,20 @@ def test_ranks_each_store_a_part_and_a_missing_one_ends_the_hit(sidecar, client,
         eventually(lambda: client.stats()["written_bytes"] == written + written // 6)
         assert len(vllm.router.catch_up()) == 2 and vllm.router.agrees_with_vllm()
         assert vllm.run(PROMPT) == [(expected, 256)]
+        vllm.settle()
+        assert vllm.blocks_in_use() == 0
+
+
+def test_an_engine_whose_device_cannot_copy_rightly_caches_nothing(sidecar, llama, monkeypatch):
+    with engine(llama, sidecar) as vllm:
+        ((expected, _),) = vllm.run(PROMPT)
+        vllm.settle()
+    before = sidecar.stats()
+    monkeypatch.setattr(kvsidecar.Client, "calibrate", lambda *_, **__: False)
+    with engine(llama, sidecar) as vllm:
+        assert vllm.run(PROMPT) == [(expected, 0)]
+        assert vllm.hit(tiny.prompt(1, 300)) == 0
+    assert [sidecar.stats()[name] for name in ("lookups", "chunks")] == [before["lookups"], 4]
 
 
 def write_adapter(folder, seed):

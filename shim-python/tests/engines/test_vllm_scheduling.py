@@ -10,7 +10,7 @@ from vllm import SamplingParams
 from vllm.v1.core.sched.interface import PauseState
 
 from engines import tiny, vllm_engine
-from engines.vllm_engine import BLOCK, CHUNK, greedy
+from engines.vllm_engine import BLOCK, CHUNK, Staged, after, greedy
 from kvsidecar.engines.vllm import _identity, _lookups, _scheduler, _worker
 from rigs.harness import eventually
 
@@ -74,15 +74,13 @@ def test_a_chunk_that_is_known_only_when_its_request_ends_is_saved_unless_the_en
     assert vllm.run(prompt + answer)[0] == (*vllm.expect(prompt + answer), cached)
 
 
-def test_blocks_that_are_reused_during_a_slow_save_leave_the_chunk_right_or_absent(
-    vllm, sidecar, monkeypatch
-):
+def test_requests_that_are_preempted_during_slow_saves_are_saved_whole_and_right(vllm, monkeypatch):
     prompts = [tiny.prompt(seed, 270) for seed in range(20, 25)]
     expected = vllm.expect(*prompts[:3], tokens=60) + vllm.expect(*prompts[3:], tokens=60)
     scheduler = vllm.scheduler
     save, preempt, preempted = vllm.worker._save, scheduler._preempt_request, []
     with monkeypatch.context() as patch:
-        patch.setattr(vllm.worker, "_save", lambda transfer: time.sleep(0.7) or save(transfer))
+        patch.setattr(vllm.worker, "_save", after(lambda: time.sleep(0.2), save))
         patch.setattr(scheduler, "_preempt_request", lambda *a, **k: preempted.append(preempt(*a, **k)))
         assert [tokens for tokens, _ in vllm.run(*prompts, tokens=60)] == expected
         vllm.expect(tiny.prompt(25, 1000), tiny.prompt(26, 1000), tokens=1)
@@ -90,7 +88,47 @@ def test_blocks_that_are_reused_during_a_slow_save_leave_the_chunk_right_or_abse
     assert preempted
     again = vllm.run(*prompts[:3], tokens=60) + vllm.run(*prompts[3:], tokens=60)
     assert [tokens for tokens, _ in again] == expected
-    assert any(cached for _, cached in again)
+    assert [cached for _, cached in again] == [256] * 5
+
+
+@pytest.mark.parametrize("engine_zeroes_blocks", [False, True])
+def test_a_save_that_hangs_holds_up_no_step_and_keeps_its_blocks_through_resets(
+    vllm, monkeypatch, engine_zeroes_blocks
+):
+    prompt, may_save = tiny.prompt(f"hanging {engine_zeroes_blocks}", 400), threading.Event()
+    (expected,) = vllm.expect(prompt)
+    vllm.settle()
+    gave_up = []
+    monkeypatch.setattr(vllm.worker, "_engine_writes_early", engine_zeroes_blocks)
+    monkeypatch.setattr(
+        vllm.worker, "_save", after(lambda: may_save.wait(60) or gave_up.append(1), vllm.worker._save)
+    )
+    vllm.run(prompt)
+    # These are too short to be saved, and together they go through all the blocks that are free.
+    vllm.run(*(tiny.prompt(seed, 100) for seed in range(60, 72)), tokens=1)
+    vllm.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    for _ in range(3):
+        vllm.llm.llm_engine.step()
+    assert vllm.llm.reset_prefix_cache(reset_running_requests=True)
+    vllm.scheduler.set_pause_state(PauseState.UNPAUSED)
+    assert (gave_up, vllm.blocks_in_use()) == ([], 384 // BLOCK)
+    may_save.set()
+    vllm.settle()
+    assert vllm.run(prompt) == [(expected, 384)]
+
+
+def test_transfers_are_submitted_on_the_engines_thread_so_that_they_follow_its_kernels(vllm, monkeypatch):
+    prompt, client, threads = tiny.prompt(27, 200), vllm.worker.client, []
+
+    def noting(submit):
+        return lambda *arguments, **options: (
+            threads.append(threading.get_ident()) or submit(*arguments, **options)
+        )
+
+    monkeypatch.setattr(client, "submit_put", noting(client.submit_put))
+    monkeypatch.setattr(client, "submit_get", noting(client.submit_get))
+    assert [vllm.hit(prompt), vllm.hit(prompt)] == [0, 128]
+    assert threads == [threading.get_ident()] * 2
 
 
 @pytest.mark.parametrize("fault", ["cleared", "raised"])
@@ -99,12 +137,12 @@ def test_a_failed_load_is_recomputed_once(vllm, sidecar, monkeypatch, fault):
     (expected,) = vllm.expect(prompt)
     vllm.hit(prompt)
 
-    def failing(transfer):
-        loads.append(transfer)
+    def failing(chunks):
+        loads.append(chunks)
         if fault == "raised":
-            raise RuntimeError("the device is on fire")
+            return Staged(lambda: 1 / 0)
         sidecar.run("clear")
-        return load(transfer)
+        return load(chunks)
 
     with monkeypatch.context() as patch:
         patch.setattr(vllm.worker, "_load", failing)
@@ -121,7 +159,7 @@ def test_requests_that_are_aborted_before_or_in_their_load_leave_nothing_held(vl
         vllm.hit(prompt)
     vllm.llm.reset_prefix_cache()
     aborted = threading.Event()
-    monkeypatch.setattr(vllm.worker, "_load", lambda transfer: aborted.wait(60) and load(transfer))
+    monkeypatch.setattr(vllm.worker, "_load", after(lambda: aborted.wait(60), load))
     for name, prompt in zip("ab", prompts, strict=True):
         core.add_request(name, {"prompt_token_ids": prompt}, greedy(8))
     # There are blocks for one of them only, so the other is looked up at every step.
@@ -188,7 +226,7 @@ def test_a_request_that_waits_for_anothers_load_makes_its_own_if_that_one_is_abo
     vllm.hit(prompt)
     vllm.llm.reset_prefix_cache()
     loading, aborted = threading.Event(), threading.Event()
-    monkeypatch.setattr(vllm.worker, "_load", lambda one: loading.set() or (aborted.wait(60) and load(one)))
+    monkeypatch.setattr(vllm.worker, "_load", after(lambda: loading.set() or aborted.wait(60), load))
     core.add_request("first", {"prompt_token_ids": prompt}, greedy(8))
     eventually(lambda: core.step() == [] and loading.is_set())
     core.add_request("second", {"prompt_token_ids": prompt}, greedy(8))

@@ -17,7 +17,7 @@ def test_a_second_pod_hits_through_valkey_and_serves_on_while_a_lookup_waits_for
         with engine(model, first) as vllm, first.client() as client:
             ((expected, cached),) = vllm.run(prompt, tokens=24)
             assert cached == 0 and len(set(expected)) > 5
-            vllm.worker.drain()
+            vllm.settle()
             assert client.flush()
         first.stop()
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from llvmlite.binding import ffi
@@ -29,6 +30,26 @@ ffi._lib_wrapper.__getattr__ = lambda lib, name: {} if name == "__dict__" else _
 registry._run_in_subprocess = lambda inspect: inspect()
 
 
+class Staged:
+    """Stands in the place of a transfer, so that a test can hold the real one back or change its result."""
+
+    _thread = ThreadPoolExecutor(1)
+
+    def __init__(self, work):
+        future = self._thread.submit(work)
+        self.done, self.wait = future.done, future.result
+
+
+def after(condition, submit):
+    """Has each transfer of a worker's `_load` or `_save` start only once `condition` has returned."""
+
+    def work(arguments):
+        condition()
+        return submit(*arguments).wait()
+
+    return lambda *arguments: Staged(lambda: work(arguments))
+
+
 class Engine:
     def __init__(self, llm, router):
         self.llm, self.router = llm, router
@@ -36,7 +57,7 @@ class Engine:
 
     def run(self, *prompts, tokens=8, **options):
         """Each prompt's new tokens and cached tokens. vLLM's own cache is emptied first."""
-        self.llm.reset_prefix_cache()
+        assert self.llm.reset_prefix_cache()
         return self.run_warm(*prompts, tokens=tokens, **options)
 
     def run_warm(self, *prompts, tokens=8, **options):
@@ -58,11 +79,10 @@ class Engine:
         return [tokens for tokens, _ in answers]
 
     def settle(self):
-        """Steps the engine for as long as its own loop would, and waits for its saves."""
+        """Steps the engine for as long as its own loop would, which is until its saves have ended."""
         core = self.llm.llm_engine.engine_core
         while self.scheduler.has_requests() or core.engine_core.batch_queue:
             core.get_output()
-        self.worker.drain()
 
     def record_steps(self, monkeypatch, after_each=lambda: None):
         """A list that gets each step that the scheduler plans."""

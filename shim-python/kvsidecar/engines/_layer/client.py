@@ -3,9 +3,11 @@
 import contextlib
 import hashlib
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from kvsidecar import Client, Unavailable, _core
+from kvsidecar.client import Buffer
 from kvsidecar.engines._layer.guard import Guard
 from kvsidecar.engines._layer.lane import Lane
 from kvsidecar.engines._layer.release import Release
@@ -21,6 +23,7 @@ class EngineClient(Client):
         self.model = _label(model)
         super().__init__(settings.socket, model=self.model, timeout=settings.timeout, **options)
         self.guard = Guard(lambda: self._tally(errors=1))
+        self._copy_method = settings.copy_method
         self._lanes: list[Lane] = []
 
     def announce(self, module: str, release: Release) -> None:
@@ -37,6 +40,11 @@ class EngineClient(Client):
         else:
             message = "%s is connected to the sidecar on %r, and caches in the pool %r (%.4g GiB) %s"
             logger.info(message, module, socket, pool, size / 2**30, role)
+
+    def choose_copy_method(self, sample: Sequence[Buffer]) -> bool:
+        """Call it at start-up, with some chunks of the engine's cache. False if nothing can be cached."""
+        _show_log()
+        return self.calibrate(sample, method=self._copy_method)
 
     def lane(self, name: str, threads: int = 1) -> Lane:
         """It is closed with the client. Lanes close in the order in which they were made."""

@@ -21,6 +21,7 @@ class Settings:
     socket: str | None = None
     timeout: float = 2.0
     weights_version: str | None = None
+    copy_method: str | None = None
 
     @classmethod
     def read(cls, given: Mapping[str, Any], *, prefix: str = "", shared: bool = False) -> Self:

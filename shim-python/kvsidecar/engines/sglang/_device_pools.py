@@ -14,6 +14,7 @@ from kvsidecar.layout import Layer, PagedKV
 
 # Most tensors have a row for each token slot, and some have one for each page.
 _BY_SLOT, _BY_PAGE = 0, 1
+_SAMPLE_PAGES = 64
 
 Tables = tuple[list[int], list[int]]
 """One page's rows in tensors of either kind."""
@@ -26,6 +27,7 @@ class DevicePool:
         layers = [_layers(pool, index) for index in range(len(model_layers))]
         self._kv = PagedKV([layer for group in layers for layer in group])
         self._page_size: int = pool.page_size
+        self._page_count: int = pool.size // pool.page_size
         self.device: torch.device = layers[0][0].tensors[0].device
         self.replicated = isinstance(pool, MLATokenToKVPool)
         """Whether all tensor-parallel ranks hold the same bytes."""
@@ -45,6 +47,12 @@ class DevicePool:
 
     def whole(self, pages: Sequence[Tables]) -> list[Buffer]:
         return [self._kv.blocks(*page) for page in pages]
+
+    def sample(self) -> list[Buffer]:
+        """Some pages to try copying, with no two in a row."""
+        pages = range(1, min(self._page_count + 1, 2 * _SAMPLE_PAGES), 2)
+        slots = [page * self._page_size + token for page in pages for token in range(self._page_size)]
+        return self.whole(self.pages(torch.tensor(slots)))
 
     def layer(self, pages: Sequence[Tables], model_layer: int) -> tuple[list[Buffer], int] | None:
         """One layer of each page, and where that starts in a chunk. None if the layer is in another pool."""

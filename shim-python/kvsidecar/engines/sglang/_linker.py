@@ -77,9 +77,9 @@ class KVSidecarLinker(UnifiedCacheLinker):
         self._pins: set[str] = set()
         self._queued: dict[str, list[_Load]] = {}
         self._stores: deque[Future[bool]] = deque()
-        # Set once a copy has failed, so that SGLang need abort no more requests.
-        self._loads_are_broken = False
         client = self._pages.client
+        # Set once a copy has failed, so that SGLang need abort no more requests.
+        self._loads_are_broken = not client.choose_copy_method(self.pools[PoolName.KV].sample())
         self._guard = client.guard
         self._loader = client.lane("load")
         self._storer = client.lane("store")

@@ -52,7 +52,8 @@ LINKER_NEEDS: Needs = {
     ),
     f"{_CACHE}.memory_pool:DSATokenToKVPool": "index_k_with_scale_buffer",
     f"{_CACHE}.memory_pool:MHATokenToKVPool": (
-        "dtype k_buffer k_scale_buffer kv_cache_layout layer_num native_k_scale_buffer page_size v_buffer"
+        "dtype k_buffer k_scale_buffer kv_cache_layout layer_num native_k_scale_buffer page_size size "
+        "v_buffer"
     ),
     f"{_CACHE}.memory_pool:MLATokenToKVPool": "kv_buffer kv_scale_buffer",
     f"{_CACHE}.swa_memory_pool:SWAKVPool": "full_kv_pool layers_mapping swa_kv_pool",

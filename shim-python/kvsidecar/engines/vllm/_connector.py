@@ -1,8 +1,8 @@
 """Routes vLLM's calls to the scheduler's half or to a worker's, and keeps the engine right if a half raises.
 
 Three things must hold whatever fails. A request that waits for a load hears how it ended, once nothing writes
-to its blocks. No save reads a block that has a new owner. After a reset, nothing older is loaded. The little
-state that those need is kept here, apart from the halves.
+to its blocks. A save's blocks are held for as long as it reads them, and no longer. After a reset, nothing
+older is loaded. The little state that those need is kept apart from the halves' work.
 """
 
 from typing import Any
@@ -29,13 +29,13 @@ from kvsidecar.engines.vllm._messages import RankLayout, Receipts, Step
 from kvsidecar.engines.vllm._needs import NEEDS
 from kvsidecar.engines.vllm._paging import Paging
 from kvsidecar.engines.vllm._release import GROUP_NEEDS, RELEASE
-from kvsidecar.engines.vllm._scheduler import Plan, Scheduler
+from kvsidecar.engines.vllm._scheduler import Scheduler
 from kvsidecar.engines.vllm._settings import ConnectorSettings
 from kvsidecar.engines.vllm._worker import Worker
 
 
 class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
-    """Loads run between steps, so that a failed one can be recomputed; saves run beside the next step."""
+    """Loads run between steps, so that a failed one can be recomputed; saves run beside later steps."""
 
     _client: EngineClient
     _scheduler: Scheduler
@@ -51,12 +51,13 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         self._settings = ConnectorSettings.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._paging = Paging(vllm_config, kv_cache_config, self._settings.chunk_tokens)
 
-        self._plan = Plan()
+        self._next_step = Step()
         # Requests whose last load is not known to have worked. They get no other.
         self._unloadable: set[str] = set()
         self._reset_has_failed = False
         # A worker's: the requests that have yet to hear how their load ended.
         self._awaited: set[str] = set()
+        self._awaited_saves = 0
 
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = Scheduler(vllm_config, self._settings, self._paging)
@@ -101,28 +102,30 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        step = self._plan.step
+        step = self._next_step
         if num_external_tokens:
             step.awaited.add(request.request_id)
             self._unloadable.add(request.request_id)
         with self._client.guard:
             self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens, step)
             return
-        step.may_reuse_any_block = True
         self._forget(request)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
-        plan = self._plan
-        self._plan = Plan()
+        step = self._next_step
+        self._next_step = Step()
         with self._client.guard:
-            if not self._reset_has_failed:
-                self._scheduler.complete(plan, scheduler_output)
-                return plan.step
-        plan.step.saves.clear()
-        plan.step.may_reuse_any_block = True
-        return plan.step
+            if self._reset_has_failed:
+                step.saves.clear()
+            else:
+                self._scheduler.complete(step, scheduler_output)
+        step.awaited_saves = self._scheduler.held.awaited_saves()
+        return step
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        with self._client.guard:
+            if receipts := connector_output.kv_connector_worker_meta:
+                self._scheduler.held.release(receipts.ended_below)
         with self._client.guard:
             self._unloadable -= self._scheduler.hear(connector_output)
 
@@ -130,7 +133,7 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, None]:
         with self._client.guard:
-            self._scheduler.finished(request, block_ids, self._plan)
+            self._scheduler.finished(request, block_ids, self._next_step)
         self._forget(request)
         self._unloadable.discard(request.request_id)
         return False, None
@@ -142,14 +145,23 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         self._scheduler.reporter = None
         return []
 
+    def has_pending_block_frees(self) -> bool:
+        """A request that is short of blocks then waits for a save to end, and none is preempted."""
+        with self._client.guard:
+            return self._scheduler.held.will_free_some()
+        return False
+
     def has_pending_push_work(self) -> bool:
+        """Receipts come only with steps."""
+        if self._scheduler.held.awaited_saves():
+            return True
         with self._client.guard:
             return self._scheduler.has_events_due()
         return False
 
     def reset_cache(self) -> bool:
         # The engine may be going to sleep, which discards the blocks that these would read.
-        self._plan.last_saves.clear()
+        self._next_step.saves.clear()
         self._reset_has_failed = True
         with self._client.guard:
             self._scheduler.reset()
@@ -163,13 +175,14 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
     # A worker's calls.
 
     def unregister_kv_caches(self) -> None:
+        """The engine is going to sleep, and may capture its graphs anew when it wakes."""
         self._finish_saves()
+        with self._client.guard:
+            self._client.pause_registration()
 
     def handle_preemptions(self, kv_connector_metadata: Step) -> None:
         with self._client.guard:
             self._worker.begin_step(kv_connector_metadata)
-            return
-        self._finish_saves()
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
         step = self._get_connector_metadata()
@@ -186,10 +199,11 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         """All layers are saved together, after the forward pass."""
 
     def wait_for_save(self) -> None:
+        """It only starts them, since the scheduler holds their blocks."""
+        step = self._get_connector_metadata()
         with self._client.guard:
-            self._worker.start_saves(self._get_connector_metadata())
-            return
-        self._finish_saves()
+            self._worker.start_saves(step)
+        self._awaited_saves = step.awaited_saves
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         running, succeeded = self._poll_loads()
@@ -198,9 +212,12 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         return KVConnectorTransferResults(finished_recving=ended, failed_recving=ended - succeeded)
 
     def build_connector_worker_meta(self) -> Receipts | None:
+        if not self._awaited_saves or not self._worker.saves_its_part:
+            return None
         with self._client.guard:
-            return self._worker.receipts()
-        return None
+            return self._worker.receipts(self._awaited_saves)
+        self._finish_saves()
+        return Receipts({self._worker.part: self._awaited_saves})
 
     def _poll_loads(self) -> tuple[set[str], set[str]]:
         with self._client.guard:

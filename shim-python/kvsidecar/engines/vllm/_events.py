@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, takewhile
+from itertools import takewhile
 from typing import TypeAlias
 
 from vllm.distributed.kv_events import AllBlocksCleared, KVCacheEvent
@@ -60,7 +60,6 @@ class Reporter:
         self._reported = Reported(paging, blocks)
         self.position: Position = None
         self._saves: dict[int, _Claim] = {}
-        self._receipts = count()
         self._claims: deque[_Claim] = deque(maxlen=_MOST_CLAIMS)
         self._lane = client.lane("events")
         self._poll: Future[_News] | None = None
@@ -72,19 +71,16 @@ class Reporter:
         if chunks:
             self._claims.append(_Claim(request, keys, 0, chunks, since))
 
-    def saving(self, request: Request, keys: Sequence[bytes], first: int, end: int) -> int:
-        """Returns the number under which the ranks are to say how much they saved."""
-        receipt = next(self._receipts)
-        self._saves[receipt] = _Claim(request, keys, first, end, self.position)
-        return receipt
+    def saving(self, number: int, request: Request, keys: Sequence[bytes], first: int, end: int) -> None:
+        self._saves[number] = _Claim(request, keys, first, end, self.position)
 
     def saved(self, receipts: Receipts) -> None:
-        for receipt, chunks in receipts.saved:
-            if claim := self._saves.get(receipt):
+        for number, chunks in receipts.saved:
+            if claim := self._saves.get(number):
                 claim.end = min(claim.end, claim.first + chunks)
                 claim.receipts += 1
                 if claim.receipts == self._parts:
-                    self._claims.append(self._saves.pop(receipt))
+                    self._claims.append(self._saves.pop(number))
 
     def reset(self) -> None:
         """The withdrawal waits for the next step, as vLLM's own does: the engine may be going to sleep."""
@@ -112,10 +108,8 @@ class Reporter:
             )
             for claim in news.confirmed:
                 events += self._reported.add(claim.request, claim.keys, claim.first, claim.end)
-        for receipt in list(
-            takewhile(lambda n: self._saves[n].made_at + _RECEIPT_SECONDS < now, self._saves)
-        ):
-            del self._saves[receipt]
+        for number in list(takewhile(lambda n: self._saves[n].made_at + _RECEIPT_SECONDS < now, self._saves)):
+            del self._saves[number]
         if not self._poll and (self._claims or now >= self._next_poll):
             ask = partial(self._ask, self.position, list(self._claims))
             self._poll = self._lane.submit(ask, failed=_News(None))

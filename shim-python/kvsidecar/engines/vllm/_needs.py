@@ -35,10 +35,10 @@ NEEDS: Needs = {
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": (
         "_cache_hit_source _get_connector_metadata _kv_cache_config _kv_transfer_config _vllm_config "
         "bind_gpu_block_pool build_connector_meta build_connector_worker_meta get_handshake_metadata "
-        "get_num_new_matched_tokens get_transfer_results handle_preemptions has_pending_push_work "
-        "register_kv_caches requires_kv_delivery reset_cache set_xfer_handshake_metadata_pp_aware shutdown "
-        "start_load_kv take_events unregister_kv_caches update_connector_output update_state_after_alloc "
-        "wait_for_save"
+        "get_num_new_matched_tokens get_transfer_results handle_preemptions has_pending_block_frees "
+        "has_pending_push_work register_kv_caches requires_kv_delivery reset_cache "
+        "set_xfer_handshake_metadata_pp_aware shutdown start_load_kv take_events unregister_kv_caches "
+        "update_connector_output update_state_after_alloc wait_for_save"
     ),
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorRole": "SCHEDULER",
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorTransferResults": (
@@ -51,17 +51,16 @@ NEEDS: Needs = {
     "vllm.multimodal.inputs:PlaceholderRange": "length offset",
     "vllm.v1.attention.backend:AttentionBackend": "get_name",
     "vllm.v1.core.block_pool:BlockPool": (
-        "enable_kv_cache_events hash_block_size kv_event_queue num_hash_lookahead_tokens"
+        "blocks enable_kv_cache_events free_blocks hash_block_size kv_event_queue num_hash_lookahead_tokens "
+        "reset_prefix_cache touch"
     ),
     "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
     "vllm.v1.core.kv_cache_utils": (
         "generate_block_hash_extra_keys maybe_convert_block_hash resolve_block_hashes to_event_extra_keys"
     ),
-    "vllm.v1.core.sched.output:CachedRequestData": "new_block_ids",
+    "vllm.v1.core.kv_cache_utils:KVCacheBlock": "ref_cnt",
     "vllm.v1.core.sched.output:KVConnectorBlockState": "get_block_ids",
-    "vllm.v1.core.sched.output:SchedulerOutput": (
-        "kv_connector_block_state num_scheduled_tokens scheduled_cached_reqs"
-    ),
+    "vllm.v1.core.sched.output:SchedulerOutput": "kv_connector_block_state num_scheduled_tokens",
     "vllm.v1.kv_cache_interface:KVCacheConfig": (
         "cache_hit_alignment_tokens kv_cache_groups kv_tp_replicas needs_kv_cache_zeroing num_blocks"
     ),

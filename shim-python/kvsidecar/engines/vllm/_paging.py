@@ -1,6 +1,7 @@
 """How chunks relate to the engine's blocks and ranks, and which engines are refused."""
 
 import math
+from itertools import islice
 
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -9,6 +10,7 @@ from kvsidecar.engines.vllm._release import Group, describe_group
 
 # Whatever follows a prompt's last whole chunk is computed again, so chunks are short.
 _CHUNK_TOKENS = 128
+_SAMPLE_CHUNKS = 32
 _KINDS = {"full_attention", "mla_attention", "sliding_window", "chunked_local_attention"}
 
 
@@ -41,6 +43,13 @@ class Paging:
             [(table[token // size] or -1) if start <= token < end else -1 for token in range(*tokens, size)]
             for table, size in zip(block_ids, self.block_tokens, strict=True)
         ]
+
+    def sample(self, blocks: int) -> list[list[list[int]]]:
+        """The tables of some chunks to try copying, with no two blocks in a row, as in an engine at work."""
+        ids = iter(range(1, blocks, 2))
+        sizes = [self.chunk_tokens // size for size in self.block_tokens]
+        chunks = [[list(islice(ids, size)) for size in sizes] for _ in range(_SAMPLE_CHUNKS)]
+        return [tables for tables in chunks if any(tables)]
 
 
 def _check_supported(config: VllmConfig, groups: list[Group]) -> None:

@@ -6,8 +6,7 @@ waits up to the timeout, so that it is on record when it returns.
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVCacheEvent
@@ -20,8 +19,9 @@ from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines.vllm import _identity
 from kvsidecar.engines.vllm._events import Position, Reporter
+from kvsidecar.engines.vllm._held import HeldBlocks
 from kvsidecar.engines.vllm._lookups import Chain, Lookup, Lookups
-from kvsidecar.engines.vllm._messages import RankLayout, Step, Transfer
+from kvsidecar.engines.vllm._messages import Chunks, RankLayout, Step
 from kvsidecar.engines.vllm._paging import Paging
 from kvsidecar.engines.vllm._settings import ConnectorSettings
 
@@ -45,23 +45,9 @@ class _Tracked:
     waited_at: int = -1
 
 
-class _Save(NamedTuple):
-    request: Request
-    chain: Chain
-    first: int
-    transfer: Transfer
-
-
-@dataclass
-class Plan:
-    """The next step, as far as it is known."""
-
-    step: Step = field(default_factory=Step)
-    last_saves: list[_Save] = field(default_factory=list)
-    """Those of requests that have ended. Their blocks are free, so no later step may take them on."""
-
-
 class Scheduler:
+    held: HeldBlocks
+
     def __init__(self, config: VllmConfig, settings: ConnectorSettings, paging: Paging) -> None:
         self._config = config
         self._settings = settings
@@ -77,11 +63,13 @@ class Scheduler:
 
     def learn_layouts(self, ranks: Mapping[tuple[int, int], RankLayout]) -> None:
         """vLLM calls this again on waking from sleep, which must not undo a reset."""
-        if self._lookups.namespace is None:
+        # With no namespace, no request is cached.
+        if self._lookups.namespace is None and all(rank.can_copy for rank in ranks.values()):
             identity = _identity.engine_identity(self._config, self._settings, self._paging, ranks)
             self._lookups.namespace = Namespace(self.client, identity)
 
     def learn_blocks(self, blocks: BlockPool) -> None:
+        self.held = HeldBlocks(blocks, self._paging.parts)
         # A router must not send requests after chunks that this engine will never load.
         if blocks.enable_kv_cache_events and self._loads:
             self.reporter = Reporter(self.client, self._paging, blocks)
@@ -113,11 +101,9 @@ class Scheduler:
         self, request: Request, block_ids: tuple[list[int], ...], external_tokens: int, step: Step
     ) -> None:
         tracked = self._requests.get(request.request_id)
-        start = tracked.local_tokens if tracked else 0
-        for table, size in zip(block_ids, self._paging.block_tokens, strict=True):
-            step.reused_blocks.update(table[start // size :])
         if tracked is None:
             return
+        start = tracked.local_tokens
         chain = tracked.chain
         adapter = request.lora_request
         if chain and start and adapter and self._lookups.adapters.was_replaced(adapter):
@@ -133,38 +119,21 @@ class Scheduler:
         chunks = range(start // size, -(-end // size))
         keys = chain.keys[chunks.start : chunks.stop]
         tables = [self._paging.tables(block_ids, chunk, start, end) for chunk in chunks]
-        step.loads[request.request_id] = Transfer(keys, tables)
+        step.loads[request.request_id] = Chunks(keys, tables)
         tracked.loading_tokens = external_tokens
         if self._shares_blocks:
             self._loading.append((request, set(keys)))
 
-    def complete(self, plan: Plan, output: SchedulerOutput) -> None:
+    def complete(self, step: Step, output: SchedulerOutput) -> None:
         """Adds the saves to a step that vLLM has finished scheduling."""
         self._lookups.next_step()
         self._loading = [load for load in self._loading if _awaits_load(load[0])]
-        step = plan.step
-        for tables in output.scheduled_cached_reqs.new_block_ids:
-            step.reused_blocks.update(*tables or ())
-
-        saves = []
-        for last in plan.last_saves:
-            if not step.may_reuse_any_block and step.reused_blocks.isdisjoint(last.transfer.block_ids()):
-                saves.append(last)
         for request_id, scheduled in output.num_scheduled_tokens.items():
             tracked = self._requests.get(request_id)
             if tracked and (
                 tokens := self._unsaved(tracked, tracked.request.num_computed_tokens + scheduled)
             ):
-                saves += self._save(
-                    tracked, tokens, output.kv_connector_block_state.get_block_ids(request_id)
-                )
-        for request, chain, first, transfer in saves:
-            step.saves.append(transfer)
-            if self.reporter:
-                transfer.receipt = self.reporter.saving(
-                    request, chain.keys, first, first + len(transfer.keys)
-                )
-
+                self._save(tracked, tokens, output.kv_connector_block_state.get_block_ids(request_id), step)
         step.is_idle = not output.num_scheduled_tokens and not any(
             tracked.request.status == RequestStatus.RUNNING for tracked in self._requests.values()
         )
@@ -185,13 +154,13 @@ class Scheduler:
             self.reporter.saved(output.kv_connector_worker_meta)
         return loaded
 
-    def finished(self, request: Request, block_ids: tuple[list[int], ...], plan: Plan) -> None:
+    def finished(self, request: Request, block_ids: tuple[list[int], ...], step: Step) -> None:
         """With asynchronous scheduling, a request's last token was not known when its step was planned."""
         tracked = self._requests.get(request.request_id)
         if tracked is None or request.status not in _COMPLETED:
             return
         if tokens := self._unsaved(tracked, request.num_computed_tokens - request.num_in_flight_tokens):
-            plan.last_saves += self._save(tracked, tokens, block_ids)
+            self._save(tracked, tokens, block_ids, step)
 
     def forget(self, request: Request) -> None:
         if tracked := self._requests.pop(request.request_id, None):
@@ -239,7 +208,7 @@ class Scheduler:
             return 0
         return int(tokens) if tokens // self._paging.chunk_tokens > chain.stored else 0
 
-    def _save(self, tracked: _Tracked, tokens: int, block_ids: tuple[list[int], ...]) -> list[_Save]:
+    def _save(self, tracked: _Tracked, tokens: int, block_ids: tuple[list[int], ...], step: Step) -> None:
         chain = tracked.chain
         size = self._paging.chunk_tokens
         assert chain is not None
@@ -247,10 +216,15 @@ class Scheduler:
         first = chain.stored
         chain.stored = tokens // size
         tables = [self._paging.tables(block_ids, chunk, 0, tokens) for chunk in range(first, chain.stored)]
-        save = Transfer(chain.keys[first : chain.stored], tables, chain.keys[first - 1] if first else None)
+        save = Chunks(chain.keys[first : chain.stored], tables, chain.keys[first - 1] if first else None)
         # With a block gone from a sliding window the chain has a gap, and nothing after it could be hit.
         chain.may_save = -1 not in save.block_ids()
-        return [_Save(tracked.request, chain, first, save)] if chain.may_save else []
+        if not chain.may_save:
+            return
+        number = self.held.hold(save.block_ids())
+        step.saves[number] = save
+        if self.reporter:
+            self.reporter.saving(number, tracked.request, chain.keys, first, chain.stored)
 
     def _unpin(self, tracked: _Tracked) -> None:
         if tracked.lookup:
