@@ -4,8 +4,9 @@ A block is 16 tokens of one layer's K or V in bf16, with heads of 128: 8 KiB wit
 A chunk is 16 blocks of 8 layers.
 """
 
-from bench import throughput
+from bench import submitted, throughput
 from bench.peers import connected, serving
+from bench.peers.sidecar import Client
 from bench.workload import KIB, MIB, Shape
 
 BATCH, PLANES, BLOCKS = 128 * MIB, 2 * 8, 16
@@ -20,3 +21,6 @@ def main() -> None:
         for kib in (8, 32, 64):
             throughput.compare(f"pieces of {kib} KiB", peers, shape(kib), rounds=7)
         throughput.compare("32 KiB, beside a busy thread", peers, shape(32), rounds=5, busy=True)
+        for name, peer in peers.items():
+            if isinstance(peer, Client):
+                submitted.compare(f"submitted, {name}", peer, shape(32), rounds=15)

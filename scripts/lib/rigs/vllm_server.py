@@ -1,4 +1,4 @@
-"""A real `vllm serve` on the CPU, for the tests and the benchmarks."""
+"""A real `vllm serve`, for the tests and the benchmarks."""
 
 import contextlib
 import functools
@@ -48,13 +48,13 @@ class Server:
     ) -> None:
         self._url, self._process, self._log = f"http://127.0.0.1:{port}", process, log
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, seconds: float = 400) -> None:
         def is_ready() -> bool:
             if self._process and self._log and self._process.poll() is not None:
                 raise RuntimeError(f"vLLM did not start:\n{self._log.read_text()[-6000:]}")
             return self.is_ready()
 
-        eventually(is_ready, 400)
+        eventually(is_ready, seconds)
 
     def reset_own_cache(self) -> None:
         """It needs VLLM_SERVER_DEV_MODE=1, and waits until no transfer holds a block."""
@@ -94,17 +94,22 @@ class Server:
 
 
 @contextlib.contextmanager
-def launch(
-    transfer: dict[str, Any] | None, log: Path, flags: Sequence[str], **environment: str
-) -> Iterator[Server]:
+def launch_model(model: str, log: Path, flags: Sequence[str], **environment: str) -> Iterator[Server]:
     """It does not wait for the start, and ends with SIGKILL."""
     port = free_port()
-    command = ["vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager", *flags]
-    command += ["--dtype", "float32", "--enable-prompt-tokens-details", "--gpu-memory-utilization", "0.2"]
-    command += ["--kv-transfer-config", json.dumps(transfer)] if transfer else []
-    environment = {vllm_plugin.ASYNC: "1", vllm_plugin.SAMPLER: "1"} | environment
-    with running(command, log, **environment) as process:
+    command = ["vllm", "serve", model, "--host", "127.0.0.1", "--port", str(port)]
+    with running([*command, "--enable-prompt-tokens-details", *flags], log, **environment) as process:
         yield Server(port, process, log)
+
+
+def launch(
+    transfer: dict[str, Any] | None, log: Path, flags: Sequence[str], **environment: str
+) -> contextlib.AbstractContextManager[Server]:
+    """The tests' model, set up for the CPU."""
+    flags = [*flags, "--enforce-eager", "--dtype", "float32", "--gpu-memory-utilization", "0.2"]
+    flags += ["--kv-transfer-config", json.dumps(transfer)] if transfer else []
+    environment = {vllm_plugin.ASYNC: "1", vllm_plugin.SAMPLER: "1"} | environment
+    return launch_model(MODEL, log, flags, **environment)
 
 
 @contextlib.contextmanager

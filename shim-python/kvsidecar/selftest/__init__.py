@@ -1,0 +1,1 @@
+"""`python -m kvsidecar.selftest` checks and times the copies on this machine. It needs only torch."""
