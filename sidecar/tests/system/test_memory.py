@@ -166,8 +166,11 @@ def test_sidecars_keep_to_their_ranges_of_a_device_through_kills_and_resizes(dev
         assert store(client, KEYS, MIB) == 8
         del spans
         with low.client() as neighbour:
-            turn_over(neighbour, "b", 40 * MIB)
-            assert neighbour.flush() and verified(neighbour, chain("b", 1), MIB) == 1
+            # A chunk that is evicted before the disk has it is dropped, so the pool turns over in two halves.
+            for name in ("b", "later"):
+                turn_over(neighbour, name, 20 * MIB)
+                assert neighbour.flush()
+            assert verified(neighbour, chain("b", 1), MIB) == 1
             assert store(neighbour, chain("c", 8), MIB) == 8
             assert served(low.restart(), chain("c", 8)) == 8
         for change in ({}, {"size": "48MiB"}, {"size": "16MiB"}):

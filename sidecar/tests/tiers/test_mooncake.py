@@ -152,7 +152,7 @@ def test_a_key_that_a_dead_writer_left_unfinished_is_written(master, make_sideca
     master.start_holder()
     keys = chain("unfinished", 2)
     begin = f"client.batch_put_session_start([{object_name(keys[0])!r}], [100])[0]"
-    writer = f"import os, stores.mooncake as m; client = m.connect({master.master!r}); os._exit({begin})"
+    writer = f"import os, rigs.stores.mooncake as m; client = m.connect({master.master!r}); os._exit({begin})"
     subprocess.run([sys.executable, "-c", writer], check=True)
     with start_with(make_sidecar(), master.url()).client() as client:
         assert store(client, keys, MIB) == 2
