@@ -60,7 +60,7 @@ class LMCache(Peer):
             return paged(worker.submit_retrieve, key, cache)
 
         def get() -> int:
-            slots = shm.prepare_retrieve(key, instance)
+            slots = shm.prepare_retrieve(key, instance, len(chunks))
             for slot, chunk in zip(slots, chunks, strict=True):
                 chunk.copy_(slot.view(-1))
             return len(slots) if shm.commit_retrieve(key, instance) else 0
