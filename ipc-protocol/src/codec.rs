@@ -102,6 +102,11 @@ fn check(request: &Request) -> Result<(), Refusal> {
             if !reserve.keys.is_empty() {
                 same_length(("keys", reserve.keys.len()), ("sizes", reserve.sizes.len()))?;
             }
+            let items = reserve.sizes.len();
+            require(reserve.first_item as usize <= items, || {
+                format!("first_item: there are only {items} sizes")
+            })?;
+            require(reserve.slice_bytes != Some(0), || "slice_bytes: must be at least 1".into())?;
             hold_within(reserve.first_hold)
         }
         Request::Commit(Commit { keys, holds, part, parts, .. }) => {

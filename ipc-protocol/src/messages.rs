@@ -85,7 +85,7 @@ messages! {
         pub errors: u64,
     }
 
-    /// Asks for room for each of `sizes`. Item `i` becomes the hold `first_hold + i`.
+    /// Asks for room for each of `sizes`. Item `first_item + i` becomes the hold `first_hold + i`.
     Reserve -> Reserved {
         pub client: ClientId,
         pub first_hold: HoldId,
@@ -103,13 +103,21 @@ messages! {
         pub contiguous: bool,
         /// The longest to wait for a pool that is still growing. Without it, the sidecar evicts after a second.
         pub wait_ms: Option<u32>,
+        /// For a chain that is reserved in slices: how many items earlier requests were answered for.
+        #[serde(default)]
+        pub first_item: u32,
+        /// Ends this slice with the item that brings its new bytes to this many.
+        pub slice_bytes: Option<u64>,
     }
     Reserved {
-        /// Nil for what is cached already. The list ends early if the pool has no more room.
+        /// From `first_item` on, with nil for what is cached already. The list ends early if the pool has no more room.
         pub extents: Vec<Option<Vec<Extent>>>,
         /// True if `wait_ms` ran out while the pool was growing. Nothing was reserved: ask again.
         #[serde(default)]
         pub growing: bool,
+        /// True if it is `slice_bytes` that ended the list.
+        #[serde(default)]
+        pub more: bool,
     }
 
     /// Binds each key of a chain to its filled reservation, or to nothing if the hold is nil.
@@ -199,6 +207,8 @@ impl Reserve {
             parts: 1,
             contiguous: false,
             wait_ms: None,
+            first_item: 0,
+            slice_bytes: None,
         }
     }
 }

@@ -76,7 +76,7 @@ impl Connection {
             model,
             populate,
             copy_threads,
-            tail_bytes: Options::TAIL_BYTES,
+            sliced_put_bytes: Options::SLICED_PUT_BYTES,
         };
         let connection = Self {
             session: Mutex::new(Some((Origin::here(), start(&socket, &options)?))),

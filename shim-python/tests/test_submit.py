@@ -111,11 +111,27 @@ def test_a_forked_child_has_transfers_of_its_own_and_none_of_its_parents(client)
     assert (os.waitpid(child, 0)[1], save.wait(), client.lookup(chain("child", 1))) == (0, 1, 1)
 
 
-@pytest.mark.parametrize("cached", [0, 3, 9])
-def test_a_large_put_is_one_chain_though_it_commits_in_two_steps(client, cached):
-    keys = chain("a", 24)
+@pytest.mark.parametrize("cached", [0, 3, 20, 39, 40])
+def test_a_put_in_slices_is_one_chain_and_copies_only_what_is_new(client, cached):
+    keys = chain("a", 40)
     store(client, keys[:cached], MIB)
-    assert store(client, keys, MIB) == verified(client, keys, MIB) == 24
+    assert store(client, keys, MIB) == verified(client, keys, MIB) == 40
+    assert client.stats()["written_bytes"] == 40 * MIB
     # Only a chain's end is evicted, so what is left of it has no gap.
     store(client, chain("b", 50), MIB)
     assert client.lookup(keys) == client.stats()["chunks"] - 50 == 14
+
+
+@pytest.mark.parametrize(("parts", "kept"), [(1, 64), (2, 32)])
+def test_a_put_in_slices_that_is_larger_than_the_pool_keeps_its_head(client, parts, kept):
+    keys = chain("a", 100)
+    store(client, keys[:10], MIB, part=0, parts=parts)
+    for part in range(parts):
+        assert store(client, keys, MIB, part=part, parts=parts) == kept
+    assert verified(client, keys, MIB) == kept
+    stats = client.stats()
+    assert (stats["evictions"], stats["reservations"], stats["refused_chunks"]) == (
+        0,
+        0,
+        parts * (100 - kept),
+    )

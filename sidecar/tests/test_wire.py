@@ -126,6 +126,16 @@ def nested(depth):
             '"lmcache.tag.x" must be a string',
         ),
         ({"type": "Reserve", "client": 5, "first_hold": 0, "sizes": [0]}, "bad_field", "empty"),
+        (
+            {"type": "Reserve", "client": 5, "first_hold": 0, "sizes": [1], "first_item": 2},
+            "bad_field",
+            "only 1",
+        ),
+        (
+            {"type": "Reserve", "client": 5, "first_hold": 0, "sizes": [1], "slice_bytes": 0},
+            "bad_field",
+            "least 1",
+        ),
         ({"type": "Reserve", "client": 5, "first_hold": 0, "sizes": [1]}, "not_attached", "client 5"),
         (LookupRequestMsg("r" * 1025, [], []), "limit", "lookup_id: 1025 bytes are past the limit of 1024"),
         (LookupRequestMsg("r", [1] * 65_537, []), "limit", "hashes: 65537 items are past the batch limit"),

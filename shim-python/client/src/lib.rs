@@ -18,6 +18,7 @@ mod link;
 mod local;
 mod mapping;
 mod read;
+mod reserve;
 mod session;
 mod spin;
 mod transfer;

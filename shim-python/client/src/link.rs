@@ -59,8 +59,8 @@ pub(crate) struct Pending<'a> {
     link: &'a Link,
     exchange: Box<dyn Exchange + 'a>,
     seq: u64,
-    /// With the epoch in which the request was sent.
-    attachment: Option<(&'a Attachment, u64)>,
+    /// The one in which the request was sent.
+    epoch: Option<u64>,
 }
 
 impl Link {
@@ -84,23 +84,23 @@ impl Link {
         attachment: Option<&Attachment>,
         deadline: Instant,
     ) -> Result<C::Reply> {
-        self.send(request, attachment)?.reply::<C>(deadline)
+        self.send(request, attachment)?.reply::<C>(attachment, deadline)
     }
 
-    pub(crate) fn send<'a>(
-        &'a self,
-        request: &impl Call,
-        attachment: Option<&'a Attachment>,
-    ) -> Result<Pending<'a>> {
+    pub(crate) fn send(&self, request: &impl Call, attachment: Option<&Attachment>) -> Result<Pending<'_>> {
         let seq = self.requests.fetch_add(1, Ordering::Relaxed);
-        let attachment = attachment.map(|attachment| (attachment, attachment.epoch()));
+        let epoch = attachment.map(Attachment::epoch);
         let exchange = self.transport.send(&codec::encode(request, Some(seq)))?;
-        Ok(Pending { link: self, exchange, seq, attachment })
+        Ok(Pending { link: self, exchange, seq, epoch })
     }
 }
 
 impl Pending<'_> {
-    pub(crate) fn reply<C: Call>(mut self, deadline: Instant) -> Result<C::Reply> {
+    pub(crate) fn reply<C: Call>(
+        mut self,
+        attachment: Option<&Attachment>,
+        deadline: Instant,
+    ) -> Result<C::Reply> {
         let mut waits = 0;
         let mut was_late = false;
         loop {
@@ -111,7 +111,7 @@ impl Pending<'_> {
             if self.link.is_closed() {
                 return Err(Fault::Closed);
             }
-            if let Some((attachment, epoch)) = self.attachment
+            if let Some((attachment, epoch)) = attachment.zip(self.epoch)
                 && (attachment.epoch() != epoch || attachment.is_stale() && waits > WAITS_WHEN_STALE)
             {
                 return Err(Fault::Restarted);

@@ -32,13 +32,13 @@ pub struct Options {
     pub populate: bool,
     /// The most threads that one copy on the host uses.
     pub copy_threads: usize,
-    /// How many of a put's last bytes are copied while the sidecar commits the others.
-    pub tail_bytes: u64,
+    /// A put of this many bytes or more goes in slices, so that its round trips overlap its copying.
+    pub sliced_put_bytes: u64,
 }
 
 impl Options {
-    /// Copying this many takes about as long as a commit.
-    pub const TAIL_BYTES: u64 = 4 << 20;
+    /// Below this, the further requests cost more than the overlap saves.
+    pub const SLICED_PUT_BYTES: u64 = 32 << 20;
 }
 
 /// Something for the caller's log.

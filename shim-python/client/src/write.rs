@@ -1,19 +1,25 @@
 //! The calls that store: reserve pages, fill them, and commit them to keys.
+//!
+//! A large put goes in three slices: a short one, the bulk, and a short one. While a slice is copied, the sidecar
+//! makes room for the next and commits the last. Only the two short ones are waited for.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvsidecar_protocol::messages::{Code, Commit, Reserve};
-use kvsidecar_protocol::{Extent, HoldId, Key};
+use kvsidecar_protocol::messages::{Code, Commit};
+use kvsidecar_protocol::{HoldId, Key};
 
 use crate::attachment::Attachment;
 use crate::buffer::Batch;
 use crate::copy::{Direction, Plan};
 use crate::error::{Fault, Result};
-use crate::holds::{Holds, Lease};
+use crate::holds::Lease;
 use crate::link::Pending;
+use crate::reserve::{Reservation, Wanted};
 use crate::session::Session;
+
+/// A short slice is the put's bytes divided by this.
+const SHORT_SLICE: u64 = 8;
 
 /// Where a write goes.
 pub struct Chain {
@@ -48,31 +54,11 @@ impl Chain {
     }
 }
 
-struct Reservation {
-    holds: Holds,
-    /// `None` for a chunk that is cached already.
-    places: Vec<Option<Vec<Extent>>>,
-    /// The deadline of the request that was answered.
-    deadline: Instant,
-}
-
-impl Reservation {
-    /// Where to cut the chain, so that what follows has `tail_bytes` to copy, and what precedes has no less.
-    fn tail_start(&self, sizes: &[u64], tail_bytes: u64) -> usize {
-        let to_copy = |item: usize| if self.places[item].is_some() { sizes[item] } else { 0 };
-        let mut start = self.places.len();
-        let mut tail = 0;
-        while start > 0 && tail < tail_bytes {
-            start -= 1;
-            tail += to_copy(start);
-        }
-        if (0..start).map(to_copy).sum::<u64>() >= tail_bytes { start } else { 0 }
-    }
-
-    fn commit(&self, chain: &Chain, items: Range<usize>) -> Commit {
-        let filled = |item: usize| self.places[item].as_ref().map(|_| self.holds.ids()[item]);
-        chain.commit(&self.holds.attachment, items.start, items.map(filled).collect(), false)
-    }
+/// A slice that has been filled.
+struct Filled<'a> {
+    reservation: Reservation,
+    /// Its commit, which is out, unless all of it was cached already.
+    commit: Option<(Commit, Pending<'a>)>,
 }
 
 impl Session {
@@ -86,7 +72,8 @@ impl Session {
     /// Lends contiguous pages for as many of the leading sizes as there is room for.
     pub fn reserve(&self, sizes: &[u64]) -> Result<Vec<Lease>> {
         self.cuda.registrar.resume();
-        let Reservation { holds, places, .. } = self.reserve_pages(sizes, None)?;
+        let wanted = Wanted { sizes, chain: None, first_item: 0, slice_bytes: None };
+        let Reservation { holds, places, .. } = self.reserve_pages(wanted, None, &mut self.deadline())?;
         let leases = holds.one_by_one().into_iter().zip(places.into_iter().flatten());
         Ok(leases.map(|(hold, extents)| Lease { hold, extents }).collect())
     }
@@ -117,90 +104,80 @@ impl Session {
 
     pub(crate) fn save(&self, chain: &Chain, batch: &Batch) -> Result<u64> {
         let sizes: Vec<u64> = batch.buffers.iter().map(|buffer| buffer.length()).collect();
-        let mut reservation = self.reserve_pages(&sizes, Some(chain))?;
-        self.watch_losses(&reservation.holds.attachment);
-        let tail_start = reservation.tail_start(&sizes, self.options.tail_bytes);
-        let stored = self.fill_and_commit(chain, batch, &mut reservation, tail_start);
-        match stored {
-            Ok(_) => reservation.holds.ended(),
-            Err(Fault::Stuck(_)) => std::mem::forget(reservation),
-            Err(_) => {}
-        }
-        stored
-    }
-
-    fn fill_and_commit(
-        &self,
-        chain: &Chain,
-        batch: &Batch,
-        reservation: &mut Reservation,
-        tail_start: usize,
-    ) -> Result<u64> {
-        let count = reservation.places.len();
-        if reservation.places.iter().all(Option::is_none) {
-            return Ok(count as u64);
-        }
-        let attachment = reservation.holds.attachment.clone();
-        let mut head = None;
-        if tail_start > 0 {
-            self.fill(batch, reservation, 0..tail_start)?;
-            let request = reservation.commit(chain, 0..tail_start);
-            head = Some((self.link.send(&request, Some(&attachment))?, request));
-        }
-        self.fill(batch, reservation, tail_start..count)?;
-
-        // The tail names its parent, so the head must be there first.
+        let total: u64 = sizes.iter().sum();
+        let short = (total >= self.options.sliced_put_bytes).then(|| total.div_ceil(SHORT_SLICE));
+        let mut wanted = Wanted { sizes: &sizes, chain: Some(chain), first_item: 0, slice_bytes: short };
+        let mut deadline = self.deadline();
+        let mut ahead = None;
+        let mut earlier = None;
         let mut stored = 0;
-        if let Some((sent, request)) = head {
-            stored = self.finish_commit(sent, &request, &attachment, reservation.deadline)?;
+        loop {
+            let reservation = self.reserve_pages(wanted, ahead.take(), &mut deadline)?;
+            let attachment = &reservation.holds.attachment;
+            self.watch_losses(attachment);
+            if reservation.more {
+                let left: u64 = sizes[reservation.end()..].iter().sum();
+                wanted.first_item = reservation.end();
+                wanted.slice_bytes = short.filter(|&short| left > 2 * short).map(|short| left - short);
+                ahead = Some(self.ask_for_pages(wanted, attachment, deadline)?);
+            }
+
+            // The time that a copy takes does not count against the sidecar.
+            let start = Instant::now();
+            let reservation = self.fill(reservation, batch)?;
+            deadline += start.elapsed();
+
+            // A commit names its parent, so the earlier slice must be there first.
+            if let Some(earlier) = earlier.take() {
+                stored = self.count_stored(earlier, stored, deadline)?;
+            }
+            let filled = self.start_commit(reservation, chain)?;
+            if ahead.is_none() {
+                return Ok(self.count_stored(filled, stored, deadline)? as u64);
+            }
+            earlier = Some(filled);
         }
-        let request = reservation.commit(chain, tail_start..count);
-        let sent = self.link.send(&request, Some(&attachment))?;
-        let in_tail = self.finish_commit(sent, &request, &attachment, reservation.deadline)?;
-        Ok(if stored == tail_start as u64 { stored + in_tail } else { stored })
     }
 
-    /// The time that it takes does not count against the sidecar.
-    fn fill(&self, batch: &Batch, reservation: &mut Reservation, items: Range<usize>) -> Result<()> {
-        let start = Instant::now();
+    fn fill(&self, reservation: Reservation, batch: &Batch) -> Result<Reservation> {
         let attachment = &reservation.holds.attachment;
         let mut plan = Plan::new(Direction::ToPool);
-        for item in items {
-            if let Some(extents) = &reservation.places[item] {
-                plan.add(&batch.buffers[item], &attachment.pieces(extents)?, 0);
+        for (buffer, place) in batch.buffers[reservation.first_item..].iter().zip(&reservation.places) {
+            if let Some(extents) = place {
+                plan.add(buffer, &attachment.pieces(extents)?, 0);
             }
         }
-        self.copy(&plan, batch, attachment)?;
-        reservation.deadline += start.elapsed();
-        Ok(())
+        match self.copy(&plan, batch, attachment) {
+            Err(stuck @ Fault::Stuck(_)) => {
+                std::mem::forget(reservation);
+                Err(stuck)
+            }
+            copied => copied.map(|()| reservation),
+        }
     }
 
-    /// Pages for a chain, or else contiguous ones. It waits for as long as the sidecar answers that the pool is
-    /// still growing to make room.
-    fn reserve_pages(&self, sizes: &[u64], chain: Option<&Chain>) -> Result<Reservation> {
-        loop {
-            let deadline = self.deadline();
-            let (holds, reply) = self.attempt(deadline, |attachment| {
-                let (mut holds, first_hold) = Holds::number(attachment, sizes.len())?;
-                let mut request = Reserve::new(attachment.id, first_hold, sizes.to_vec());
-                request.contiguous = chain.is_none();
-                // Half, so that the commit has the other half.
-                request.wait_ms =
-                    Some((deadline.saturating_duration_since(Instant::now()) / 2).as_millis() as u32);
-                if let Some(chain) = chain {
-                    request.keys = chain.keys.clone();
-                    request.parent = chain.parent;
-                    request.part = chain.part;
-                    request.parts = chain.parts;
-                }
-                let reply = self.link.call(&request, Some(attachment), deadline)?;
-                holds.granted(reply.extents.len());
-                Ok((holds, reply))
-            })?;
-            if !reply.growing {
-                return Ok(Reservation { holds, places: reply.extents, deadline });
-            }
+    fn start_commit(&self, reservation: Reservation, chain: &Chain) -> Result<Filled<'_>> {
+        let attachment = &reservation.holds.attachment;
+        let mut commit = None;
+        if reservation.places.iter().any(Option::is_some) {
+            let request = chain.commit(attachment, reservation.first_item, reservation.filled(), false);
+            let sent = self.link.send(&request, Some(attachment))?;
+            commit = Some((request, sent));
         }
+        Ok(Filled { reservation, commit })
+    }
+
+    /// How many leading chunks of the chain are cached after this slice, given how many were before it.
+    fn count_stored(&self, filled: Filled<'_>, before: usize, deadline: Instant) -> Result<usize> {
+        let Filled { reservation: Reservation { holds, first_item, places, .. }, commit } = filled;
+        let count = match commit {
+            Some((request, sent)) => {
+                self.finish_commit(sent, &request, &holds.attachment, deadline)? as usize
+            }
+            None => places.len(),
+        };
+        holds.ended();
+        Ok(if before == first_item { before + count } else { before })
     }
 
     fn finish_commit(
@@ -210,7 +187,7 @@ impl Session {
         attachment: &Attachment,
         deadline: Instant,
     ) -> Result<u64> {
-        let mut reply = sent.reply::<Commit>(deadline);
+        let mut reply = sent.reply::<Commit>(Some(attachment), deadline);
         // The reservations are in the control segment, so the next sidecar can commit them.
         while matches!(reply, Err(Fault::Restarted)) && Instant::now() < deadline {
             reply = self.link.call(request, Some(attachment), deadline);

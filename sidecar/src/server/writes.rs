@@ -33,7 +33,10 @@ impl Service {
                 return None;
             }
             if wait.is_some() {
-                return Some(codec::encode(&Reserved { extents: Vec::new(), growing: true }, write.seq));
+                return Some(codec::encode(
+                    &Reserved { extents: Vec::new(), growing: true, more: false },
+                    write.seq,
+                ));
             }
         }
 
@@ -42,8 +45,10 @@ impl Service {
             Ok(reserved) => reserved,
             Err(refusal) => return Some(self.refuse(&refusal, Envelope { seq, ..Envelope::default() })),
         };
-        for key in request.keys.iter().skip(reserved.extents.len()) {
-            self.observer.absences.remember(key, Miss::NoRoom);
+        if !reserved.more {
+            for key in request.keys.iter().skip(request.first_item as usize + reserved.extents.len()) {
+                self.observer.absences.remember(key, Miss::NoRoom);
+            }
         }
         // Putting a chunk again is how a client retries one that a tier dropped.
         self.write_behind(&request.keys);

@@ -64,6 +64,24 @@ impl<M: Memory> Store<M> {
         self.geometry().bytes(short.min(all_pages) as u32)
     }
 
+    /// The item before which the request's slice ends.
+    pub(super) fn slice_end(&self, request: &Reserve, cached: &[Option<ChunkId>]) -> usize {
+        let mut left = request.slice_bytes.unwrap_or(u64::MAX);
+        for (item, &size) in request.sizes.iter().enumerate().skip(request.first_item as usize) {
+            if !self.has_part(cached.get(item).copied().flatten(), request.part) {
+                if left == 0 {
+                    return item;
+                }
+                left = left.saturating_sub(size);
+            }
+        }
+        request.sizes.len()
+    }
+
+    pub(super) fn has_part(&self, chunk: Option<ChunkId>, part: u16) -> bool {
+        chunk.is_some_and(|chunk| self.index[chunk].part(part).is_some())
+    }
+
     /// How many leading items of the request eviction can make room for. Its own chain must be guarded.
     pub(super) fn count_fitting(
         &self,
@@ -105,17 +123,19 @@ impl<M: Memory> Store<M> {
         false
     }
 
-    /// For each item, the pages that must be found for it and for the other ranks, whose parts are taken to be as
+    /// For each item up to the end of the slice, the pages that must be found for it and for the other ranks, whose parts are taken to be as
     /// large. What the chunks before the request lack counts with its first new item.
     fn needs(&self, request: &Reserve, parent: Option<ChunkId>, cached: &[Option<ChunkId>]) -> Vec<u64> {
         let mut earlier_parts = if request.parts > 1 { self.parts_lacking_up_to(parent) } else { 0 };
         let mut needs = Vec::with_capacity(request.sizes.len());
-        for (item, &size) in request.sizes.iter().enumerate() {
+        for (item, &size) in request.sizes[..self.slice_end(request, cached)].iter().enumerate() {
             let chunk = cached.get(item).copied().flatten().map(|id| &self.index[id]);
             let missing = chunk.map_or(request.parts, |chunk| chunk.missing_parts().min(request.parts));
             let underway = request.keys.get(item).map_or(0, |key| self.underway.count(key));
             let lacking = u64::from(missing.saturating_sub(underway));
-            if chunk.is_some_and(|chunk| chunk.part(request.part).is_some()) {
+            if item < request.first_item as usize
+                || chunk.is_some_and(|chunk| chunk.part(request.part).is_some())
+            {
                 earlier_parts += if request.parts > 1 { lacking } else { 0 };
                 needs.push(0);
             } else {

@@ -42,7 +42,8 @@ pub enum Source {
 impl<M: Memory> Store<M> {
     pub fn reserve(&mut self, request: &Reserve) -> Result<Reserved, Refusal> {
         self.check_layout(request.client)?;
-        self.check_new_holds(request.client, request.first_hold, request.sizes.len())?;
+        let first = request.first_item as usize;
+        self.check_new_holds(request.client, request.first_hold, request.sizes.len() - first)?;
         self.tick();
 
         // A chain never evicts itself.
@@ -54,6 +55,7 @@ impl<M: Memory> Store<M> {
         own_chain().for_each(|chunk| self.index.guard(chunk));
         self.observe((Call::Put, false), parent_key, &request.keys, cached.iter().copied());
 
+        let slice_end = self.slice_end(request, &cached);
         let fitting = self.count_fitting(request, anchor, &cached);
         let mut extents = Vec::with_capacity(fitting);
         let mut previous = parent;
@@ -63,7 +65,10 @@ impl<M: Memory> Store<M> {
                 self.visit(chunk, previous);
             }
             previous = chunk;
-            if chunk.is_some_and(|chunk| self.index[chunk].part(request.part).is_some()) {
+            if item < first {
+                continue;
+            }
+            if self.has_part(chunk, request.part) {
                 extents.push(None);
                 continue;
             }
@@ -71,21 +76,22 @@ impl<M: Memory> Store<M> {
             if let Some(&key) = request.keys.get(item).filter(|_| request.parts > 1) {
                 self.underway.begin(part, key);
             }
-            let id = HoldId(request.first_hold.0 + item as u64);
+            let id = HoldId(request.first_hold.0 + (item - first) as u64);
             self.new_hold(request.client, id, part, HoldKind::Reservation);
             extents.push(Some(self.extents(part)));
         }
         own_chain().for_each(|chunk| self.index.unguard(chunk));
 
-        if extents.len() < request.sizes.len() {
-            self.counters.refused_chunks += (request.sizes.len() - extents.len()) as u64;
-            let stored = request.keys.iter().take(extents.len()).next_back().copied();
+        let end = first + extents.len();
+        if end < slice_end {
+            self.counters.refused_chunks += (request.sizes.len() - end) as u64;
+            let stored = request.keys.iter().take(end).next_back().copied();
             let stored = stored.or(anchor.map(|chunk| self.index[chunk].key));
             if let Some((&asked, stored)) = request.keys.last().zip(stored) {
                 self.cuts.remember(asked, stored);
             }
         }
-        Ok(Reserved { extents, growing: false })
+        Ok(Reserved { extents, growing: false, more: end == slice_end && end < request.sizes.len() })
     }
 
     /// Returns how many leading keys now have this part. Committing twice is committing once.
@@ -116,7 +122,7 @@ impl<M: Memory> Store<M> {
             }
             previous = chunk;
             chunks.push(chunk);
-            unbroken &= chunk.is_some_and(|chunk| self.index[chunk].part(request.part).is_some());
+            unbroken &= self.has_part(chunk, request.part);
             stored += u64::from(unbroken);
         }
         self.observe((Call::Put, false), parent, &request.keys, chunks.into_iter());

@@ -50,6 +50,9 @@ impl Move {
 impl Session {
     /// Returns when every byte has arrived. After a fault none is in flight, unless that is `Fault::Stuck`.
     pub(crate) fn copy(&self, plan: &Plan, batch: &Batch, attachment: &Attachment) -> Result<()> {
+        if plan.rows.is_empty() {
+            return Ok(());
+        }
         for event in &batch.after {
             self.device(event.device)?.wait_for(event)?;
         }

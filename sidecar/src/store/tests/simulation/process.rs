@@ -79,7 +79,7 @@ impl Process {
             model: "model".into(),
             populate: false,
             copy_threads: 1,
-            tail_bytes: 2 * PAGE,
+            sliced_put_bytes: 4 * PAGE,
         };
         let session = Session::without_keeper(Box::new(wire), options);
         let kept = Arc::clone(&session);
