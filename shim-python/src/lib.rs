@@ -24,15 +24,12 @@ pyo3::create_exception!(
 );
 
 fn key(object: &Bound<'_, PyAny>) -> PyResult<Key> {
-    let key = match (object.cast::<PyBytes>(), object.cast::<PyByteArray>()) {
-        (Ok(bytes), _) => Key::try_from(bytes.as_bytes()),
-        (_, Ok(bytes)) => Key::try_from(&*bytes.to_vec()),
-        _ => {
-            return Err(PyTypeError::new_err(format!(
-                "a key is 32 bytes, not {}",
-                object.get_type().name()?
-            )));
-        }
+    let key = if let Ok(bytes) = object.cast::<PyBytes>() {
+        Key::try_from(bytes.as_bytes())
+    } else if let Ok(bytes) = object.cast::<PyByteArray>() {
+        Key::try_from(&*bytes.to_vec())
+    } else {
+        return Err(PyTypeError::new_err(format!("a key is 32 bytes, not {}", object.get_type().name()?)));
     };
     key.map_err(PyValueError::new_err)
 }

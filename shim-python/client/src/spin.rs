@@ -12,7 +12,8 @@ const LIMIT: Duration = Duration::from_micros(500);
 const LOST_CORE: Duration = Duration::from_micros(500);
 /// After this many looks in a row that came to nothing.
 const MISSES: u32 = 3;
-const SHORTEST_REST: Duration = Duration::from_millis(10);
+/// Long beside the time slice that a lost core costs.
+const SHORTEST_REST: Duration = Duration::from_millis(100);
 const LONGEST_REST: Duration = Duration::from_secs(2);
 
 #[derive(Default)]

@@ -95,6 +95,8 @@ impl Worker {
                 self.files.iter_mut().for_each(|files| files.add(time, keys, chunk_bytes, &lookup.model));
             }
             self.curve.iter_mut().for_each(|curve| curve.observe(&lookup.model, keys, chunk_bytes));
+            // A batch takes milliseconds, for which a request that needs this core would otherwise wait.
+            std::thread::yield_now();
         }
         if batch.reset.take().is_some() {
             self.reset();
