@@ -91,9 +91,9 @@ def test_no_copy_waits_for_the_rest_of_the_pool_to_be_registered(make_sidecar, d
     assert client.calibrate([paged(random_bytes(1, 4, 64)).blocks([1])], method=method)
     driver.registration_hangs_after = 1
     filler = client.reserve([GIB - 10 * MIB])
-    round_trip(client, "a")
+    # Each chunk lies in both pieces, and what it has in the second is too much for the buffer.
+    round_trip(client, "a", 70 * MIB)
     eventually(lambda: driver.registered == driver.registering == 1)
-    # It is too large for the second piece, and what it has there is too much for the buffer.
     round_trip(client, "b", 70 * MIB)
     assert (len(filler), driver.registering) == (1, 1)
 
