@@ -15,7 +15,8 @@ from rigs.harness import BINARY, ROOT
 
 # Each install reuses the compiled dependencies. Our own crates compile quickly only without optimisation.
 CARGO_CONFIG = "[profile.release.package]\n" + "".join(
-    f"{crate}.opt-level = 0\n" for crate in ("kvsidecar", "kvsidecar-protocol", "kvsidecar-shim")
+    f"{crate}.opt-level = 0\n"
+    for crate in ("kvsidecar", "kvsidecar-client", "kvsidecar-protocol", "kvsidecar-shim")
 )
 VERSION = f"kvsidecar {kvsidecar.__version__}\n"
 

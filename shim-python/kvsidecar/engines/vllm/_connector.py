@@ -119,7 +119,8 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
                 step.saves.clear()
             else:
                 self._scheduler.complete(step, scheduler_output)
-        step.awaited_saves = self._scheduler.held.awaited_saves()
+        with self._client.guard:
+            step.awaited_saves = self._scheduler.held.awaited_saves()
         return step
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
@@ -152,11 +153,9 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         return False
 
     def has_pending_push_work(self) -> bool:
-        """Receipts come only with steps."""
-        if self._scheduler.held.awaited_saves():
-            return True
+        """Receipts and events come only with steps."""
         with self._client.guard:
-            return self._scheduler.has_events_due()
+            return self._scheduler.held.awaited_saves() > 0 or self._scheduler.has_events_due()
         return False
 
     def reset_cache(self) -> bool:
