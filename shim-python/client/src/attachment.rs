@@ -2,8 +2,9 @@
 //! exists.
 
 use std::path::PathBuf;
-use std::sync::Weak;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use kvsidecar_protocol::control::Header;
@@ -78,10 +79,34 @@ impl Attachment {
     }
 }
 
-/// Builds the page tables behind the pool as it grows, until it is whole or unmapped.
-pub(crate) fn populate(attachment: &Weak<Attachment>) {
+/// The thread that builds the page tables behind the pool as it grows, until it is whole or unmapped.
+pub(crate) struct Populator {
+    is_stopped: Arc<AtomicBool>,
+    thread: JoinHandle<()>,
+}
+
+impl Populator {
+    pub(crate) fn start(attachment: &Arc<Attachment>) -> std::io::Result<Self> {
+        let is_stopped = Arc::new(AtomicBool::new(false));
+        let stop = is_stopped.clone();
+        let attachment = Arc::downgrade(attachment);
+        let thread = std::thread::Builder::new().name("kvsidecar-map".into());
+        Ok(Self { is_stopped, thread: thread.spawn(move || populate(&attachment, &stop))? })
+    }
+
+    /// Afterwards it cannot be this thread that unmaps the pool and unregisters it.
+    pub(crate) fn stop(self) {
+        self.is_stopped.store(true, Ordering::Relaxed);
+        let _ = self.thread.join();
+    }
+}
+
+fn populate(attachment: &Weak<Attachment>, is_stopped: &AtomicBool) {
     let mut done = 0;
-    while let Some(attachment) = attachment.upgrade().filter(|it| done < it.data.bytes() && !it.is_stale()) {
+    while let Some(attachment) = attachment.upgrade() {
+        if done == attachment.data.bytes() || attachment.is_stale() || is_stopped.load(Ordering::Relaxed) {
+            return;
+        }
         let end = attachment.usable_bytes().min(done + POPULATE_STEP);
         if end <= done {
             drop(attachment);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use kvsidecar_protocol::messages::{Attach, Call, Code, Hello, Release, Reset, Unpin};
 use kvsidecar_protocol::{PROTOCOL_VERSION, limits};
 
-use crate::attachment::{self, Attachment};
+use crate::attachment::{Attachment, Populator};
 use crate::error::{Fault, Result};
 use crate::session::Session;
 
@@ -82,9 +82,7 @@ fn attach(session: &Session) -> Result<Arc<Attachment>> {
     };
     session.state().nonce = call(session, &attachment, &request)?.nonce;
     if options.populate {
-        let attachment = Arc::downgrade(&attachment);
-        let thread = std::thread::Builder::new().name("kvsidecar-map".into());
-        let _ = thread.spawn(move || attachment::populate(&attachment));
+        *session.populator.lock().unwrap() = Populator::start(&attachment).ok();
     }
     Ok(attachment)
 }

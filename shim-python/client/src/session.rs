@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use kvsidecar_protocol::ClientId;
 use kvsidecar_protocol::messages::{Call, Code, Describe, Tally};
 
-use crate::attachment::Attachment;
+use crate::attachment::{Attachment, Populator};
 use crate::cuda::Cuda;
 use crate::error::{Fault, Result};
 use crate::keeper;
@@ -82,6 +82,7 @@ pub struct Session {
     pub(crate) cuda: Cuda,
     /// The keeper's. Earlier attachments live on while views of them do.
     pub(crate) attachments: Mutex<Vec<Weak<Attachment>>>,
+    pub(crate) populator: Mutex<Option<Populator>>,
     state: Mutex<State>,
     changed: Condvar,
     /// Held while a tally is on its way, so that whoever sends the next knows that the earlier has arrived.
@@ -109,6 +110,7 @@ impl Session {
             saves: Lane::new("kvsidecar-save", 1),
             cuda: Cuda::default(),
             attachments: Mutex::default(),
+            populator: Mutex::default(),
             state: Mutex::default(),
             changed: Condvar::new(),
             tallying: Mutex::default(),
@@ -130,6 +132,9 @@ impl Session {
         if let Some(keeper) = keeper {
             keeper.thread().unpark();
             let _ = keeper.join();
+        }
+        if let Some(populator) = self.populator.lock().unwrap().take() {
+            populator.stop();
         }
         let attachment = self.state().attachment.take();
         self.changed.notify_all();
