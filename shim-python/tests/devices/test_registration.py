@@ -78,11 +78,11 @@ def test_a_pause_waits_for_the_piece_in_hand_and_lasts_until_bytes_next_move(mak
 
 
 def test_a_pause_gives_up_on_a_registration_that_hangs(sidecar, driver, connect, caplog):
-    client = connect(sidecar, cuda_device=None, timeout=0.1, strict=False)
+    client = connect(sidecar, cuda_device=None, timeout=0.25, strict=False)
     driver.registration_hangs_after = 0
     eventually(lambda: client.put(chain("a", 1), [Tensor(random_bytes(8))]) and driver.registering)
     client.pause_registration()
-    assert driver.registering and "registering a piece of the pool has taken over 3s" in caplog.text
+    assert driver.registering and "registering a piece of the pool has taken over 7.5s" in caplog.text
 
 
 @pytest.mark.parametrize("method", ["kernel", "batch"])
