@@ -6,7 +6,6 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from llvmlite.binding import ffi
 from vllm import LLM, SamplingParams
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown, get_kv_transfer_group
@@ -15,17 +14,14 @@ from vllm.model_executor.models import registry
 
 from engines import tiny
 from engines.vllm_router import Router
-from rigs import vllm_plugin
+from rigs import llvmlite_globals, vllm_plugin
 from rigs.harness import Sidecar, eventually
 from rigs.vllm_server import CONNECTOR
 
 BLOCK, CHUNK = 32, 128
 BLOCK_BYTES = 4 * 2 * 2 * 64 * 4 * BLOCK
 
-# A starting engine reads the `__dict__` of every global in every module. Once numba has been imported, as
-# LMCache and n-gram drafts do, one of those answers any name with a C function.
-_c_function = ffi._lib_wrapper.__getattr__
-ffi._lib_wrapper.__getattr__ = lambda lib, name: {} if name == "__dict__" else _c_function(lib, name)
+llvmlite_globals.mend()
 # To keep CUDA out of this process, vLLM inspects each new architecture in another, which takes ten seconds.
 registry._run_in_subprocess = lambda inspect: inspect()
 
