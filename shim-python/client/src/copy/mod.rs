@@ -53,9 +53,7 @@ impl Session {
         if plan.rows.is_empty() {
             return Ok(());
         }
-        for event in &batch.after {
-            self.device(event.device)?.wait_for(event)?;
-        }
+        self.wait_for_events(batch)?;
         for (&place, rows) in &plan.rows {
             match place {
                 None => host::copy(&plan.moves(rows), plan.direction, self.options.copy_threads),

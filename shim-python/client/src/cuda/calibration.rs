@@ -39,9 +39,7 @@ impl Session {
         for buffer in &batch.buffers {
             plan.add(buffer, &[Piece { address: 0, length: buffer.length() as usize, device: None }], 0);
         }
-        for event in &batch.after {
-            self.device(event.device)?.wait_for(event)?;
-        }
+        self.wait_for_events(batch)?;
         let mut trials = Vec::new();
         for (&place, rows) in &plan.rows {
             let Some(ordinal) = place else { continue };

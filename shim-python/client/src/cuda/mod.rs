@@ -13,6 +13,7 @@ mod registration;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 pub use self::calibration::Trial;
 pub use self::channel::Method;
@@ -58,14 +59,24 @@ impl Session {
         Ok(())
     }
 
+    pub(crate) fn wait_for_events(&self, batch: &Batch) -> Result<()> {
+        for event in &batch.after {
+            self.device(event.device)?.wait_for(event)?;
+        }
+        Ok(())
+    }
+
+    fn device_timeout(&self) -> Duration {
+        DEVICE_TIMEOUTS * self.options.timeout
+    }
+
     /// It is opened on first use.
     pub(crate) fn device(&self, ordinal: u16) -> Result<Arc<Device>> {
         let mut devices = self.cuda.devices.lock().unwrap();
         if let Some(device) = devices.get(&ordinal) {
             return Ok(device.clone());
         }
-        let timeout = DEVICE_TIMEOUTS * self.options.timeout;
-        let device = Arc::new(Device::open(ordinal, timeout, self.options.copy_threads)?);
+        let device = Arc::new(Device::open(ordinal, self.device_timeout(), self.options.copy_threads)?);
         devices.insert(ordinal, device.clone());
         Ok(device)
     }

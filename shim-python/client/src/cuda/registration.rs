@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::PIECE_BYTES;
 
-use super::DEVICE_TIMEOUTS;
 use super::context::Context;
 use super::driver::{HOST_DEVICE_MAP, HOST_PORTABLE};
 use crate::attachment::Attachment;
@@ -173,7 +172,7 @@ impl Session {
         let Registrar { state, changed } = &self.cuda.registrar;
         let mut state = state.lock().unwrap();
         state.may_run = false;
-        let timeout = DEVICE_TIMEOUTS * self.options.timeout;
+        let timeout = self.device_timeout();
         if changed.wait_timeout_while(state, timeout, |state| state.is_running).unwrap().1.timed_out() {
             return Err(Fault::Device(format!("registering a piece of the pool has taken over {timeout:?}")));
         }

@@ -217,11 +217,12 @@ class Scheduler:
         chain.stored = tokens // size
         tables = [self._paging.tables(block_ids, chunk, 0, tokens) for chunk in range(first, chain.stored)]
         save = Chunks(chain.keys[first : chain.stored], tables, chain.keys[first - 1] if first else None)
+        blocks = save.block_ids()
         # With a block gone from a sliding window the chain has a gap, and nothing after it could be hit.
-        chain.may_save = -1 not in save.block_ids()
+        chain.may_save = -1 not in blocks
         if not chain.may_save:
             return
-        number = self.held.hold(save.block_ids())
+        number = self.held.hold(blocks)
         step.saves[number] = save
         if self.reporter:
             self.reporter.saving(number, tracked.request, chain.keys, first, chain.stored)
