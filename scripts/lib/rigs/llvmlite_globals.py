@@ -4,9 +4,12 @@ A starting engine reads the `__dict__` of every global in every module, and one 
 with a C function.
 """
 
+import functools
+
 from llvmlite.binding import ffi
 
 
+@functools.cache
 def mend() -> None:
     c_function = ffi._lib_wrapper.__getattr__
     ffi._lib_wrapper.__getattr__ = lambda lib, name: {} if name == "__dict__" else c_function(lib, name)

@@ -10,7 +10,7 @@ import sys
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from rigs import llvmlite_globals, vllm_plugin
+from rigs import vllm_plugin
 
 
 def save_tiny_model(directory):
@@ -65,7 +65,6 @@ def main(model, transfer):
     os.dup2(2, 1)
     from vllm import LLM, SamplingParams
 
-    llvmlite_globals.mend()
     engine = LLM(
         model,
         skip_tokenizer_init=True,

@@ -14,14 +14,13 @@ from vllm.model_executor.models import registry
 
 from engines import tiny
 from engines.vllm_router import Router
-from rigs import llvmlite_globals, vllm_plugin
+from rigs import vllm_plugin
 from rigs.harness import Sidecar, eventually
 from rigs.vllm_server import CONNECTOR
 
 BLOCK, CHUNK = 32, 128
 BLOCK_BYTES = 4 * 2 * 2 * 64 * 4 * BLOCK
 
-llvmlite_globals.mend()
 # To keep CUDA out of this process, vLLM inspects each new architecture in another, which takes ten seconds.
 registry._run_in_subprocess = lambda inspect: inspect()
 
