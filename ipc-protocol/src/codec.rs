@@ -7,7 +7,7 @@ use crate::lookup::{LookupCleanupMsg, LookupRequestMsg};
 use crate::messages::*;
 pub use crate::scan::Envelope;
 use crate::scan::{scan, shorten};
-use crate::{ClientId, HoldId, PIECE_BYTES, limits};
+use crate::{ClientId, HoldId, Key, PIECE_BYTES, limits};
 
 macro_rules! requests {
     ($($name:ident),*) => {
@@ -24,7 +24,7 @@ macro_rules! requests {
 }
 
 requests! {
-    Lookup, Acquire, Reserve, Commit, Release, Unpin, LookupRequestMsg, LookupCleanupMsg,
+    Lookup, Match, Acquire, Reserve, Commit, Release, Unpin, LookupRequestMsg, LookupCleanupMsg,
     Hello, Attach, Describe, Tally, Declare, Remove, Clear, Reset, Flush, Departures, Reuse, Stats
 }
 
@@ -102,6 +102,7 @@ fn check(request: &Request) -> Result<(), Refusal> {
             if !reserve.keys.is_empty() {
                 same_length(("keys", reserve.keys.len()), ("sizes", reserve.sizes.len()))?;
             }
+            check_anchors(&reserve.keys, &reserve.anchors, reserve.parent)?;
             let items = reserve.sizes.len();
             require(reserve.first_item as usize <= items, || {
                 format!("first_item: there are only {items} sizes")
@@ -109,7 +110,8 @@ fn check(request: &Request) -> Result<(), Refusal> {
             require(reserve.slice_bytes != Some(0), || "slice_bytes: must be at least 1".into())?;
             hold_within(reserve.first_hold)
         }
-        Request::Commit(Commit { keys, holds, part, parts, .. }) => {
+        Request::Commit(Commit { keys, holds, parent, anchors, part, parts, .. }) => {
+            check_anchors(keys, anchors, *parent)?;
             same_length(("keys", keys.len()), ("holds", holds.len()))?;
             check_part(*part, *parts)
         }
@@ -119,6 +121,10 @@ fn check(request: &Request) -> Result<(), Refusal> {
         Request::Acquire(acquire) => acquire.first_hold.map_or(Ok(()), hold_within),
         Request::Lookup(Lookup { pin: Some(pin), .. }) | Request::Unpin(Unpin { pin, .. }) => {
             text_within("pin", pin, limits::ID_BYTES)
+        }
+        Request::Match(Match { keys, groups, pin, .. }) => {
+            check_groups(keys, groups)?;
+            text_within("pin", pin.as_deref().unwrap_or_default(), limits::ID_BYTES)
         }
         Request::LookupRequestMsg(lookup) => {
             same_length(("hashes", lookup.hashes.len()), ("offsets", lookup.offsets.len()))?;
@@ -141,6 +147,31 @@ pub fn check_description(Describe { fields, keys_per_chunk, .. }: &Describe) -> 
     let mut texts = fields.iter().flat_map(|(name, value)| [name, value]);
     texts.try_for_each(|text| text_within("fields", text, limits::IDENTITY_TEXT_BYTES))?;
     require(*keys_per_chunk > 0, || "keys_per_chunk: must be at least 1".into())
+}
+
+pub fn check_groups(keys: &[Key], groups: &[Group]) -> Result<(), Refusal> {
+    let (count, most) = (groups.len(), limits::GROUPS);
+    if count > most {
+        return Err(Code::Limit.because(format!("groups: {count} are past the limit of {most}")));
+    }
+    let (all, most) = (keys.len() * (1 + count), limits::MATCH_KEYS);
+    if all > most {
+        return Err(Code::Limit.because(format!("{all} keys in one match are past the limit of {most}")));
+    }
+    for (number, group) in groups.iter().enumerate() {
+        same_length(("keys", keys.len()), (&format!("group {number}"), group.keys.len()))?;
+        require(group.last != Some(0), || format!("group {number}: last must be at least 1"))?;
+        require(group.period != Some(0), || format!("group {number}: period must be at least 1"))?;
+    }
+    Ok(())
+}
+
+pub fn check_anchors(keys: &[Key], anchors: &[Key], parent: Option<Key>) -> Result<(), Refusal> {
+    if anchors.is_empty() {
+        return Ok(());
+    }
+    require(parent.is_none(), || "parent: chunks with anchors are no chain, and have none".into())?;
+    same_length(("keys", keys.len()), ("anchors", anchors.len()))
 }
 
 pub fn check_sizes(sizes: &[u64], contiguous: bool) -> Result<(), Refusal> {

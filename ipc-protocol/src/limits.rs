@@ -12,6 +12,10 @@ pub const MODEL_NAME_BYTES: usize = 480;
 pub const SOCKET_PATH_BYTES: usize = 107;
 /// Parts of one chunk.
 pub const PARTS: u16 = 1024;
+/// Groups in one match.
+pub const GROUPS: usize = 64;
+/// The keys of a match's chain and groups together, which leaves room in `VALUES` for the rest.
+pub const MATCH_KEYS: usize = 3 * BATCH;
 pub const TIERS: usize = 8;
 pub const IDENTITY_FIELDS: usize = 256;
 /// The name of one such field, or its value.

@@ -3,6 +3,7 @@
 mod statistics;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -83,6 +84,12 @@ messages! {
         /// Exceptions in the engine's module, each of which cost a hit or a save.
         #[serde(default)]
         pub errors: u64,
+        /// Hits of which the engine computed a part again, to compare it with what was stored.
+        #[serde(default)]
+        pub audits: u64,
+        /// Those of them that differed.
+        #[serde(default)]
+        pub audit_mismatches: u64,
     }
 
     /// Asks for room for each of `sizes`. Item `first_item + i` becomes the hold `first_hold + i`.
@@ -94,6 +101,9 @@ messages! {
         #[serde(default)]
         pub keys: Vec<Key>,
         pub parent: Option<Key>,
+        /// As in `Commit`. They are not evicted to make room.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub anchors: Vec<Key>,
         #[serde(default)]
         pub part: u16,
         /// An item is given room only if the other parts of its chunk will find room too.
@@ -126,6 +136,9 @@ messages! {
         pub keys: Vec<Key>,
         pub holds: Vec<Option<HoldId>>,
         pub parent: Option<Key>,
+        /// If given, the keys are no chain: each belongs to this chunk of a chain, and leaves the pool with it.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub anchors: Vec<Key>,
         #[serde(default)]
         pub part: u16,
         #[serde(default = "one")]
@@ -160,6 +173,21 @@ messages! {
         pub keys: Vec<Key>,
         pub pin: Option<String>,
         pub wait_ms: Option<u32>,
+    }
+    /// Finds the longest prefix of a chain at whose end each group has what it needs, and pins all of that.
+    Match -> Matched {
+        pub client: Option<ClientId>,
+        pub keys: Vec<Key>,
+        pub groups: Vec<Group>,
+        pub pin: Option<String>,
+        pub wait_ms: Option<u32>,
+    }
+    Matched {
+        pub count: u64,
+        /// How many leading chunks of the chain are cached in any tier, whatever the groups have.
+        pub leading: u64,
+        /// The shorter prefixes that the pool could serve too, in rising order. They are not pinned.
+        pub shorter: Vec<u64>,
     }
     Unpin -> Done { pub client: Option<ClientId>, pub pin: String }
 
@@ -203,6 +231,7 @@ impl Reserve {
             sizes,
             keys: Vec::new(),
             parent: None,
+            anchors: Vec::new(),
             part: 0,
             parts: 1,
             contiguous: false,
@@ -210,6 +239,26 @@ impl Reserve {
             first_item: 0,
             slice_bytes: None,
         }
+    }
+}
+
+/// Chunks that go with those of a chain, such as a sliding window's or a recurrent state.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    /// One for each key of the chain.
+    pub keys: Vec<Key>,
+    /// A prefix needs only this many chunks at its end.
+    pub last: Option<u32>,
+    /// A prefix needs only the chunks after the last multiple of this.
+    pub period: Option<u32>,
+}
+
+impl Group {
+    /// The chunks that a prefix of this many needs.
+    pub fn needed(&self, prefix: usize) -> Range<usize> {
+        let window = self.last.map_or(0, |last| prefix.saturating_sub(last as usize));
+        let period = self.period.map_or(0, |period| prefix - prefix % period as usize);
+        window.max(period)..prefix
     }
 }
 

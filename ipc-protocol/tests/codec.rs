@@ -30,7 +30,16 @@ fn commits() -> impl Strategy<Value = Commit> {
     (prop::collection::vec(any::<([u8; 32], Option<u64>)>(), 0..40), any::<u64>()).prop_map(
         |(items, client)| {
             let (keys, holds) = items.into_iter().map(|(key, hold)| (Key(key), hold.map(HoldId))).unzip();
-            Commit { client: ClientId(client), keys, holds, parent: None, part: 1, parts: 2, keep: true }
+            Commit {
+                client: ClientId(client),
+                keys,
+                holds,
+                parent: None,
+                anchors: vec![],
+                part: 1,
+                parts: 2,
+                keep: true,
+            }
         },
     )
 }

@@ -41,7 +41,11 @@ fn format_1_never_changes() {
     control.set(Header::Requests, 16);
     control.set(Header::Lead, 17);
     control.set_policy_row(18, Some(&std::array::from_fn(|at| at as u64)));
-    control.publish(head, &Name { key, part: 1, parts: 2, model }, control.next_generation());
+    control.publish(
+        head,
+        &Name { key, part: 1, parts: 2, model, is_anchored: false },
+        control.next_generation(),
+    );
 
     assert_eq!(control.generation_offset(Page(0)), 4772 << 10);
     let bytes: Vec<u8> = words.iter().flat_map(|word| word.get().to_le_bytes()).collect();

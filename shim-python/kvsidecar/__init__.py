@@ -2,6 +2,6 @@
 
 from kvsidecar._core import VERSION as __version__
 from kvsidecar._core import Span, Transfer, Unavailable
-from kvsidecar.client import Client
+from kvsidecar.client import Client, Group, Match
 
-__all__ = ["Client", "Span", "Transfer", "Unavailable", "__version__"]
+__all__ = ["Client", "Group", "Match", "Span", "Transfer", "Unavailable", "__version__"]

@@ -3,13 +3,38 @@
 import json
 import os
 from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from kvsidecar import _calibration, _core
 from kvsidecar._core import Span, Transfer
 
 Buffer: TypeAlias = Any
 """Anything with the buffer protocol, a torch tensor, `PagedKV.blocks(...)`, or a list of those."""
+
+
+class Group(NamedTuple):
+    """Chunks that go with those of a chain, one key for each, of which a prefix may need only some."""
+
+    keys: Sequence[bytes]
+    last: int | None = None
+    """A prefix needs only this many at its end: 1 for a recurrent state, and more for a sliding window."""
+    period: int | None = None
+    """A prefix needs only those after the last multiple of this many chunks, as in chunked attention."""
+
+    def needed(self, prefix: int) -> range:
+        """The chunks that a prefix of this many needs."""
+        window = max(0, prefix - self.last) if self.last else 0
+        period = prefix - prefix % self.period if self.period else 0
+        return range(max(window, period), prefix)
+
+
+class Match(NamedTuple):
+    chunks: int
+    """The longest prefix that can be served."""
+    leading: int
+    """How many leading chunks of the chain are cached, whatever the groups have."""
+    shorter: list[int]
+    """The shorter prefixes that the pool could serve too, in rising order. They are not pinned."""
 
 
 class Client:
@@ -59,6 +84,7 @@ class Client:
         buffers: Sequence[Buffer],
         *,
         parent: bytes | None = None,
+        anchors: Sequence[bytes] | None = None,
         part: int = 0,
         parts: int = 1,
     ) -> int:
@@ -66,8 +92,11 @@ class Client:
 
         Those that are there already are not copied. `parent` is the key before `keys[0]`. A chunk that is
         split over ranks is a hit once each of its `parts` has been put.
+
+        A group's chunks give `anchors` instead of a parent: for each, the chunk of the chain that it belongs
+        to, and with which it leaves the pool.
         """
-        return self._connection.put(keys, buffers, parent, part, parts)
+        return self._connection.put(keys, buffers, parent, anchors, part, parts)
 
     def lookup(self, keys: Sequence[bytes], *, pin: str | None = None) -> int:
         """Returns the length of the leading run that is cached, after bringing it into the pool.
@@ -76,6 +105,10 @@ class Client:
         end of the sidecar's --pin-ttl.
         """
         return self._connection.lookup(keys, pin)
+
+    def match(self, keys: Sequence[bytes], groups: Sequence[Group], *, pin: str | None = None) -> Match:
+        """Like `lookup`, for the longest prefix at whose end each group has what it needs."""
+        return Match(*self._connection.match_groups(keys, groups, pin))
 
     def unpin(self, pin: str) -> None:
         """Ends a pin, if there is one."""
@@ -91,6 +124,7 @@ class Client:
         buffers: Sequence[Buffer],
         *,
         parent: bytes | None = None,
+        anchors: Sequence[bytes] | None = None,
         part: int = 0,
         parts: int = 1,
         after: Any = None,
@@ -100,7 +134,7 @@ class Client:
         The buffers are read after `after`, a `torch.cuda.Event` that has been recorded, or else after the
         work that is now on the current stream. Do not change them until the transfer is done.
         """
-        return self._connection.submit_put(keys, buffers, parent, part, parts, after)
+        return self._connection.submit_put(keys, buffers, parent, anchors, part, parts, after)
 
     def submit_get(
         self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0, after: Any = None

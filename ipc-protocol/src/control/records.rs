@@ -15,13 +15,15 @@ const RUN: usize = 3;
 const LENGTH: usize = 4;
 /// The check of the shape, and above it the check of the name.
 const CHECKS: usize = 5;
-/// Five words: the part's number, count and model, then the key.
+/// Five words: the part's number, count, model and flags, then the key.
 const NAME: usize = 6;
 /// What eviction knows of the last use.
 const USAGE: usize = 11;
 /// A bit for each tier that has yet to get the chunk.
 const OWED: usize = 12;
 
+/// In the first word of a name.
+const ANCHORED: u64 = 1 << 48;
 const NO_PAGE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -47,6 +49,8 @@ pub struct Name {
     pub part: u16,
     pub parts: u16,
     pub model: ModelSlot,
+    /// Whether the chunk is of no use without its parent, and leaves the pool with it.
+    pub is_anchored: bool,
 }
 
 /// Points at one part of the chunk before this one. It is a hint, and may be out of date.
@@ -122,7 +126,8 @@ impl<M: Memory> Control<M> {
         let start = record(head);
         let [a, b, c, d] = to_words(&name.key.0);
         let details = u64::from(name.part) | u64::from(name.parts) << 16 | u64::from(name.model.0) << 32;
-        let words = [details, a, b, c, d];
+        let flags = if name.is_anchored { ANCHORED } else { 0 };
+        let words = [details | flags, a, b, c, d];
         let (shape, _) = halves(self.memory.load(start + CHECKS));
         self.store_all(start + NAME, &words);
         self.memory.store(start + CHECKS, pair(shape, name_check(words, shape, generation)));
@@ -141,7 +146,8 @@ impl<M: Memory> Control<M> {
             return Err(Damaged);
         }
         let [part, parts, model] = [0, 16, 32].map(|shift| (words[0] >> shift) as u16);
-        Ok(Name { key: to_key(&words[1..]), part, parts, model: ModelSlot(model) })
+        let is_anchored = words[0] & ANCHORED != 0;
+        Ok(Name { key: to_key(&words[1..]), part, parts, model: ModelSlot(model), is_anchored })
     }
 
     pub fn last_use(&self, head: Page) -> u64 {

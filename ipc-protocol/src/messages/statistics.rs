@@ -40,6 +40,10 @@ records! {
         pub refused_chunks: u64,
         pub bad_requests: u64,
         pub engine_errors: u64,
+        pub audits: u64,
+        pub audit_mismatches: u64,
+        /// The models whose lookups all miss, since their audits have failed repeatedly.
+        pub stopped_models: Vec<String>,
         pub models: Vec<ModelStatistics>,
         pub tiers: Vec<TierStatistics>,
         pub asked_tokens: u64,
@@ -82,6 +86,8 @@ records! {
         pub asked_tokens: u64,
         pub hit_tokens: u64,
         pub engine_errors: u64,
+        pub audits: u64,
+        pub audit_mismatches: u64,
         pub misses: BTreeMap<String, u64>,
         /// The pool, and then each tier.
         pub sources: Vec<Source>,

@@ -4,14 +4,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvsidecar_protocol::Key;
 use kvsidecar_protocol::messages::{
-    Clear, Departed, Departures, Describe, Flush, Lookup, Remove, Reset, Statistics, Stats, Unpin,
+    Call, Clear, Departed, Departures, Describe, Flush, Group, Lookup, Match, Matched, Remove, Reset,
+    Statistics, Stats, Unpin,
 };
+use kvsidecar_protocol::{ClientId, Key};
 
 use crate::attachment::Attachment;
 use crate::error::Result;
-use crate::session::Session;
+use crate::session::{Counts, Session};
 
 /// How long the reply to a flush may take after the flush's own time has run out.
 const FLUSH_GRACE: Duration = Duration::from_millis(250);
@@ -19,23 +20,22 @@ const FLUSH_GRACE: Duration = Duration::from_millis(250);
 impl Session {
     /// Returns the length of the leading run that is cached, and keeps that run under `pin`.
     pub fn lookup(&self, keys: &[Key], pin: Option<String>) -> Result<u64> {
-        let was_down = self.is_down();
-        let deadline = self.deadline();
-        let reply = self.attempt(deadline, |attachment| {
-            // The keeper would too, but maybe not before this lookup's tokens have to be counted.
-            self.send_description(attachment, deadline)?;
-            let request = Lookup {
-                client: Some(attachment.id),
-                keys: keys.to_vec(),
-                pin: pin.clone(),
-                wait_ms: self.tier_wait_ms(),
-            };
-            self.link.call(&request, Some(attachment), deadline)
-        });
-        if let Some(pin) = pin.filter(|_| reply.is_err() && !was_down) {
-            self.unpin_later(pin);
-        }
-        Ok(reply?.count)
+        let wait_ms = self.tier_wait_ms();
+        let request = |client| Lookup { client, keys: keys.to_vec(), pin: pin.clone(), wait_ms };
+        Ok(self.look_up(pin.as_deref(), request)?.count)
+    }
+
+    /// Finds the longest prefix at whose end each group has what it needs, and keeps all of that under `pin`.
+    pub fn match_groups(&self, keys: &[Key], groups: &[Group], pin: Option<String>) -> Result<Matched> {
+        let wait_ms = self.tier_wait_ms();
+        let request = |client| Match {
+            client,
+            keys: keys.to_vec(),
+            groups: groups.to_vec(),
+            pin: pin.clone(),
+            wait_ms,
+        };
+        self.look_up(pin.as_deref(), request)
     }
 
     /// Ends a pin. If the sidecar is out of reach, the keeper does so when it is back.
@@ -81,11 +81,8 @@ impl Session {
     }
 
     /// Adds to the engine's counts. It never waits: the keeper tells the sidecar.
-    pub fn tally(&self, loaded_tokens: u64, errors: u64) {
-        let mut state = self.state();
-        state.loaded_tokens += loaded_tokens;
-        state.errors += errors;
-        drop(state);
+    pub fn tally(&self, add: impl FnOnce(&mut Counts)) {
+        add(&mut self.state().counts);
         self.wake_keeper();
     }
 
@@ -121,6 +118,24 @@ impl Session {
 
     pub(crate) fn watch_losses(&self, attachment: &Attachment) -> u64 {
         *self.state().losses.get_or_insert_with(|| attachment.losses())
+    }
+
+    fn look_up<C: Call>(
+        &self,
+        pin: Option<&str>,
+        request: impl Fn(Option<ClientId>) -> C,
+    ) -> Result<C::Reply> {
+        let was_down = self.is_down();
+        let deadline = self.deadline();
+        let reply = self.attempt(deadline, |attachment| {
+            // The keeper would too, but maybe not before this lookup's tokens have to be counted.
+            self.send_description(attachment, deadline)?;
+            self.link.call(&request(Some(attachment.id)), Some(attachment), deadline)
+        });
+        if let Some(pin) = pin.filter(|_| reply.is_err() && !was_down) {
+            self.unpin_later(pin.to_owned());
+        }
+        reply
     }
 
     fn unpin_later(&self, pin: String) {

@@ -32,6 +32,6 @@ pub use self::fork::Origin;
 pub use self::holds::Lease;
 pub use self::link::{ControlWords, Exchange, MappedPool, Transport};
 pub use self::mapping::Mapping;
-pub use self::session::{Notice, Options, Session};
+pub use self::session::{Counts, Notice, Options, Session};
 pub use self::transfer::Transfer;
 pub use self::write::Chain;

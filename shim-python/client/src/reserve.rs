@@ -66,6 +66,7 @@ impl Session {
         if let Some(chain) = wanted.chain {
             request.keys = chain.keys.clone();
             request.parent = chain.parent;
+            request.anchors = chain.anchors.clone();
             request.part = chain.part;
             request.parts = chain.parts;
         }

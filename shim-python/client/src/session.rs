@@ -51,6 +51,16 @@ pub enum Notice {
     NotRegistered(String),
 }
 
+/// What only the engine knows. The fields are those of `Tally`.
+#[derive(Default, PartialEq)]
+#[allow(missing_docs)]
+pub struct Counts {
+    pub loaded_tokens: u64,
+    pub errors: u64,
+    pub audits: u64,
+    pub audit_mismatches: u64,
+}
+
 #[derive(Default)]
 pub(crate) struct State {
     pub(crate) attachment: Option<Arc<Attachment>>,
@@ -67,8 +77,7 @@ pub(crate) struct State {
     /// What was last told, under which id, and in which epoch.
     described: Option<(Arc<Describe>, ClientId, u64)>,
     /// What the engine has counted since the last `Tally`.
-    pub(crate) loaded_tokens: u64,
-    pub(crate) errors: u64,
+    pub(crate) counts: Counts,
     notices: Vec<Notice>,
 }
 
@@ -209,18 +218,13 @@ impl Session {
     /// Sends what the engine has counted, once: counts that are lost are better than counts that are doubled.
     pub(crate) fn send_tally(&self, attachment: &Attachment, deadline: Instant) -> Result<()> {
         let _one_at_a_time = self.tallying.lock().unwrap();
-        let mut state = self.state();
-        let loaded_tokens = std::mem::take(&mut state.loaded_tokens);
-        let errors = std::mem::take(&mut state.errors);
-        drop(state);
-        if loaded_tokens == 0 && errors == 0 {
+        let counts = std::mem::take(&mut self.state().counts);
+        if counts == Counts::default() {
             return Ok(());
         }
-        match self.link.call(
-            &Tally { client: attachment.id, loaded_tokens, errors },
-            Some(attachment),
-            deadline,
-        ) {
+        let Counts { loaded_tokens, errors, audits, audit_mismatches } = counts;
+        let request = Tally { client: attachment.id, loaded_tokens, errors, audits, audit_mismatches };
+        match self.link.call(&request, Some(attachment), deadline) {
             // An older sidecar does not know the message.
             Ok(_) | Err(Fault::Refused(_)) => Ok(()),
             Err(fault) => Err(fault),

@@ -27,6 +27,8 @@ pub struct Chain {
     pub keys: Vec<Key>,
     /// The key before the first.
     pub parent: Option<Key>,
+    /// For a group's chunks, which are no chain: the chunk of the chain that each belongs to.
+    pub anchors: Vec<Key>,
     /// Which part of each chunk is written.
     pub part: u16,
     /// How many parts each chunk has.
@@ -45,8 +47,9 @@ impl Chain {
         Commit {
             client: attachment.id,
             keys: self.keys[first..first + holds.len()].to_vec(),
+            parent: self.keys[..first].last().copied().or(self.parent).filter(|_| self.anchors.is_empty()),
+            anchors: self.anchors.iter().skip(first).take(holds.len()).copied().collect(),
             holds,
-            parent: self.keys[..first].last().copied().or(self.parent),
             part: self.part,
             parts: self.parts,
             keep,

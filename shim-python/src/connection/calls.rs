@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kvsidecar_client::{Chain, Direction, Lease, Method, Options, Origin};
-use kvsidecar_protocol::messages::Describe;
+use kvsidecar_protocol::messages::{Describe, Group};
 use kvsidecar_protocol::{ClientId, codec, limits};
 use pyo3::prelude::*;
 
@@ -18,14 +18,25 @@ use crate::{Unavailable, items, key};
 /// A device, "load" or "save", a method, its bytes a second, and why it cannot be used.
 type Trial = (u16, &'static str, &'static str, Option<f64>, Option<String>);
 
+/// A group's keys, `last` and `period`.
+type GroupFields<'py> = (Bound<'py, PyAny>, Option<u32>, Option<u32>);
+
 fn chain(
     keys: &Bound<'_, PyAny>,
     parent: Option<&Bound<'_, PyAny>>,
+    anchors: Option<&Bound<'_, PyAny>>,
     part: u16,
     parts: u16,
 ) -> PyResult<Chain> {
     codec::check_part(part, parts).map_err(misuse)?;
-    Ok(Chain { keys: crate::keys(keys)?, parent: parent.map(key).transpose()?, part, parts })
+    let (keys, parent) = (crate::keys(keys)?, parent.map(key).transpose()?);
+    let anchors = anchors.map(crate::keys).transpose()?;
+    if anchors.as_ref().is_some_and(|anchors| anchors.len() != keys.len()) {
+        return Err(misuse(format!("there must be one anchor for each of the {} keys", keys.len())));
+    }
+    let anchors = anchors.unwrap_or_default();
+    codec::check_anchors(&keys, &anchors, parent).map_err(misuse)?;
+    Ok(Chain { keys, parent, anchors, part, parts })
 }
 
 fn leases<'a>(spans: &'a [Bound<'_, Span>]) -> PyResult<Vec<&'a Lease>> {
@@ -88,10 +99,11 @@ impl Connection {
         keys: &Bound<'_, PyAny>,
         buffers: &Bound<'_, PyAny>,
         parent: Option<&Bound<'_, PyAny>>,
+        anchors: Option<&Bound<'_, PyAny>>,
         part: u16,
         parts: u16,
     ) -> PyResult<u64> {
-        let chain = chain(keys, parent, part, parts)?;
+        let chain = chain(keys, parent, anchors, part, parts)?;
         let (batch, owners) = borrow(buffers, chain.keys.len(), Direction::ToPool, None)?;
         let outcome = self.run_copy(keys.py(), owners, |session| session.put(&chain, &batch))?;
         self.conclude(keys.py(), outcome)
@@ -104,16 +116,18 @@ impl Connection {
         self.conclude(buffers.py(), outcome)
     }
 
+    #[allow(clippy::too_many_arguments)]
     fn submit_put(
         this: &Bound<'_, Self>,
         keys: &Bound<'_, PyAny>,
         buffers: &Bound<'_, PyAny>,
         parent: Option<&Bound<'_, PyAny>>,
+        anchors: Option<&Bound<'_, PyAny>>,
         part: u16,
         parts: u16,
         after: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Transfer> {
-        let chain = chain(keys, parent, part, parts)?;
+        let chain = chain(keys, parent, anchors, part, parts)?;
         let (batch, owners) = borrow(buffers, chain.keys.len(), Direction::ToPool, after)?;
         let transfer = this.get().submit(|session| session.submit_put(chain, batch))?;
         Ok(Transfer::new(this, transfer, Direction::ToPool, owners))
@@ -160,6 +174,25 @@ impl Connection {
         self.run(py, |session| session.lookup(&keys, pin))
     }
 
+    /// The fields of `Matched`.
+    fn match_groups(
+        &self,
+        keys: &Bound<'_, PyAny>,
+        groups: Vec<GroupFields<'_>>,
+        pin: Option<String>,
+    ) -> PyResult<(u64, u64, Vec<u64>)> {
+        let py = keys.py();
+        let keys = crate::keys(keys)?;
+        let group = |(keys, last, period)| Ok(Group { keys: crate::keys(&keys)?, last, period });
+        let groups: Vec<Group> = groups.into_iter().map(group).collect::<PyResult<_>>()?;
+        codec::check_groups(&keys, &groups).map_err(misuse)?;
+        codec::text_within("pin", pin.as_deref().unwrap_or_default(), limits::ID_BYTES).map_err(misuse)?;
+        self.run(py, |session| {
+            let matched = session.match_groups(&keys, &groups, pin)?;
+            Ok((matched.count, matched.leading, matched.shorter))
+        })
+    }
+
     fn unpin(&self, py: Python<'_>, pin: String) -> PyResult<()> {
         codec::text_within("pin", &pin, limits::ID_BYTES).map_err(misuse)?;
         self.run(py, |session| session.unpin(pin))
@@ -197,7 +230,7 @@ impl Connection {
         part: u16,
         parts: u16,
     ) -> PyResult<u64> {
-        let chain = chain(keys, parent, part, parts)?;
+        let chain = chain(keys, parent, None, part, parts)?;
         let leases = leases(&spans)?;
         if leases.len() != chain.keys.len() {
             return Err(misuse(format!("there are {} spans for {} chunks", leases.len(), chain.keys.len())));
@@ -256,8 +289,13 @@ impl Connection {
         Ok(())
     }
 
-    fn tally(&self, loaded_tokens: u64, errors: u64) -> PyResult<()> {
-        self.session()?.tally(loaded_tokens, errors);
+    fn tally(&self, loaded_tokens: u64, errors: u64, audits: u64, audit_mismatches: u64) -> PyResult<()> {
+        self.session()?.tally(|counts| {
+            counts.loaded_tokens += loaded_tokens;
+            counts.errors += errors;
+            counts.audits += audits;
+            counts.audit_mismatches += audit_mismatches;
+        });
         Ok(())
     }
 

@@ -24,8 +24,8 @@ fn write(control: &Control<Heap>, heap: &Heap, [kind, a, b, c, d, e]: [u8; 6]) {
             control.set_shape(runs.iter().map(|run| 4096 * u64::from(run.pages)).sum(), runs);
         }
         1 => {
-            let name =
-                Name { key: Key([c % 4; 32]), part: (c >> 6).into(), parts: (c >> 4 & 3).into(), model };
+            let (part, parts) = ((c >> 6).into(), (c >> 4 & 3).into());
+            let name = Name { key: Key([c % 4; 32]), part, parts, model, is_anchored: b >= 128 };
             control.publish(page(a), &name, Generation(extreme));
         }
         2 => control.set_parent(page(a), Some(ParentLink::new(Page(b.into()), Generation(extreme)))),

@@ -24,7 +24,7 @@ impl Timed {
 
     pub fn of(request: &Request) -> Option<Self> {
         match request {
-            Request::Lookup(_) | Request::LookupRequestMsg(_) => Some(Self::Lookup),
+            Request::Lookup(_) | Request::Match(_) | Request::LookupRequestMsg(_) => Some(Self::Lookup),
             Request::Acquire(_) => Some(Self::Acquire),
             Request::Reserve(_) => Some(Self::Reserve),
             Request::Commit(_) => Some(Self::Commit),

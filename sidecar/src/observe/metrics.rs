@@ -50,6 +50,8 @@ const BY_MODEL: &[Metric<Traffic>] = &[
     (Counter, "asked_chunks", "Chunks that lookups asked for.", |t| t.asked_chunks),
     (Counter, "asked_tokens", "Tokens that lookups asked for.", |t| t.asked_tokens),
     (Counter, "engine_errors", "Exceptions in the engine's module.", |t| t.engine_errors),
+    (Counter, "audits", "Hits that the engine checked by computing a part again.", |t| t.audits),
+    (Counter, "audit_mismatches", "Audits in which the stored part differed.", |t| t.audit_mismatches),
 ];
 
 const BY_SOURCE: &[Metric<Source>] = &[
@@ -104,6 +106,9 @@ impl Collector for Scrape {
         )?;
         let stored = stats.models.iter().map(|model| (vec![("model", &*model.name)], &model.chunks));
         table(out, &[(Gauge, "model_chunks", "Chunks in the pool, whole or not.", |&count| count)], stored)?;
+
+        let stopped = stats.stopped_models.iter().map(|model| (vec![("model", &**model)], 1.0));
+        gauges(out, "model_stopped", "A model whose lookups miss, since its audits keep failing.", stopped)?;
 
         let version = [(vec![("version", &*stats.version)], 1.0)];
         gauges(out, "build_info", "The release.", version)?;

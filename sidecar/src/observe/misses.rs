@@ -15,11 +15,13 @@ pub enum Miss {
     TierSlow,
     TierDown,
     TierCorrupt,
+    StateMissing,
+    Stopped,
 }
 
 impl Miss {
     /// In the order of the variants.
-    pub const NAMES: [&str; 8] = [
+    pub const NAMES: [&str; 10] = [
         "never_seen",
         "evicted",
         "cleared",
@@ -28,6 +30,8 @@ impl Miss {
         "tier_slow",
         "tier_down",
         "tier_corrupt",
+        "state_missing",
+        "stopped",
     ];
 
     pub fn name(self) -> &'static str {

@@ -91,6 +91,8 @@ impl Observer {
         let row = self.rows.of(model);
         row.add_loaded(tally.loaded_tokens);
         row.engine_errors = row.engine_errors.saturating_add(tally.errors);
+        row.audits = row.audits.saturating_add(tally.audits);
+        row.audit_mismatches = row.audit_mismatches.saturating_add(tally.audit_mismatches);
     }
 
     pub fn read(&mut self, model: &str, chunks: usize, from_tiers: &[u32]) {
@@ -115,6 +117,9 @@ impl Observer {
             statistics.asked_tokens = statistics.asked_tokens.saturating_add(traffic.asked_tokens);
             statistics.hit_tokens = statistics.hit_tokens.saturating_add(traffic.hit_tokens);
             statistics.engine_errors = statistics.engine_errors.saturating_add(traffic.engine_errors);
+            statistics.audits = statistics.audits.saturating_add(traffic.audits);
+            statistics.audit_mismatches =
+                statistics.audit_mismatches.saturating_add(traffic.audit_mismatches);
             statistics.misses.iter_mut().for_each(|(reason, count)| *count += traffic.misses[reason]);
         }
         statistics.latencies = self.latencies.statistics();

@@ -33,6 +33,8 @@ pub struct Row {
     /// The room that its chunks take: a moving average, since a chain's last chunk may be short.
     pub chunk_bytes: Option<f64>,
     pub engine_errors: u64,
+    pub audits: u64,
+    pub audit_mismatches: u64,
     lookups: u64,
     asked_chunks: u64,
     asked_tokens: u64,
@@ -108,6 +110,8 @@ impl Row {
             asked_tokens: self.asked_tokens,
             hit_tokens: sources.iter().map(|source| source.hit_tokens).fold(0, u64::saturating_add),
             engine_errors: self.engine_errors,
+            audits: self.audits,
+            audit_mismatches: self.audit_mismatches,
             misses: Miss::NAMES.map(str::to_owned).into_iter().zip(self.misses).collect(),
             sources,
         }

@@ -66,7 +66,16 @@ impl Simulator {
         let holds =
             (first_hold.0..).zip(&places).map(|(id, place)| place.as_ref().map(|_| HoldId(id))).collect();
         let keys = keys[..places.len()].to_vec();
-        let commit = Commit { client: CLIENT, keys, holds, parent: None, part: 0, parts: 1, keep: false };
+        let commit = Commit {
+            client: CLIENT,
+            keys,
+            holds,
+            parent: None,
+            anchors: vec![],
+            part: 0,
+            parts: 1,
+            keep: false,
+        };
         self.store.commit(&commit).expect("the client is attached");
         hits
     }

@@ -42,9 +42,9 @@ impl Service {
             .map(|it| (tiering.has_reached(&it.mark), it))
             .collect::<Vec<_>>();
 
-        for (question, keys, provenance) in answered {
+        for (question, query, provenance) in answered {
             let (timed, arrived) = (question.form.timed(), question.arrived);
-            replies.push((question.caller.clone(), self.answer(question, keys, provenance)));
+            replies.push((question.caller.clone(), self.answer(question, query, provenance)));
             self.observer.latencies.add(timed, arrived.elapsed());
         }
         for (done, Deferred { caller, seq, removed, .. }) in due {

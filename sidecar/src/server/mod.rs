@@ -2,6 +2,7 @@
 
 mod deferred;
 mod departures;
+mod distrust;
 mod doorbell;
 mod listener;
 mod observing;

@@ -1,7 +1,7 @@
 //! Tells the observer what has happened, with what only the store and the tiers know about it.
 
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::messages::{Commit, Describe, Refusal, Tally};
+use kvsidecar_protocol::messages::{Commit, Describe, Matched, Refusal, Tally};
 
 use super::Service;
 use super::tiering::{Provenance, Shortfall};
@@ -16,7 +16,7 @@ impl Service {
         pin: Option<&str>,
         keys: &[Key],
         offsets: Option<&[u32]>,
-        hits: usize,
+        matched: &Matched,
         provenance: &Provenance,
     ) {
         // Fetching for this very lookup may have evicted chunks.
@@ -26,9 +26,11 @@ impl Service {
             PinOwner::Connection(_) => None,
         };
         let model = client.and_then(|client| self.store.model_of(client)).unwrap_or_default();
+        let hits = matched.count as usize;
         let miss = keys.get(hits).and_then(|next| match provenance.shortfall {
+            _ if self.distrust.is_stopped(model) => Some(Miss::Stopped),
             _ if self.store.lacks_parts(next) => Some(Miss::RankMissing),
-            None | Some(Shortfall::Absent) => None,
+            None | Some(Shortfall::Absent) => (matched.leading > matched.count).then_some(Miss::StateMissing),
             Some(Shortfall::Cleared) => Some(Miss::Cleared),
             Some(Shortfall::NoRoom) => Some(Miss::NoRoom),
             Some(Shortfall::TooSlow) => Some(Miss::TierSlow),
@@ -43,7 +45,7 @@ impl Service {
 
     pub(super) fn note_commit(&mut self, request: &Commit) {
         // The first, since the last of a chain may be cut short.
-        let whole = request.keys.first().filter(|key| self.store.has(key));
+        let whole = request.keys.first().filter(|key| request.anchors.is_empty() && self.store.has(key));
         let bytes = whole.and_then(|key| self.store.chunk_bytes(key));
         if let Some((model, bytes)) = self.store.model_of(request.client).zip(bytes) {
             self.observer.stored(model, bytes);
@@ -61,7 +63,14 @@ impl Service {
         self.store.identity(request.client)?;
         let model = self.store.model_of(request.client).unwrap_or_default();
         self.observer.tally(model, request);
+        self.distrust.note(model, request);
         Ok(())
+    }
+
+    /// Whether this asker's lookups must miss.
+    pub(super) fn is_stopped(&self, owner: &PinOwner) -> bool {
+        let &PinOwner::Client(client) = owner else { return false };
+        self.store.model_of(client).is_some_and(|model| self.distrust.is_stopped(model))
     }
 
     pub(super) fn post_statistics(&mut self) {

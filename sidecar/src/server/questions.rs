@@ -1,16 +1,15 @@
-//! The requests that ask for the leading run of a chain, and so may have to wait for the tiers.
+//! The requests that ask for a prefix of a chain, and so may have to wait for the tiers.
 
 use std::time::Instant;
 
-use kvsidecar_protocol::Key;
 use kvsidecar_protocol::codec::{self, Envelope};
 use kvsidecar_protocol::lookup::LookupResponseMsg;
-use kvsidecar_protocol::messages::{Acquire, Count};
+use kvsidecar_protocol::messages::{Acquire, Count, Matched};
 
 use super::tiering::Provenance;
 use super::{Caller, Service};
 use crate::observe::Timed;
-use crate::store::{Pin, PinOwner};
+use crate::store::{Pin, PinOwner, Query};
 
 /// A request without its keys.
 pub struct Question {
@@ -25,6 +24,7 @@ pub struct Question {
 
 pub enum Form {
     Chunks,
+    Match,
     Tokens { lookup_id: String, offsets: Vec<u32> },
     Acquire(Acquire),
 }
@@ -37,23 +37,19 @@ impl Form {
 
 impl Service {
     /// Returns the reply, unless it has to wait.
-    pub(super) fn ask(
-        &mut self,
-        question: Question,
-        keys: Vec<Key>,
-        wait_ms: Option<u32>,
-    ) -> Option<Vec<u8>> {
+    pub(super) fn ask(&mut self, question: Question, query: Query, wait_ms: Option<u32>) -> Option<Vec<u8>> {
         if let Some(pin) = &question.pin {
             self.cancel_pin(&question.owner, pin);
         }
         let deadline = self.deadline(wait_ms);
-        let Some(tiering) = &mut self.tiering else {
-            return Some(self.answer(question, keys, Provenance::default()));
+        let is_stopped = self.is_stopped(&question.owner);
+        let Some(tiering) = self.tiering.as_mut().filter(|_| !is_stopped) else {
+            return Some(self.answer(question, query, Provenance::default()));
         };
-        if let Some(provenance) = tiering.answer_now(&self.store, &keys) {
-            return Some(self.answer(question, keys, provenance));
+        if let Some(provenance) = tiering.answer_now(&self.store, &query) {
+            return Some(self.answer(question, query, provenance));
         }
-        tiering.fetch(&mut self.store, question, keys, deadline);
+        tiering.fetch(&mut self.store, question, query, deadline);
         None
     }
 
@@ -63,29 +59,36 @@ impl Service {
         self.observer.repeats.end(owner, pin);
     }
 
-    pub(super) fn answer(&mut self, question: Question, keys: Vec<Key>, provenance: Provenance) -> Vec<u8> {
+    pub(super) fn answer(&mut self, question: Question, query: Query, provenance: Provenance) -> Vec<u8> {
         let Question { seq, owner, pin, form, .. } = question;
-        let (lookup_id, offsets) = match form {
-            Form::Chunks => (None, None),
-            Form::Tokens { lookup_id, offsets } => (Some(lookup_id), Some(offsets)),
-            Form::Acquire(request) => return self.acquire(&Acquire { keys, ..request }, seq, &provenance),
+        let (lookup_id, offsets) = match &form {
+            Form::Chunks | Form::Match => (None, None),
+            Form::Tokens { lookup_id, offsets } => (Some(lookup_id.as_str()), Some(offsets.as_slice())),
+            Form::Acquire(request) => {
+                return self.acquire(&Acquire { keys: query.keys, ..request.clone() }, seq, &provenance);
+            }
         };
         let expires = || Instant::now() + self.pin_ttl;
         let pinning = pin.clone().map(|id| Pin { owner: owner.clone(), id, expires: expires() });
-        let hits = match self.store.lookup(&keys, pinning) {
-            Ok(hits) => hits,
-            Err(refusal) => {
-                let lookup_id = lookup_id.as_deref();
-                return self.refuse(&refusal, Envelope { seq, lookup_id, ..Envelope::default() });
-            }
+        let of_run = |hits| Matched { count: hits as u64, leading: hits as u64, shorter: Vec::new() };
+        let matched = match form {
+            _ if self.is_stopped(&owner) => self.store.lookup(&[], pinning).map(of_run),
+            Form::Match => self.store.match_groups(&query, pinning),
+            _ => self.store.lookup(&query.keys, pinning).map(of_run),
         };
-        self.note_lookup(&owner, pin.as_deref(), &keys, offsets.as_deref(), hits, &provenance);
-        match lookup_id.zip(offsets) {
-            None => codec::encode(&Count { count: hits as u64 }, seq),
-            Some((lookup_id, offsets)) => {
-                let num_hit_tokens = offsets[..hits].iter().copied().map(u64::from).sum();
+        let mut matched = match matched {
+            Ok(matched) => matched,
+            Err(refusal) => return self.refuse(&refusal, Envelope { seq, lookup_id, ..Envelope::default() }),
+        };
+        matched.leading = matched.leading.max(provenance.leading as u64);
+        self.note_lookup(&owner, pin.as_deref(), &query.keys, offsets, &matched, &provenance);
+        match form {
+            Form::Match => codec::encode(&matched, seq),
+            Form::Tokens { lookup_id, offsets } => {
+                let num_hit_tokens = offsets[..matched.count as usize].iter().copied().map(u64::from).sum();
                 codec::encode(&LookupResponseMsg { lookup_id, num_hit_tokens }, seq)
             }
+            _ => codec::encode(&Count { count: matched.count }, seq),
         }
     }
 

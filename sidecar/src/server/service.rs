@@ -15,6 +15,7 @@ use tracing::{debug, info, warn};
 
 use super::deferred::Deferred;
 use super::departures::Recent;
+use super::distrust::Distrust;
 use super::questions::{Form, Question};
 use super::tiering::{self, Erasure, Tiering};
 use super::writes::Write;
@@ -22,7 +23,7 @@ use super::{Caller, Doorbell};
 use crate::config::Config;
 use crate::observe::{Miss, Observer, Timed};
 use crate::pool::{Pool, Segment};
-use crate::store::{Departure, PinOwner, Store};
+use crate::store::{Departure, PinOwner, Query, Store};
 use crate::tiers::Plan;
 
 pub struct Service {
@@ -36,6 +37,7 @@ pub struct Service {
     pub(super) pin_ttl: Duration,
     pub(super) tier_deadline: Duration,
     pub(super) observer: Observer,
+    pub(super) distrust: Distrust,
     departures: Recent,
     locations: Vec<Location>,
     /// The connection that each client last attached on, for messages that name no client.
@@ -62,6 +64,7 @@ impl Service {
             waiting_writes: Vec::new(),
             next_retry: Instant::now(),
             observer,
+            distrust: Distrust::default(),
             departures: Recent::default(),
             pin_ttl: config.pin_ttl,
             tier_deadline: config.tier_deadline,
@@ -125,12 +128,17 @@ impl Service {
         let question = |owner, pin, form| Question { caller: caller.clone(), seq, arrived, owner, pin, form };
         Ok(Some(match request {
             Request::Lookup(Lookup { client, keys, pin, wait_ms }) => {
-                return Ok(self.ask(question(self.owner(peer, client), pin, Form::Chunks), keys, wait_ms));
+                let question = question(self.owner(peer, client), pin, Form::Chunks);
+                return Ok(self.ask(question, Query::of_chain(keys), wait_ms));
+            }
+            Request::Match(Match { client, keys, groups, pin, wait_ms }) => {
+                let question = question(self.owner(peer, client), pin, Form::Match);
+                return Ok(self.ask(question, Query { keys, groups }, wait_ms));
             }
             Request::Acquire(mut request) => {
                 let (keys, wait_ms) = (std::mem::take(&mut request.keys), request.wait_ms);
                 let question = question(PinOwner::Client(request.client), None, Form::Acquire(request));
-                return Ok(self.ask(question, keys, wait_ms));
+                return Ok(self.ask(question, Query::of_chain(keys), wait_ms));
             }
             Request::Reserve(request) => {
                 return Ok(self.reserve(Write { caller: caller.clone(), seq, arrived, request }));
@@ -151,7 +159,7 @@ impl Service {
                 let keys = self.keys_of(&owner, &request)?;
                 let LookupRequestMsg { lookup_id, offsets, .. } = request;
                 let question = question(owner, Some(lookup_id.clone()), Form::Tokens { lookup_id, offsets });
-                return Ok(self.ask(question, keys, None));
+                return Ok(self.ask(question, Query::of_chain(keys), None));
             }
             Request::LookupCleanupMsg(cleanup) => {
                 self.unpin(&self.owner(peer, cleanup.client), &cleanup.lookup_id);
@@ -162,8 +170,10 @@ impl Service {
             Request::Describe(request) => self.describe(request).map(done)?,
             Request::Tally(request) => self.tally(&request).map(done)?,
             Request::Declare(request) => self.store.declare(&request).map(done)?,
-            Request::Remove(Remove { keys, wait_ms }) => {
+            Request::Remove(Remove { mut keys, wait_ms }) => {
+                let anchored = self.store.anchored_to(&keys);
                 let chunks = self.store.remove(&keys);
+                keys.extend(anchored);
                 return Ok(self.erase(caller, seq, Erasure::Remove(keys), chunks, wait_ms));
             }
             Request::Clear(Clear { model, wait_ms }) => {
@@ -231,6 +241,7 @@ impl Service {
             self.store.record_clear(model, tiering::now())?;
         }
         let chunks = self.store.clear(model);
+        self.distrust.forget(model);
         info!(?model, chunks, "cleared");
         Ok(chunks)
     }
@@ -259,6 +270,7 @@ impl Service {
             statistics.waiting_lookups = tiering.waiting_lookups() as u64;
             statistics.tiers = tiering.statistics();
         }
+        statistics.stopped_models = self.distrust.stopped();
         self.observer.report(&mut statistics);
         statistics
     }

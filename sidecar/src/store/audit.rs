@@ -57,6 +57,10 @@ impl<M: Memory> Store<M> {
         let cached = self.parts.values().filter(|part| part.chunk.is_some());
         let recorded = |part: &&super::Part| self.control.generation(part.head()) == Some(part.generation);
         let whole = self.index.iter().filter(|(_, chunk)| chunk.parts.iter().all(Option::is_some));
+        let astray = self.index.iter().filter(|&(id, chunk)| {
+            let anchor = self.anchors.anchor_of(id).and_then(|key| self.index.find(key));
+            chunk.is_anchored && self.index.parent(id) != anchor.filter(|&id| !self.index[id].is_anchored)
+        });
         let [evictable, by_age, by_class] = self.index.count_evictable().map(|count| count as u64);
         for (what, kept, counted) in [
             ("free pages", self.free.count().into(), self.free.runs().map(|run| u64::from(run.pages)).sum()),
@@ -69,6 +73,7 @@ impl<M: Memory> Store<M> {
             ("leaves by class", by_class, evictable),
             ("holds", reservations + views, self.parts.values().map(|part| u64::from(part.holds)).sum()),
             ("recorded parts", cached.clone().count() as u64, cached.filter(recorded).count() as u64),
+            ("anchored chunks that are not their anchor's child", 0, astray.count() as u64),
             ("whole chunks", self.index.totals().whole_chunks, whole.count() as u64),
             (
                 "parts without an owner",

@@ -82,6 +82,15 @@ impl<M: Memory> Store<M> {
         self.stand(id, Standing { usage, rests_until: self.rest(REST_UNFINISHED) });
     }
 
+    /// Records a use of a group's chunk, which from then on is worth what its anchor is now.
+    pub(super) fn visit_anchored(&mut self, id: ChunkId) {
+        self.visit(id, None);
+        if let Some(anchor) = self.index.parent(id).filter(|_| self.learner.is_some()) {
+            let rests_until = self.rest(if self.index[id].is_whole() { REST } else { REST_UNFINISHED });
+            self.stand(id, Standing { usage: self.index[anchor].standing().usage, rests_until });
+        }
+    }
+
     pub(super) fn next_victim(&mut self) -> Option<ChunkId> {
         let oldest = self.index.oldest_leaf()?;
         self.index.wake(EFFORT);

@@ -1,14 +1,14 @@
 //! The chunks by key, the forest that their parents form, and which of them can be evicted.
 //!
 //! Only a chunk with no child and no guard can be evicted. The forest never has a cycle, so once its guards
-//! are gone, every chunk can be.
+//! are gone, every chunk can be. An anchored chunk never has children.
 
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashMap};
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::control::{ModelSlot, Page};
+use kvsidecar_protocol::control::{ModelSlot, Name, Page};
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
@@ -31,6 +31,7 @@ pub struct Chunk {
     pub parts: SmallVec<[Option<PartId>; 2]>,
     /// The head of the part whose record keeps the chunk's parent and last use.
     pub home: Page,
+    pub is_anchored: bool,
     missing_parts: u16,
     pages: u32,
     parent: Option<ChunkId>,
@@ -174,12 +175,14 @@ impl Index {
 
     /// Adds a chunk that has none of its parts yet. It is guarded until `finish_arrivals`, by when most of a
     /// chain have a child, and need never be sorted among the leaves.
-    pub fn insert(&mut self, key: Key, model: ModelSlot, parts: u16, home: Page, now: Tick) -> ChunkId {
+    pub fn insert(&mut self, name: &Name, home: Page, now: Tick) -> ChunkId {
+        let &Name { key, model, parts, is_anchored, .. } = name;
         let id = self.chunks.insert(Chunk {
             key,
             model,
             parts: SmallVec::from_elem(None, parts.into()),
             home,
+            is_anchored,
             missing_parts: parts,
             pages: 0,
             parent: None,
@@ -239,9 +242,9 @@ impl Index {
         chunk
     }
 
-    /// Takes the hint, unless the child has a parent already or the link would close a cycle.
+    /// Takes the hint, unless the child has a parent already, the parent is anchored or a cycle would close.
     pub fn link(&mut self, child: ChunkId, parent: ChunkId) -> bool {
-        if child == parent || self.parent(child).is_some() {
+        if child == parent || self.parent(child).is_some() || self.chunks[parent].is_anchored {
             return false;
         }
         let mut ancestors = std::iter::successors(Some(parent), |&id| self.parent(id));

@@ -4,6 +4,7 @@
 //! an order that is safe to stop at any point. A page is free, or belongs to one part. A part lives while a
 //! chunk names it or a client holds it, and no timer ever ends a hold.
 
+mod anchors;
 pub mod audit;
 mod clients;
 mod evict;
@@ -14,6 +15,7 @@ mod index;
 mod models;
 mod pages;
 mod pins;
+mod query;
 mod read;
 mod relayout;
 mod restore;
@@ -32,6 +34,7 @@ use kvsidecar_protocol::messages::Statistics;
 use kvsidecar_protocol::{Extent, Generation, Key};
 use slotmap::SlotMap;
 
+use self::anchors::Anchors;
 use self::clients::Clients;
 use self::eviction::Learner;
 use self::expected::Expected;
@@ -40,6 +43,7 @@ use self::models::Models;
 use self::pages::{FreePages, Runs};
 use self::pins::Pins;
 pub use self::pins::{Pin, PinOwner};
+pub use self::query::{Place, Query};
 pub use self::survey::Survey;
 pub use self::tiering::{Guarded, Lent, TierSet};
 
@@ -91,6 +95,7 @@ pub struct Store<M> {
     free: FreePages,
     parts: SlotMap<PartId, Part>,
     index: Index,
+    anchors: Anchors,
     clients: Clients,
     models: Models,
     pins: Pins,
@@ -127,20 +132,20 @@ impl<M: Memory> Store<M> {
         }
     }
 
+    /// Returns how many of these the pool had. What is anchored to them goes too.
     pub fn remove(&mut self, keys: &[Key]) -> u64 {
-        keys.iter()
-            .filter_map(|key| self.index.find(key).map(|id| self.remove_chunk(id, Departure::Removed)))
-            .count() as u64
+        let removed = self.remove_all(keys.iter().filter_map(|key| self.index.find(key)).collect());
+        self.remove_all(keys.iter().flat_map(|key| self.anchors.anchored_to(key)).collect());
+        removed
     }
 
     /// Removes every chunk, or one model's. Views keep their bytes.
     pub fn clear(&mut self, model: Option<&str>) -> u64 {
         let wanted = model.map(|name| self.models.find(name));
         let chosen = |slot: ModelSlot| wanted.is_none_or(|wanted| wanted == Some(slot));
-        let ids: Vec<_> =
-            self.index.iter().filter(|(_, chunk)| chosen(chunk.model)).map(|(id, _)| id).collect();
-        ids.iter().for_each(|&id| self.remove_chunk(id, Departure::Removed));
-        ids.len() as u64
+        self.remove_all(
+            self.index.iter().filter(|(_, chunk)| chosen(chunk.model)).map(|(id, _)| id).collect(),
+        )
     }
 
     /// The chunks that have left since the last call.
@@ -197,7 +202,7 @@ impl<M: Memory> Store<M> {
     fn chunk_lacking(&mut self, name: &Name, head: Page, last_use: Tick) -> Option<ChunkId> {
         let Some(id) = self.index.find(&name.key) else {
             self.models.add_chunk(name.model);
-            return Some(self.index.insert(name.key, name.model, name.parts, head, last_use));
+            return Some(self.index.insert(name, head, last_use));
         };
         let chunk = &self.index[id];
         (chunk.parts.len() == usize::from(name.parts) && chunk.part(name.part).is_none()).then_some(id)
@@ -213,18 +218,36 @@ impl<M: Memory> Store<M> {
     /// Records a use of a chunk, and the hint that it follows `parent`.
     fn visit(&mut self, id: ChunkId, parent: Option<ChunkId>) {
         let home = self.index[id].home;
-        if let Some(parent) = parent
+        if let Some(parent) = parent.filter(|_| !self.index[id].is_anchored)
             && self.index.link(id, parent)
         {
-            let part = self.index[parent].parts.iter().flatten().next().expect("a chunk has a part");
-            let part = &self.parts[*part];
-            self.control.set_parent(home, Some(ParentLink::new(part.head(), part.generation)));
+            self.control.set_parent(home, Some(self.link_to(parent)));
         }
         self.index.touch(id, self.now);
         self.control.set_last_use(home, self.now.0);
     }
 
+    fn link_to(&self, parent: ChunkId) -> ParentLink {
+        let part = self.index[parent].parts.iter().flatten().next().expect("a chunk has a part");
+        ParentLink::new(self.parts[*part].head(), self.parts[*part].generation)
+    }
+
+    fn remove_all(&mut self, mut ids: Vec<ChunkId>) -> u64 {
+        ids.sort_unstable_by_key(|&id| (!self.index[id].is_anchored, id));
+        ids.dedup();
+        ids.iter().for_each(|&id| self.remove_chunk(id, Departure::Removed));
+        ids.len() as u64
+    }
+
+    /// What is anchored to it goes first, so that no crash leaves that behind.
     fn remove_chunk(&mut self, id: ChunkId, reason: Departure) {
+        if self.index[id].is_anchored {
+            self.anchors.remove(id);
+        } else {
+            for anchored in self.anchors.anchored_to(&self.index[id].key) {
+                self.remove_chunk(anchored, reason);
+            }
+        }
         let chunk = self.index.remove(id);
         if let Some(departures) = &mut self.departures {
             departures.push((chunk.key, reason));

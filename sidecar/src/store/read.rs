@@ -1,27 +1,29 @@
-//! Lookups and reads. Both answer for the leading run of a chain, of chunks that have all their parts.
+//! Lookups, matches and reads. They count only chunks that have all their parts.
 
 use kvsidecar_protocol::control::{HoldKind, Memory};
-use kvsidecar_protocol::messages::{Acquire, Acquired, Found, Refusal};
+use kvsidecar_protocol::messages::{Acquire, Acquired, Found, Matched, Refusal};
 use kvsidecar_protocol::{HoldId, Key};
 
 use super::eviction::Call;
 use super::index::ChunkId;
-use super::{Pin, Store};
+use super::{Pin, Query, Store};
 
 impl<M: Memory> Store<M> {
     pub fn lookup(&mut self, keys: &[Key], pin: Option<Pin>) -> Result<usize, Refusal> {
-        let hits = self.leading_run(keys);
-        let holds_pin = pin.as_ref().is_some_and(|pin| self.pins.has(pin));
-        if let Some(pin) = pin {
-            self.pin(pin, hits.clone())?;
-        }
-        self.visit_chain(&hits);
-        self.expected.note(keys, hits.len());
-        self.observe((Call::Lookup, holds_pin), None, keys, hits.iter().copied().map(Some));
-        self.counters.lookups += 1;
-        self.counters.asked_chunks += keys.len() as u64;
-        self.counters.hit_chunks += hits.len() as u64;
-        Ok(hits.len())
+        let run = self.leading_run(keys);
+        self.grant(keys, &run, run.len(), &[], pin)?;
+        Ok(run.len())
+    }
+
+    pub fn match_groups(&mut self, query: &Query, pin: Option<Pin>) -> Result<Matched, Refusal> {
+        let run = self.leading_run(&query.keys);
+        let mut prefixes = query.prefixes(run.len(), |key| self.has(key));
+        let hits = prefixes.pop().unwrap_or(0);
+        let anchored: Vec<ChunkId> = query.anchored(hits).filter_map(|(key, _)| self.whole(&key)).collect();
+        self.grant(&query.keys, &run, hits, &anchored, pin)?;
+        anchored.iter().for_each(|&id| self.visit_anchored(id));
+        let shorter = prefixes.into_iter().map(|length| length as u64).collect();
+        Ok(Matched { count: hits as u64, leading: run.len() as u64, shorter })
     }
 
     pub fn acquire(&mut self, request: &Acquire) -> Result<Acquired, Refusal> {
@@ -35,8 +37,11 @@ impl<M: Memory> Store<M> {
             }
         }
         self.visit_chain(&hits[..parts.len()]);
-        self.expected.note(&request.keys, hits.len());
-        self.observe((Call::Get, false), None, &request.keys, hits.iter().copied().map(Some));
+        // Eviction learns from chains alone.
+        if !hits.first().is_some_and(|&first| self.index[first].is_anchored) {
+            self.expected.note(&request.keys, hits.len());
+            self.observe((Call::Get, false), None, &request.keys, hits.iter().copied().map(Some));
+        }
         self.counters.read_bytes += parts.iter().map(|&part| self.parts[part].length).sum::<u64>();
         let found = |id| Found {
             extents: self.extents(id),
@@ -46,11 +51,31 @@ impl<M: Memory> Store<M> {
         Ok(Acquired { parts: parts.into_iter().map(found).collect() })
     }
 
+    /// The whole run counts as used, even past the hit: the engine will store what that part lacks.
+    fn grant(
+        &mut self,
+        keys: &[Key],
+        run: &[ChunkId],
+        hits: usize,
+        anchored: &[ChunkId],
+        pin: Option<Pin>,
+    ) -> Result<(), Refusal> {
+        let holds_pin = pin.as_ref().is_some_and(|pin| self.pins.has(pin));
+        if let Some(pin) = pin {
+            self.pin(pin, [&run[..hits], anchored].concat())?;
+        }
+        self.visit_chain(run);
+        self.expected.note(keys, run.len());
+        self.observe((Call::Lookup, holds_pin), None, keys, run.iter().copied().map(Some));
+        self.counters.lookups += 1;
+        self.counters.asked_chunks += keys.len() as u64;
+        self.counters.hit_chunks += hits as u64;
+        Ok(())
+    }
+
     fn leading_run(&self, keys: &[Key]) -> Vec<ChunkId> {
         let mut hits = Vec::with_capacity(keys.len());
-        hits.extend(
-            keys.iter().map_while(|key| self.index.find(key).filter(|&id| self.index[id].is_whole())),
-        );
+        hits.extend(keys.iter().map_while(|key| self.whole(key)));
         hits
     }
 

@@ -32,6 +32,7 @@ impl<M: Memory> Store<M> {
             index: Index::new(control.geometry().pages() as usize, survey.parts.len()),
             clients: Clients::new(HoldSlots::except(survey.holds.iter().map(|&(slot, _)| slot))),
             models: Models::new(survey.models),
+            anchors: Default::default(),
             pins: Default::default(),
             cuts: Default::default(),
             underway: Default::default(),
@@ -67,6 +68,7 @@ impl<M: Memory> Store<M> {
             taken[run.start.0 as usize..][..run.pages as usize].fill(true);
         }
         store.free = FreePages::except(store.geometry(), &taken);
+        store.restore_anchors();
         store.set_eviction(Eviction::Learned);
         store.begin_epoch();
         store

@@ -9,7 +9,7 @@ use kvsidecar_protocol::{ClientId, Extent, Generation, HoldId, Key, Timestamp};
 use super::holds::Hold;
 use super::index::ChunkId;
 use super::write::Source;
-use super::{PartId, Store};
+use super::{PartId, Place, Store};
 
 /// Tiers, by their place in the configuration.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -99,17 +99,19 @@ impl<M: Memory> Store<M> {
         &mut self,
         client: ClientId,
         holds: &[HoldId],
-        (key, parent): (Key, Option<Key>),
+        (key, place): (Key, Place),
         model: &str,
     ) -> Result<(), Refusal> {
         let (model, parts) = (self.model_named(model)?, holds.len() as u16);
+        let anchor = place.parent().filter(|_| matches!(place, Place::Anchored(_)));
         for (part, &id) in (0..).zip(holds) {
             let hold = self.clients.get(client)?.holds[&id];
-            self.bind(hold.part, &Name { key, part, parts, model }, Source::Tier);
+            let name = Name { key, part, parts, model, is_anchored: anchor.is_some() };
+            self.bind(hold.part, &name, anchor.as_ref(), Source::Tier);
             self.record_hold(client, id, Hold { kind: HoldKind::View, ..hold });
         }
         if let Some(chunk) = self.index.find(&key) {
-            self.visit(chunk, parent.and_then(|parent| self.index.find(&parent)));
+            self.visit(chunk, place.parent().and_then(|parent| self.index.find(&parent)));
         }
         self.index.finish_arrivals();
         Ok(())
@@ -172,7 +174,7 @@ impl<M: Memory> Store<M> {
         TierSet(owed & self.tiers.0)
     }
 
-    fn whole(&self, key: &Key) -> Option<ChunkId> {
+    pub(super) fn whole(&self, key: &Key) -> Option<ChunkId> {
         self.index.find(key).filter(|&id| self.index[id].is_whole())
     }
 

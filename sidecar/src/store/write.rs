@@ -47,22 +47,28 @@ impl<M: Memory> Store<M> {
         self.tick();
 
         // A chain never evicts itself.
-        let parent_key = self.expected.parent(request.parent, &request.keys);
+        let is_chain = request.anchors.is_empty();
+        let parent_key = self.expected.parent(request.parent, &request.keys).filter(|_| is_chain);
         let parent = parent_key.and_then(|key| self.index.find(&key));
-        let anchor = parent.or_else(|| self.index.find(&self.cuts.last_stored(&parent_key?)?));
+        let tip = parent.or_else(|| self.index.find(&self.cuts.last_stored(&parent_key?)?));
         let cached: Vec<Option<ChunkId>> = request.keys.iter().map(|key| self.index.find(key)).collect();
-        let own_chain = || cached.iter().flatten().copied().chain(anchor);
+        let anchors: Vec<ChunkId> = request.anchors.iter().filter_map(|key| self.index.find(key)).collect();
+        let own_chain = || cached.iter().flatten().chain(&anchors).copied().chain(tip);
         own_chain().for_each(|chunk| self.index.guard(chunk));
-        self.observe((Call::Put, false), parent_key, &request.keys, cached.iter().copied());
+        if is_chain {
+            self.observe((Call::Put, false), parent_key, &request.keys, cached.iter().copied());
+        }
 
         let slice_end = self.slice_end(request, &cached);
-        let fitting = self.count_fitting(request, anchor, &cached);
+        let fitting = self.count_fitting(request, tip, &cached);
         let mut extents = Vec::with_capacity(fitting);
         let mut previous = parent;
         for (item, &length) in request.sizes[..fitting].iter().enumerate() {
             let chunk = cached.get(item).copied().flatten();
-            if let Some(chunk) = chunk {
-                self.visit(chunk, previous);
+            match chunk {
+                Some(chunk) if is_chain => self.visit(chunk, previous),
+                Some(chunk) => self.visit_anchored(chunk),
+                None => {}
             }
             previous = chunk;
             if item < first {
@@ -86,8 +92,8 @@ impl<M: Memory> Store<M> {
         if end < slice_end {
             self.counters.refused_chunks += (request.sizes.len() - end) as u64;
             let stored = request.keys.iter().take(end).next_back().copied();
-            let stored = stored.or(anchor.map(|chunk| self.index[chunk].key));
-            if let Some((&asked, stored)) = request.keys.last().zip(stored) {
+            let stored = stored.or(tip.map(|chunk| self.index[chunk].key));
+            if let Some((&asked, stored)) = request.keys.last().zip(stored).filter(|_| is_chain) {
                 self.cuts.remember(asked, stored);
             }
         }
@@ -102,12 +108,14 @@ impl<M: Memory> Store<M> {
         let mut previous = parent.and_then(|key| self.index.find(&key));
         let mut chunks = Vec::with_capacity(request.keys.len());
         let (mut stored, mut unbroken) = (0, true);
-        for (&key, &id) in request.keys.iter().zip(&request.holds) {
+        let is_chain = request.anchors.is_empty();
+        for (item, (&key, &id)) in request.keys.iter().zip(&request.holds).enumerate() {
             let holds = &self.clients.get(request.client)?.holds;
             if let Some((id, &hold)) = id.and_then(|id| Some((id, holds.get(&id)?))) {
                 if hold.kind == HoldKind::Reservation {
-                    let name = Name { key, part: request.part, parts: request.parts, model };
-                    self.bind(hold.part, &name, Source::Client);
+                    let name =
+                        Name { key, part: request.part, parts: request.parts, model, is_anchored: !is_chain };
+                    self.bind(hold.part, &name, request.anchors.get(item), Source::Client);
                 }
                 // It is a view already if a sidecar died in this very commit, after it had bound the part.
                 if request.keep {
@@ -117,34 +125,48 @@ impl<M: Memory> Store<M> {
                 }
             }
             let chunk = self.index.find(&key);
-            if let Some(chunk) = chunk {
-                self.visit(chunk, previous);
+            match chunk {
+                Some(chunk) if is_chain => self.visit(chunk, previous),
+                Some(chunk) => self.visit_anchored(chunk),
+                None => {}
             }
             previous = chunk;
             chunks.push(chunk);
             unbroken &= self.has_part(chunk, request.part);
             stored += u64::from(unbroken);
         }
-        self.observe((Call::Put, false), parent, &request.keys, chunks.into_iter());
+        if is_chain {
+            self.observe((Call::Put, false), parent, &request.keys, chunks.into_iter());
+        }
         self.index.finish_arrivals();
         Ok(stored)
     }
 
     /// If another writer was first, the part stays nameless and goes with its hold.
-    pub(super) fn bind(&mut self, part: PartId, name: &Name, source: Source) {
+    pub(super) fn bind(&mut self, part: PartId, name: &Name, anchor: Option<&Key>, source: Source) {
         self.underway.end(part);
         let head = self.parts[part].head();
         let Some(chunk) = self.chunk_lacking(name, head, self.now) else { return };
+        // The first part decides these for the chunk.
+        let (model, is_anchored) = (self.index[chunk].model, self.index[chunk].is_anchored);
+        if let Some(&anchor) = anchor.filter(|_| is_anchored) {
+            self.anchors.add(chunk, anchor);
+            self.moor(chunk);
+        }
+        let anchor = self.index.parent(chunk).filter(|_| is_anchored);
         let owed = if source == Source::Client { self.tiers } else { TierSet::default() };
         let generation = self.control.next_generation();
-        self.control.set_parent(head, None);
+        self.control.set_parent(head, anchor.map(|anchor| self.link_to(anchor)));
         self.control.set_last_use(head, self.now.0);
         self.control.set_usage(head, 0);
         self.control.set_owed(head, owed.0);
-        self.control.publish(head, &Name { model: self.index[chunk].model, ..*name }, generation);
+        self.control.publish(head, &Name { model, is_anchored, ..*name }, generation);
         self.join_chunk(part, chunk, name.part, generation);
         if self.index[chunk].home == head {
             self.welcome(chunk, source == Source::Tier);
+            if !is_anchored {
+                self.adopt_early_arrivals(chunk);
+            }
         }
         self.counters.written_bytes += self.parts[part].length;
     }

@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use kvsidecar_protocol::Key;
 
 pub use self::monitor::Monitored;
@@ -58,6 +59,12 @@ pub trait Tier: Send + Sync {
 
     /// The first `HEADER_BYTES` of the object of each leading key that has one, or all of a shorter object.
     async fn find(&self, keys: &[Key]) -> Result<Vec<Vec<u8>>, Fault>;
+
+    /// Whether each key has an object.
+    async fn contains(&self, keys: &[Key]) -> Result<Vec<bool>, Fault> {
+        let has = |key| async move { Ok(!self.find(&[key]).await?.is_empty()) };
+        stream::iter(keys.to_vec()).map(has).buffered(32).try_collect().await
+    }
 
     /// Fills each object, header and pages, and returns them in order.
     async fn read(&self, objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault>;

@@ -57,6 +57,10 @@ class EngineClient(Client):
         if tokens:
             self._tally(loaded_tokens=tokens)
 
+    def count_audit(self, is_mismatch: bool) -> None:
+        """It never waits."""
+        self._tally(audits=1, mismatches=int(is_mismatch))
+
     def clear_model(self) -> int:
         """Removes this model's chunks, and returns how many."""
         return self.clear(self.model)
@@ -66,10 +70,10 @@ class EngineClient(Client):
             lane.close()
         super().close()
 
-    def _tally(self, loaded_tokens: int = 0, errors: int = 0) -> None:
+    def _tally(self, loaded_tokens: int = 0, errors: int = 0, audits: int = 0, mismatches: int = 0) -> None:
         # An engine may still call a module that it has closed.
         with contextlib.suppress(ValueError):
-            self._connection.tally(loaded_tokens, errors)
+            self._connection.tally(loaded_tokens, errors, audits, mismatches)
 
 
 def pin_name(request_id: str) -> str:

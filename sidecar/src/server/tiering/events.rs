@@ -9,13 +9,14 @@ use tokio::sync::oneshot;
 use super::Shortfall;
 use crate::pool::{Access, Pages};
 use crate::server::Doorbell;
+use crate::store::Place;
 use crate::tiers::{Fault, Header};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct JobId(pub u64);
 
-/// A chunk to fetch, and the one before it in its chain.
-pub type Wanted = (Key, Option<Key>);
+/// A chunk to fetch.
+pub type Wanted = (Key, Place);
 
 /// Reserved pages, and the hold of each part.
 pub type Room = (Pages, Vec<HoldId>);
@@ -38,6 +39,12 @@ pub enum Event {
         job: JobId,
         tier: usize,
         chunks: Vec<(Wanted, Header, Vec<HoldId>)>,
+    },
+    /// Where a query's chain ends, and its longest prefix, in the pool and the tiers together.
+    Searched {
+        job: JobId,
+        leading: usize,
+        longest: usize,
     },
     Fetched {
         job: JobId,

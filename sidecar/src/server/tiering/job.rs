@@ -68,7 +68,7 @@ impl Job {
         let batching = source.tier.batching();
         let mut batches: Vec<(Option<Key>, Vec<Header>)> = Vec::new();
         let mut bytes = 0;
-        for (header, &(_, parent)) in headers.into_iter().zip(wanted) {
+        for (header, &(_, place)) in headers.into_iter().zip(wanted) {
             bytes += header.payload_bytes();
             match batches.last_mut() {
                 Some((_, batch)) if batch.len() < batching.chunks && bytes <= batching.bytes => {
@@ -76,7 +76,7 @@ impl Job {
                 }
                 _ => {
                     bytes = header.payload_bytes();
-                    batches.push((parent, vec![header]));
+                    batches.push((place.parent(), vec![header]));
                 }
             }
         }

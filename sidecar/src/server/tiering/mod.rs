@@ -4,6 +4,7 @@
 mod backlog;
 mod events;
 mod job;
+mod search;
 mod waiting;
 mod writer;
 
@@ -20,12 +21,13 @@ use self::backlog::{Backlog, Cause};
 pub use self::events::now;
 use self::events::{Event, Events, Lender, Room, RoomRequest};
 use self::job::Job;
-use self::waiting::Waiting;
+use self::search::Search;
+use self::waiting::{Task, Waiting};
 pub use self::writer::Erasure;
 use self::writer::Writer;
 use super::Doorbell;
 use crate::pool::{GROWTH_POLL, Pool, Segment};
-use crate::store::{Store, TierSet};
+use crate::store::{Query, Store, TierSet};
 use crate::tiers::{Header, Monitored, Plan};
 
 /// Why the tiers did not supply a lookup's next chunk. When they differ, the greatest is reported.
@@ -45,6 +47,8 @@ pub struct Provenance {
     /// How many of its hits came from each.
     pub from_tiers: [u32; limits::TIERS],
     pub shortfall: Option<Shortfall>,
+    /// For a query with groups: how many leading chunks of its chain were in the pool or a tier.
+    pub leading: usize,
 }
 
 /// A point in each tier's work, for `has_reached`.
@@ -129,12 +133,12 @@ impl<T> Tiering<T> {
     }
 
     /// What to answer with at once, unless this lookup should wait for the tiers.
-    pub fn answer_now(&self, store: &Store<Segment>, keys: &[Key]) -> Option<Provenance> {
-        let shortfall = if keys.iter().all(|key| store.has(key)) {
+    pub fn answer_now(&self, store: &Store<Segment>, query: &Query) -> Option<Provenance> {
+        let shortfall = if query.longest(|key| store.has(key)) == query.keys.len() {
             None
         } else if self.tiers.iter().all(|tier| tier.is_down()) {
             Some(Shortfall::Unreachable)
-        } else if !self.waiting.has_room(keys.len()) {
+        } else if !self.waiting.has_room(query.key_count()) {
             Some(Shortfall::TooSlow)
         } else {
             return None;
@@ -143,8 +147,8 @@ impl<T> Tiering<T> {
     }
 
     /// `advance` gives the asker back, by the deadline at the latest.
-    pub fn fetch(&mut self, store: &mut Store<Segment>, asker: T, keys: Vec<Key>, deadline: Instant) {
-        self.waiting.add(store, asker, keys, deadline);
+    pub fn fetch(&mut self, store: &mut Store<Segment>, asker: T, query: Query, deadline: Instant) {
+        self.waiting.add(store, asker, query, deadline);
     }
 
     /// Queues each of these chunks for the tiers that it has yet to reach.
@@ -196,7 +200,7 @@ impl<T> Tiering<T> {
         pool: &Pool,
         store: &mut Store<Segment>,
         now: Instant,
-    ) -> Vec<(T, Vec<Key>, Provenance)> {
+    ) -> Vec<(T, Query, Provenance)> {
         self.give_room(pool, store);
         // Bounded, so that a busy tier cannot keep requests waiting. Each event has rung the doorbell once.
         for _ in 0..256 {
@@ -213,11 +217,17 @@ impl<T> Tiering<T> {
         let _ = Handle::current().block_on(tokio::time::timeout(Duration::from_secs(2), closed));
     }
 
-    fn finish(&mut self, store: &mut Store<Segment>, now: Instant) -> Vec<(T, Vec<Key>, Provenance)> {
+    fn finish(&mut self, store: &mut Store<Segment>, now: Instant) -> Vec<(T, Query, Provenance)> {
         let (tiers, lender) = (&self.tiers, &mut self.lender);
         self.backlogs.iter_mut().for_each(|backlog| backlog.pump(store, lender, tiers.len() as u64));
-        self.waiting.advance(store, now, |id, wanted| {
-            tokio::spawn(Job { id, wanted, tiers: tiers.clone(), events: lender.events.clone() }.run());
+        self.waiting.advance(store, now, |id, task| {
+            let (tiers, events) = (tiers.clone(), lender.events.clone());
+            match task {
+                Task::Search(query, present) => {
+                    tokio::spawn(Search { id, query, present, tiers, events }.run())
+                }
+                Task::Fetch(wanted) => tokio::spawn(Job { id, wanted, tiers, events }.run()),
+            };
         })
     }
 
@@ -251,6 +261,7 @@ impl<T> Tiering<T> {
                     &chunks.iter().map(|(_, header, _)| header.key).collect(),
                 );
             }
+            Event::Searched { job, leading, longest } => self.waiting.searched(job, leading, longest),
             Event::Fetched { job, stopped_at } => self.waiting.fetched(job, stopped_at),
             Event::Written { tier, batch, chunks, outcome, lacking } => {
                 self.backlogs[tier].written(store, batch, &chunks, &outcome, &lacking);

@@ -9,16 +9,29 @@ use kvsidecar_protocol::Key;
 use super::events::{JobId, Wanted};
 use super::{Provenance, Shortfall};
 use crate::pool::Segment;
-use crate::store::{Guarded, Store};
+use crate::store::{Guarded, Place, Query, Store};
 
 /// Past any of these, a lookup is answered from the pool alone.
 const WAITERS: usize = 1024;
 const WAITING_KEYS: usize = 1 << 20;
 const JOBS: usize = 256;
 
+pub enum Task {
+    /// With those of the query's keys that the pool has.
+    Search(Query, HashSet<Key>),
+    Fetch(Vec<Wanted>),
+}
+
 struct Waiter<T> {
     asker: T,
+    query: Query,
+    /// A query with groups must be searched for before it is known what to fetch.
+    needs_search: bool,
+    /// What the pool could serve when it came.
+    fallback: Guarded,
+    /// What is to be in the pool, in the order in which it is fetched.
     keys: Vec<Key>,
+    places: Vec<Place>,
     guarded: Guarded,
     deadline: Instant,
     /// `None` while it needs one.
@@ -59,14 +72,37 @@ impl<T> Waiting<T> {
     }
 
     pub fn has_room(&self, keys: usize) -> bool {
-        let waiting: usize = self.waiters.iter().map(|waiter| waiter.keys.len()).sum();
+        let waiting: usize = self.waiters.iter().map(|waiter| waiter.query.key_count()).sum();
         self.waiters.len() < WAITERS && waiting + keys <= WAITING_KEYS
     }
 
-    pub fn add(&mut self, store: &mut Store<Segment>, asker: T, keys: Vec<Key>, deadline: Instant) {
-        let (mut guarded, provenance) = Default::default();
-        store.guard_more(&mut guarded, &keys);
-        self.waiters.push(Waiter { asker, keys, guarded, deadline, job: None, started_at: None, provenance });
+    pub fn add(&mut self, store: &mut Store<Segment>, asker: T, query: Query, deadline: Instant) {
+        let (mut fallback, guarded, provenance) = Default::default();
+        let in_pool: Vec<Key> =
+            query.needs(query.longest(|key| store.has(key))).map(|(key, _)| key).collect();
+        store.guard_more(&mut fallback, &in_pool);
+        let (keys, places) = query.needs(query.keys.len()).unzip();
+        self.waiters.push(Waiter {
+            asker,
+            needs_search: !query.groups.is_empty(),
+            query,
+            fallback,
+            keys,
+            places,
+            guarded,
+            deadline,
+            job: None,
+            started_at: None,
+            provenance,
+        });
+    }
+
+    pub fn searched(&mut self, job: JobId, leading: usize, longest: usize) {
+        self.jobs.remove(&job);
+        for waiter in self.waiters.iter_mut().filter(|waiter| waiter.job == Some(job)) {
+            (waiter.job, waiter.needs_search, waiter.provenance.leading) = (None, false, leading);
+            (waiter.keys, waiter.places) = waiter.query.needs(longest).unzip();
+        }
     }
 
     pub fn arrived(&mut self, store: &mut Store<Segment>, job: JobId, tier: usize, keys: &HashSet<Key>) {
@@ -93,11 +129,11 @@ impl<T> Waiting<T> {
         &mut self,
         store: &mut Store<Segment>,
         now: Instant,
-        mut start: impl FnMut(JobId, Vec<Wanted>),
-    ) -> Vec<(T, Vec<Key>, Provenance)> {
+        mut start: impl FnMut(JobId, Task),
+    ) -> Vec<(T, Query, Provenance)> {
         let mut finished = Vec::new();
         for mut waiter in std::mem::take(&mut self.waiters) {
-            if waiter.job.is_none() {
+            if waiter.job.is_none() && !waiter.needs_search {
                 store.guard_more(&mut waiter.guarded, &waiter.keys);
             }
             if waiter.next_key().is_none() {
@@ -113,7 +149,8 @@ impl<T> Waiting<T> {
                 waiter.provenance.shortfall.get_or_insert(Shortfall::TooSlow);
             }
             store.unguard(waiter.guarded);
-            finished.push((waiter.asker, waiter.keys, waiter.provenance));
+            store.unguard(waiter.fallback);
+            finished.push((waiter.asker, waiter.query, waiter.provenance));
         }
         finished
     }
@@ -122,8 +159,16 @@ impl<T> Waiting<T> {
         &mut self,
         store: &Store<Segment>,
         waiter: &mut Waiter<T>,
-        start: &mut impl FnMut(JobId, Vec<Wanted>),
+        start: &mut impl FnMut(JobId, Task),
     ) -> Option<JobId> {
+        if waiter.needs_search {
+            let job = self.new_job()?;
+            let groups = waiter.query.groups.iter().flat_map(|group| &group.keys);
+            let in_pool =
+                waiter.query.keys.iter().chain(groups).filter(|key| store.has(key)).copied().collect();
+            start(job, Task::Search(waiter.query.clone(), in_pool));
+            return Some(job);
+        }
         let position = waiter.guarded.count();
         if let Some(&job) = self.in_flight.get(waiter.next_key()?) {
             return Some(job);
@@ -132,19 +177,24 @@ impl<T> Waiting<T> {
             waiter.provenance.shortfall = Some(Shortfall::Absent);
             return None;
         }
-        if self.jobs.len() >= JOBS {
-            return None;
-        }
-        let (job, mut wanted) = (JobId(self.next_job), Vec::new());
-        self.next_job += 1;
+        let (job, mut wanted) = (self.new_job()?, Vec::new());
         for (index, key) in waiter.keys.iter().enumerate().skip(position).filter(|(_, key)| !store.has(key)) {
             if self.in_flight.try_insert(*key, job).is_err() {
                 break;
             }
-            wanted.push((*key, index.checked_sub(1).map(|before| waiter.keys[before])));
+            wanted.push((*key, waiter.places[index]));
         }
         self.jobs.insert(job, wanted.iter().map(|&(key, _)| key).collect());
-        start(job, wanted);
+        start(job, Task::Fetch(wanted));
         Some(job)
+    }
+
+    fn new_job(&mut self) -> Option<JobId> {
+        if self.jobs.len() >= JOBS {
+            return None;
+        }
+        self.next_job += 1;
+        self.jobs.insert(JobId(self.next_job), Vec::new());
+        Some(JobId(self.next_job))
     }
 }

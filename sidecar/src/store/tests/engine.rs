@@ -9,7 +9,7 @@ use kvsidecar_protocol::{ClientId, HoldId, Key};
 
 use super::{Heap, PAGE, attach, empty_pool, open};
 use crate::config::Eviction;
-use crate::store::{Pin, PinOwner, Store};
+use crate::store::{Pin, PinOwner, Place, Store};
 
 const CLIENT: ClientId = ClientId(1);
 
@@ -110,7 +110,9 @@ impl Engine {
         let (first_hold, holds) = self.reserve(keys, parent, part);
         if holds.iter().any(Option::is_some) {
             let (keys, parts) = (keys[..holds.len()].to_vec(), 1 + u16::from(self.style == Style::Ranks));
-            self.store.commit(&Commit { client: CLIENT, keys, holds, parent, part, parts, keep }).unwrap();
+            self.store
+                .commit(&Commit { client: CLIENT, keys, holds, parent, anchors: vec![], part, parts, keep })
+                .unwrap();
         }
         self.release(first_hold);
     }
@@ -118,7 +120,7 @@ impl Engine {
     /// As a tier would for a lookup that waits.
     pub fn fetch(&mut self, key: Key, parent: Option<Key>) {
         let (first_hold, _) = self.reserve(&[key], parent, 0);
-        self.store.admit(CLIENT, &[first_hold], (key, parent), "model").unwrap();
+        self.store.admit(CLIENT, &[first_hold], (key, Place::After(parent)), "model").unwrap();
         self.release(first_hold);
     }
 

@@ -56,13 +56,24 @@ impl Fixture {
     ) -> Commit {
         let request =
             Reserve { keys: keys.to_vec(), parent, part, parts, ..self.request(vec![size; keys.len()]) };
+        self.commit_after(request)
+    }
+
+    /// Stores chunks of one page, each beside its anchor.
+    pub fn put_anchored(&mut self, keys: &[Key], anchors: &[Key]) -> u64 {
+        let request = self.request(vec![PAGE; keys.len()]);
+        let commit = self.commit_after(Reserve { keys: keys.to_vec(), anchors: anchors.to_vec(), ..request });
+        self.store.commit(&commit).unwrap()
+    }
+
+    fn commit_after(&mut self, request: Reserve) -> Commit {
         let places = self.store.reserve(&request).unwrap().extents;
-        let holds = (request.first_hold.0..)
-            .zip(&places)
-            .map(|(id, place)| place.as_ref().map(|_| HoldId(id)))
-            .collect();
-        let keys = keys[..places.len()].to_vec();
-        Commit { client: CLIENT, keys, holds, parent, part, parts, keep: false }
+        let Reserve { first_hold, mut keys, parent, mut anchors, part, parts, .. } = request;
+        let holds =
+            (first_hold.0..).zip(&places).map(|(id, place)| place.as_ref().map(|_| HoldId(id))).collect();
+        keys.truncate(places.len());
+        anchors.truncate(places.len());
+        Commit { client: CLIENT, keys, holds, parent, anchors, part, parts, keep: false }
     }
 
     /// Holds a view of a chunk for good.

@@ -1,6 +1,7 @@
 mod behaviour;
 mod engine;
 mod fixture;
+mod groups;
 mod learning;
 mod room;
 mod simulation;

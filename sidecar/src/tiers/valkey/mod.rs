@@ -97,6 +97,11 @@ impl Tier for Valkey {
         Ok(replies.into_iter().map_while(header).collect())
     }
 
+    async fn contains(&self, keys: &[Key]) -> Result<Vec<bool>, Fault> {
+        let replies = self.run(keys.iter().map(|&key| Call::new(key, Command::Touch)).collect()).await?;
+        Ok(replies.into_iter().map(|reply| reply == Ok(Reply::Number(1))).collect())
+    }
+
     async fn read(&self, mut objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault> {
         let calls = objects.iter_mut().map(|object| Call::new(object.key, Command::Get(object))).collect();
         let arrivals = self.run(calls).await?.into_iter().map(|reply| match reply {

@@ -24,6 +24,7 @@ enum Flaw {
     HoldsAreNotRecorded,
     NoGenerationCheck,
     NoViewForZeroCopy,
+    WindowIsTakenForState,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +32,8 @@ enum Violation {
     WrongBytes,
     Leak,
     Lost,
+    /// A match was granted without a state or a part of a window.
+    PartialHit,
     Books(String),
 }
 
@@ -44,14 +47,17 @@ fn require(holds: bool, otherwise: Violation) -> Outcome {
 fn no_interleaving_gives_wrong_bytes_a_lost_chunk_or_a_leak() {
     let seeds = std::env::var("KVSIDECAR_DEV_SEEDS").map_or(90, |seeds| seeds.parse().unwrap());
     let mut right_reads = 0;
+    let mut grouped_hits = 0;
     let mut restarts = 0;
     for seed in 0..seeds {
         let mut world = World::new(seed, if seed % 3 == 0 { ROOMY } else { TIGHT }, None);
         assert_eq!(world.run(), Ok(()), "seed {seed}");
         right_reads += world.right_reads();
+        grouped_hits += world.grouped_hits();
         restarts += world.restarts;
     }
     assert!(right_reads > 10 * seeds && restarts > 2 * seeds, "{right_reads} reads, {restarts} restarts");
+    assert!(grouped_hits > seeds, "{grouped_hits} hits with groups");
 }
 
 #[test]
@@ -104,4 +110,9 @@ fn it_catches_a_read_that_skips_its_check() {
 #[test]
 fn it_catches_bytes_that_are_used_without_a_view() {
     assert_caught(Flaw::NoViewForZeroCopy, Violation::WrongBytes);
+}
+
+#[test]
+fn it_catches_a_hit_that_lacks_a_part_of_its_window() {
+    assert_caught(Flaw::WindowIsTakenForState, Violation::PartialHit);
 }

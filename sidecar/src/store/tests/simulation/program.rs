@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use fastrand::Rng;
 use kvsidecar_client::{Batch, Buffer, Chain, Fault, Lease, Piece, Session};
 use kvsidecar_protocol::Key;
+use kvsidecar_protocol::messages::Group;
 
 use super::process::pause;
 use crate::store::tests::{PAGE, key};
@@ -21,6 +22,7 @@ pub struct Record {
     pub acknowledged: BTreeSet<(Key, u16)>,
     pub removals: u64,
     pub right_reads: u64,
+    pub grouped_hits: u64,
     pub saw_wrong_bytes: bool,
     /// Once this is set, no client begins another call.
     pub is_ending: bool,
@@ -33,6 +35,17 @@ pub fn some_chain(rng: &mut Rng) -> Vec<Key> {
     (0..rng.u64(1..=DEPTH)).map(|index| key(chain, index)).collect()
 }
 
+/// A recurrent state, and a window of two chunks.
+fn groups_of(chain: &[Key]) -> [Group; 2] {
+    [1, 2].map(|last| {
+        let beside = |&Key(mut bytes): &Key| {
+            bytes[16] = last;
+            Key(bytes)
+        };
+        Group { keys: chain.iter().map(beside).collect(), last: Some(last.into()), period: None }
+    })
+}
+
 pub fn parts_of(key: Key) -> u16 {
     1 + u16::from(key.0[0].is_multiple_of(3))
 }
@@ -40,7 +53,7 @@ pub fn parts_of(key: Key) -> u16 {
 /// No two pages are alike, in any part of any chunk.
 fn content(key: Key, part: u16) -> Vec<u8> {
     let pages = (key.0[0] + key.0[8]) % 3 + 1;
-    let page = |place| [key.0[0], key.0[8], part as u8, place + 1].repeat(PAGE as usize / 4);
+    let page = |place| [key.0[0], key.0[8], part as u8 + 2 * key.0[16], place + 1].repeat(PAGE as usize / 4);
     let mut bytes = (0..pages).map(page).collect::<Vec<_>>().concat();
     bytes.truncate(bytes.len() - 100);
     bytes
@@ -86,13 +99,15 @@ impl Program {
             let parts = parts_of(keys[0]);
             let part = self.rng.u16(..parts);
             let contents: Vec<Vec<u8>> = keys.iter().map(|&key| content(key, part)).collect();
-            let chain = Chain { keys, parent: None, part, parts };
-            let outcome = match self.rng.u32(..20) {
+            let chain = Chain { keys, parent: None, anchors: Vec::new(), part, parts };
+            let outcome = match self.rng.u32(..26) {
                 0..7 => self.put(&chain, contents),
                 7..10 => self.fill_in_place(&chain, &contents),
                 10..14 => self.get(&chain, &contents),
                 14..17 => self.view(&chain, &contents),
                 17..19 => self.session.lookup(&chain.keys, Some("pin".into())).map(drop),
+                19..22 => self.put_with_groups(&chain, contents),
+                22..25 => self.get_match(&chain),
                 _ => self.session.unpin("pin".into()),
             };
             match outcome {
@@ -105,6 +120,33 @@ impl Program {
 
     fn put(&self, chain: &Chain, mut contents: Vec<Vec<u8>>) -> Result<(), Fault> {
         self.acknowledge(chain, || lend(&mut contents, |batch| self.session.put(chain, batch)))
+    }
+
+    /// Stores what the chain's end needs of each group, or now and then only some of it, and mostly the chain.
+    fn put_with_groups(&mut self, chain: &Chain, contents: Vec<Vec<u8>>) -> Result<(), Fault> {
+        if self.rng.u32(..4) > 0 {
+            self.put(chain, contents)?;
+        }
+        for group in groups_of(&chain.keys) {
+            let mut needed = group.needed(chain.keys.len());
+            needed.start += usize::from(needed.len() > 1 && self.rng.u32(..3) == 0);
+            let (keys, anchors) = (group.keys[needed.clone()].to_vec(), chain.keys[needed].to_vec());
+            let contents = keys.iter().map(|&key| content(key, chain.part)).collect();
+            self.put(&Chain { keys, anchors, ..*chain }, contents)?;
+        }
+        Ok(())
+    }
+
+    fn get_match(&self, chain: &Chain) -> Result<(), Fault> {
+        let groups = groups_of(&chain.keys);
+        let hits = self.session.match_groups(&chain.keys, &groups, Some("pin".into()))?.count as usize;
+        self.record.lock().unwrap().grouped_hits += u64::from(hits > 0);
+        for group in groups.iter().filter(|_| hits > 0) {
+            let keys = group.keys[group.needed(hits)].to_vec();
+            let contents: Vec<Vec<u8>> = keys.iter().map(|&key| content(key, chain.part)).collect();
+            self.get(&Chain { keys, anchors: Vec::new(), ..*chain }, &contents)?;
+        }
+        Ok(())
     }
 
     fn fill_in_place(&mut self, chain: &Chain, contents: &[Vec<u8>]) -> Result<(), Fault> {
@@ -146,10 +188,14 @@ impl Program {
 
     /// A removal during the call may or may not have taken what it stored.
     fn acknowledge(&self, chain: &Chain, store: impl FnOnce() -> Result<u64, Fault>) -> Result<(), Fault> {
-        let removals = self.record.lock().unwrap().removals;
+        let record = self.record.lock().unwrap();
+        let removals = record.removals;
+        // A restart forgets a chunk that is there before its anchor.
+        let is_lasting = chain.anchors.iter().all(|&key| record.acknowledged.contains(&(key, chain.part)));
+        drop(record);
         let stored = store()? as usize;
         let mut record = self.record.lock().unwrap();
-        if record.removals == removals {
+        if record.removals == removals && is_lasting {
             record.acknowledged.extend(chain.keys[..stored].iter().map(|&key| (key, chain.part)));
         }
         Ok(())

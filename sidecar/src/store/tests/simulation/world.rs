@@ -18,7 +18,7 @@ use super::wire::{Network, Wire};
 use super::{Flaw, Outcome, ROOMY, Violation, require};
 use crate::config::Eviction;
 use crate::store::tests::{Heap, LAYOUT, PAGE, attach, empty_pool, open};
-use crate::store::{Pin, PinOwner, Store};
+use crate::store::{Pin, PinOwner, Query, Store};
 
 const STEPS: u32 = 3000;
 /// Enough for each client to end its call, and for its keeper to settle what is left.
@@ -79,6 +79,10 @@ impl World {
 
     pub fn right_reads(&self) -> u64 {
         self.record.lock().unwrap().right_reads
+    }
+
+    pub fn grouped_hits(&self) -> u64 {
+        self.record.lock().unwrap().grouped_hits
     }
 
     fn has(&self, flaw: Flaw) -> bool {
@@ -212,6 +216,7 @@ impl World {
             Request::Declare(_) if self.has(Flaw::NoDeclaration) => Ok(done(())),
             Request::Declare(request) => self.store.declare(&request).map(done),
             Request::Lookup(request) => self.pin(request)?.map(count),
+            Request::Match(request) => self.pin_match(request)?.map(|reply| codec::encode(&reply, seq)),
             Request::Unpin(Unpin { client: Some(client), pin }) => {
                 self.pinned.remove(&client);
                 self.store.unpin(&PinOwner::Client(client), &pin);
@@ -239,14 +244,34 @@ impl World {
 
     fn pin(&mut self, request: Lookup) -> Result<Result<u64, Refusal>, Violation> {
         let Lookup { client: Some(client), mut keys, pin: Some(id), .. } = request else { unreachable!() };
-        let pin = Pin { owner: PinOwner::Client(client), id, expires: self.now + Duration::from_secs(1) };
-        let reply = self.store.lookup(&keys, Some(pin));
+        let reply = self.store.lookup(&keys, Some(self.new_pin(client, id)));
         if let Ok(hits) = reply {
             require(hits >= self.promised(&keys), Violation::Lost)?;
             keys.truncate(hits);
             self.pinned.insert(client, keys);
         }
         Ok(reply.map(|hits| hits as u64))
+    }
+
+    fn pin_match(&mut self, request: Match) -> Result<Result<Matched, Refusal>, Violation> {
+        let Match { client: Some(client), keys, groups, pin: Some(id), .. } = request else { unreachable!() };
+        let query = Query { keys, groups };
+        let mut seen = query.clone();
+        if self.has(Flaw::WindowIsTakenForState) {
+            seen.groups.iter_mut().for_each(|group| group.last = Some(1));
+        }
+        let reply = self.store.match_groups(&seen, Some(self.new_pin(client, id)));
+        if let Ok(Matched { count, .. }) = reply {
+            let needed: Vec<Key> = query.needs(count as usize).map(|(key, _)| key).collect();
+            require(needed.iter().all(|key| self.store.has(key)), Violation::PartialHit)?;
+            require(count as usize >= query.longest(|&key| self.promised(&[key]) == 1), Violation::Lost)?;
+            self.pinned.insert(client, needed);
+        }
+        Ok(reply)
+    }
+
+    fn new_pin(&self, client: ClientId, id: String) -> Pin {
+        Pin { owner: PinOwner::Client(client), id, expires: self.now + Duration::from_secs(1) }
     }
 
     /// How many leading keys must hit: the pinned ones, and with room for all, every acknowledged one.
@@ -261,7 +286,8 @@ impl World {
     fn remove(&mut self) -> Outcome {
         let gone = some_chain(&mut self.rng);
         let mut record = self.record.lock().unwrap();
-        record.acknowledged.retain(|(key, _)| !gone.contains(key));
+        // An anchored key differs from its anchor only after this.
+        record.acknowledged.retain(|(key, _)| gone.iter().all(|gone| gone.0[..16] != key.0[..16]));
         record.removals += 1;
         drop(record);
         self.pinned.clear();

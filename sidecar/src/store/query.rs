@@ -1,0 +1,78 @@
+//! What a lookup asks for: a chain, and the groups that go with it. It knows nothing of where chunks are.
+
+use kvsidecar_protocol::Key;
+use kvsidecar_protocol::messages::Group;
+
+/// How a chunk relates to the others.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    /// In a chain, after this key if it is not the first.
+    After(Option<Key>),
+    /// Beside this chunk of a chain.
+    Anchored(Key),
+}
+
+impl Place {
+    pub fn parent(self) -> Option<Key> {
+        match self {
+            Self::After(parent) => parent,
+            Self::Anchored(anchor) => Some(anchor),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Query {
+    pub keys: Vec<Key>,
+    pub groups: Vec<Group>,
+}
+
+impl Query {
+    pub fn of_chain(keys: Vec<Key>) -> Self {
+        Self { keys, groups: Vec::new() }
+    }
+
+    pub fn key_count(&self) -> usize {
+        self.keys.len() * (1 + self.groups.len())
+    }
+
+    /// How many leading chunks of the chain there are.
+    pub fn leading(&self, has: impl Fn(&Key) -> bool) -> usize {
+        self.keys.iter().take_while(|key| has(key)).count()
+    }
+
+    /// The lengths up to `leading` at which each group has what it needs, in rising order.
+    pub fn prefixes(&self, leading: usize, has: impl Fn(&Key) -> bool) -> Vec<usize> {
+        let mut is_met = vec![true; leading];
+        for group in &self.groups {
+            let mut run = 0;
+            for (index, key) in group.keys[..leading].iter().enumerate() {
+                run = if has(key) { run + 1 } else { 0 };
+                is_met[index] &= run >= group.needed(index + 1).len();
+            }
+        }
+        (1..=leading).filter(|length| is_met[length - 1]).collect()
+    }
+
+    /// The longest prefix that can be served.
+    pub fn longest(&self, has: impl Fn(&Key) -> bool) -> usize {
+        let leading = self.leading(&has);
+        if self.groups.is_empty() {
+            return leading;
+        }
+        self.prefixes(leading, has).pop().unwrap_or(0)
+    }
+
+    /// The groups' chunks that a prefix needs, each with its anchor.
+    pub fn anchored(&self, prefix: usize) -> impl Iterator<Item = (Key, Key)> {
+        let groups = self.groups.iter();
+        groups.flat_map(move |group| group.needed(prefix).map(|index| (group.keys[index], self.keys[index])))
+    }
+
+    /// All that a prefix needs, each after what it depends on.
+    pub fn needs(&self, prefix: usize) -> impl Iterator<Item = (Key, Place)> {
+        let before = |index: usize| index.checked_sub(1).map(|before| self.keys[before]);
+        let chain = (0..prefix).map(move |index| (self.keys[index], Place::After(before(index))));
+        chain.chain(self.anchored(prefix).map(|(key, anchor)| (key, Place::Anchored(anchor))))
+    }
+}
