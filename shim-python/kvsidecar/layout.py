@@ -72,6 +72,7 @@ class PagedKV:
     def __init__(self, layers: Sequence[Layer]) -> None:
         pagings = [[_paging(tensor, layer) for tensor in layer.tensors] for layer in layers]
         self._map = _core.BlockMap([paging[:-1] for tensors in pagings for paging in tensors])
+        self._pagings = pagings
         self._first_tensor = [0, *itertools.accumulate(map(len, pagings))]
         self._block_bytes = [
             (layer.table, sum(len(paging.offsets) * paging.piece_bytes for paging in tensors))
@@ -101,3 +102,21 @@ class PagedKV:
     def offset(self, layer: int, *blocks: int) -> int:
         """Where a layer starts in a chunk that has this many blocks of each table."""
         return sum(size * blocks[table] for table, size in self._block_bytes[:layer])
+
+    def _gather(self, *tables: Sequence[int]) -> list["Tensor"]:
+        """A copy of each tensor's bytes in a chunk, on its device, in the shape (planes, blocks, bytes).
+
+        Laid end to end, they are the bytes that a put of `blocks(*tables)` stores.
+        """
+        import torch
+
+        copies = []
+        for paging in itertools.chain.from_iterable(self._pagings):
+            tensor = paging.tensor
+            memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+            start = int(tensor.storage_offset()) * tensor.element_size()
+            shape, strides = (paging.blocks, paging.piece_bytes), (paging.block_stride, 1)
+            ids = torch.tensor(tables[paging.table], dtype=torch.long, device=tensor.device)
+            planes = [memory.as_strided(shape, strides, start + offset)[ids] for offset in paging.offsets]
+            copies.append(torch.stack(planes))
+        return copies

@@ -16,9 +16,11 @@ def register() -> None:
     """vLLM calls it in each of its processes."""
     import torch
 
-    from rigs import llvmlite_globals
+    from rigs import llvmlite_globals, triton_interpreter
 
     llvmlite_globals.mend()
+    if os.environ.get("TRITON_INTERPRET"):
+        triton_interpreter.mend()
     # The set-up compiles the kernels for AVX2 only, and vLLM would look for its AMX ones.
     torch.cpu._is_amx_tile_supported = lambda: False
     if os.environ.get(LMCACHE):

@@ -16,7 +16,7 @@ OPTIONS = {"do_sample": False, "max_new_tokens": 40, "min_new_tokens": 40}
 
 def answer(model, cache, input_ids=PROMPT, **options):
     past = cache.restore(input_ids, **options)
-    restored = past.get_seq_length()
+    restored = getattr(past, "restored_tokens", [past.get_seq_length()])[0]
     output = model.generate(input_ids, past_key_values=past, **OPTIONS)
     cache.save(output, past, **options)
     return restored, output
@@ -26,6 +26,14 @@ MODELS = {
     "llama": tiny.model,
     "bfloat16": lambda: tiny.model().to(torch.bfloat16),
     "sliding window": lambda: tiny.model("gemma2", sliding_window=48),
+}
+
+
+HYBRIDS = {
+    "sliding window": MODELS["sliding window"],
+    "mamba 2": lambda: tiny.model(**tiny.HYBRIDS["mamba 2"]),
+    "gated delta": lambda: tiny.model(**tiny.HYBRIDS["gated delta"]),
+    "short convolution": lambda: tiny.model("lfm2", layer_types=["conv", "full_attention"] * 2),
 }
 
 
@@ -40,8 +48,76 @@ def test_a_new_model_restores_bit_equal_kv_short_of_the_last_token(sidecar, kind
     past = cache.restore(output)
     assert past.get_seq_length() == 160, "the next turn starts with the generated tokens"
     for restored, saved in zip(past.layers, live.layers, strict=True):
-        assert torch.equal(restored.keys, saved.keys[:, :, :160])
-        assert torch.equal(restored.values, saved.values[:, :, :160])
+        start = 96 if restored.keys[0, 0, 0].count_nonzero() == 0 and kind == "sliding window" else 0
+        assert torch.equal(restored.keys[:, :, start:], saved.keys[:, :, start:160])
+        assert torch.equal(restored.values[:, :, start:], saved.values[:, :, start:160])
+
+
+@pytest.mark.parametrize("kind", HYBRIDS)
+def test_a_hybrid_hits_where_a_prompt_ended_an_answer_ended_or_requests_parted(sidecar, kind):
+    def run(input_ids):
+        model = HYBRIDS[kind]()
+        cache = PrefixCache(model, socket=sidecar.socket)
+        restored, output = answer(model, cache, input_ids)
+        assert torch.equal(output, model.generate(input_ids, **OPTIONS)) and len(output[0, -40:].unique()) > 5
+        assert cache._client.stats()["engine_errors"] == 0
+        return restored, output
+
+    def then(start, seed):
+        return torch.cat([start, torch.tensor([tiny.prompt(seed, 40)])], 1)
+
+    long = torch.tensor([tiny.prompt(0, 200)])
+    (cold, first), (again, _) = run(long), run(long)
+    second_hit, second = run(then(first, 1))
+    assert [cold, again, second_hit, run(then(second, 2))[0]] == [0, 192, 224, 288]
+    assert [run(then(long[:, :100], seed))[0] for seed in (3, 4)] == [0, 96]
+
+
+@pytest.mark.parametrize("kind", ["llama", *HYBRIDS])
+def test_each_sequence_of_a_padded_batch_has_its_own_hit_and_the_tokens_of_a_cold_run(sidecar, kind):
+    model = (MODELS | HYBRIDS)[kind]()
+    cache = PrefixCache(model, socket=sidecar.socket)
+    prompts = [tiny.prompt(seed, length) for seed, length in enumerate([150, 100, 70, 1])]
+    expected = [model.generate(torch.tensor([prompt]), **OPTIONS)[0, -40:] for prompt in prompts]
+    answer(model, cache, torch.tensor([prompts[1]]))
+    input_ids = torch.tensor([[0] * (150 - len(prompt)) + prompt for prompt in prompts])
+    mask = (input_ids != 0).long()
+    for hits in ([0, 96, 0, 0], [128, 96, 64, 0]):
+        past = cache.restore(input_ids, attention_mask=mask)
+        output = model.generate(input_ids, attention_mask=mask, past_key_values=past, **OPTIONS)
+        assert past.restored_tokens == hits and torch.equal(output[:, -40:], torch.stack(expected))
+        assert cache.save(output, past) == 32
+    assert answer(model, cache, output[2:3, 80:])[0] == 96
+
+
+def test_a_window_is_loaded_only_as_far_back_as_it_reaches_and_cannot_be_cropped_past_that(sidecar):
+    model = MODELS["sliding window"]()
+    cache, prompt = PrefixCache(model, socket=sidecar.socket), torch.tensor([tiny.prompt(0, 330)])
+    answer(model, cache, prompt)
+    past = cache.restore(prompt)
+    assert sidecar.stats()["read_bytes"] == (2 * 320 + 2 * 64) * 2 * 2 * 64 * 4
+    with pytest.raises(ValueError, match="only from 320 tokens on"):
+        past.crop(-1)
+
+
+@pytest.mark.parametrize("kind", ["llama", *HYBRIDS])
+def test_an_audit_turns_a_wrong_hit_into_a_miss(sidecar, monkeypatch, caplog, kind):
+    model = (MODELS | HYBRIDS)[kind]()
+    cache, put = PrefixCache(model, socket=sidecar.socket, audit=1), kvsidecar.Client.put
+
+    def zeros(client, keys, buffers, **options):
+        sizes = [sum(one.nbytes for one in (chunk if isinstance(chunk, list) else [chunk])) for chunk in buffers]
+        is_spoilt = kind == "llama" or "anchors" in options
+        return put(client, keys, [bytes(size) for size in sizes] if is_spoilt else buffers, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(kvsidecar.Client, "put", zeros)
+        _, expected = answer(model, cache)
+    runs = [answer(model, cache), answer(model, cache)]
+    assert runs[0][0] == 0 and all(torch.equal(output, expected) for _, output in runs)
+    stats = cache._client.stats()
+    assert (stats["audits"], stats["audit_mismatches"], stats["engine_errors"]) == (2, 1, 0)
+    assert "found a wrong hit" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["llama", "sliding window"])
@@ -88,13 +164,15 @@ def test_nothing_is_cached_from_an_images_placeholder_on(sidecar):
 def test_what_cannot_be_served_right_is_refused(sidecar):
     model = tiny.model()
     cache = PrefixCache(model, socket=sidecar.socket)
-    with pytest.raises(ValueError, match="one sequence"):
+    with pytest.raises(ValueError, match="one sequence only with their attention_mask"):
         cache.restore(PROMPT.repeat(2, 1))
+    with pytest.raises(ValueError, match="only on the left"):
+        cache.restore(PROMPT, attention_mask=(torch.arange(128) != 5)[None])
     past = DynamicCache()
     output = model.generate(PROMPT, past_key_values=past, num_beams=2, **OPTIONS)
     with pytest.raises(ValueError, match="without beams"):
         cache.save(output, past)
-    with pytest.raises(ValueError, match=r"linear_attention|Mamba|mamba"):
+    with pytest.raises(ValueError, match="recurrent layers only beside full attention"):
         PrefixCache(tiny.model("mamba"), socket=sidecar.socket)
 
 

@@ -8,7 +8,6 @@ import safetensors.torch
 import torch
 import transformers
 from vllm.lora.request import LoRARequest
-from vllm.triton_utils import HAS_TRITON
 
 import kvsidecar
 from engines import tiny
@@ -16,7 +15,7 @@ from engines.vllm_engine import engine
 from rigs.harness import MODEL, eventually
 
 PROMPT = tiny.prompt(0, 600)
-WINDOWS = {"sliding_window": 160, "layer_types": ["sliding_attention", "full_attention"] * 2}
+WINDOWS = tiny.HYBRIDS["windows"]
 
 
 @pytest.fixture
@@ -53,7 +52,9 @@ def test_a_sliding_window_model_gives_the_same_tokens_from_the_cache(sidecar, tm
         full = {name for name in reported if reported[name]["kv_cache_spec_kind"] == "full_attention"}
         assert full and all(reported[name] == own[name] for name in full)
         assert {reported[name]["kv_cache_spec_sliding_window"] for name in reported.keys() - full} == {160}
-        assert vllm.run(PROMPT[:300]) == [(*vllm.expect(PROMPT[:300]), 256)]
+        (expected,) = vllm.expect(PROMPT[:300])
+        assert vllm.hit(PROMPT[:300]) == 0, "the window was stored only where the prompt ended"
+        assert vllm.run(PROMPT[:300]) == [(expected, 256)]
 
 
 def test_requests_that_cannot_share_a_windows_blocks_wait_for_one_load_and_no_more(
@@ -85,37 +86,12 @@ def test_a_model_whose_prompt_attends_both_ways_is_refused_by_name(sidecar, tmp_
         pass
 
 
-@pytest.fixture
-def interpreter_takes_any_mask(monkeypatch):
-    """Triton's interpreter makes integers of a scalar mask that it spreads, and then refuses them."""
-    if HAS_TRITON:
-        from triton.runtime.interpreter import InterpreterBuilder
-
-        load = InterpreterBuilder.create_masked_load
-
-        def lenient(builder, pointers, mask, *arguments):
-            mask.data = mask.data.astype(bool)
-            return load(builder, pointers, mask, *arguments)
-
-        monkeypatch.setattr(InterpreterBuilder, "create_masked_load", lenient)
-
-
-def test_rejected_draft_tokens_are_not_saved(sidecar, llama, interpreter_takes_any_mask):
+def test_rejected_draft_tokens_are_not_saved(sidecar, llama):
     drafts = {"method": "ngram", "num_speculative_tokens": 8, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     with engine(llama, sidecar, speculative_config=drafts) as vllm:
         ((answer, _),) = vllm.run(PROMPT, tokens=180)
         (expected,) = vllm.expect(PROMPT + answer)
         assert vllm.run(PROMPT + answer) == [(expected, 768)]
-
-
-def test_a_model_with_mamba_layers_is_refused_by_name(sidecar, tmp_path):
-    mamba = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 64}
-    layers = {"layer_types": ["mamba", "attention"] * 2, "num_local_experts": 0}
-    tiny.model("granitemoehybrid", **mamba, **layers, position_embedding_type="nope").save_pretrained(
-        tmp_path
-    )
-    with pytest.raises(ValueError, match="mamba layers"), engine(tmp_path, sidecar):
-        pass
 
 
 @pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
@@ -134,7 +110,7 @@ def test_ranks_each_store_a_part_and_a_missing_one_ends_the_hit(sidecar, client,
         from vllm.distributed.kv_transfer import get_kv_transfer_group
 
         half = get_kv_transfer_group()._worker
-        if half.part == 1:
+        if half.rank == 1:
             half._save = lambda chunks: half.client.submit_put([], [])
 
     with engine(llama, sidecar, events=True, distributed_executor_backend="mp", **{split: 2}) as vllm:

@@ -60,12 +60,9 @@ def test_a_chunk_that_is_known_only_when_its_request_ends_is_saved_unless_the_en
 ):
     prompt = tiny.prompt(14 + blocks_are_discarded, 120)
     half = vllm.scheduler.connector._scheduler
-    unsaved = half._unsaved
     with monkeypatch.context() as patch:
         # Even with asynchronous scheduling, whether the last step knows its token depends on the timing.
-        patch.setattr(
-            half, "_unsaved", lambda one, tokens: one.request.is_finished() and unsaved(one, tokens)
-        )
+        patch.setattr(half.saves, "plan", lambda *_: None)
         patch.setattr(half, "_settings", dataclasses.replace(half._settings, fixed_weights=True))
         ((answer, _),) = vllm.run(prompt, tokens=9)
         vllm.llm.reset_prefix_cache(reset_connector=blocks_are_discarded)

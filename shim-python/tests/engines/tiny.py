@@ -20,10 +20,39 @@ SIZES = {
 }
 
 
+_MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 64}
+HYBRIDS = {
+    "mamba 2": {
+        "kind": "granitemoehybrid",
+        **_MAMBA2,
+        "layer_types": ["mamba", "attention"] * 2,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 128,
+        "position_embedding_type": "nope",
+        "attention_multiplier": 0.125,
+    },
+    "gated delta": {
+        "kind": "qwen3_5_text",
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+        "head_dim": 256,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    "windows": {"sliding_window": 160, "layer_types": ["sliding_attention", "full_attention"] * 2},
+}
+
+
 def model(kind="llama", seed=0, **changes):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **SIZES | changes)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    made = transformers.AutoModelForCausalLM.from_config(config).eval()
+    # A state then remembers tokens from far back, so that a wrong one changes the answer.
+    for name, weight in made.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.fill_(-6)
+    return made
 
 
 def prompt(seed, tokens):

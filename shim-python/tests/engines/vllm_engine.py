@@ -106,6 +106,10 @@ class Engine:
         return self.scheduler.vllm_config.scheduler_config.async_scheduling
 
     @property
+    def chunk_tokens(self):
+        return self.scheduler.connector._paging.chunk_tokens
+
+    @property
     def worker(self):
         return get_kv_transfer_group()._worker
 
@@ -115,9 +119,10 @@ def greedy(tokens):
 
 
 @contextlib.contextmanager
-def engine(model, sidecar, settings=None, events=False, **options):
+def engine(model, sidecar, settings=None, events=False, role="kv_both", **options):
     """With `events`, its `router` follows its KV events."""
     transfer = CONNECTOR | {"kv_connector_extra_config": {"socket": sidecar.socket} | (settings or {})}
+    transfer["kv_role"] = role
     defaults = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "max_model_len": 1024}
     defaults |= {
         "kv_cache_memory_bytes": 64 << 20,

@@ -17,13 +17,18 @@ import sglang
 import sglang.srt.entrypoints.engine
 import sglang.srt.models.registry
 import torch
+from sglang.kernels.ops.mamba import causal_conv1d_triton
+from sglang.srt.arg_groups import mamba_hook
+from sglang.srt.layers.attention.mamba import causal_conv1d, mamba
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.mem_cache.pool_host import common, dsa, mha, mla
+from sglang.srt.mem_cache.pool_host import mamba as host_states
 from sglang.srt.models.deepseek_common.attention_backend_handler import (
     AttentionBackendRegistry,
     AttnForwardMethod,
 )
 
+from rigs import triton_interpreter
 from rigs.harness import eventually
 from with_sglang.models import PAGE
 
@@ -84,7 +89,7 @@ def replace_cuda_calls():
     """These are all between HiCache's host pool and the device. The linker needs none of them."""
     common._cuda_host_register = lambda *arguments: None
     torch.cpu.Stream.synchronize = lambda stream: None
-    for module in (mha, mla, dsa):
+    for module in (mha, mla, dsa, host_states):
         module.transfer_kv_all_layer_direct_lf_pf = _to_host
         module.transfer_kv_per_layer_direct_pf_lf = _to_device
 
@@ -110,6 +115,17 @@ def read_windows_by_their_own_slots():
 
     for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
         setattr(TorchNativeAttnBackend, name, translating(getattr(TorchNativeAttnBackend, name)))
+
+
+def run_mamba_in_tritons_interpreter():
+    """SGLang binds these kernels, and keeps states at the ends of pages, only on a GPU."""
+    triton_interpreter.mend()
+    torch.cpu.device = contextlib.nullcontext
+    torch.Tensor.pin_memory = torch.Tensor.clone
+    mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
+    for name in ("causal_conv1d_fn", "causal_conv1d_update"):
+        setattr(mamba, name, getattr(causal_conv1d, name))
+        setattr(mamba, f"{name}_triton", getattr(causal_conv1d_triton, name))
 
 
 class Answer(NamedTuple):
@@ -140,6 +156,7 @@ class Engine:
         try:
             use_absorbed_mla()
             read_windows_by_their_own_slots()
+            run_mamba_in_tritons_interpreter()
             if options.get("enable_hierarchical_cache"):
                 replace_cuda_calls()
             # Forked workers need not import SGLang again, which is most of the time that a start takes.

@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+from engines import tiny
+
 VOCABULARY = 512
 PAGE = 16
 WINDOW = 32
@@ -53,6 +55,9 @@ _CONFIGS = {
 
 
 def save_model(directory, kind="mha", seed=0):
+    if kind in tiny.HYBRIDS:
+        tiny.model(**tiny.HYBRIDS[kind], seed=seed).save_pretrained(directory)
+        return str(directory)
     torch.manual_seed(seed)
     transformers.AutoModelForCausalLM.from_config(_CONFIGS[kind]()).save_pretrained(directory)
     return str(directory)

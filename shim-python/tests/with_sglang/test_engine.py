@@ -44,6 +44,37 @@ def test_a_restarted_engine_answers_from_the_sidecar_with_the_same_tokens(start,
         assert eventually(lambda: sidecar.stats()["hit_tokens"]) >= 10 * PAGE
 
 
+def test_a_restarted_engine_restores_a_mamba_hybrids_state_as_its_own_cache_would(start, sidecar, tmp_path):
+    model, tokens = save_model(tmp_path, "mamba 2"), prompt(1, 4 * PAGE + 5)
+    with start(model, max_mamba_cache_size=24) as engine:
+        cold, own = engine.generate(tokens), engine.generate(tokens)
+        engine.flush()
+    assert (cold.cached, own.cached, own.tokens) == (0, 4 * PAGE, cold.tokens)
+    with start(model, max_mamba_cache_size=24) as engine:
+        # SGLang keeps a convolution's state in bfloat16, so any hit's logprobs differ a little from a cold run's.
+        assert_same(engine.generate(tokens), own, cached=own.cached)
+    assert sidecar.stats()["engine_errors"] == 0
+
+
+def test_an_audit_passes_a_right_hit_and_removes_one_of_other_weights(start, sidecar, tmp_path, monkeypatch):
+    # The ranks are forked from this process.
+    monkeypatch.setattr("kvsidecar.engines._layer.audit.Audits.choose", lambda *_: True)
+    monkeypatch.setattr("kvsidecar.engines._layer.weights.of_model", lambda *_: "the same version")
+
+    def counts():
+        return sidecar.stats()["audits"], sidecar.stats()["audit_mismatches"]
+
+    with start(save_model(tmp_path)) as engine:
+        cold = engine.generate(prompt(1))
+        scrub(engine)
+        assert_same(engine.generate(prompt(1)), cold, cached=9 * PAGE)
+        eventually(lambda: counts() == (1, 0))
+    chunks = sidecar.stats()["chunks"]
+    with start(save_model(tmp_path, seed=1)) as engine:
+        assert engine.generate(prompt(1)).cached == 9 * PAGE
+        eventually(lambda: counts() == (2, 1) and sidecar.stats()["chunks"] == chunks - 10)
+
+
 def test_answers_are_right_through_partial_hits_salts_batches_and_an_outage(start, sidecar, tmp_path):
     first, second = prompt(1), prompt(2)
     branch = first[: 4 * PAGE + 3] + prompt(3, 3 * PAGE)

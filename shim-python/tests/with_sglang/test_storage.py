@@ -312,9 +312,14 @@ def test_every_pool_bounds_the_hit_by_its_own_policy(attach):
     window = PoolTransfer(PoolName.SWA, keys=keys[-2:], hit_policy=PoolHitPolicy.TRAILING_PAGES)
     state = PoolTransfer(PoolName.MAMBA, keys=keys[-1:], hit_policy=PoolHitPolicy.TRAILING_PAGES)
     assert hit(indexer) == [1, 2, 3, 4, 5, 6]
-    assert (hit(window), hit(state), hit(indexer, window), hit(window, state)) == ([8], [9], [5], [2])
+    assert (hit(window), hit(state), hit(indexer, window), hit(window, state)) == (
+        [1, 2, 5, 8],
+        [2, 4, 9],
+        [1, 2, 5],
+        [2],
+    )
     window.keys = keys[-3:]
-    assert hit(window) == [2]
+    assert hit(window) == [1, 2]
 
 
 def test_a_pool_that_holds_no_bytes_still_records_its_pages(attach):

@@ -1,14 +1,16 @@
 """SGLang's device pools as buffers for the client. A pool of a kind that is not known here is refused."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
-from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, HybridLinearKVPool, MambaPool, MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from kvsidecar.client import Buffer
+from kvsidecar.engines.sglang._audits import PageFormat
 from kvsidecar.keys import Value
 from kvsidecar.layout import Layer, PagedKV
 
@@ -23,22 +25,22 @@ Tables = tuple[list[int], list[int]]
 class DevicePool:
     """The layers of a model that share slot numbers."""
 
-    def __init__(self, pool: Any, model_layers: Sequence[int]) -> None:
-        layers = [_layers(pool, index) for index in range(len(model_layers))]
-        self._kv = PagedKV([layer for group in layers for layer in group])
-        self._page_size: int = pool.page_size
-        self._page_count: int = pool.size // pool.page_size
-        self.device: torch.device = layers[0][0].tensors[0].device
-        self.replicated = isinstance(pool, MLATokenToKVPool)
+    def __init__(
+        self, layers: Mapping[int, list[Layer]], page_size: int, slots: int, form: list[Value], replicated: bool
+    ) -> None:
+        """`layers` has the tensors of each of the model's layers that is in the pool."""
+        self._kv = PagedKV([layer for group in layers.values() for layer in group])
+        self._page_size = page_size
+        self._page_count = slots // page_size
+        tensors = [tensor for group in layers.values() for layer in group for tensor in layer.tensors]
+        self.device: torch.device = tensors[0].device
+        dtypes = {tensor.dtype for tensor in tensors}
+        self.page_format = PageFormat(dtypes.pop() if len(dtypes) == 1 else None, len(layers))
+        self.replicated = replicated
         """Whether all tensor-parallel ranks hold the same bytes."""
-        # Every kind of fp8 is kept in uint8 tensors, so the tensors do not tell the dtype.
-        order = getattr(pool, "kv_cache_layout", None)
-        self.layout: Value = [str(pool.dtype), order, list(model_layers), self._kv.layout]
-        numbers = iter(range(sum(map(len, layers))))
-        self._numbers = {
-            model_layer: [next(numbers) for _ in group]
-            for model_layer, group in zip(model_layers, layers, strict=True)
-        }
+        self.layout: Value = [*form, list(layers), self._kv.layout]
+        numbers = itertools.count()
+        self.numbers = {model_layer: [next(numbers) for _ in group] for model_layer, group in layers.items()}
 
     def pages(self, slots: torch.Tensor) -> list[Tables]:
         """Splits a slot mapping into pages. A slot of -1 is one that a load leaves alone."""
@@ -48,6 +50,10 @@ class DevicePool:
     def whole(self, pages: Sequence[Tables]) -> list[Buffer]:
         return [self._kv.blocks(*page) for page in pages]
 
+    def copy_of(self, page: Tables) -> torch.Tensor:
+        """The bytes that would be stored."""
+        return torch.cat([tensor.flatten() for tensor in self._kv._gather(*page)])
+
     def sample(self) -> list[Buffer]:
         """Some pages to try copying, with no two in a row."""
         pages = range(1, min(self._page_count + 1, 2 * _SAMPLE_PAGES), 2)
@@ -56,27 +62,51 @@ class DevicePool:
 
     def layer(self, pages: Sequence[Tables], model_layer: int) -> tuple[list[Buffer], int] | None:
         """One layer of each page, and where that starts in a chunk. None if the layer is in another pool."""
-        if (numbers := self._numbers.get(model_layer)) is None:
+        if (numbers := self.numbers.get(model_layer)) is None:
             return None
         buffers = [[self._kv.blocks(*page, layer=number) for number in numbers] for page in pages]
         return buffers, self._kv.offset(numbers[0], self._page_size, 1)
 
 
-def of_cache(cache: Any) -> Mapping[PoolName, DevicePool]:
+def of_cache(cache: Any, requests: Any) -> Mapping[PoolName, DevicePool]:
+    if type(cache) is HybridLinearKVPool:
+        full = sorted(cache.full_attention_layer_id_mapping)
+        if not full:
+            raise unsupported("a model with recurrent layers only")
+        return {PoolName.KV: _attention(cache.full_kv_pool, full), PoolName.MAMBA: _states(requests)}
     if type(cache) is not SWAKVPool:
-        return {PoolName.KV: DevicePool(cache, range(cache.layer_num))}
+        return {PoolName.KV: _attention(cache, range(cache.layer_num))}
     places = sorted(cache.layers_mapping.items(), key=lambda item: item[1])
     full = [layer for layer, (_, sliding) in places if not sliding]
     if not full:
         raise unsupported("a model with sliding-window layers only")
-    pools = {PoolName.KV: DevicePool(cache.full_kv_pool, full)}
+    pools = {PoolName.KV: _attention(cache.full_kv_pool, full)}
     if window := [layer for layer, (_, sliding) in places if sliding]:
-        pools[PoolName.SWA] = DevicePool(cache.swa_kv_pool, window)
+        pools[PoolName.SWA] = _attention(cache.swa_kv_pool, window)
     return pools
 
 
 def unsupported(what: str) -> ValueError:
     return ValueError(f"KVSidecarLinker does not support {what}: use the HiCache backend, KVSidecarStorage")
+
+
+def _attention(pool: Any, model_layers: Sequence[int]) -> DevicePool:
+    layers = {layer: _layers(pool, index) for index, layer in enumerate(model_layers)}
+    # Every kind of fp8 is kept in uint8 tensors, so the tensors do not tell the dtype.
+    form: list[Value] = [str(pool.dtype), getattr(pool, "kv_cache_layout", None)]
+    return DevicePool(layers, pool.page_size, pool.size, form, isinstance(pool, MLATokenToKVPool))
+
+
+def _states(requests: Any) -> DevicePool:
+    """A slot holds one sequence's states, and is stored as the page at whose end they are."""
+    pool = requests.mamba_pool
+    has_others = requests.short_conv_pool.enabled or requests.ngram_pool.enabled
+    if type(pool) is not MambaPool or requests.mamba_ckpt_pool is not None or has_others:
+        raise unsupported("recurrent states that are quantized, or kept in several pools")
+    # A model with convolutions alone has an empty temporal state.
+    tensors = [tensor for tensor in (pool.mamba_cache.temporal, *pool.mamba_cache.conv) if tensor.numel()]
+    layers = {layer: [Layer([one[index] for one in tensors])] for layer, index in requests.mamba_map.items()}
+    return DevicePool(layers, 1, pool.size, [], replicated=False)
 
 
 def _layers(pool: Any, index: int) -> list[Layer]:

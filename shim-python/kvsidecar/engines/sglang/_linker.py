@@ -23,7 +23,7 @@ from kvsidecar._core import Span
 from kvsidecar.engines._layer.client import pin_name
 from kvsidecar.engines.sglang import _device_pools, _needs, _release
 from kvsidecar.engines.sglang._device_pools import DevicePool, unsupported
-from kvsidecar.engines.sglang._pages import Pages
+from kvsidecar.engines.sglang._pages import PageKeys, Pages
 
 
 class _Load(NamedTuple):
@@ -33,9 +33,9 @@ class _Load(NamedTuple):
 
 
 class _Store(NamedTuple):
-    pool: DevicePool
+    name: PoolName
     slots: torch.Tensor
-    keys: list[bytes]
+    keys: PageKeys
 
 
 class KVSidecarLinker(UnifiedCacheLinker):
@@ -54,13 +54,19 @@ class KVSidecarLinker(UnifiedCacheLinker):
         self._record_ready = _release.ready_recorder(self)
         _check_supported(params, components)
         cache = params.token_to_kv_pool_allocator.get_kvcache()
-        self.pools = _device_pools.of_cache(cache)
+        self.pools = _device_pools.of_cache(cache, params.req_to_token_pool)
         if PoolName.SWA in self.pools and ComponentType.SWA not in components:
             raise unsupported("sliding-window layers that the radix cache does not track")
+        if (PoolName.MAMBA in self.pools) != (ComponentType.MAMBA in components):
+            raise unsupported(f"Mamba layers beside the KV pool {type(cache).__name__}")
         self.forward_stream = forward_stream
-        self.layer_done_counter = LayerWiseLoadCounter(cache.layer_num)
+        layers = 1 + max(layer for pool in self.pools.values() for layer in pool.numbers)
+        self.layer_done_counter = LayerWiseLoadCounter(layers)
+        if PoolName.MAMBA in self.pools:
+            _release.make_states_wait(params.req_to_token_pool, self.layer_done_counter)
         self._device = self.pools[PoolName.KV].device
         self._pages = Pages(extra_config or {}, cuda_device=self._device.index)
+        self._pages.auditor.format = self.pools[PoolName.KV].page_format
 
         parallel = get_parallel()
         for name, pool in self.pools.items():
@@ -156,12 +162,11 @@ class KVSidecarLinker(UnifiedCacheLinker):
             self._pages.close()
 
     def _look_up(self, rid: str, transfers: list[PoolTransfer]) -> list[int]:
-        pins = {transfer.name: f"{pin_name(rid)}/{transfer.name}" for transfer in transfers}
         full, *others = sorted(transfers, key=lambda transfer: transfer.name != PoolName.KV)
-        self._pins.update(pins.values())
-        lengths, longest = self._pages.restorable(full.keys, others, pins)
-        if not longest[PoolName.KV]:
-            self._pins.difference_update(pins.values())
+        self._pins.add(pin_name(rid))
+        lengths = self._pages.restorable(full.keys, others, pin_name(rid))
+        if not lengths and not self._pages.auditor.awaits_any():
+            self._pins.discard(pin_name(rid))
         return lengths
 
     def _take_views(self, transfers: list[PoolTransfer]) -> list[_Load] | None:
@@ -182,9 +187,9 @@ class KVSidecarLinker(UnifiedCacheLinker):
             pool = self.pools[transfer.name]
             if self._writes_replicated or not pool.replicated:
                 # The keys are made now, since the weights may have changed by the time of the copy.
-                chain = self._pages.keys(transfer.name, transfer.keys)
-                whole &= len(chain) == len(transfer.keys)
-                stores.append(_Store(pool, transfer.device_indices, chain))
+                keys = self._pages.keys_to_put(transfer.name, transfer.keys)
+                whole &= len(keys.own) == len(transfer.keys)
+                stores.append(_Store(transfer.name, transfer.device_indices, keys))
         return self._storer.submit(partial(self._store, stores, whole, self._record_ready()), failed=False)
 
     def _unpin(self) -> None:
@@ -224,16 +229,19 @@ class KVSidecarLinker(UnifiedCacheLinker):
 
     def _store(self, stores: list[_Store], whole: bool, ready: Sequence[Any]) -> bool:
         with self._beside_the_engine(ready):
-            for pool, slots, chain in stores:
-                buffers = pool.whole(pool.pages(slots)[: len(chain)])
-                whole &= bool(chain) and self._pages.client.put(chain, buffers) == len(chain)
+            for name, slots, keys in stores:
+                pool = self.pools[name]
+                pages = pool.pages(slots)[: len(keys.own)]
+                if not self._pages.auditor.check(keys.own, pages, pool.copy_of):
+                    return False
+                whole &= self._pages.put(name, keys, pool.whole(pages), None) == len(keys.own) > 0
         return whole
 
 
 def _check_supported(params: CacheInitParams, components: Collection[ComponentType]) -> None:
-    if others := set(components) - {ComponentType.FULL, ComponentType.SWA}:
+    if others := set(components) - {ComponentType.FULL, ComponentType.SWA, ComponentType.MAMBA}:
         raise unsupported(" or ".join(sorted(f"{other.name.title()} layers" for other in others)))
-    if params.mtp_draft_device_pools or params.sidecar_draft_device_pools:
+    if params.mtp_draft_device_pools or params.mtp_draft_mamba_pools or params.sidecar_draft_device_pools:
         raise unsupported("a draft model's KV")
     if params.pp_size > 1:
         # SGLang does not make the stages agree on a linker's hit.

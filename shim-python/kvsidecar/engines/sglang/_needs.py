@@ -34,7 +34,7 @@ STORAGE_NEEDS: Needs = {
         "extra_pool_hit_pages kv_hit_pages restorable_prefix_pages"
     ),
     f"{_CACHE}.pool_host.mha:MHATokenToKVPoolHost": (
-        "dtype get_page_buffer_meta layout page_size start_layer storage_format_tag"
+        "dtype get_page_buffer_meta layer_num layout page_size start_layer storage_format_tag"
     ),
     "sglang.srt.observability.metrics_collector:StorageMetrics": (
         "backup_bandwidth backup_pgs prefetch_bandwidth prefetch_pgs"
@@ -47,17 +47,25 @@ LINKER_NEEDS: Needs = {
     **_COMMON_NEEDS,
     f"{_CACHE}.allocator.paged:PagedTokenToKVPoolAllocator": "get_kvcache",
     f"{_CACHE}.cache_init_params:CacheInitParams": (
-        "attn_cp_cache_group attn_cp_rank attn_cp_size attn_tp_cache_group mtp_draft_device_pools pp_size "
+        "attn_cp_cache_group attn_cp_rank attn_cp_size attn_tp_cache_group mtp_draft_device_pools "
+        "mtp_draft_mamba_pools pp_size req_to_token_pool "
         "sidecar_draft_device_pools token_to_kv_pool_allocator tp_cache_group"
     ),
     f"{_CACHE}.memory_pool:DSATokenToKVPool": "index_k_with_scale_buffer",
+    f"{_CACHE}.memory_pool:HybridLinearKVPool": "full_attention_layer_id_mapping full_kv_pool",
+    f"{_CACHE}.memory_pool:HybridReqToTokenPool": (
+        "mamba_ckpt_pool mamba_map mamba_pool ngram_pool short_conv_pool"
+    ),
+    f"{_CACHE}.memory_pool:MambaPool": "mamba_cache size",
+    f"{_CACHE}.memory_pool:MambaPool.State": "conv temporal",
+    f"{_CACHE}.ple_state_pool:ShortConvPool": "enabled",
     f"{_CACHE}.memory_pool:MHATokenToKVPool": (
         "dtype k_buffer k_scale_buffer kv_cache_layout layer_num native_k_scale_buffer page_size size "
         "v_buffer"
     ),
     f"{_CACHE}.memory_pool:MLATokenToKVPool": "kv_buffer kv_scale_buffer",
     f"{_CACHE}.swa_memory_pool:SWAKVPool": "full_kv_pool layers_mapping swa_kv_pool",
-    f"{_CACHE}.unified_cache.component_type:ComponentType": "FULL SWA",
+    f"{_CACHE}.unified_cache.component_type:ComponentType": "FULL MAMBA SWA",
     f"{_CACHE}.unified_cache.unified_cache_linker:LayerWiseLoadCounter": (
         "complete fail finish num_layers reset update_producer"
     ),

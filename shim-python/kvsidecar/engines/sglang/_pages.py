@@ -6,27 +6,44 @@ takes the shortest hit over its ranks anyway, and ranks on other nodes have othe
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from sglang.srt import runtime_context
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
 
-from kvsidecar import keys
+from kvsidecar import Group, keys
+from kvsidecar.client import Buffer
+from kvsidecar.engines._layer.audit import DEFAULT_SHARE
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines.sglang import _identity, _updates
+from kvsidecar.engines.sglang._audits import Auditor
 
 logger = logging.getLogger("kvsidecar")
 
 # Below the sidecar's limits on the items in a request and on a client's views.
 _MOST_PAGES = 32_768
+_MOST_KEYS = 4 * _MOST_PAGES
+
+
+@dataclass(frozen=True)
+class _Settings(Settings):
+    audit: float = DEFAULT_SHARE
+
+
+class PageKeys(NamedTuple):
+    own: list[bytes]
+    anchors: list[bytes]
+    """The same pages' keys in the full-attention pool."""
 
 
 class Pages:
     """One rank's connection to the sidecar."""
 
     def __init__(self, config: Mapping[str, Any], **client_options: Any) -> None:
-        settings = Settings.read(config, shared=True)
+        settings = _Settings.read(config, shared=True)
         identity = _identity.of_engine(settings.weights_version)
         if identity.chunk_tokens < 16:
             logger.warning(
@@ -34,6 +51,7 @@ class Pages:
                 identity.chunk_tokens,
             )
         self.client = EngineClient(identity.model, settings, **client_options)
+        self.auditor = Auditor(self.client, settings.audit, runtime_context.process_model_config().dtype)
         self._page_tokens = identity.chunk_tokens
         self._namespace = Namespace(self.client, identity, resets=_updates.watch())
         self._formats: dict[str, bytes] = {}
@@ -51,42 +69,44 @@ class Pages:
     def count_loaded(self, pages: int) -> None:
         self.client.count_loaded(pages * self._page_tokens)
 
-    def present(self, pool: PoolName, hashes: Sequence[str], pin: str | None = None) -> int:
-        chain = self.keys(pool, hashes)
-        return self.client.lookup(chain, pin=pin) if chain else 0
+    def put(self, pool: PoolName, pages: PageKeys, buffers: Sequence[Buffer], parent: bytes | None) -> int:
+        if not pages.own:
+            return 0
+        if pool == PoolName.KV:
+            return self.client.put(pages.own, buffers[: len(pages.own)], parent=parent)
+        return self.client.put(pages.own, buffers[: len(pages.own)], anchors=pages.anchors)
+
+    def keys_to_put(self, pool: PoolName, hashes: Sequence[str]) -> PageKeys:
+        own = self.keys(pool, hashes)
+        anchors = own if pool == PoolName.KV else self.keys(PoolName.KV, hashes)
+        # The weights may have begun to change between the two.
+        return PageKeys(own[: len(anchors)], anchors[: len(own)])
 
     def restorable(
-        self, hashes: Sequence[str], others: Sequence[PoolTransfer], pins: Mapping[str, str]
-    ) -> tuple[list[int], dict[str, int]]:
-        """Prefix lengths that all pools can restore, in pages, and the longest that each pool can.
-
-        A sliding window or a recurrent state is needed only where the prefix ends, and is stored only at some
-        places. Each place costs a lookup, so with such pools only the longest prefix is found.
-        """
-        longest = {PoolName.KV: self.present(PoolName.KV, hashes, pins.get(PoolName.KV))}
-        hashes = hashes[: longest[PoolName.KV]]
-        trailing = []
-        for other in others:
-            if other.hit_policy == PoolHitPolicy.ALL_PAGES:
-                longest[other.name] = self.present(other.name, hashes, pins.get(other.name))
-            elif other.hit_policy == PoolHitPolicy.TRAILING_PAGES:
-                trailing.append(other)
-            else:
-                raise ValueError(f"kvsidecar does not know the hit policy {other.hit_policy} of {other.name}")
-        end = min(longest.values())
-        if not trailing:
-            return list(range(1, end + 1)), longest
-
-        waiting = list(trailing)
-        while end and waiting:
-            other = waiting.pop()
-            start = max(0, end - max(1, len(other.keys or ())))
-            gap = start + self.present(other.name, hashes[start:end], pins.get(other.name))
-            if gap < end:
-                end = gap
-                waiting = list(trailing)
-        return [end] if end else [], longest | {other.name: end for other in trailing}
+        self, hashes: Sequence[str], others: Sequence[PoolTransfer], pin: str | None = None, audit: bool = True
+    ) -> list[int]:
+        """The prefix lengths, in pages, at which every pool has what it needs. The longest is pinned."""
+        hashes = hashes[: _MOST_KEYS // (1 + len(others))]
+        chain = self.keys(PoolName.KV, hashes)
+        groups = [Group(self.keys(other.name, hashes), _last(other)) for other in others]
+        if not chain or any(len(group.keys) != len(chain) for group in groups):
+            return []
+        if groups:
+            match = self.client.match(chain, groups, pin=pin)
+            lengths = [*match.shorter, match.chunks] if match.chunks else []
+        else:
+            lengths = list(range(1, self.client.lookup(chain, pin=pin) + 1))
+        return self.auditor.shorten(chain, lengths) if audit else lengths
 
     def close(self) -> None:
         self._namespace.close()
         self.client.close()
+
+
+def _last(pool: PoolTransfer) -> int | None:
+    """A sliding window or a recurrent state is needed only where the prefix ends."""
+    if pool.hit_policy == PoolHitPolicy.ALL_PAGES:
+        return None
+    if pool.hit_policy == PoolHitPolicy.TRAILING_PAGES:
+        return max(1, len(pool.keys or ()))
+    raise ValueError(f"kvsidecar does not know the hit policy {pool.hit_policy} of {pool.name}")

@@ -47,3 +47,9 @@ def ready_recorder(linker: Any) -> Any:
     base = "sglang.srt.mem_cache.unified_cache.unified_cache_linker:UnifiedCacheLinker"
     RELEASE.check({base: "record_offload_ready"})
     return linker.record_offload_ready
+
+
+def make_states_wait(requests: Any, counter: Any) -> None:
+    """Has each recurrent layer wait for its load. Later releases do so themselves."""
+    if hasattr(requests, "register_layer_transfer_counter"):
+        requests.register_layer_transfer_counter(counter)

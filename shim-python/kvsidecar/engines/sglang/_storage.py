@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import (
+    STORAGE_BATCH_SIZE,
     HiCacheStorage,
     HiCacheStorageConfig,
     HiCacheStorageExtraInfo,
@@ -16,10 +17,12 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransferResult,
 )
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.observability.metrics_collector import StorageMetrics
 
 from kvsidecar.client import Buffer
 from kvsidecar.engines.sglang import _needs, _release
+from kvsidecar.engines.sglang._audits import PageFormat
 from kvsidecar.engines.sglang._pages import Pages
 
 
@@ -72,10 +75,14 @@ class KVSidecarStorage(HiCacheStorage):
             "cp": [config.attn_cp_rank, config.attn_cp_size, config.dcp_rank, config.dcp_size],
         }
         self._pages.add_pool(host_pool_name, layout, split)
+        # Only these hold nothing but one dtype, in equal shares for the layers.
+        if host_pool_name == PoolName.KV and type(host_pool) in (MHATokenToKVPoolHost, MLATokenToKVPoolHost):
+            self._pages.auditor.format = PageFormat(host_pool.dtype, host_pool.layer_num)
 
     def batch_exists(self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None) -> int:
         with self._guard:
-            return self._pages.present(PoolName.KV, keys)
+            # SGLang asks in batches, and would take a hit that is cut short here for the end of all.
+            return max(self._pages.restorable(keys, (), audit=len(keys) < STORAGE_BATCH_SIZE), default=0)
         return 0
 
     def batch_exists_v2(
@@ -85,8 +92,10 @@ class KVSidecarStorage(HiCacheStorage):
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> PoolTransferResult:
         with self._guard:
-            lengths, longest = self._pages.restorable(keys, pool_transfers or (), pins={})
-            return PoolTransferResult(max(lengths, default=0), longest, lengths)
+            lengths = self._pages.restorable(keys, pool_transfers or ())
+            longest = max(lengths, default=0)
+            pools = [PoolName.KV, *(other.name for other in pool_transfers or ())]
+            return PoolTransferResult(longest, dict.fromkeys(pools, longest), lengths)
         return PoolTransferResult(0, {}, [])
 
     def batch_get_v1(
@@ -132,7 +141,9 @@ class KVSidecarStorage(HiCacheStorage):
         return False
 
     def exists(self, key: str) -> bool:
-        return self.batch_exists([key]) == 1
+        with self._guard:
+            return bool(self._pages.restorable([key], (), audit=False))
+        return False
 
     def get(
         self, key: str, target_location: torch.Tensor, target_sizes: object = None
@@ -228,9 +239,11 @@ class KVSidecarStorage(HiCacheStorage):
     ) -> int:
         before = extra_info.prefix_keys[-1:] if extra_info and extra_info.prefix_keys else []
         parent = next(iter(self._pages.keys(pool, before)), None)
-        chain = self._pages.keys(pool, hashes)
+        pages = self._pages.keys_to_put(pool, hashes)
+        if not self._pages.auditor.check(pages.own, buffers, _joined):
+            return 0
         started = time.perf_counter()
-        count = self._pages.client.put(chain, buffers[: len(chain)], parent=parent) if chain else 0
+        count = self._pages.put(pool, pages, buffers, parent)
         _record(self._writes, buffers[:count], started)
         return count
 
@@ -245,6 +258,12 @@ def _pieces(pool: Any, slots: torch.Tensor) -> list[memoryview]:
         memoryview((ctypes.c_ubyte * size).from_address(address))
         for address, size in zip(*places, strict=True)
     ]
+
+
+def _joined(page: Buffer) -> torch.Tensor:
+    if isinstance(page, torch.Tensor):
+        return page.flatten().view(torch.uint8)
+    return torch.cat([torch.frombuffer(piece, dtype=torch.uint8) for piece in page])
 
 
 def _record(log: deque[_Copy], pages: Sequence[Buffer], started: float) -> None:

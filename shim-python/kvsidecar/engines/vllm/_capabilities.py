@@ -34,8 +34,8 @@ class Capabilities:
 
     @classmethod
     def supports_lookahead_block_hashes(cls, kv_transfer_config: KVTransferConfig) -> bool:
-        """A key covers no token past its chunk, so a draft model's last position may be another request's."""
-        return False
+        """A key covers the tokens past its chunk that a draft model's last position depends on."""
+        return True
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:

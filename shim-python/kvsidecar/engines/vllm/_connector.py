@@ -60,7 +60,7 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         self._awaited_saves = 0
 
         if role == KVConnectorRole.SCHEDULER:
-            self._scheduler = Scheduler(vllm_config, self._settings, self._paging)
+            self._scheduler = Scheduler(vllm_config, kv_cache_config, self._settings, self._paging)
             self._client = self._scheduler.client
             self._client.announce("vLLM's connector", RELEASE)
 
@@ -115,6 +115,8 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         step = self._next_step
         self._next_step = Step()
         with self._client.guard:
+            self._scheduler.let_go_of_preempted()
+        with self._client.guard:
             if self._reset_has_failed:
                 step.saves.clear()
             else:
@@ -143,7 +145,7 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         with self._client.guard:
             return self._scheduler.take_events()
         # Events that are never taken would keep an idle engine stepping.
-        self._scheduler.reporter = None
+        self._scheduler.saves.reporter = None
         return []
 
     def has_pending_block_frees(self) -> bool:
@@ -211,12 +213,12 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         return KVConnectorTransferResults(finished_recving=ended, failed_recving=ended - succeeded)
 
     def build_connector_worker_meta(self) -> Receipts | None:
-        if not self._awaited_saves or not self._worker.saves_its_part:
+        if not self._awaited_saves:
             return None
         with self._client.guard:
             return self._worker.receipts(self._awaited_saves)
         self._finish_saves()
-        return Receipts({self._worker.part: self._awaited_saves})
+        return Receipts({self._worker.rank: self._awaited_saves})
 
     def _poll_loads(self) -> tuple[set[str], set[str]]:
         with self._client.guard:

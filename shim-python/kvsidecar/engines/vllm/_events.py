@@ -55,7 +55,7 @@ class _News:
 class Reporter:
     def __init__(self, client: EngineClient, paging: Paging, blocks: BlockPool) -> None:
         self._client = client
-        self._parts = paging.parts
+        self._ranks = paging.ranks
         self._blocks = blocks
         self._reported = Reported(paging, blocks)
         self.position: Position = None
@@ -77,9 +77,10 @@ class Reporter:
     def saved(self, receipts: Receipts) -> None:
         for number, chunks in receipts.saved:
             if claim := self._saves.get(number):
-                claim.end = min(claim.end, claim.first + chunks)
+                if chunks is not None:
+                    claim.end = min(claim.end, claim.first + chunks)
                 claim.receipts += 1
-                if claim.receipts == self._parts:
+                if claim.receipts == self._ranks:
                     self._claims.append(self._saves.pop(number))
 
     def reset(self) -> None:

@@ -1,9 +1,11 @@
 """The blocks that saves are reading. The scheduler holds them until every rank's save has ended."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_utils import get_block_hash
+from vllm.v1.request import Request
 
 
 class HeldBlocks:
@@ -11,10 +13,11 @@ class HeldBlocks:
     that is lost, or a save that is never started, holds its blocks only until the next receipt.
     """
 
-    def __init__(self, pool: BlockPool, parts: int) -> None:
+    def __init__(self, pool: BlockPool, ranks: int) -> None:
         self._pool = pool
         self._by_save: dict[int, list[Any]] = {}
-        self._ended_below = dict.fromkeys(range(parts), 0)
+        self._kept: dict[Hashable, list[Any]] = {}
+        self._ended_below = dict.fromkeys(range(ranks), 0)
         self._planned = 0
         # vLLM refuses to reset its cache while a block is held, and tells no connector before it tries.
         self._reset_pool = pool.reset_prefix_cache
@@ -22,15 +25,29 @@ class HeldBlocks:
 
     def hold(self, block_ids: Sequence[int]) -> int:
         """Returns the save's number."""
-        blocks = [self._pool.blocks[block_id] for block_id in block_ids]
-        self._pool.touch(blocks)
-        self._by_save[self._planned] = blocks
+        self._by_save[self._planned] = self._touch(block_ids)
         self._planned += 1
         return self._planned - 1
 
+    def keep(self, name: Hashable, block_ids: Sequence[int]) -> None:
+        """Holds blocks that a save may need later, until `drop`."""
+        self._kept[name] = self._touch(block_ids)
+
+    def drop(self, name: Hashable) -> None:
+        self._pool.free_blocks(reversed(self._kept.pop(name)))
+
+    @property
+    def planned(self) -> int:
+        return self._planned
+
+    @property
+    def ended(self) -> int:
+        """Each save whose number is below this has ended on every rank."""
+        return min(self._ended_below.values())
+
     def release(self, ended_below: Mapping[int, int]) -> None:
         self._ended_below |= ended_below
-        ended = min(self._ended_below.values())
+        ended = self.ended
         # A chain's end comes first, as that is what vLLM evicts first.
         for number in sorted((number for number in self._by_save if number < ended), reverse=True):
             self._pool.free_blocks(reversed(self._by_save.pop(number)))
@@ -43,9 +60,20 @@ class HeldBlocks:
         """Whether there is a block that only a save holds."""
         return any(block.ref_cnt == 1 for blocks in self._by_save.values() for block in blocks)
 
+    def forget_contents(self, request: Request) -> None:
+        """Takes a request's blocks out of vLLM's own cache."""
+        hashes = set(request.block_hashes)
+        cached = (block for block in self._pool.blocks if block.block_hash is not None)
+        self._pool.evict_blocks({one.block_id for one in cached if get_block_hash(one.block_hash) in hashes})
+
+    def _touch(self, block_ids: Sequence[int]) -> list[Any]:
+        blocks = [self._pool.blocks[block_id] for block_id in block_ids]
+        self._pool.touch(blocks)
+        return blocks
+
     def _reset_and_keep(self, *arguments: Any, **options: Any) -> Any:
         """The reset forgets what the blocks are, and leaves their bytes for the saves."""
-        held = [block for blocks in self._by_save.values() for block in blocks]
+        held = [block for blocks in [*self._by_save.values(), *self._kept.values()] for block in blocks]
         self._pool.free_blocks(held)
         try:
             return self._reset_pool(*arguments, **options)

@@ -11,6 +11,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.v1.request import Request
 
 from kvsidecar import keys
@@ -53,7 +54,7 @@ def engine_identity(
             **KEY_FIELDS,
             "config": described,
             "quantization": [model.quantization, _stable(model.quantization_config)],
-            "blocks": [paging.block_tokens, paging.replicas],
+            "blocks": [paging.block_tokens, paging.shared_by],
             "max_model_len": model.max_model_len if length_matters else None,
             "sliding_window": not model.disable_sliding_window,
             "dummy_seed": model.seed if config.load_config.load_format == "dummy" else None,
@@ -61,6 +62,12 @@ def engine_identity(
             "media": model.multimodal_config and _stable(model.multimodal_config.mm_processor_kwargs),
         },
     )
+
+
+def states(paging: Paging) -> keys.Value:
+    """What the bytes of the recurrent states are, which their tensors do not tell."""
+    specs = [spec for group in paging.groups if group.is_state for spec in group.specs.values()]
+    return [get_conv_state_layout(), [[spec.shapes, list(map(str, spec.dtypes))] for spec in specs]]
 
 
 def media_is_hashed(config: VllmConfig) -> bool:

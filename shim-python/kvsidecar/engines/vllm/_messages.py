@@ -1,6 +1,7 @@
 """What the scheduler's half of the connector and the workers' halves tell each other."""
 
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -10,24 +11,32 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvsidecar.keys import Value
 
+Tables: TypeAlias = list[list[int]]
+"""A chunk's block ids in each KV cache group. -1 is a block that a load must leave alone."""
+
 
 @dataclass
 class RankLayout(KVConnectorHandshakeMetadata):
-    """The part of the identity that only a worker knows, and whether its device's copies work."""
+    """What only a worker knows: a part of the identity, and what it can do."""
 
     layout: Value
     backends: list[str]
+    replicas: list[int]
+    """For each KV cache group, how many tensor-parallel ranks hold the same bytes."""
     can_copy: bool
+    can_audit: bool
 
 
 @dataclass
 class Chunks:
-    """What one load or save copies."""
+    """What one get or put copies. A load, a save or an audit is a list of these."""
 
     keys: list[bytes]
-    tables: list[list[list[int]]]
-    """For each chunk and each KV cache group, its block ids. -1 is a block that a load must leave alone."""
+    tables: list[Tables]
+    replicas: int
+    """How many tensor-parallel ranks share a part. The first of them writes it."""
     parent: bytes | None = None
+    anchors: list[bytes] | None = None
 
     def block_ids(self) -> list[int]:
         return [block for chunk in self.tables for table in chunk for block in table]
@@ -37,9 +46,11 @@ class Chunks:
 class Step(KVConnectorMetadata):
     awaited: set[str] = field(default_factory=set)
     """The requests that begin to wait for a load. One that has none in `loads` must hear that it failed."""
-    loads: dict[str, Chunks] = field(default_factory=dict)
-    saves: dict[int, Chunks] = field(default_factory=dict)
+    loads: dict[str, list[Chunks]] = field(default_factory=dict)
+    saves: dict[int, list[Chunks]] = field(default_factory=dict)
     """By their numbers."""
+    audits: dict[int, list[Chunks]] = field(default_factory=dict)
+    """Blocks to compare with what is stored. They are numbered with the saves, and have receipts like them."""
     awaited_saves: int = 0
     """If not 0, receipts are due. No later step has a save whose number is below this."""
     is_idle: bool = False
@@ -49,9 +60,12 @@ class Step(KVConnectorMetadata):
 @dataclass
 class Receipts(KVConnectorWorkerMetadata):
     ended_below: dict[int, int]
-    """For a part of the chunks, the number below which no save of it reads the engine's blocks any more."""
-    saved: list[tuple[int, int]] = field(default_factory=list)
-    """A save's number, and how many of its leading chunks one rank has committed."""
+    """For a rank, the number below which no save of it reads the engine's blocks any more."""
+    saved: list[tuple[int, int | None]] = field(default_factory=list)
+    """A save's number, and how many leading chunks of its chain one rank has committed, if that writes any."""
+    audited: list[tuple[int, str | None]] = field(default_factory=list)
+    """An audit's number and what differed, if anything, from each rank that had something to compare."""
 
     def aggregate(self, other: "Receipts") -> "Receipts":
-        return Receipts(self.ended_below | other.ended_below, self.saved + other.saved)
+        ended_below = self.ended_below | other.ended_below
+        return Receipts(ended_below, self.saved + other.saved, self.audited + other.audited)

@@ -8,8 +8,8 @@ from kvsidecar.engines._layer.release import Needs
 NEEDS: Needs = {
     "transformers:PreTrainedConfig": "to_dict",
     "vllm.config:VllmConfig": (
-        "cache_config compilation_config kv_transfer_config load_config model_config parallel_config "
-        "speculative_config"
+        "cache_config compilation_config kv_transfer_config load_config model_config "
+        "num_hash_lookahead_tokens num_prefill_lookahead_tokens parallel_config speculative_config"
     ),
     "vllm.config:CacheConfig": "cache_dtype enable_prefix_caching",
     "vllm.config:CompilationConfig": "static_forward_context",
@@ -18,7 +18,8 @@ NEEDS: Needs = {
     ),
     "vllm.config:LoadConfig": "load_format",
     "vllm.config:ModelConfig": (
-        "disable_sliding_window dtype hf_config is_prefix_caching_supported max_model_len model "
+        "disable_sliding_window dtype get_total_num_hidden_layers get_total_num_kv_heads hf_config "
+        "hf_text_config is_prefix_caching_supported max_model_len model "
         "model_weights multimodal_config quantization quantization_config revision seed"
     ),
     "vllm.config:MultiModalConfig": "mm_processor_cache_gb mm_processor_kwargs",
@@ -26,7 +27,7 @@ NEEDS: Needs = {
         "decode_context_parallel_size nnodes pipeline_parallel_size prefill_context_parallel_size "
         "tensor_parallel_size"
     ),
-    "vllm.config:SpeculativeConfig": "method model",
+    "vllm.config:SpeculativeConfig": "draft_model_config method model",
     "vllm.distributed.kv_events:BlockRemoved": "block_hashes group_idx medium",
     "vllm.distributed.kv_events:BlockStored": (
         "block_hashes block_size extra_keys group_idx kv_cache_spec_kind kv_cache_spec_sliding_window "
@@ -51,25 +52,30 @@ NEEDS: Needs = {
     "vllm.multimodal.inputs:PlaceholderRange": "length offset",
     "vllm.v1.attention.backend:AttentionBackend": "get_name",
     "vllm.v1.core.block_pool:BlockPool": (
-        "blocks enable_kv_cache_events free_blocks hash_block_size kv_event_queue num_hash_lookahead_tokens "
-        "reset_prefix_cache touch"
+        "blocks enable_kv_cache_events evict_blocks free_blocks hash_block_size kv_event_queue "
+        "num_hash_lookahead_tokens reset_prefix_cache touch"
     ),
     "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
     "vllm.v1.core.kv_cache_utils": (
         "generate_block_hash_extra_keys maybe_convert_block_hash resolve_block_hashes to_event_extra_keys"
     ),
-    "vllm.v1.core.kv_cache_utils:KVCacheBlock": "ref_cnt",
-    "vllm.v1.core.sched.output:KVConnectorBlockState": "get_block_ids",
+    "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_hash block_id ref_cnt",
+    "vllm.v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads get_block_ids",
     "vllm.v1.core.sched.output:SchedulerOutput": "kv_connector_block_state num_scheduled_tokens",
+    "vllm.v1.kv_cache_interface:AttentionSpec": "max_tp_shards num_kv_heads state_content_bytes",
+    "vllm.v1.kv_cache_interface:MambaSpec": "dtypes shapes",
     "vllm.v1.kv_cache_interface:KVCacheConfig": (
-        "cache_hit_alignment_tokens kv_cache_groups kv_tp_replicas needs_kv_cache_zeroing num_blocks"
+        "cache_hit_alignment_tokens kv_cache_groups kv_tp_replicas needs_kv_cache_zeroing num_blocks "
+        "prefix_cache_retention_interval"
     ),
     "vllm.v1.metrics.cache_hit_source:CacheHitSource": "HOST",
     "vllm.v1.outputs:KVConnectorOutput": "failed_recving finished_recving kv_connector_worker_meta",
     "vllm.v1.request:Request": (
         "all_token_ids block_hashes cache_salt lora_request mm_features num_computed_tokens "
-        "num_in_flight_tokens num_tokens prompt_embeds prompt_is_token_ids request_id resumable session_id "
-        "status"
+        "num_in_flight_tokens num_prompt_tokens num_tokens prompt_embeds prompt_is_token_ids request_id "
+        "resumable session_id shared_prefix_boundary status"
     ),
-    "vllm.v1.request:RequestStatus": "FINISHED_LENGTH_CAPPED FINISHED_STOPPED RUNNING WAITING_FOR_REMOTE_KVS",
+    "vllm.v1.request:RequestStatus": (
+        "FINISHED_ABORTED FINISHED_LENGTH_CAPPED FINISHED_STOPPED RUNNING WAITING_FOR_REMOTE_KVS"
+    ),
 }

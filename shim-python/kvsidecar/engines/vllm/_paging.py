@@ -1,4 +1,4 @@
-"""How chunks relate to the engine's blocks and ranks, and which engines are refused."""
+"""How chunks relate to the engine's blocks, and which engines are refused."""
 
 import math
 from itertools import islice
@@ -11,7 +11,14 @@ from kvsidecar.engines.vllm._release import Group, describe_group
 # Whatever follows a prompt's last whole chunk is computed again, so chunks are short.
 _CHUNK_TOKENS = 128
 _SAMPLE_CHUNKS = 32
-_KINDS = {"full_attention", "mla_attention", "sliding_window", "chunked_local_attention"}
+_KINDS = {
+    "full_attention",
+    "mla_attention",
+    "sliding_window",
+    "sliding_window_mla",
+    "chunked_local_attention",
+    "mamba",
+}
 
 
 class Paging:
@@ -22,32 +29,29 @@ class Paging:
         _check_supported(config, self.groups)
         self.block_tokens = [group.block_tokens for group in self.groups]
         self.alignment = math.lcm(*self.block_tokens)
-        self.chunk_tokens = chunk_tokens or max(1, _CHUNK_TOKENS // self.alignment) * self.alignment
+        self.has_states = any(group.is_state for group in self.groups)
+        # vLLM has a state to give only at the last block of a prompt, wherever that is.
+        usual = self.alignment if self.has_states else max(1, _CHUNK_TOKENS // self.alignment) * self.alignment
+        self.chunk_tokens = chunk_tokens or usual
         if self.chunk_tokens < 0 or self.chunk_tokens % self.alignment:
             raise ValueError(
                 f"kvsidecar's chunk_tokens is {self.chunk_tokens}, "
                 f"which is not a multiple of the engine's block size of {self.alignment}"
             )
-        # Tensor-parallel ranks that hold the same bytes, as with MLA, share one part.
-        self.replicas: int = cache.kv_tp_replicas
-        self.parts_per_stage: int = config.parallel_config.tensor_parallel_size // self.replicas
-        self.parts: int = self.parts_per_stage * config.parallel_config.pipeline_parallel_size
-
-    def tables(self, block_ids: tuple[list[int], ...], chunk: int, start: int, end: int) -> list[list[int]]:
-        """A chunk's blocks in each group: -1 outside the tokens `start:end`, and where the engine has none.
-
-        Block 0 is vLLM's placeholder for one that has left a sliding window.
-        """
-        tokens = chunk * self.chunk_tokens, (chunk + 1) * self.chunk_tokens
-        return [
-            [(table[token // size] or -1) if start <= token < end else -1 for token in range(*tokens, size)]
-            for table, size in zip(block_ids, self.block_tokens, strict=True)
-        ]
+        if self.has_states and self.chunk_tokens != usual:
+            raise ValueError(
+                f"kvsidecar's chunk_tokens is {self.chunk_tokens}, but a model with recurrent states needs "
+                f"the engine's block size of {self.alignment}: leave it out"
+            )
+        self.shared_by: int = cache.kv_tp_replicas
+        """How many tensor-parallel ranks vLLM itself knows to hold the same bytes in every layer."""
+        parallel = config.parallel_config
+        self.ranks: int = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
 
     def sample(self, blocks: int) -> list[list[list[int]]]:
         """The tables of some chunks to try copying, with no two blocks in a row, as in an engine at work."""
         ids = iter(range(1, blocks, 2))
-        sizes = [self.chunk_tokens // size for size in self.block_tokens]
+        sizes = [self.chunk_tokens // group.block_tokens * group.is_cacheable for group in self.groups]
         chunks = [[list(islice(ids, size)) for size in sizes] for _ in range(_SAMPLE_CHUNKS)]
         return [tables for tables in chunks if any(tables)]
 
@@ -56,10 +60,17 @@ def _check_supported(config: VllmConfig, groups: list[Group]) -> None:
     if not groups:
         raise ValueError("kvsidecar cannot serve a model that has no KV cache")
     for group in groups:
-        if not group.layer_kinds <= _KINDS or not group.is_cacheable:
-            kinds = " or ".join(sorted(group.layer_kinds - _KINDS or group.layer_kinds))
+        if not group.is_on_device:
+            raise ValueError("kvsidecar cannot serve a KV cache that vLLM keeps in host memory, as with HiSparse")
+        if group.is_cacheable and (unknown := group.layer_kinds - _KINDS):
+            kinds = " or ".join(sorted(unknown))
             raise ValueError(
                 f"kvsidecar cannot serve this model's {kinds} layers: start it without the connector"
+            )
+        if group.is_state and not config.cache_config.enable_prefix_caching:
+            raise ValueError(
+                "kvsidecar can serve this model's mamba layers only with --enable-prefix-caching, "
+                "without which vLLM keeps no state to store"
             )
     if not config.model_config.is_prefix_caching_supported:
         raise ValueError("kvsidecar cannot serve a model for which vLLM supports no prefix caching")

@@ -41,6 +41,10 @@ class Reported:
         self._chunks.update((keys[chunk], []) for chunk in chunks)
         events = []
         for group, uses in enumerate(self._uses):
+            if not self._groups[group].is_cacheable:
+                for chunk in chunks:
+                    self._chunks[keys[chunk]].append([])
+                continue
             size = self._groups[group].block_tokens
             hashes = hashing.resolve_block_hashes(request.block_hashes, self._hash_tokens, size)
             per_chunk = self._chunk_tokens // size

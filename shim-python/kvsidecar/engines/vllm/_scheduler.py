@@ -4,6 +4,8 @@ A step waits 5 ms at most for the sidecar, and a lookup that takes longer lets o
 waits up to the timeout, so that it is on record when it returns.
 """
 
+import logging
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,23 +14,28 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVCacheEvent
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
+from kvsidecar.engines._layer.audit import Audits
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
-from kvsidecar.engines.vllm import _identity
+from kvsidecar.engines.vllm import _identity, _release
+from kvsidecar.engines.vllm._audits import Auditor
 from kvsidecar.engines.vllm._events import Position, Reporter
+from kvsidecar.engines.vllm._formats import BlockIds, best_format
 from kvsidecar.engines.vllm._held import HeldBlocks
-from kvsidecar.engines.vllm._lookups import Chain, Lookup, Lookups
+from kvsidecar.engines.vllm._lookups import Chain, Found, Lookup, Lookups
 from kvsidecar.engines.vllm._messages import Chunks, RankLayout, Step
 from kvsidecar.engines.vllm._paging import Paging
+from kvsidecar.engines.vllm._saves import Run, Saves
 from kvsidecar.engines.vllm._settings import ConnectorSettings
+
+logger = logging.getLogger("kvsidecar")
 
 # A request that waits for blocks asks again well before its pin expires.
 _REFRESH = 10.0
-# A request that ends in another way may have blocks that were never filled.
-_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
 @dataclass
@@ -37,7 +44,8 @@ class _Tracked:
     lookup: Lookup | None = None
     """Kept for as long as its hit must stay pinned."""
     asked_after: Position = None
-    chain: Chain | None = None
+    found: Found | None = None
+    run: Run | None = None
     local_tokens: int = 0
     loading_tokens: int = 0
     waits_for: Request | None = None
@@ -47,32 +55,51 @@ class _Tracked:
 
 class Scheduler:
     held: HeldBlocks
+    saves: Saves
+    _auditor: Auditor
 
-    def __init__(self, config: VllmConfig, settings: ConnectorSettings, paging: Paging) -> None:
+    def __init__(
+        self, config: VllmConfig, cache: KVCacheConfig, settings: ConnectorSettings, paging: Paging
+    ) -> None:
         self._config = config
         self._settings = settings
         self._paging = paging
+        self._retention: int | None = cache.prefix_cache_retention_interval
         self._loads: bool = config.kv_transfer_config.is_kv_consumer
-        self._saves: bool = config.kv_transfer_config.is_kv_producer
         self._shares_blocks: bool = config.cache_config.enable_prefix_caching
         self.client = EngineClient(config.model_config.model, settings, populate=False)
-        self._lookups = Lookups(config, self.client, paging.chunk_tokens)
-        self.reporter: Reporter | None = None
+        self._audits = Audits(self.client, settings.audit)
+        self._can_audit = False
+        self._lookups = Lookups(config, self.client)
         self._requests: dict[str, _Tracked] = {}
         self._loading: list[tuple[Request, set[bytes]]] = []
+
+    @property
+    def reporter(self) -> Reporter | None:
+        return self.saves.reporter
 
     def learn_layouts(self, ranks: Mapping[tuple[int, int], RankLayout]) -> None:
         """vLLM calls this again on waking from sleep, which must not undo a reset."""
         # With no namespace, no request is cached.
-        if self._lookups.namespace is None and all(rank.can_copy for rank in ranks.values()):
-            identity = _identity.engine_identity(self._config, self._settings, self._paging, ranks)
-            self._lookups.namespace = Namespace(self.client, identity)
+        if self._lookups.namespace is not None or not all(rank.can_copy for rank in ranks.values()):
+            return
+        replicas = [math.gcd(*group) for group in zip(*(rank.replicas for rank in ranks.values()), strict=True)]
+        self._lookups.format = best_format(self._paging, replicas, _release.lookahead(self._config))
+        is_exact = not any(group.is_replayed for group in self._paging.groups)
+        self._can_audit = is_exact and any(rank.can_audit for rank in ranks.values())
+        if self._settings.audit and not self._can_audit:
+            logger.info("hits are not audited, since this model's KV cannot be compared with a recomputation")
+        identity = _identity.engine_identity(self._config, self._settings, self._paging, ranks)
+        self._lookups.namespace = Namespace(self.client, identity)
 
     def learn_blocks(self, blocks: BlockPool) -> None:
-        self.held = HeldBlocks(blocks, self._paging.parts)
+        self.held = HeldBlocks(blocks, self._paging.ranks)
+        self._auditor = Auditor(self.client, self._audits, self.held)
+        is_producer = self._config.kv_transfer_config.is_kv_producer
+        self.saves = Saves(self._paging, self.held, self._auditor, is_producer, self._retention)
         # A router must not send requests after chunks that this engine will never load.
         if blocks.enable_kv_cache_events and self._loads:
-            self.reporter = Reporter(self.client, self._paging, blocks)
+            self.saves.reporter = Reporter(self.client, self._paging, blocks)
 
     def match(self, request: Request, local_tokens: int, may_load: bool) -> int | None:
         """How many tokens past `local_tokens` can be loaded, or None if that is not known yet."""
@@ -87,53 +114,62 @@ class Scheduler:
             self._look_up(tracked)
         if tracked.lookup is None or not tracked.lookup.answer.done():
             return None
-        tracked.chain, hits = tracked.lookup.answer.result()
-        # The engine needs the last token's logits, so it must compute that one at least.
-        most = (request.num_tokens - 1) // self._paging.alignment * self._paging.alignment
-        tokens = min(hits * self._paging.chunk_tokens, most) - local_tokens
-        if tracked.chain is None or tokens <= 0 or not self._loads:
+        found = tracked.found = tracked.lookup.answer.result()
+        if found is None:
             return 0
-        if self._waits_for_another(tracked, tracked.chain.keys[local_tokens // self._paging.chunk_tokens]):
-            return None
-        return int(tokens)
 
-    def allocated(
-        self, request: Request, block_ids: tuple[list[int], ...], external_tokens: int, step: Step
-    ) -> None:
+        size = self._paging.chunk_tokens
+        end = min(found.chunks * size, self._lookups.most_tokens(request.num_tokens)) if self._loads else 0
+        if end > local_tokens and self._waits_for_another(tracked, found.source.keys[local_tokens // size]):
+            return None
+        # vLLM ends a step there, and so has a state to give.
+        stop = found.match.leading * size if found.match.leading > found.match.chunks else 0
+        if end > local_tokens and self._is_audited(found, local_tokens):
+            stop, end = found.chunks * size, _resumed(found) * size
+        if found.chain.format.sides and stop > local_tokens:
+            request.shared_prefix_boundary = stop
+        return max(0, end - local_tokens)
+
+    def allocated(self, request: Request, blocks: BlockIds, external_tokens: int, step: Step) -> None:
         tracked = self._requests.get(request.request_id)
         if tracked is None:
             return
         start = tracked.local_tokens
-        chain = tracked.chain
-        adapter = request.lora_request
-        if chain and start and adapter and self._lookups.adapters.was_replaced(adapter):
-            chain.may_save = False
-        if self.reporter and chain and tracked.lookup:
-            self.reporter.hit(request, chain.keys, chain.stored, tracked.asked_after)
+        found = tracked.found
+        self._end_run(tracked)
         # vLLM can put a load off until after a reset, which takes the chain away. The load then fails.
-        if not external_tokens or chain is None:
+        if found is None:
             self._unpin(tracked)
             return
-        size = self._paging.chunk_tokens
-        end = start + external_tokens
-        chunks = range(start // size, -(-end // size))
-        keys = chain.keys[chunks.start : chunks.stop]
-        tables = [self._paging.tables(block_ids, chunk, start, end) for chunk in chunks]
-        step.loads[request.request_id] = Chunks(keys, tables)
+        adapter = request.lora_request
+        if start and adapter and self._lookups.adapters.was_replaced(adapter):
+            found.chain.may_save = False
+        if self.reporter and tracked.lookup:
+            self.reporter.hit(request, found.chain.keys, found.chain.stored, tracked.asked_after)
+        if not external_tokens:
+            self._unpin(tracked)
+            tracked.run = self._new_run(tracked, found)
+            return
+        load = _load(found.source, blocks, range(start, start + external_tokens))
+        step.loads[request.request_id] = load
         tracked.loading_tokens = external_tokens
         if self._shares_blocks:
-            self._loading.append((request, set(keys)))
+            self._loading.append((request, set(load[0].keys)))
+
+    def let_go_of_preempted(self) -> None:
+        for tracked in self._requests.values():
+            if tracked.run and tracked.request.status != RequestStatus.RUNNING:
+                self._end_run(tracked)
 
     def complete(self, step: Step, output: SchedulerOutput) -> None:
-        """Adds the saves to a step that vLLM has finished scheduling."""
+        """Adds the saves and the audits to a step that vLLM has finished scheduling."""
         self._lookups.next_step()
         self._loading = [load for load in self._loading if _awaits_load(load[0])]
         for request_id, scheduled in output.num_scheduled_tokens.items():
             tracked = self._requests.get(request_id)
-            if tracked and (
-                tokens := self._unsaved(tracked, tracked.request.num_computed_tokens + scheduled)
-            ):
-                self._save(tracked, tokens, output.kv_connector_block_state.get_block_ids(request_id), step)
+            if tracked and tracked.run:
+                computed = tracked.request.num_computed_tokens + scheduled
+                self.saves.plan(tracked.run, computed, output.kv_connector_block_state, step)
         step.is_idle = not output.num_scheduled_tokens and not any(
             tracked.request.status == RequestStatus.RUNNING for tracked in self._requests.values()
         )
@@ -148,22 +184,23 @@ class Scheduler:
             if request_id not in output.failed_recving:
                 loaded.add(request_id)
                 self.client.count_loaded(tracked.loading_tokens)
-            elif tracked.chain:
-                tracked.chain.stored = 0
-        if self.reporter and output.kv_connector_worker_meta:
-            self.reporter.saved(output.kv_connector_worker_meta)
+            elif tracked.found:
+                tracked.found.chain.stored = 0
+                tracked.found.audited = False
+        if receipts := output.kv_connector_worker_meta:
+            self._auditor.hear(receipts)
+            if self.reporter:
+                self.reporter.saved(receipts)
         return loaded
 
-    def finished(self, request: Request, block_ids: tuple[list[int], ...], step: Step) -> None:
-        """With asynchronous scheduling, a request's last token was not known when its step was planned."""
+    def finished(self, request: Request, blocks: BlockIds, step: Step) -> None:
         tracked = self._requests.get(request.request_id)
-        if tracked is None or request.status not in _COMPLETED:
-            return
-        if tokens := self._unsaved(tracked, request.num_computed_tokens - request.num_in_flight_tokens):
-            self._save(tracked, tokens, block_ids, step)
+        if tracked and tracked.run:
+            self.saves.finish(tracked.run, blocks, step)
 
     def forget(self, request: Request) -> None:
         if tracked := self._requests.pop(request.request_id, None):
+            self._end_run(tracked)
             self._unpin(tracked)
 
     def take_events(self) -> list[KVCacheEvent]:
@@ -179,7 +216,8 @@ class Scheduler:
         self._lookups.namespace.reset()
         for tracked in self._requests.values():
             self._unpin(tracked)
-            tracked.chain = None
+            self._end_run(tracked)
+            tracked.found = None
         if self.reporter:
             self.reporter.reset()
 
@@ -194,43 +232,64 @@ class Scheduler:
             tracked.waited_at = tracked.local_tokens if tracked.waits_for else -1
         return tracked.waits_for is not None and _awaits_load(tracked.waits_for)
 
+    def _is_audited(self, found: Found, local_tokens: int) -> bool:
+        """An audit computes the hit's last chunk again, from the longest shorter prefix that can be loaded."""
+        resumed = _resumed(found)
+        is_possible = self._can_audit and found.source is found.chain and found.match.leading == found.chunks
+        if not is_possible or local_tokens > (found.chunks - 1) * self._paging.chunk_tokens:
+            return False
+        if found.audited is None:
+            found.audited = self._audits.choose(found.chunks - resumed)
+        return found.audited
+
     def _look_up(self, tracked: _Tracked) -> None:
-        if lookup := self._lookups.start(tracked.request, tracked.chain):
+        if lookup := self._lookups.start(tracked.request, tracked.found.chain if tracked.found else None):
             self._unpin(tracked)
             tracked.lookup = lookup
             tracked.asked_after = self.reporter.position if self.reporter else None
 
-    def _unsaved(self, tracked: _Tracked, computed: int) -> int:
-        """The request's final tokens if they make a chunk to save, else 0. Draft tokens are not final."""
-        chain = tracked.chain
-        tokens = min(computed, tracked.request.num_tokens)
-        if chain is None or not chain.may_save or not self._saves:
-            return 0
-        return int(tokens) if tokens // self._paging.chunk_tokens > chain.stored else 0
+    def _new_run(self, tracked: _Tracked, found: Found) -> Run:
+        request = tracked.request
+        return Run(
+            request=request,
+            chain=found.chain,
+            local_tokens=tracked.local_tokens,
+            hit=found.chain.stored,
+            prompt_end=self._lookups.most_tokens(request.num_prompt_tokens) // self._paging.chunk_tokens,
+            audited=found.chunks if found.audited else None,
+            passed=found.chain.stored - bool(found.audited),
+            admitted_tokens=request.num_tokens,
+        )
 
-    def _save(self, tracked: _Tracked, tokens: int, block_ids: tuple[list[int], ...], step: Step) -> None:
-        chain = tracked.chain
-        size = self._paging.chunk_tokens
-        assert chain is not None
-        chain.extend(tracked.request, tokens, size)
-        first = chain.stored
-        chain.stored = tokens // size
-        tables = [self._paging.tables(block_ids, chunk, 0, tokens) for chunk in range(first, chain.stored)]
-        save = Chunks(chain.keys[first : chain.stored], tables, chain.keys[first - 1] if first else None)
-        blocks = save.block_ids()
-        # With a block gone from a sliding window the chain has a gap, and nothing after it could be hit.
-        chain.may_save = -1 not in blocks
-        if not chain.may_save:
-            return
-        number = self.held.hold(blocks)
-        step.saves[number] = save
-        if self.reporter:
-            self.reporter.saving(number, tracked.request, chain.keys, first, chain.stored)
+    def _end_run(self, tracked: _Tracked) -> None:
+        if tracked.run:
+            self.saves.end(tracked.run)
+            tracked.run = None
 
     def _unpin(self, tracked: _Tracked) -> None:
         if tracked.lookup:
             self._lookups.end(tracked.lookup)
             tracked.lookup = None
+
+
+def _resumed(found: Found) -> int:
+    return max(found.match.shorter, default=0)
+
+
+def _load(chain: Chain, blocks: BlockIds, tokens: range) -> list[Chunks]:
+    format = chain.format
+    size = format.paging.chunk_tokens
+    chunks = range(tokens.start // size, math.ceil(tokens.stop / size))
+    load = [format.of_chain(chain.keys, chunks, blocks, tokens)]
+    load += format.of_end(chain.keys, format.end_tables(chunks.stop, blocks, tokens))
+
+    # If vLLM ever keeps more of a window than is stored, that must be a miss and not a wrong hit.
+    filled = {0, *(block for gets in load for block in gets.block_ids())}
+    for group, table in zip(format.paging.groups, blocks, strict=True):
+        awaited = table[tokens.start // group.block_tokens : tokens.stop // group.block_tokens]
+        if group.is_cacheable and not filled.issuperset(awaited):
+            raise RuntimeError(f"vLLM awaits blocks of its {group.kind} layers that are not stored")
+    return load
 
 
 def _awaits_load(request: Request) -> bool:

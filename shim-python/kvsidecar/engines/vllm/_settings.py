@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kvsidecar.engines._layer.audit import DEFAULT_SHARE
 from kvsidecar.engines._layer.settings import Settings
 
 
@@ -9,3 +10,4 @@ from kvsidecar.engines._layer.settings import Settings
 class ConnectorSettings(Settings):
     chunk_tokens: int | None = None
     fixed_weights: bool = False
+    audit: float = DEFAULT_SHARE

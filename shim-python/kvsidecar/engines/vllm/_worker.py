@@ -5,6 +5,8 @@ It submits on the engine's thread, so each transfer comes after the kernels that
 
 import contextlib
 from collections.abc import Mapping
+from concurrent.futures import Future
+from functools import partial
 
 import torch
 from vllm.config import VllmConfig
@@ -17,12 +19,41 @@ from kvsidecar import Transfer
 from kvsidecar.client import Buffer
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.settings import Settings
-from kvsidecar.engines.vllm._messages import Chunks, RankLayout, Receipts, Step
+from kvsidecar.engines.vllm import _identity, _replicas
+from kvsidecar.engines.vllm._comparing import Comparer, Fresh, Result
+from kvsidecar.engines.vllm._messages import Chunks, RankLayout, Receipts, Step, Tables
 from kvsidecar.engines.vllm._paging import Paging
 from kvsidecar.layout import Layer, PagedKV
 
 # An idle engine polls for a load with empty steps. Waiting is quicker, but a new request waits as long.
 _IDLE_WAIT = 0.01
+
+
+class _Transfers:
+    """Those of one load or save. The first is the chain's."""
+
+    def __init__(self, client: EngineClient) -> None:
+        self._guard = client.guard
+        self.transfers: list[Transfer] = []
+        self.wanted = 0
+        """The chunks that a load must fill, or those of the chain that this rank writes in a save."""
+
+    def done(self) -> bool:
+        return all(transfer.done() for transfer in self.transfers)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """The client's own timeouts bound it. What a transfer raises is dealt with where it is counted."""
+        for transfer in self.transfers:
+            with contextlib.suppress(Exception):
+                transfer.wait(timeout)
+
+    def counts(self) -> list[int]:
+        return [self._count(transfer) for transfer in self.transfers]
+
+    def _count(self, ended: Transfer) -> int:
+        with self._guard:
+            return ended.wait()
+        return 0
 
 
 class Worker:
@@ -34,31 +65,31 @@ class Worker:
         paging: Paging,
         tensors: Mapping[str, torch.Tensor],
     ) -> None:
+        cached = [(table, group) for table, group in enumerate(paging.groups) if group.is_cacheable]
+        layers = [(table, name, spec) for table, group in cached for name, spec in group.specs.items()]
         # A kernel may see each of the scheduler's blocks as several smaller ones.
-        self._kv = PagedKV(
-            [
-                Layer([tensors[name].unflatten(0, (cache.num_blocks, -1))], table=table)
-                for table, group in enumerate(paging.groups)
-                for name in group.layers
-            ]
-        )
+        paged = [tensors[name].unflatten(0, (cache.num_blocks, -1)) for _, name, _ in layers]
+        self._kv = PagedKV([Layer([one], table=layer[0]) for one, layer in zip(paged, layers, strict=True)])
         backends = sorted(backend.get_name() for backend in get_current_attn_backends(config))
         _check_supported(config, backends)
-        shard, replica = divmod(get_tp_group().rank_in_group, paging.replicas)
-        self.part: int = get_pp_group().rank_in_group * paging.parts_per_stage + shard
-        self.saves_its_part: bool = replica == 0
-        self._parts = paging.parts
+        width = config.parallel_config.tensor_parallel_size
+        self.rank: int = get_pp_group().rank_in_group * width + get_tp_group().rank_in_group
+        self._ranks = paging.ranks
         # In these cases vLLM writes to new blocks as a step begins, which must not undo a load.
         partial_hits = (cache.cache_hit_alignment_tokens or paging.alignment) < paging.alignment
         self._engine_writes_early = cache.needs_kv_cache_zeroing or partial_hits
 
-        device = next(iter(tensors.values())).device
-        cuda_device = device.index if device.type == "cuda" else None
+        self._device = next(iter(tensors.values())).device
+        cuda_device = self._device.index if self._device.type == "cuda" else None
         self.client = EngineClient(config.model_config.model, settings, cuda_device=cuda_device)
         can_copy = self.client.choose_copy_method(self._buffers(paging.sample(cache.num_blocks)))
-        self.layout = RankLayout(self._kv.layout, backends, can_copy)
-        self._loads: dict[str, tuple[Transfer, int]] = {}
-        self._saves: dict[int, Transfer] = {}
+        self._comparer = Comparer(config, self.client, [(name, spec, tensors[name]) for _, name, spec in layers])
+        self._audit_lane = self.client.lane("audit")
+        replicas = [_replicas.of_group(config, group) if group.is_cacheable else 1 for group in paging.groups]
+        layout = [self._kv.layout, _identity.states(paging)] if paging.has_states else self._kv.layout
+        self.layout = RankLayout(layout, backends, replicas, can_copy, self._comparer.can_compare)
+        self._loads: dict[str, _Transfers] = {}
+        self._saves: dict[int, _Transfers | Future[Result]] = {}
         self._is_idle = False
 
     def begin_step(self, step: Step) -> None:
@@ -68,71 +99,93 @@ class Worker:
             self.start_loads(step)
 
     def start_loads(self, step: Step) -> None:
-        for request_id, chunks in step.loads.items():
+        for request_id, gets in step.loads.items():
             if request_id not in self._loads:
-                self._loads[request_id] = self._load(chunks), len(chunks.keys)
+                load = self._loads[request_id] = _Transfers(self.client)
+                load.wanted = sum(len(chunks.keys) for chunks in gets)
+                for chunks in gets:
+                    load.transfers.append(self._load(chunks))
 
     def start_saves(self, step: Step) -> None:
-        if self.saves_its_part:
-            for number, chunks in step.saves.items():
-                self._saves[number] = self._save(chunks)
+        for number in sorted(step.saves | step.audits):
+            if number in step.audits:
+                self._saves[number] = self._audit(step.audits[number])
+                continue
+            save = self._saves[number] = _Transfers(self.client)
+            grown, *_ = step.saves[number]
+            save.wanted = len(grown.keys) if self._writes(grown) else 0
+            for chunks in filter(self._writes, step.saves[number]):
+                save.transfers.append(self._save(chunks))
 
     def poll_loads(self) -> tuple[set[str], set[str]]:
         """The requests whose loads are still running, and those whose loads have just worked."""
         if self._is_idle and self._loads:
-            oldest, _ = next(iter(self._loads.values()))
-            _wait(oldest, _IDLE_WAIT)
+            next(iter(self._loads.values())).wait(_IDLE_WAIT)
         succeeded = set()
-        for request_id, (load, chunks) in list(self._loads.items()):
+        for request_id, load in list(self._loads.items()):
             if load.done():
                 del self._loads[request_id]
-                if self._count(load) == chunks:
+                if sum(load.counts()) == load.wanted:
                     succeeded.add(request_id)
         return set(self._loads), succeeded
 
     def abandon_loads(self) -> None:
         """Returns once no load writes to the engine's blocks."""
-        for load, _ in self._loads.values():
-            _wait(load)
+        for load in self._loads.values():
+            load.wait()
         self._loads.clear()
 
     def receipts(self, awaited_saves: int) -> Receipts:
-        saved: list[tuple[int, int]] = []
+        receipts = Receipts({self.rank: awaited_saves})
         for number, save in list(self._saves.items()):
             # In order, so that no chunk is reported before its parent.
             if not save.done():
-                return Receipts({self.part: number}, saved)
+                receipts.ended_below[self.rank] = number
+                break
             del self._saves[number]
-            saved.append((number, self._count(save)))
-        return Receipts({self.part: awaited_saves}, saved)
+            if isinstance(save, _Transfers):
+                of_chain, *_ = [*save.counts(), 0]
+                receipts.saved.append((number, of_chain if save.wanted else None))
+            elif save.result().was_compared:
+                receipts.audited.append((number, save.result().mismatch))
+        return receipts
 
     def drain(self) -> None:
         """Returns once no save reads the engine's blocks."""
         for save in self._saves.values():
-            _wait(save)
+            if isinstance(save, _Transfers):
+                save.wait()
 
-    def _buffers(self, tables: list[list[list[int]]]) -> list[Buffer]:
-        return [self._kv.blocks(*chunk) for chunk in tables]
+    def _buffers(self, tables: list[Tables]) -> list[Buffer]:
+        """A rank with none of a chunk's layers has a byte in their place, so that the chunk can be whole."""
+        buffers = [self._kv.blocks(*chunk) for chunk in tables]
+        return [blocks if blocks.nbytes else bytearray(1) for blocks in buffers]
+
+    def _writes(self, chunks: Chunks) -> bool:
+        return bool(chunks.keys) and self.rank % chunks.replicas == 0
 
     def _load(self, chunks: Chunks) -> Transfer:
-        return self.client.submit_get(chunks.keys, self._buffers(chunks.tables), part=self.part)
+        buffers = self._buffers(chunks.tables)
+        return self.client.submit_get(chunks.keys, buffers, part=self.rank // chunks.replicas)
 
     def _save(self, chunks: Chunks) -> Transfer:
-        buffers = self._buffers(chunks.tables)
         return self.client.submit_put(
-            chunks.keys, buffers, parent=chunks.parent, part=self.part, parts=self._parts
+            chunks.keys,
+            self._buffers(chunks.tables),
+            parent=chunks.parent,
+            anchors=chunks.anchors,
+            part=self.rank // chunks.replicas,
+            parts=self._ranks // chunks.replicas,
         )
 
-    def _count(self, ended: Transfer) -> int:
-        with self.client.guard:
-            return ended.wait()
-        return 0
-
-
-def _wait(transfer: Transfer, timeout: float | None = None) -> None:
-    """The client's own timeouts bound it. What the transfer raises is dealt with where it is counted."""
-    with contextlib.suppress(Exception):
-        transfer.wait(timeout)
+    def _audit(self, audit: list[Chunks]) -> Future[Result]:
+        fresh = [
+            Fresh(key, self.rank // chunks.replicas, self._kv._gather(*tables))
+            for chunks in audit
+            for key, tables in zip(chunks.keys, chunks.tables, strict=True)
+        ]
+        copied = torch.cuda.current_stream(self._device).record_event() if self._device.type == "cuda" else None
+        return self._audit_lane.submit(partial(self._comparer.compare, fresh, copied), failed=Result(False))
 
 
 def _check_supported(config: VllmConfig, backends: list[str]) -> None:

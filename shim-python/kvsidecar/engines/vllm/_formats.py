@@ -1,0 +1,133 @@
+"""Which of the engine's blocks make up which chunks.
+
+The layers that need all of a prefix make the chain. Those that need only its end make kinds of their own, which
+are anchored to the chain: a window's whole chunks, and one chunk with the recurrent states and with the blocks
+that windows reach back to before their whole chunks.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import kvsidecar
+from kvsidecar import keys
+from kvsidecar.engines.vllm._messages import Chunks, Tables
+from kvsidecar.engines.vllm._paging import Paging
+
+BlockIds: TypeAlias = Sequence[Sequence[int]]
+"""A request's block table in each KV cache group. Block 0 stands where the engine has none."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    spans: Mapping[int, range]
+    """For each KV cache group in it, a chunk's blocks. -1 is the last block before the chunk's end."""
+    replicas: int
+    """How many tensor-parallel ranks hold the same bytes, and so share a part."""
+    last: int | None = None
+    period: int | None = None
+
+    def needed(self, prefix: int) -> range:
+        return kvsidecar.Group((), self.last, self.period).needed(prefix)
+
+
+@dataclass(frozen=True)
+class Format:
+    paging: Paging
+    chain: Kind
+    sides: Sequence[Kind] = ()
+    lookahead: int = 0
+    """A chunk's key covers this many tokens after it, on which a draft model's KV depends."""
+
+    def root(self, root: bytes) -> bytes:
+        """The first format's keys do not name it."""
+        if self == first_format(self.paging):
+            return root
+        kinds = [
+            [[[group, span.start, span.stop] for group, span in kind.spans.items()], kind.replicas]
+            for kind in (self.chain, *self.sides)
+        ]
+        return keys.derive(root, "format", kinds, self.lookahead)
+
+    def groups(self, chain: Sequence[bytes]) -> list[kvsidecar.Group]:
+        return [
+            kvsidecar.Group([_side_key(key, side) for key in chain], kind.last, kind.period)
+            for side, kind in enumerate(self.sides)
+        ]
+
+    def all_keys(self, chain: Sequence[bytes]) -> list[bytes]:
+        return [*chain, *(key for group in self.groups(chain) for key in group.keys)]
+
+    def of_chain(self, chain: Sequence[bytes], chunks: range, blocks: BlockIds, tokens: range) -> Chunks:
+        tables = [self._tables(self.chain, chunk, blocks, tokens) for chunk in chunks]
+        parent = chain[chunks.start - 1] if chunks.start else None
+        return Chunks(list(chain[chunks.start : chunks.stop]), tables, self.chain.replicas, parent=parent)
+
+    def end_tables(self, prefix: int, blocks: BlockIds, tokens: range) -> list[dict[int, Tables]]:
+        """For each side, the chunks that a prefix needs and that end within `tokens`."""
+        first = tokens.start // self.paging.chunk_tokens
+        return [
+            {chunk: self._tables(kind, chunk, blocks, tokens) for chunk in kind.needed(prefix) if chunk >= first}
+            for kind in self.sides
+        ]
+
+    def of_end(self, chain: Sequence[bytes], end_tables: Sequence[Mapping[int, Tables]]) -> list[Chunks]:
+        ends = []
+        for side, tables in enumerate(end_tables):
+            anchors = [chain[chunk] for chunk in tables]
+            side_keys = [_side_key(anchor, side) for anchor in anchors]
+            ends.append(Chunks(side_keys, list(tables.values()), self.sides[side].replicas, anchors=anchors))
+        return [chunks for chunks in ends if chunks.keys]
+
+    def _tables(self, kind: Kind, chunk: int, blocks: BlockIds, tokens: range) -> Tables:
+        """-1 stands for a block that starts outside `tokens`, or that the engine does not have."""
+        tables = []
+        for group, size in enumerate(self.paging.block_tokens):
+            end = (chunk + 1) * self.paging.chunk_tokens // size
+            places = [end + offset for offset in kind.spans.get(group, ()) if end + offset >= 0]
+            tables.append([(blocks[group][place] or -1) if place * size in tokens else -1 for place in places])
+        return tables
+
+
+def first_format(paging: Paging) -> Format:
+    """Every block of every layer is in the chain."""
+    spans = {group: range(-paging.chunk_tokens // size, 0) for group, size in enumerate(paging.block_tokens)}
+    return Format(paging, Kind(spans, paging.shared_by))
+
+
+def best_format(paging: Paging, replicas: Sequence[int], lookahead: int) -> Format:
+    """`replicas` has each KV cache group's."""
+    chain: dict[int, range] = {}
+    windows: dict[tuple[int | None, int | None], dict[int, range]] = {}
+    states: dict[int, range] = {}
+    for number, group in enumerate(paging.groups):
+        if not group.is_cacheable:
+            continue
+        per_chunk = paging.chunk_tokens // group.block_tokens
+        whole = range(-per_chunk, 0)
+        if group.is_state:
+            states[number] = range(-1, 0)
+        elif group.reach is not None:
+            reach = math.ceil(group.reach / group.block_tokens)
+            last = reach // per_chunk
+            if last:
+                windows.setdefault((last, None), {})[number] = whole
+            if edge := range(-reach, -last * per_chunk):
+                states[number] = edge
+        elif group.period is not None and group.period % paging.chunk_tokens == 0:
+            windows.setdefault((None, group.period // paging.chunk_tokens), {})[number] = whole
+        else:
+            chain[number] = whole
+
+    def kind(spans: dict[int, range], last: int | None = None, period: int | None = None) -> Kind:
+        return Kind(spans, math.gcd(*(replicas[group] for group in spans)) or 1, last, period)
+
+    sides = [kind(spans, *need) for need, spans in windows.items()]
+    if states:
+        sides.append(kind(states, last=1))
+    return Format(paging, kind(chain), tuple(sides), lookahead)
+
+
+def _side_key(anchor: bytes, side: int) -> bytes:
+    return keys.derive(anchor, "side", side)

@@ -1,0 +1,185 @@
+"""Decides what to save of a running request, and when, and holds the blocks for it.
+
+The chain is saved as it grows. A prefix's end, its states and windows, is saved only where a later request is
+likely to go on: where the prompt ends, where the answer ends, and where this request left a chain that others
+have stored. The engine soon reuses those blocks, so each end is taken in the step that reaches it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from vllm.v1.core.sched.output import KVConnectorBlockState
+from vllm.v1.request import Request, RequestStatus
+
+from kvsidecar.engines.vllm._audits import Auditor
+from kvsidecar.engines.vllm._events import Reporter
+from kvsidecar.engines.vllm._formats import BlockIds
+from kvsidecar.engines.vllm._held import HeldBlocks
+from kvsidecar.engines.vllm._lookups import Chain
+from kvsidecar.engines.vllm._messages import Step, Tables
+from kvsidecar.engines.vllm._paging import Paging
+
+# A request that ends in another way may have blocks that were never filled.
+_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+
+
+@dataclass
+class Run:
+    """A request from its admission until it ends or is preempted. Prefixes are counted in chunks."""
+
+    request: Request
+    chain: Chain
+    local_tokens: int
+    hit: int
+    """The prefix that the sidecar could serve."""
+    prompt_end: int
+    audited: int | None
+    """The prefix whose last chunk is to be compared with the stored one."""
+    passed: int
+    """The ends up to this one have been dealt with."""
+    admitted_tokens: int
+    answer_ends: dict[int, list[dict[int, Tables]]] = field(default_factory=dict)
+    """The latest ends of the answer, with their blocks held, since any of them may turn out to be the last."""
+
+
+class Saves:
+    def __init__(
+        self, paging: Paging, held: HeldBlocks, auditor: Auditor, is_producer: bool, retention: int | None
+    ) -> None:
+        self._paging = paging
+        self._held = held
+        self._auditor = auditor
+        self._is_producer = is_producer
+        self._retention = retention
+        self.reporter: Reporter | None = None
+
+    def plan(self, run: Run, computed: int, state: KVConnectorBlockState, step: Step) -> None:
+        """For a request that has `computed` tokens after this step. Some of those may be drafts."""
+        request, chain = run.request, run.chain
+        known = chain.count_known(request, computed)
+        offers = self._offers(state.boundary_state_offloads.get(request.request_id, ()), known)
+        reached = computed // self._paging.chunk_tokens
+        if known <= run.passed and not offers and not self._is_new_answer_end(run, reached):
+            self._drop_older_answer_ends(run)
+            return
+
+        blocks = state.get_block_ids(request.request_id)
+        chain.extend(request, known)
+        ends = self._ends(run, known, blocks, offers)
+        run.passed = max(run.passed, known)
+        if run.audited in ends:
+            self._audit(run, ends[run.audited], step)
+        tokens = range(known * self._paging.chunk_tokens)
+        unsaved = [prefix for prefix in ends if prefix > run.hit]
+        tables = [chain.format.end_tables(prefix, ends[prefix], tokens) for prefix in unsaved]
+        self._save(run, known, blocks, tables, step)
+        if self._is_new_answer_end(run, reached):
+            self._keep_answer_end(run, reached, blocks)
+
+    def finish(self, run: Run, blocks: BlockIds, step: Step) -> None:
+        """With asynchronous scheduling, a request's last token was not known when its step was planned."""
+        request = run.request
+        # vLLM's front end aborts a request when it sees a stop string.
+        was_answering = request.status == RequestStatus.FINISHED_ABORTED and run.answer_ends
+        if request.status in _COMPLETED or was_answering:
+            known = self._settled(run)
+            run.chain.extend(request, known)
+            self._save(run, known, blocks, [run.answer_ends[known]] if known in run.answer_ends else [], step)
+
+    def end(self, run: Run) -> None:
+        for prefix in list(run.answer_ends):
+            self._drop_answer_end(run, prefix)
+
+    def _offers(self, offers: Sequence[tuple[int, int, int]], known: int) -> dict[int, dict[int, int]]:
+        """The blocks with the states that vLLM has kept in this step, by their prefix and KV cache group."""
+        blocks: dict[int, dict[int, int]] = {}
+        for group, block, tokens in offers:
+            prefix, rest = divmod(tokens, self._paging.chunk_tokens)
+            if not rest and prefix <= known:
+                blocks.setdefault(prefix, {})[group] = block
+        return blocks
+
+    def _ends(
+        self, run: Run, known: int, blocks: BlockIds, offers: Mapping[int, Mapping[int, int]]
+    ) -> dict[int, BlockIds]:
+        """The ends that this step has, each with the block tables to take it from."""
+        wanted = [prefix for prefix in range(run.passed + 1, known + 1) if self._is_wanted(run, prefix)]
+        if not self._paging.has_states:
+            return dict.fromkeys(wanted, blocks)
+        # In a prompt, only the table's first state is sure to be of a block's end. vLLM offers the others.
+        size = self._paging.chunk_tokens
+        ends = {prefix: blocks for prefix in wanted if prefix * size == run.local_tokens}
+        for prefix, states in offers.items():
+            ends[prefix] = [
+                [states.get(number, 0)] * (prefix * size // group.block_tokens) if group.is_state else table
+                for number, (group, table) in enumerate(zip(self._paging.groups, blocks, strict=True))
+            ]
+        return ends
+
+    def _is_wanted(self, run: Run, prefix: int) -> bool:
+        size = self._paging.chunk_tokens
+        if prefix in (run.prompt_end, run.audited, run.request.shared_prefix_boundary // size):
+            return True
+        return self._retention is None or bool(self._retention and prefix * size % self._retention == 0)
+
+    def _audit(self, run: Run, blocks: BlockIds, step: Step) -> None:
+        assert run.audited is not None
+        prefix, run.audited = run.audited, None
+        chain = run.chain
+        tokens = range(prefix * self._paging.chunk_tokens)
+        ends = chain.format.end_tables(prefix, blocks, tokens)
+        last = [{prefix - 1: tables[prefix - 1]} if tables else {} for tables in ends]
+        compared = [chain.format.of_chain(chain.keys, range(prefix - 1, prefix), blocks, tokens)]
+        compared += chain.format.of_end(chain.keys, last)
+        number = self._held.hold([])
+        step.audits[number] = [chunks for chunks in compared if -1 not in chunks.block_ids()]
+        self._auditor.expect(number, run.request, chain)
+
+    def _save(
+        self, run: Run, known: int, blocks: BlockIds, ends: list[list[dict[int, Tables]]], step: Step
+    ) -> None:
+        chain = run.chain
+        if not chain.may_save or not self._is_producer:
+            return
+        tokens = range(known * self._paging.chunk_tokens)
+        first = min(chain.stored, known)
+        grown = chain.format.of_chain(chain.keys, range(first, known), blocks, tokens)
+        # With a block gone the chain has a gap, and nothing after it could be hit.
+        chain.may_save = -1 not in grown.block_ids()
+        sides = []
+        for tables in ends:
+            end = chain.format.of_end(chain.keys, tables)
+            sides += end if all(-1 not in chunks.block_ids() for chunks in end) else []
+        if not chain.may_save or not (grown.keys or sides):
+            return
+        chain.stored = max(chain.stored, known)
+        save = [grown, *sides]
+        number = self._held.hold([block for chunks in save for block in chunks.block_ids()])
+        step.saves[number] = save
+        if self.reporter and grown.keys:
+            self.reporter.saving(number, run.request, chain.keys, first, known)
+
+    def _is_new_answer_end(self, run: Run, prefix: int) -> bool:
+        if not run.chain.format.sides or not self._is_producer or prefix in run.answer_ends:
+            return False
+        return prefix > run.prompt_end and prefix * self._paging.chunk_tokens >= run.admitted_tokens
+
+    def _keep_answer_end(self, run: Run, prefix: int, blocks: BlockIds) -> None:
+        tables = run.chain.format.end_tables(prefix, blocks, range(prefix * self._paging.chunk_tokens))
+        ids = [block for side in tables for chunk in side.values() for table in chunk for block in table]
+        self._held.keep((run.request.request_id, prefix), [block for block in ids if block != -1])
+        run.answer_ends[prefix] = tables
+        self._drop_older_answer_ends(run)
+
+    def _drop_older_answer_ends(self, run: Run) -> None:
+        for prefix in [prefix for prefix in run.answer_ends if prefix < self._settled(run)]:
+            self._drop_answer_end(run, prefix)
+
+    def _drop_answer_end(self, run: Run, prefix: int) -> None:
+        del run.answer_ends[prefix]
+        self._held.drop((run.request.request_id, prefix))
+
+    def _settled(self, run: Run) -> int:
+        """The chunks that no step in flight and no rejected draft can change."""
+        request = run.request
+        return run.chain.count_known(request, request.num_computed_tokens - request.num_in_flight_tokens)
