@@ -106,7 +106,9 @@ def test_an_audit_turns_a_wrong_hit_into_a_miss(sidecar, monkeypatch, caplog, ki
     cache, put = PrefixCache(model, socket=sidecar.socket, audit=1), kvsidecar.Client.put
 
     def zeros(client, keys, buffers, **options):
-        sizes = [sum(one.nbytes for one in (chunk if isinstance(chunk, list) else [chunk])) for chunk in buffers]
+        sizes = [
+            sum(one.nbytes for one in (chunk if isinstance(chunk, list) else [chunk])) for chunk in buffers
+        ]
         is_spoilt = kind == "llama" or "anchors" in options
         return put(client, keys, [bytes(size) for size in sizes] if is_spoilt else buffers, **options)
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from engines import tiny
-from engines.test_vllm_hybrids import OPTIONS
-from engines.vllm_engine import engine
+from engines.vllm_engine import OPTIONS, engine
 from rigs import stores
 from rigs.harness import eventually
 from rigs.tiered import start_with
@@ -55,7 +54,10 @@ def test_a_planted_fault_is_counted_logged_and_removed_from_the_pool_and_the_tie
     tiny.model().save_pretrained(model := tmp_path / "model")
     with stores.make("valkey", tmp_path) as valkey:
         sidecar = start_with(make_sidecar(), valkey.url())
-        with engine(model, sidecar, EVERY_HIT, dtype=dtype, block_size=32) as vllm, sidecar.client() as client:
+        with (
+            engine(model, sidecar, EVERY_HIT, dtype=dtype, block_size=32) as vllm,
+            sidecar.client() as client,
+        ):
             for number, fault in enumerate([swap_two_layers, zero_a_block]):
                 prompt = tiny.prompt(number, 400)
                 ((key, _),) = stored_keys(vllm, monkeypatch, prompt)
@@ -86,6 +88,7 @@ def test_other_weights_under_the_same_version_stop_the_models_hits_until_it_is_c
         assert (stats["audit_mismatches"], stats["stopped_models"]) == (3, [str(tmp_path)])
         assert stats["misses"]["stopped"] == 1
         assert "audits keep failing" in sidecar.log()
+        assert f'"{tmp_path}"' in sidecar.run("stats").split("stopped_models")[1].splitlines()[0]
 
         sidecar.run("clear", "--model", str(tmp_path))
         assert [vllm.hit(prompts[0]), vllm.hit(prompts[0]), counts(vllm)] == [0, 128, (4, 3)]
@@ -93,7 +96,9 @@ def test_other_weights_under_the_same_version_stop_the_models_hits_until_it_is_c
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
-def test_a_state_or_a_window_is_audited_from_the_last_one_before_it(sidecar, client, tmp_path, monkeypatch, kind):
+def test_a_state_or_a_window_is_audited_from_the_last_one_before_it(
+    sidecar, client, tmp_path, monkeypatch, kind
+):
     tiny.model(**tiny.HYBRIDS[kind]).save_pretrained(tmp_path)
     with engine(tmp_path, sidecar, EVERY_HIT, **OPTIONS[kind]) as vllm:
         _, (key, anchors) = stored_keys(vllm, monkeypatch, PROMPT)

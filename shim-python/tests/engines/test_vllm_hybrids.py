@@ -8,18 +8,11 @@ import sys
 import pytest
 
 from engines import tiny
-from engines.vllm_engine import engine, greedy
+from engines.vllm_engine import OPTIONS, engine, greedy
 from engines.vllm_turns import ANSWER, SALTS
 from rigs import stores
 from rigs.harness import eventually
 from rigs.tiered import start_with
-
-OPTIONS = {
-    # vLLM's CPU kernel for Mamba 2 crashes on longer steps.
-    "mamba 2": {"enable_prefix_caching": True, "max_num_batched_tokens": 128},
-    "gated delta": {"enable_prefix_caching": True, "dtype": "bfloat16"},
-    "windows": {"max_num_batched_tokens": 200},
-}
 
 
 @pytest.fixture(params=OPTIONS)
@@ -47,7 +40,9 @@ def test_another_process_hits_each_turn_as_vllms_own_cache_does_in_this_pod_and_
             with engine(model, pod, {"timeout": 30}, async_scheduling=is_async, **options) as vllm:
                 hits = []
                 for prompt, expected in turns:
-                    ((answer, hit),) = vllm.run({"prompt_token_ids": prompt, "cache_salt": salt}, tokens=ANSWER)
+                    ((answer, hit),) = vllm.run(
+                        {"prompt_token_ids": prompt, "cache_salt": salt}, tokens=ANSWER
+                    )
                     vllm.settle()
                     assert answer == expected
                     hits.append(hit)
@@ -96,7 +91,12 @@ def test_a_window_model_stores_little_more_than_a_hit_loads(sidecar, tmp_path):
 def test_requests_that_are_preempted_or_aborted_in_their_answers_leave_nothing_held(sidecar, tmp_path):
     tiny.model(**tiny.HYBRIDS["windows"]).save_pretrained(tmp_path)
     prompts = [tiny.prompt(seed, 250) for seed in range(3)]
-    options = {"block_size": 32, "num_gpu_blocks_override": 50, "max_model_len": 512, "async_scheduling": True}
+    options = {
+        "block_size": 32,
+        "num_gpu_blocks_override": 50,
+        "max_model_len": 512,
+        "async_scheduling": True,
+    }
     with engine(tmp_path, sidecar, max_num_batched_tokens=200, **options) as vllm:
         expected = [vllm.expect(prompt, tokens=50)[0] for prompt in prompts]
         preempt, preempted = vllm.scheduler._preempt_request, []
@@ -107,7 +107,9 @@ def test_requests_that_are_preempted_or_aborted_in_their_answers_leave_nothing_h
 
         core, prompt = vllm.llm.llm_engine, tiny.prompt(4, 250)
         core.add_request("stopped", {"prompt_token_ids": prompt}, greedy(100))
-        (output,) = eventually(lambda: [one for one in core.step() if len(one.outputs[0].token_ids) > 12], 120)
+        (output,) = eventually(
+            lambda: [one for one in core.step() if len(one.outputs[0].token_ids) > 12], 120
+        )
         core.abort_request(["stopped"])
         core.step()
         vllm.settle()

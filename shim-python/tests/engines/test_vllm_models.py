@@ -11,7 +11,7 @@ from vllm.lora.request import LoRARequest
 
 import kvsidecar
 from engines import tiny
-from engines.vllm_engine import engine
+from engines.vllm_engine import OPTIONS, engine
 from rigs.harness import MODEL, eventually
 
 PROMPT = tiny.prompt(0, 600)
@@ -94,13 +94,32 @@ def test_rejected_draft_tokens_are_not_saved(sidecar, llama):
         assert vllm.run(PROMPT + answer) == [(expected, 768)]
 
 
-@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_ranks_each_store_a_part_and_a_missing_one_ends_the_hit(sidecar, client, llama, split, monkeypatch):
+@pytest.fixture
+def ranks(monkeypatch):
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
+
+def test_a_kv_head_that_two_ranks_hold_is_stored_once_beside_each_ranks_own_state(sidecar, tmp_path, ranks):
+    sizes = {"num_key_value_heads": 1, "mamba_n_groups": 2}
+    tiny.model(**tiny.HYBRIDS["mamba 2"] | sizes).save_pretrained(tmp_path)
+    options = OPTIONS["mamba 2"] | {"distributed_executor_backend": "mp", "tensor_parallel_size": 2}
+    with engine(tmp_path, sidecar, {"audit": 0.5}, **options) as vllm:
+        ((expected, _),) = vllm.run(PROMPT[:300])
+        vllm.settle()
+        kv_bytes = 2 * 256 * 2 * 64 * 4
+        state_bytes = 2 * (8 * 32 * 16 + 3 * (256 + 2 * 2 * 16)) * 4
+        assert sidecar.stats()["written_bytes"] == kv_bytes + state_bytes
+        assert vllm.run(PROMPT[:300]) == [(expected, 256)]
+        # Each rank compares what it has computed with the one stored copy.
+        assert vllm.hit(PROMPT[:300]) == 0
+        eventually(lambda: [sidecar.stats()[name] for name in ("audits", "audit_mismatches")] == [1, 0])
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_ranks_each_store_a_part_and_a_missing_one_ends_the_hit(sidecar, client, llama, split, ranks):
     def warm_up(worker):
         # An eager engine on the CPU skips this, and with it the buffers between pipeline stages.
         runner = worker.model_runner

@@ -20,6 +20,13 @@ from rigs.vllm_server import CONNECTOR
 
 BLOCK, CHUNK = 32, 128
 BLOCK_BYTES = 4 * 2 * 2 * 64 * 4 * BLOCK
+# For each of `tiny.HYBRIDS`.
+OPTIONS = {
+    # vLLM's CPU kernel for Mamba 2 crashes on longer steps.
+    "mamba 2": {"enable_prefix_caching": True, "max_num_batched_tokens": 128},
+    "gated delta": {"enable_prefix_caching": True, "dtype": "bfloat16"},
+    "windows": {"max_num_batched_tokens": 200},
+}
 
 # To keep CUDA out of this process, vLLM inspects each new architecture in another, which takes ten seconds.
 registry._run_in_subprocess = lambda inspect: inspect()

@@ -1,7 +1,7 @@
 """An engine that only stores, in a process of its own. It says what vLLM's own cache hits in a conversation.
 
-The arguments are a model's folder, the sidecar's socket and the engine's options as JSON. The result goes to a
-file in that folder, as vLLM prints a lot.
+The arguments are a model's folder, the sidecar's socket and the engine's options as JSON. The result goes to
+a file in that folder, as vLLM prints a lot.
 """
 
 import json
@@ -22,8 +22,8 @@ SALTS = ("pool", "tier")
 def clearest(model, prompt):
     """The prompt with the last token after which the answer is least near a tie.
 
-    In bfloat16, a state that was decoded differs from one that was prefilled by enough to tip a near tie, also
-    in vLLM's own cache.
+    In bfloat16, a state that was decoded differs from one that was prefilled by enough to tip a near tie,
+    also in vLLM's own cache.
     """
     candidates = torch.tensor([[*prompt[:-1], token] for token in range(10, 42)])
     options = {"max_new_tokens": ANSWER, "min_new_tokens": ANSWER, "do_sample": False}

@@ -13,12 +13,12 @@ from types import SimpleNamespace
 import kvsidecar
 
 
-def vllm(folder):
+def vllm(folder, **changes):
     from engines import tiny
     from engines.vllm_engine import engine
 
     if not folder.exists():
-        tiny.model().save_pretrained(folder)
+        tiny.model(**changes).save_pretrained(folder)
     sidecar = SimpleNamespace(socket=os.environ["KVSIDECAR_SOCKET"], directory=folder)
     with engine(folder, sidecar, enable_prompt_embeds=True, async_scheduling=False) as vllm:
         embeddings = tiny.model().model.embed_tokens.weight[:300].detach()
@@ -28,11 +28,11 @@ def vllm(folder):
     return sum(cached for _, cached in answers), [tokens for tokens, _ in answers]
 
 
-def transformers(folder):
+def transformers(folder, *kind, **changes):
     from engines.test_transformers import answer, tiny
     from kvsidecar.engines.transformers import PrefixCache
 
-    model = tiny.model()
+    model = tiny.model(*kind, **changes)
     restored, output = answer(model, PrefixCache(model))
     return restored, output.tolist()
 
@@ -55,25 +55,29 @@ def lmcache_l2(folder):
     return len(loaded), adapter.store(keys).is_successful()
 
 
-def sglang(folder, connector):
+def sglang(folder, connector, kind="mha"):
     from with_sglang.cpu import CONNECTORS, Engine
     from with_sglang.models import prompt, save_model
 
     if not folder.exists():
-        save_model(folder)
+        save_model(folder, kind)
     with Engine(model_path=str(folder), **CONNECTORS[connector]) as engine:
         answer = engine.generate(prompt(1))
         engine.flush()
     return answer.cached, answer.tokens
 
 
+WINDOWS = {"sliding_window": 160, "layer_types": ["sliding_attention", "full_attention"] * 2}
 PROGRAMS = {
     "vllm": vllm,
+    "vllm with windows": lambda folder: vllm(folder, **WINDOWS),
     "transformers": transformers,
+    "transformers with windows": lambda folder: transformers(folder, "gemma2", sliding_window=48),
     "lmcache backend": lmcache_backend,
     "lmcache l2": lmcache_l2,
     "sglang hicache": lambda folder: sglang(folder, "hicache"),
     "sglang linker": lambda folder: sglang(folder, "linker"),
+    "sglang linker with windows": lambda folder: sglang(folder, "linker", "swa"),
 }
 
 if __name__ == "__main__":

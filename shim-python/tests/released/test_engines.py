@@ -11,11 +11,14 @@ from released.build import SHIMS, with_shim
 
 HITS = {
     "vllm": 3 * 256,
+    "vllm with windows": 3 * 256,
     "transformers": 96,
+    "transformers with windows": 96,
     "lmcache backend": 69,
     "lmcache l2": 3,
     "sglang hicache": 160,
     "sglang linker": 160,
+    "sglang linker with windows": 160,
 }
 
 

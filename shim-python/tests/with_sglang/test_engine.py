@@ -51,7 +51,7 @@ def test_a_restarted_engine_restores_a_mamba_hybrids_state_as_its_own_cache_woul
         engine.flush()
     assert (cold.cached, own.cached, own.tokens) == (0, 4 * PAGE, cold.tokens)
     with start(model, max_mamba_cache_size=24) as engine:
-        # SGLang keeps a convolution's state in bfloat16, so any hit's logprobs differ a little from a cold run's.
+        # SGLang keeps a convolution's state in bfloat16, so a hit's logprobs differ from a cold run's.
         assert_same(engine.generate(tokens), own, cached=own.cached)
     assert sidecar.stats()["engine_errors"] == 0
 

@@ -61,7 +61,9 @@ pub fn print(out: &mut impl Write, object: &Value, indent: &str) -> Result<()> {
 }
 
 fn print_row(out: &mut impl Write, label: &str, row: &Value) -> Result<()> {
-    let fields = row.as_object().cloned().unwrap_or_default().into_iter();
+    let Some(fields) = row.as_object().map(|fields| fields.clone().into_iter()) else {
+        return Ok(writeln!(out, "{label} {}", scalar("", row))?);
+    };
     let (nested, flat): (Vec<_>, Vec<_>) =
         fields.partition(|(_, value)| value.is_array() || value.is_object());
     let field =

@@ -137,6 +137,7 @@ def main() -> None:
 
     totals = {count: sum(client.counts[count] for client in clients) for count in Count}
     failures |= {"wrong chunks": totals[Count.WRONG_CHUNKS], "late calls": totals[Count.LATE_CALLS]}
+    failures["matches without a state or window"] = totals[Count.WRONG_MATCHES]
     work = {
         count.name.lower().replace("_", " "): totals[count] for count in Count if count < Count.WRONG_CHUNKS
     }
@@ -144,10 +145,10 @@ def main() -> None:
         one.counts[Count.LONGEST_CALL_MS] for one in clients
     )
     for name, value in (dict(sorted(chaos.faults.items())) | work | failures).items():
-        print(f"{name:32}{value:16,}")
+        print(f"{name:36}{value:16,}")
     if options.untimed:
         del failures["late calls"]
-    if any(failures.values()) or not totals[Count.CHUNKS_CHECKED]:
+    if any(failures.values()) or not totals[Count.CHUNKS_CHECKED] or not totals[Count.GROUPED_HITS]:
         sys.exit("the chaos run failed")
 
 

@@ -16,7 +16,7 @@ import kvsidecar
 
 T = TypeVar("T")
 
-# About one and a half pools of chunks, so that reads both hit and race with eviction.
+# About one and a half pools of chains, so that reads both hit and race with eviction.
 CHAINS, DEPTH = 16, 6
 TIMEOUT = 0.3
 # A call may also take its copy's time, and its turn on a busy core.
@@ -29,11 +29,13 @@ class Count(IntEnum):
     CHUNKS_CHECKED = 2
     BYTES_CHECKED = 3
     MISSES = 4
-    WRONG_CHUNKS = 5
-    LATE_CALLS = 6
-    LONGEST_CALL_MS = 7
-    PAUSES = 8
-    IDLE = 9
+    GROUPED_HITS = 5
+    WRONG_CHUNKS = 6
+    WRONG_MATCHES = 7
+    LATE_CALLS = 8
+    LONGEST_CALL_MS = 9
+    PAUSES = 10
+    IDLE = 11
     """Set to 1 by the driver to have the worker stop, and to 2 by the worker once it has."""
 
 
@@ -44,6 +46,16 @@ def open_counts(path: Path) -> "memoryview[int]":
 
 def chain(number: int) -> list[bytes]:
     return [hashlib.sha256(b"%d/%d" % (number, index)).digest() for index in range(DEPTH)]
+
+
+def groups(keys: list[bytes]) -> list[kvsidecar.Group]:
+    """A recurrent state, and a window of two chunks."""
+    return [kvsidecar.Group([hashlib.sha256(key * last).digest() for key in keys], last) for last in (1, 2)]
+
+
+def is_ever_stored(key: bytes) -> bool:
+    """For a group's key. A match that needs one of the others cannot be right, whatever the timing."""
+    return key[-1] % 4 != 0
 
 
 def payload(key: bytes) -> bytes:
@@ -85,6 +97,25 @@ class Worker:
         self.counts[Count.CHUNKS_STORED] += stored
         return stored
 
+    def write_with_groups(self, keys: list[bytes]) -> int:
+        stored = self.write(keys)
+        for group in groups(keys):
+            chunks = [chunk for chunk in group.needed(len(keys)) if is_ever_stored(group.keys[chunk])]
+            own, anchors = [group.keys[chunk] for chunk in chunks], [keys[chunk] for chunk in chunks]
+            self.call(self.client.put, own, [payload(key) for key in own], anchors=anchors)
+        return stored
+
+    def read_with_groups(self, keys: list[bytes]) -> int:
+        match = self.call(self.client.match, keys, groups(keys), pin="match")
+        for prefix in [*match.shorter, match.chunks]:
+            needed = [group.keys[chunk] for group in groups(keys) for chunk in group.needed(prefix)]
+            self.counts[Count.WRONG_MATCHES] += not all(map(is_ever_stored, needed))
+        for group in groups(keys) if match.chunks else []:
+            self.read([group.keys[chunk] for chunk in group.needed(match.chunks)])
+        self.counts[Count.GROUPED_HITS] += match.chunks > 0
+        self.call(self.client.unpin, "match")
+        return match.chunks
+
     def read(self, keys: list[bytes]) -> int:
         pin = self.rng.choice([None, "request"])
         self.call(self.client.lookup, keys, pin=pin)
@@ -103,8 +134,11 @@ class Worker:
         return count
 
     def run(self, role: str) -> None:
-        work = self.write if role == "writer" else self.read
+        plain, grouped = (
+            (self.write, self.write_with_groups) if role == "writer" else (self.read, self.read_with_groups)
+        )
         while not self.counts[Count.IDLE]:
+            work = grouped if self.rng.random() < 0.3 else plain
             if not work(chain(self.rng.randrange(CHAINS))[: self.rng.randint(1, DEPTH)]):
                 time.sleep(0.001)
         self.counts[Count.IDLE] = 2

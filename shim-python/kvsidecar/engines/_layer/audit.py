@@ -1,4 +1,4 @@
-"""Checks a share of hits: the engine computes a hit's last chunk again, and it is compared with the stored one."""
+"""Checks a share of hits: the engine computes a hit's last chunk again, to compare with the stored one."""
 
 import logging
 from collections.abc import Iterable
@@ -12,12 +12,12 @@ logger = logging.getLogger("kvsidecar")
 
 DEFAULT_SHARE = 0.001
 
-# The most that a block may differ from its recomputation, as a share of its norm. docs/audit.md has what honest
-# recomputation differs by. Unrelated or zeroed bytes differ by 1 or more.
+# The most that a block may differ from its recomputation, as a share of its norm. docs/audit.md has what
+# honest recomputation differs by. Unrelated or zeroed bytes differ by 1 or more.
 TOLERANCES = {
     torch.float32: 0.02,
-    torch.float16: 0.25,
-    torch.bfloat16: 0.25,
+    torch.float16: 0.2,
+    torch.bfloat16: 0.2,
     torch.float8_e4m3fn: 0.4,
     torch.float8_e5m2: 0.4,
 }
@@ -73,7 +73,9 @@ class Audits:
 
 def difference(fresh: torch.Tensor, stored: torch.Tensor) -> float:
     """The most that any row differs by, as a share of the larger of its two norms."""
-    fresh, stored = (rows.cpu().double().nan_to_num(nan=1e30, posinf=1e30, neginf=-1e30) for rows in (fresh, stored))
+    fresh, stored = (
+        rows.cpu().double().nan_to_num(nan=1e30, posinf=1e30, neginf=-1e30) for rows in (fresh, stored)
+    )
     norms = torch.maximum(fresh.norm(dim=1), stored.norm(dim=1))
     return float(((fresh - stored).norm(dim=1) / norms.clamp(min=1e-30)).max())
 

@@ -1,4 +1,4 @@
-"""The audit in SGLang: a hit is cut short, and when SGLang comes to store its last page, the two are compared."""
+"""The audit in SGLang: a hit is cut short, and its last page is compared when SGLang comes to store it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -21,7 +21,7 @@ class PageFormat(NamedTuple):
 
 
 class Auditor:
-    """It compares the full-attention pool alone. A wrong state or window shows in what is computed from it."""
+    """It compares only the full-attention pool. A wrong state or window shows in what is computed from it."""
 
     def __init__(self, client: EngineClient, share: float, computed_in: torch.dtype) -> None:
         self._client = client
@@ -37,7 +37,9 @@ class Auditor:
             return lengths
         *shorter, longest = lengths
         # SGLang asks again at each step for a request that waits.
-        if chain[longest - 1] not in self._awaited and not self._audits.choose(longest - max(shorter, default=0)):
+        if chain[longest - 1] not in self._awaited and not self._audits.choose(
+            longest - max(shorter, default=0)
+        ):
             return lengths
         self._awaited[chain[longest - 1]] = chain
         for key in list(self._awaited)[:-_MOST_AWAITED]:

@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
-from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, HybridLinearKVPool, MambaPool, MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import (
+    DSATokenToKVPool,
+    HybridLinearKVPool,
+    MambaPool,
+    MHATokenToKVPool,
+    MLATokenToKVPool,
+)
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from kvsidecar.client import Buffer
@@ -26,7 +32,12 @@ class DevicePool:
     """The layers of a model that share slot numbers."""
 
     def __init__(
-        self, layers: Mapping[int, list[Layer]], page_size: int, slots: int, form: list[Value], replicated: bool
+        self,
+        layers: Mapping[int, list[Layer]],
+        page_size: int,
+        slots: int,
+        form: list[Value],
+        replicated: bool,
     ) -> None:
         """`layers` has the tensors of each of the model's layers that is in the pool."""
         self._kv = PagedKV([layer for group in layers.values() for layer in group])

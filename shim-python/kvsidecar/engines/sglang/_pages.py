@@ -83,7 +83,11 @@ class Pages:
         return PageKeys(own[: len(anchors)], anchors[: len(own)])
 
     def restorable(
-        self, hashes: Sequence[str], others: Sequence[PoolTransfer], pin: str | None = None, audit: bool = True
+        self,
+        hashes: Sequence[str],
+        others: Sequence[PoolTransfer],
+        pin: str | None = None,
+        audit: bool = True,
     ) -> list[int]:
         """The prefix lengths, in pages, at which every pool has what it needs. The longest is pinned."""
         hashes = hashes[: _MOST_KEYS // (1 + len(others))]

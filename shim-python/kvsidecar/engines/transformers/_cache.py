@@ -39,7 +39,7 @@ class _Sequence:
     """Those at the last of these, or else at the hit."""
 
 
-class _Restored(DynamicCache):  # type: ignore[misc]
+class _Restored(DynamicCache):
     sequences: list[_Sequence]
     restored_tokens: list[int]
     least_tokens = 0
@@ -111,7 +111,9 @@ class PrefixCache:
             return 0
         first = self._runner.row_of(cache)
         shapes = {(*one.shape[1::2], one.shape[2], one.dtype) for pair in first.kv.values() for one in pair}
-        expected = {(*one.shape[1::2], length, one.dtype) for pair in self._runner.sample.kv.values() for one in pair}
+        expected = {
+            (*one.shape[1::2], length, one.dtype) for pair in self._runner.sample.kv.values() for one in pair
+        }
         batch = len(cache.layers[next(iter(first.kv))].keys)
         if sequences.ndim != 2 or shapes != expected or not len(sequences) == len(known) == batch:
             raise ValueError("save takes the cache that restore gave, after generating without beams")
@@ -143,7 +145,9 @@ class PrefixCache:
         if rows[0].states and any(paddings):
             length = paddings[0] + len(prompts[0]) - 1
         for index, (prompt, padding) in enumerate(zip(prompts, paddings, strict=True)):
-            rows[index] = self._runner.advance(rows[index], prompt[rows[index].tokens : max(0, length - padding)])
+            rows[index] = self._runner.advance(
+                rows[index], prompt[rows[index].tokens : max(0, length - padding)]
+            )
         windowed = (one for one in cache.sequences if self._format.first_whole_token(one.hit))
         cache.least_tokens = max((one.padding + one.hit * self._size for one in windowed), default=0)
         self._client.count_loaded(sum(cache.restored_tokens))
@@ -171,7 +175,10 @@ class PrefixCache:
         if self._first_format and sequence.hit < len(chain):
             older = self._keys(self._first_format, tokens, salt)
             chunks = self._first_format.match(older).chunks
-            if chunks > sequence.hit and (whole := self._first_format.load(older[:chunks])).tokens > row.tokens:
+            if (
+                chunks > sequence.hit
+                and (whole := self._first_format.load(older[:chunks])).tokens > row.tokens
+            ):
                 return whole, whole.tokens
         return row, loaded
 
@@ -204,7 +211,9 @@ class PrefixCache:
         chunks = self._format.save_chain(chain, row)
         if not self._format.sides:
             return chunks
-        return max([end for end in sorted(ends) if end <= chunks and self._format.save_end(chain[:end], row)] or [0])
+        return max(
+            [end for end in sorted(ends) if end <= chunks and self._format.save_end(chain[:end], row)] or [0]
+        )
 
     def _without_trailing_padding(self, tokens: list[int], sequence: _Sequence) -> list[int]:
         """`generate` pads a sequence that ends before the others of its batch."""
@@ -244,7 +253,9 @@ class PrefixCache:
 
 def _paddings(input_ids: torch.Tensor, mask: torch.Tensor | None) -> list[int]:
     if input_ids.ndim != 2 or not len(input_ids):
-        raise ValueError(f"PrefixCache takes a batch of shape (sequences, tokens), not {tuple(input_ids.shape)}")
+        raise ValueError(
+            f"PrefixCache takes a batch of shape (sequences, tokens), not {tuple(input_ids.shape)}"
+        )
     if mask is None and len(input_ids) > 1:
         raise ValueError("PrefixCache takes more than one sequence only with their attention_mask")
     if mask is None:

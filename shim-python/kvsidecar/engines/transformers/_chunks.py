@@ -1,4 +1,4 @@
-"""Rows as chunks: a chain for the layers that need all of a prefix, and a group for each kind that does not."""
+"""Rows as chunks: a chain for the layers that need all of a prefix, and a group for each other kind."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,9 @@ class _Side(NamedTuple):
 class Format:
     """Without a `config`, every layer is in the chain, as in all that the first release stored."""
 
-    def __init__(self, client: Client, sample: Row, chunk_tokens: int, config: PreTrainedConfig | None) -> None:
+    def __init__(
+        self, client: Client, sample: Row, chunk_tokens: int, config: PreTrainedConfig | None
+    ) -> None:
         self._client = client
         self._sample = sample
         self._size = chunk_tokens
@@ -68,7 +70,9 @@ class Format:
 
     def first_whole_token(self, chunks: int) -> int:
         """A loaded row of this many chunks has every layer from this token on."""
-        starts = (Group((), side.last, side.period).needed(chunks).start for side in self.sides if side.layers)
+        starts = (
+            Group((), side.last, side.period).needed(chunks).start for side in self.sides if side.layers
+        )
         return max(starts, default=0) * self._size
 
     def comparisons(self, fresh: Row, stored: Row) -> Iterator[Comparison]:
@@ -76,7 +80,10 @@ class Format:
         chunks = fresh.tokens // self._size
         unstored = [side for side in self.sides if not Group((), side.last, side.period).needed(chunks)]
         for layer in sorted(fresh.kv.keys() - {layer for side in unstored for layer in side.layers or ()}):
-            pair = (torch.cat([one[:, :, -self._size :].flatten(1) for one in row.kv[layer]], 1) for row in (fresh, stored))
+            pair = (
+                torch.cat([one[:, :, -self._size :].flatten(1) for one in row.kv[layer]], 1)
+                for row in (fresh, stored)
+            )
             yield Comparison(f"layer {layer}", *pair)
         for number, (one, other) in enumerate(zip(fresh.states, stored.states, strict=True)):
             yield Comparison(f"state {number}", one.flatten(1), other.flatten(1))
@@ -90,7 +97,9 @@ class Format:
             for number, side in enumerate(self.sides)
         ]
 
-    def _ends(self, chain: list[bytes], row: Row) -> Iterator[tuple[Sequence[bytes], list[bytes], list[Buffer]]]:
+    def _ends(
+        self, chain: list[bytes], row: Row
+    ) -> Iterator[tuple[Sequence[bytes], list[bytes], list[Buffer]]]:
         """The keys, the anchors and the buffers of each group's chunks that the chain's end needs."""
         for side, group in zip(self.sides, self._groups(chain), strict=True):
             start = group.needed(len(chain)).start

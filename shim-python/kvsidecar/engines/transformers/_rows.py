@@ -13,7 +13,12 @@ from kvsidecar.engines._layer.audit import Comparison, find_mismatch
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 # Exact names, since a subclass can keep more than these do.
-_HYBRID_LAYERS = {"DynamicLayer", "LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer", "DummyLayer"}
+_HYBRID_LAYERS = {
+    "DynamicLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "DummyLayer",
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Row:
 
     @property
     def tokens(self) -> int:
-        return next(iter(self.kv.values()))[0].shape[2]
+        return int(next(iter(self.kv.values()))[0].shape[2])
 
     def cut(self, start: int, end: int, states: Sequence[torch.Tensor] = ()) -> "Row":
         return Row({n: [one[:, :, start:end] for one in pair] for n, pair in self.kv.items()}, list(states))
@@ -68,7 +73,9 @@ class Runner:
             return cache
         for number in self.sample.kv:
             layer = cache.layers[number]
-            layer.keys, layer.values = (_joined([row.kv[number][i] for row in rows], length) for i in range(2))
+            layer.keys, layer.values = (
+                _joined([row.kv[number][i] for row in rows], length) for i in range(2)
+            )
         for index, (states, name) in enumerate(_state_places(cache)):
             states[name] = torch.cat([row.states[index] for row in rows])
         for layer in cache.layers:
@@ -107,7 +114,9 @@ def _blank_cache(model: PreTrainedModel) -> DynamicCache:
         raise ValueError("PrefixCache cannot serve an encoder-decoder model")
     rope = str(getattr(config, "rope_parameters", None))
     if "'dynamic'" in rope or "'longrope'" in rope:
-        raise ValueError("PrefixCache cannot serve a model whose RoPE changes with the length of the sequence")
+        raise ValueError(
+            "PrefixCache cannot serve a model whose RoPE changes with the length of the sequence"
+        )
     others = set(getattr(config, "layer_types", None) or ()) - _ATTENTION
     if not others and not getattr(model, "_is_stateful", False):
         # Without a config, no layer drops what has left its sliding window.

@@ -1,8 +1,8 @@
 """Which of the engine's blocks make up which chunks.
 
-The layers that need all of a prefix make the chain. Those that need only its end make kinds of their own, which
-are anchored to the chain: a window's whole chunks, and one chunk with the recurrent states and with the blocks
-that windows reach back to before their whole chunks.
+The layers that need all of a prefix make the chain. Those that need only its end make kinds of their own,
+which are anchored to the chain: a window's whole chunks, and one chunk with the recurrent states and with
+the blocks that windows reach back to before their whole chunks.
 """
 
 import math
@@ -44,7 +44,7 @@ class Format:
         """The first format's keys do not name it."""
         if self == first_format(self.paging):
             return root
-        kinds = [
+        kinds: list[keys.Value] = [
             [[[group, span.start, span.stop] for group, span in kind.spans.items()], kind.replicas]
             for kind in (self.chain, *self.sides)
         ]
@@ -68,7 +68,11 @@ class Format:
         """For each side, the chunks that a prefix needs and that end within `tokens`."""
         first = tokens.start // self.paging.chunk_tokens
         return [
-            {chunk: self._tables(kind, chunk, blocks, tokens) for chunk in kind.needed(prefix) if chunk >= first}
+            {
+                chunk: self._tables(kind, chunk, blocks, tokens)
+                for chunk in kind.needed(prefix)
+                if chunk >= first
+            }
             for kind in self.sides
         ]
 
@@ -86,7 +90,9 @@ class Format:
         for group, size in enumerate(self.paging.block_tokens):
             end = (chunk + 1) * self.paging.chunk_tokens // size
             places = [end + offset for offset in kind.spans.get(group, ()) if end + offset >= 0]
-            tables.append([(blocks[group][place] or -1) if place * size in tokens else -1 for place in places])
+            tables.append(
+                [(blocks[group][place] or -1) if place * size in tokens else -1 for place in places]
+            )
         return tables
 
 

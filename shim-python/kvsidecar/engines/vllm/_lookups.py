@@ -43,7 +43,9 @@ class Chain:
         size = self.format.paging.chunk_tokens
         for start in range(len(self.keys) * size, chunks * size, size):
             parent = self.keys[-1] if self.keys else self.root
-            self.keys.append(_identity.chunk_key(parent, request, start, start + size + self.format.lookahead))
+            self.keys.append(
+                _identity.chunk_key(parent, request, start, start + size + self.format.lookahead)
+            )
 
 
 @dataclass
@@ -109,7 +111,7 @@ class Lookups:
         lookup.answer.add_done_callback(unpin)
 
     def most_tokens(self, tokens: int) -> int:
-        """The longest hit for a request. The engine needs the last token's logits, so it computes that one."""
+        """The longest hit for a request. The engine needs the last token's logits, so it computes that."""
         paging = self.format.paging
         # Some kernels for recurrent states cannot end a prompt with a step of one token.
         computed = 2 if any(group.aligns_prefill for group in paging.groups) else 1
@@ -132,7 +134,7 @@ class Lookups:
         return Found(chain, match, chain, match.chunks)
 
     def _match(self, chain: Chain, tokens: int, pin: str) -> Match:
-        # A chain's last chunk can be loaded in part, but a state or a window is of use only where it was stored.
+        # A chain's last chunk can be loaded in part, but a state or a window serves only where it was stored.
         usable = chain.keys[: self.most_tokens(tokens) // self.format.paging.chunk_tokens]
         if self.format.sides and usable:
             return self._client.match(usable, self.format.groups(usable), pin=pin)

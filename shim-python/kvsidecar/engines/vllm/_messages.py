@@ -50,7 +50,7 @@ class Step(KVConnectorMetadata):
     saves: dict[int, list[Chunks]] = field(default_factory=dict)
     """By their numbers."""
     audits: dict[int, list[Chunks]] = field(default_factory=dict)
-    """Blocks to compare with what is stored. They are numbered with the saves, and have receipts like them."""
+    """Blocks to compare with what is stored. They are numbered with the saves, and have receipts too."""
     awaited_saves: int = 0
     """If not 0, receipts are due. No later step has a save whose number is below this."""
     is_idle: bool = False
@@ -62,7 +62,7 @@ class Receipts(KVConnectorWorkerMetadata):
     ended_below: dict[int, int]
     """For a rank, the number below which no save of it reads the engine's blocks any more."""
     saved: list[tuple[int, int | None]] = field(default_factory=list)
-    """A save's number, and how many leading chunks of its chain one rank has committed, if that writes any."""
+    """A save's number, and how many leading chunks of its chain one rank has committed, if it writes any."""
     audited: list[tuple[int, str | None]] = field(default_factory=list)
     """An audit's number and what differed, if anything, from each rank that had something to compare."""
 

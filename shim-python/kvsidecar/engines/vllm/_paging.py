@@ -31,7 +31,9 @@ class Paging:
         self.alignment = math.lcm(*self.block_tokens)
         self.has_states = any(group.is_state for group in self.groups)
         # vLLM has a state to give only at the last block of a prompt, wherever that is.
-        usual = self.alignment if self.has_states else max(1, _CHUNK_TOKENS // self.alignment) * self.alignment
+        usual = (
+            self.alignment if self.has_states else max(1, _CHUNK_TOKENS // self.alignment) * self.alignment
+        )
         self.chunk_tokens = chunk_tokens or usual
         if self.chunk_tokens < 0 or self.chunk_tokens % self.alignment:
             raise ValueError(
@@ -61,7 +63,9 @@ def _check_supported(config: VllmConfig, groups: list[Group]) -> None:
         raise ValueError("kvsidecar cannot serve a model that has no KV cache")
     for group in groups:
         if not group.is_on_device:
-            raise ValueError("kvsidecar cannot serve a KV cache that vLLM keeps in host memory, as with HiSparse")
+            raise ValueError(
+                "kvsidecar cannot serve a KV cache that vLLM keeps in host memory, as with HiSparse"
+            )
         if group.is_cacheable and (unknown := group.layer_kinds - _KINDS):
             kinds = " or ".join(sorted(unknown))
             raise ValueError(

@@ -1,4 +1,4 @@
-"""How many tensor-parallel ranks hold the same bytes of a layer. Too few costs room, and too many is wrong."""
+"""How many tensor-parallel ranks hold the same bytes of a layer. Too few costs room; too many is wrong."""
 
 import math
 import re

@@ -39,7 +39,7 @@ class Run:
     """The ends up to this one have been dealt with."""
     admitted_tokens: int
     answer_ends: dict[int, list[dict[int, Tables]]] = field(default_factory=dict)
-    """The latest ends of the answer, with their blocks held, since any of them may turn out to be the last."""
+    """The latest ends of the answer, with their blocks held, since any may turn out to be the last."""
 
 
 class Saves:

@@ -83,7 +83,9 @@ class Scheduler:
         # With no namespace, no request is cached.
         if self._lookups.namespace is not None or not all(rank.can_copy for rank in ranks.values()):
             return
-        replicas = [math.gcd(*group) for group in zip(*(rank.replicas for rank in ranks.values()), strict=True)]
+        replicas = [
+            math.gcd(*group) for group in zip(*(rank.replicas for rank in ranks.values()), strict=True)
+        ]
         self._lookups.format = best_format(self._paging, replicas, _release.lookahead(self._config))
         is_exact = not any(group.is_replayed for group in self._paging.groups)
         self._can_audit = is_exact and any(rank.can_audit for rank in ranks.values())
@@ -233,7 +235,7 @@ class Scheduler:
         return tracked.waits_for is not None and _awaits_load(tracked.waits_for)
 
     def _is_audited(self, found: Found, local_tokens: int) -> bool:
-        """An audit computes the hit's last chunk again, from the longest shorter prefix that can be loaded."""
+        """An audit computes the hit's last chunk again, from the longest shorter prefix that is cached."""
         resumed = _resumed(found)
         is_possible = self._can_audit and found.source is found.chain and found.match.leading == found.chunks
         if not is_possible or local_tokens > (found.chunks - 1) * self._paging.chunk_tokens:

@@ -83,7 +83,9 @@ class Worker:
         cuda_device = self._device.index if self._device.type == "cuda" else None
         self.client = EngineClient(config.model_config.model, settings, cuda_device=cuda_device)
         can_copy = self.client.choose_copy_method(self._buffers(paging.sample(cache.num_blocks)))
-        self._comparer = Comparer(config, self.client, [(name, spec, tensors[name]) for _, name, spec in layers])
+        self._comparer = Comparer(
+            config, self.client, [(name, spec, tensors[name]) for _, name, spec in layers]
+        )
         self._audit_lane = self.client.lane("audit")
         replicas = [_replicas.of_group(config, group) if group.is_cacheable else 1 for group in paging.groups]
         layout = [self._kv.layout, _identity.states(paging)] if paging.has_states else self._kv.layout
@@ -184,7 +186,9 @@ class Worker:
             for chunks in audit
             for key, tables in zip(chunks.keys, chunks.tables, strict=True)
         ]
-        copied = torch.cuda.current_stream(self._device).record_event() if self._device.type == "cuda" else None
+        copied = (
+            torch.cuda.current_stream(self._device).record_event() if self._device.type == "cuda" else None
+        )
         return self._audit_lane.submit(partial(self._comparer.compare, fresh, copied), failed=Result(False))
 
 
