@@ -119,12 +119,13 @@ fn check(request: &Request) -> Result<(), Refusal> {
             text_within("model", model, limits::MODEL_NAME_BYTES)
         }
         Request::Acquire(acquire) => acquire.first_hold.map_or(Ok(()), hold_within),
-        Request::Lookup(Lookup { pin: Some(pin), .. }) | Request::Unpin(Unpin { pin, .. }) => {
-            text_within("pin", pin, limits::ID_BYTES)
+        Request::Unpin(Unpin { pin, .. }) => text_within("pin", pin, limits::ID_BYTES),
+        Request::Lookup(Lookup { pin, recompute_seconds, .. }) => {
+            check_lookup(pin.as_deref(), *recompute_seconds)
         }
-        Request::Match(Match { keys, groups, pin, .. }) => {
+        Request::Match(Match { keys, groups, pin, recompute_seconds, .. }) => {
             check_groups(keys, groups)?;
-            text_within("pin", pin.as_deref().unwrap_or_default(), limits::ID_BYTES)
+            check_lookup(pin.as_deref(), *recompute_seconds)
         }
         Request::LookupRequestMsg(lookup) => {
             same_length(("hashes", lookup.hashes.len()), ("offsets", lookup.offsets.len()))?;
@@ -147,6 +148,14 @@ pub fn check_description(Describe { fields, keys_per_chunk, .. }: &Describe) -> 
     let mut texts = fields.iter().flat_map(|(name, value)| [name, value]);
     texts.try_for_each(|text| text_within("fields", text, limits::IDENTITY_TEXT_BYTES))?;
     require(*keys_per_chunk > 0, || "keys_per_chunk: must be at least 1".into())
+}
+
+pub fn check_lookup(pin: Option<&str>, recompute_seconds: Option<f64>) -> Result<(), Refusal> {
+    let seconds = recompute_seconds.unwrap_or_default();
+    require((0.0..=limits::RECOMPUTE_SECONDS).contains(&seconds), || {
+        format!("recompute_seconds: must be from 0 to {}, not {seconds}", limits::RECOMPUTE_SECONDS)
+    })?;
+    text_within("pin", pin.unwrap_or_default(), limits::ID_BYTES)
 }
 
 pub fn check_groups(keys: &[Key], groups: &[Group]) -> Result<(), Refusal> {

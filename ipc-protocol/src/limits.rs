@@ -16,6 +16,7 @@ pub const PARTS: u16 = 1024;
 pub const GROUPS: usize = 64;
 /// The keys of a match's chain and groups together, which leaves room in `VALUES` for the rest.
 pub const MATCH_KEYS: usize = 3 * BATCH;
+pub const RECOMPUTE_SECONDS: f64 = 86_400.0;
 pub const TIERS: usize = 8;
 pub const IDENTITY_FIELDS: usize = 256;
 /// The name of one such field, or its value.

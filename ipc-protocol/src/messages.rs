@@ -158,8 +158,16 @@ messages! {
         pub first_hold: Option<HoldId>,
         /// The longest to wait for tiers, if that is less than the sidecar's deadline.
         pub wait_ms: Option<u32>,
+        /// Gives every cached chunk, even after a gap.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub skip_missing: bool,
     }
-    Acquired { pub parts: Vec<Found> }
+    Acquired {
+        pub parts: Vec<Found>,
+        /// With `skip_missing`, where each part's key is among the keys.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub positions: Vec<u32>,
+    }
 
     /// Ends views, and aborts reservations.
     Release -> Done { pub client: ClientId, pub holds: Vec<HoldId> }
@@ -173,6 +181,9 @@ messages! {
         pub keys: Vec<Key>,
         pub pin: Option<String>,
         pub wait_ms: Option<u32>,
+        /// What computing the whole chain would take. The tiers are then waited for as long as loading is quicker,
+        /// whatever the sidecar's deadline.
+        pub recompute_seconds: Option<f64>,
     }
     /// Finds the longest prefix of a chain at whose end each group has what it needs, and pins all of that.
     Match -> Matched {
@@ -181,6 +192,7 @@ messages! {
         pub groups: Vec<Group>,
         pub pin: Option<String>,
         pub wait_ms: Option<u32>,
+        pub recompute_seconds: Option<f64>,
     }
     Matched {
         pub count: u64,

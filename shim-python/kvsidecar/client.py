@@ -54,6 +54,8 @@ class Client:
         copy_threads: The most threads that one call copies with. The default is the cores, up to 4.
     """
 
+    _is_patient = True
+
     def __init__(
         self,
         socket: str | os.PathLike[str] | None = None,
@@ -98,17 +100,29 @@ class Client:
         """
         return self._connection.put(keys, buffers, parent, anchors, part, parts)
 
-    def lookup(self, keys: Sequence[bytes], *, pin: str | None = None) -> int:
+    def lookup(
+        self, keys: Sequence[bytes], *, pin: str | None = None, recompute_seconds: float | None = None
+    ) -> int:
         """Returns the length of the leading run that is cached, after bringing it into the pool.
 
         With `pin`, that run is not evicted until `unpin(pin)`, the next lookup with the same `pin`, or the
         end of the sidecar's --pin-ttl.
-        """
-        return self._connection.lookup(keys, pin)
 
-    def match(self, keys: Sequence[bytes], groups: Sequence[Group], *, pin: str | None = None) -> Match:
+        `recompute_seconds` is what computing the whole chain would take. The lookup then waits for a tier for
+        as long as loading is quicker, which can be not at all, or past the timeout if the sidecar is alive.
+        """
+        return self._connection.lookup(keys, pin, recompute_seconds, self._is_patient)
+
+    def match(
+        self,
+        keys: Sequence[bytes],
+        groups: Sequence[Group],
+        *,
+        pin: str | None = None,
+        recompute_seconds: float | None = None,
+    ) -> Match:
         """Like `lookup`, for the longest prefix at whose end each group has what it needs."""
-        return Match(*self._connection.match_groups(keys, groups, pin))
+        return Match(*self._connection.match_groups(keys, groups, pin, recompute_seconds, self._is_patient))
 
     def unpin(self, pin: str) -> None:
         """Ends a pin, if there is one."""

@@ -1,6 +1,6 @@
 //! The sidecar. A request reads straight through: `server` takes it off the socket and decodes it, `store`
 //! decides, and `server` replies. `pool` owns the files and mappings underneath, and `tiers` the
-//! disk and the remote stores behind the pool.
+//! disk and the remote stores behind the pool. `tiering` decides what moves between those and the pool.
 
 pub mod cli;
 pub mod config;
@@ -9,4 +9,5 @@ pub mod pool;
 pub mod replay;
 pub mod server;
 pub mod store;
+pub mod tiering;
 pub mod tiers;

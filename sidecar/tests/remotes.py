@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socketserver
+import ssl
 import subprocess
 import threading
 import uuid
@@ -39,7 +40,7 @@ def make_certificates(directory):
 
 
 @contextlib.contextmanager
-def serving(handle):
+def serving(handle, certificate=None):
     """Calls `handle(reader, writer)` for each connection to the port that it gives."""
 
     class Handler(socketserver.StreamRequestHandler):
@@ -49,6 +50,10 @@ def serving(handle):
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
         server.daemon_threads = True
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server.server_address[1]
@@ -84,7 +89,7 @@ def assert_down(make_sidecar, url, reason):
     sidecar = make_sidecar().start(tier=url, log_level="debug")
     with contextlib.suppress(TimeoutError):
         eventually(lambda: reason in (tier(sidecar)["last_error"] or ""))
-    assert reason in tier(sidecar)["last_error"]
+    assert reason in tier(sidecar)["last_error"], sidecar.log()
     keys = chain("pool", 3)
     with sidecar.client() as client:
         assert (store(client, keys[:2], SIZE), verified(client, keys, SIZE)) == (2, 2)

@@ -48,6 +48,8 @@ records! {
         pub tiers: Vec<TierStatistics>,
         pub asked_tokens: u64,
         pub hit_tokens: u64,
+        /// Computing that hits have spared, less the waiting for tiers, as far as lookups say what it costs.
+        pub saved_seconds: f64,
         /// Lookups that ended short, by the reason.
         pub misses: BTreeMap<String, u64>,
         pub traffic: Vec<Traffic>,
@@ -68,6 +70,11 @@ records! {
         pub read_bytes: u64,
         pub dropped_chunks: u64,
         pub corrupt_chunks: u64,
+        pub stalled_requests: u64,
+        pub throttled_requests: u64,
+        /// As measured by reads. Nil until there has been enough of them.
+        pub latency_seconds: Option<f64>,
+        pub bytes_per_second: Option<u64>,
         pub errors: u64,
         pub last_error: Option<String>,
     }
@@ -85,6 +92,7 @@ records! {
         pub hit_chunks: u64,
         pub asked_tokens: u64,
         pub hit_tokens: u64,
+        pub saved_seconds: f64,
         pub engine_errors: u64,
         pub audits: u64,
         pub audit_mismatches: u64,

@@ -1,9 +1,11 @@
 """What the tests of tiers share."""
 
 import os
+import re
 from typing import Any
 
 from rigs.harness import Sidecar, eventually
+from rigs.link import Link
 
 # Maru is on no registry, so it is tested only where this names a running one.
 REMOTES = ["valkey", "s3", "mooncake"] + (["maru"] if os.environ.get("KVSIDECAR_DEV_MARU") else [])
@@ -26,3 +28,9 @@ def start_with(sidecar: Sidecar, *urls: str, **settings: Any) -> Sidecar:
 def holds_nothing(sidecar: Sidecar) -> bool:
     stats = sidecar.stats()
     return not any(stats[name] for name in ("reservations", "views", "pinned_chunks", "held_bytes"))
+
+
+def link_to(store: Any, **settings: float) -> tuple[Link, str]:
+    """A link to Valkey or S3, not yet entered, and the URL of the store through it."""
+    link = Link(store.port, **settings)
+    return link, re.sub(rf"(?<=:){store.port}\b|(?<=%3A){store.port}\b", str(link.port), store.url())

@@ -10,6 +10,8 @@ SAMPLER = "KVSIDECAR_DEV_TORCH_SAMPLER"
 """If set, the V2 model runner samples greedily with torch, and not with Triton's slow interpreter."""
 LMCACHE = "KVSIDECAR_DEV_MEND_FOR_LMCACHE"
 """If set, vLLM gets back the names that LMCache's multiprocess connector still uses. We use none."""
+ALWAYS_LOAD = "KVSIDECAR_DEV_ALWAYS_LOAD"
+"""If set, our connector takes computing to be so slow that it waits for any tier."""
 
 
 def register() -> None:
@@ -29,6 +31,10 @@ def register() -> None:
         _keep_async_scheduling()
     if os.environ.get(SAMPLER):
         _sample_with_torch()
+    if os.environ.get(ALWAYS_LOAD):
+        from kvsidecar.engines._layer.prefill import PrefillRate
+
+        PrefillRate.seconds = lambda self, tokens: 600.0  # type: ignore[method-assign]
 
 
 @functools.cache

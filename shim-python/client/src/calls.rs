@@ -17,25 +17,45 @@ use crate::session::{Counts, Session};
 /// How long the reply to a flush may take after the flush's own time has run out.
 const FLUSH_GRACE: Duration = Duration::from_millis(250);
 
+/// What computing a lookup's whole chain would take.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    /// From 0 to a day.
+    pub seconds: f64,
+    /// Whether the lookup may wait for tiers past the timeout, for as long as the sidecar shows that it is alive.
+    pub may_outlast_timeout: bool,
+}
+
 impl Session {
     /// Returns the length of the leading run that is cached, and keeps that run under `pin`.
-    pub fn lookup(&self, keys: &[Key], pin: Option<String>) -> Result<u64> {
-        let wait_ms = self.tier_wait_ms();
-        let request = |client| Lookup { client, keys: keys.to_vec(), pin: pin.clone(), wait_ms };
-        Ok(self.look_up(pin.as_deref(), request)?.count)
+    pub fn lookup(&self, keys: &[Key], pin: Option<String>, cost: Option<Cost>) -> Result<u64> {
+        let request = |client, wait_ms, recompute_seconds| Lookup {
+            client,
+            keys: keys.to_vec(),
+            pin: pin.clone(),
+            wait_ms,
+            recompute_seconds,
+        };
+        Ok(self.look_up(pin.as_deref(), cost, request)?.count)
     }
 
     /// Finds the longest prefix at whose end each group has what it needs, and keeps all of that under `pin`.
-    pub fn match_groups(&self, keys: &[Key], groups: &[Group], pin: Option<String>) -> Result<Matched> {
-        let wait_ms = self.tier_wait_ms();
-        let request = |client| Match {
+    pub fn match_groups(
+        &self,
+        keys: &[Key],
+        groups: &[Group],
+        pin: Option<String>,
+        cost: Option<Cost>,
+    ) -> Result<Matched> {
+        let request = |client, wait_ms, recompute_seconds| Match {
             client,
             keys: keys.to_vec(),
             groups: groups.to_vec(),
             pin: pin.clone(),
             wait_ms,
+            recompute_seconds,
         };
-        self.look_up(pin.as_deref(), request)
+        self.look_up(pin.as_deref(), cost, request)
     }
 
     /// Ends a pin. If the sidecar is out of reach, the keeper does so when it is back.
@@ -120,17 +140,28 @@ impl Session {
         *self.state().losses.get_or_insert_with(|| attachment.losses())
     }
 
+    /// `request` is given the client, `wait_ms` and `recompute_seconds`.
     fn look_up<C: Call>(
         &self,
         pin: Option<&str>,
-        request: impl Fn(Option<ClientId>) -> C,
+        cost: Option<Cost>,
+        request: impl Fn(Option<ClientId>, Option<u32>, Option<f64>) -> C,
     ) -> Result<C::Reply> {
         let was_down = self.is_down();
+        let patience =
+            cost.filter(|cost| cost.may_outlast_timeout).map(|cost| Duration::from_secs_f64(cost.seconds));
+        let wait_ms = self.tier_wait_ms().filter(|_| patience.is_none());
         let deadline = self.deadline();
+        let last = deadline + patience.unwrap_or_default();
         let reply = self.attempt(deadline, |attachment| {
             // The keeper would too, but maybe not before this lookup's tokens have to be counted.
             self.send_description(attachment, deadline)?;
-            self.link.call(&request(Some(attachment.id)), Some(attachment), deadline)
+            let request = request(Some(attachment.id), wait_ms, cost.map(|cost| cost.seconds));
+            let pending = self.link.send(&request, Some(attachment))?;
+            match patience {
+                Some(_) => pending.reply_while_alive::<C>(attachment, self.options.timeout, last),
+                None => pending.reply::<C>(Some(attachment), deadline),
+            }
         });
         if let Some(pin) = pin.filter(|_| reply.is_err() && !was_down) {
             self.unpin_later(pin.to_owned());

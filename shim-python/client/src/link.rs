@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use kvsidecar_protocol::messages::{Call, Welcome};
-use kvsidecar_protocol::{ClientId, codec};
+use kvsidecar_protocol::messages::{Call, Hello, Welcome};
+use kvsidecar_protocol::{ClientId, PROTOCOL_VERSION, codec};
 
 use crate::attachment::Attachment;
 use crate::error::{Fault, Result};
@@ -101,6 +101,27 @@ impl Pending<'_> {
         attachment: Option<&Attachment>,
         deadline: Instant,
     ) -> Result<C::Reply> {
+        self.wait::<C>(attachment, deadline)
+    }
+
+    /// Waits until `last`, but only while the sidecar answers other requests. Its silence is noticed within `timeout`.
+    pub(crate) fn reply_while_alive<C: Call>(
+        mut self,
+        attachment: &Attachment,
+        timeout: Duration,
+        last: Instant,
+    ) -> Result<C::Reply> {
+        loop {
+            match self.wait::<C>(Some(attachment), last.min(Instant::now() + timeout / 4)) {
+                Err(Fault::Timeout) if Instant::now() < last => {}
+                reply => return reply,
+            }
+            let hello = Hello { version: PROTOCOL_VERSION };
+            self.link.call(&hello, Some(attachment), Instant::now() + timeout * 2 / 3)?;
+        }
+    }
+
+    fn wait<C: Call>(&mut self, attachment: Option<&Attachment>, deadline: Instant) -> Result<C::Reply> {
         let mut waits = 0;
         let mut was_late = false;
         loop {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::messages::{Acquire, Found};
+use kvsidecar_protocol::messages::{self, Acquire, Found};
 
 use crate::attachment::Attachment;
 use crate::buffer::Batch;
@@ -16,6 +16,7 @@ struct Acquired {
     attachment: Arc<Attachment>,
     views: Option<Holds>,
     parts: Vec<Found>,
+    positions: Vec<u32>,
 }
 
 impl Session {
@@ -27,10 +28,14 @@ impl Session {
 
     /// Lends the leading cached chunks.
     pub fn view(&self, keys: &[Key], part: u16) -> Result<Vec<Lease>> {
-        self.cuda.registrar.resume();
-        let Acquired { views, parts, .. } = self.acquire(keys, part, true)?;
-        let views = views.into_iter().flat_map(Holds::one_by_one);
-        Ok(views.zip(parts).map(|(hold, found)| Lease { hold, extents: found.extents }).collect())
+        Ok(self.lend(keys, part, false)?.0)
+    }
+
+    /// Lends every cached chunk, even after a gap, each with its place among the keys.
+    pub fn view_each(&self, keys: &[Key], part: u16) -> Result<Vec<(u32, Lease)>> {
+        let (leases, positions) = self.lend(keys, part, true)?;
+        // An older sidecar gives the leading ones, and no positions.
+        Ok(positions.into_iter().chain(0..).zip(leases).collect())
     }
 
     /// Fills each buffer from its lease, starting `offset` bytes in. It needs no sidecar. After `Fault::Stuck`,
@@ -59,7 +64,7 @@ impl Session {
     pub(crate) fn load(&self, keys: &[Key], part: u16, batch: &Batch) -> Result<u64> {
         // A copy to a device can wait for long, in which an unheld chunk might be evicted.
         let hold = !batch.after.is_empty() || !batch.devices().is_empty();
-        let Acquired { attachment, views, parts } = self.acquire(keys, part, hold)?;
+        let Acquired { attachment, views, parts, .. } = self.acquire(keys, part, hold, false)?;
         let mut plan = Plan::new(Direction::FromPool);
         for (index, (buffer, found)) in batch.buffers.iter().zip(&parts).enumerate() {
             let length = total_length(&found.extents);
@@ -79,7 +84,17 @@ impl Session {
         Ok(parts.iter().take_while(|found| attachment.still_has(found)).count() as u64)
     }
 
-    fn acquire(&self, keys: &[Key], part: u16, hold: bool) -> Result<Acquired> {
+    fn lend(&self, keys: &[Key], part: u16, skip_missing: bool) -> Result<(Vec<Lease>, Vec<u32>)> {
+        self.cuda.registrar.resume();
+        let Acquired { views, parts, positions, .. } = self.acquire(keys, part, true, skip_missing)?;
+        let views = views.into_iter().flat_map(Holds::one_by_one);
+        Ok((
+            views.zip(parts).map(|(hold, found)| Lease { hold, extents: found.extents }).collect(),
+            positions,
+        ))
+    }
+
+    fn acquire(&self, keys: &[Key], part: u16, hold: bool, skip_missing: bool) -> Result<Acquired> {
         let deadline = self.deadline();
         self.attempt(deadline, |attachment| {
             let (mut views, first_hold) =
@@ -90,12 +105,14 @@ impl Session {
                 part,
                 first_hold,
                 wait_ms: self.tier_wait_ms(),
+                skip_missing,
             };
-            let parts = self.link.call(&request, Some(attachment), deadline)?.parts;
+            let messages::Acquired { parts, positions } =
+                self.link.call(&request, Some(attachment), deadline)?;
             if let Some(views) = &mut views {
                 views.granted(parts.len());
             }
-            Ok(Acquired { attachment: attachment.clone(), views, parts })
+            Ok(Acquired { attachment: attachment.clone(), views, parts, positions })
         })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use kvsidecar_client::{Chain, Direction, Lease, Method, Options, Origin};
+use kvsidecar_client::{Chain, Cost, Direction, Lease, Method, Options, Origin};
 use kvsidecar_protocol::messages::{Describe, Group};
 use kvsidecar_protocol::{ClientId, codec, limits};
 use pyo3::prelude::*;
@@ -37,6 +37,11 @@ fn chain(
     let anchors = anchors.unwrap_or_default();
     codec::check_anchors(&keys, &anchors, parent).map_err(misuse)?;
     Ok(Chain { keys, parent, anchors, part, parts })
+}
+
+fn cost(pin: Option<&str>, seconds: Option<f64>, may_outlast_timeout: bool) -> PyResult<Option<Cost>> {
+    codec::check_lookup(pin, seconds).map_err(misuse)?;
+    Ok(seconds.map(|seconds| Cost { seconds, may_outlast_timeout }))
 }
 
 fn leases<'a>(spans: &'a [Bound<'_, Span>]) -> PyResult<Vec<&'a Lease>> {
@@ -167,11 +172,17 @@ impl Connection {
         Ok(self.session()?.registered_bytes())
     }
 
-    fn lookup(&self, keys: &Bound<'_, PyAny>, pin: Option<String>) -> PyResult<u64> {
+    fn lookup(
+        &self,
+        keys: &Bound<'_, PyAny>,
+        pin: Option<String>,
+        seconds: Option<f64>,
+        is_patient: bool,
+    ) -> PyResult<u64> {
         let py = keys.py();
         let keys = crate::keys(keys)?;
-        codec::text_within("pin", pin.as_deref().unwrap_or_default(), limits::ID_BYTES).map_err(misuse)?;
-        self.run(py, |session| session.lookup(&keys, pin))
+        let cost = cost(pin.as_deref(), seconds, is_patient)?;
+        self.run(py, |session| session.lookup(&keys, pin, cost))
     }
 
     /// The fields of `Matched`.
@@ -180,15 +191,17 @@ impl Connection {
         keys: &Bound<'_, PyAny>,
         groups: Vec<GroupFields<'_>>,
         pin: Option<String>,
+        seconds: Option<f64>,
+        is_patient: bool,
     ) -> PyResult<(u64, u64, Vec<u64>)> {
         let py = keys.py();
         let keys = crate::keys(keys)?;
         let group = |(keys, last, period)| Ok(Group { keys: crate::keys(&keys)?, last, period });
         let groups: Vec<Group> = groups.into_iter().map(group).collect::<PyResult<_>>()?;
         codec::check_groups(&keys, &groups).map_err(misuse)?;
-        codec::text_within("pin", pin.as_deref().unwrap_or_default(), limits::ID_BYTES).map_err(misuse)?;
+        let cost = cost(pin.as_deref(), seconds, is_patient)?;
         self.run(py, |session| {
-            let matched = session.match_groups(&keys, &groups, pin)?;
+            let matched = session.match_groups(&keys, &groups, pin, cost)?;
             Ok((matched.count, matched.leading, matched.shorter))
         })
     }
@@ -203,6 +216,13 @@ impl Connection {
         let keys = crate::keys(keys)?;
         let leases = self.run(py, |session| session.view(&keys, part))?;
         Ok(leases.into_iter().map(|lease| Span::new(lease, writable)).collect())
+    }
+
+    fn view_each(&self, keys: &Bound<'_, PyAny>) -> PyResult<Vec<(u32, Span)>> {
+        let py = keys.py();
+        let keys = crate::keys(keys)?;
+        let leases = self.run(py, |session| session.view_each(&keys, 0))?;
+        Ok(leases.into_iter().map(|(position, lease)| (position, Span::new(lease, false))).collect())
     }
 
     fn read(&self, spans: Vec<Bound<'_, Span>>, buffers: &Bound<'_, PyAny>, offset: u64) -> PyResult<()> {

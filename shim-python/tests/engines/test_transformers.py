@@ -8,7 +8,7 @@ from transformers import DynamicCache
 import kvsidecar
 from engines import tiny
 from kvsidecar.engines.transformers import PrefixCache
-from rigs.harness import ROOT
+from rigs.harness import ROOT, eventually
 
 PROMPT = torch.tensor([tiny.prompt(0, 128)])
 OPTIONS = {"do_sample": False, "max_new_tokens": 40, "min_new_tokens": 40}
@@ -51,6 +51,16 @@ def test_a_new_model_restores_bit_equal_kv_short_of_the_last_token(sidecar, kind
         start = 96 if restored.keys[0, 0, 0].count_nonzero() == 0 and kind == "sliding window" else 0
         assert torch.equal(restored.keys[:, :, start:], saved.keys[:, :, start:160])
         assert torch.equal(restored.values[:, :, start:], saved.values[:, :, start:160])
+
+
+def test_hits_count_as_time_saved_once_a_prefill_has_been_timed(sidecar):
+    model = next(iter(MODELS.values()))()
+    cache = PrefixCache(model, socket=sidecar.socket)
+    past = cache.restore(PROMPT)
+    cache.save(model.generate(PROMPT, past_key_values=past, **OPTIONS), past)
+    assert sidecar.stats()["saved_seconds"] == 0
+    assert cache.restore(PROMPT).get_seq_length() == 96
+    eventually(lambda: sidecar.stats()["saved_seconds"] > 0)
 
 
 @pytest.mark.parametrize("kind", HYBRIDS)

@@ -18,7 +18,9 @@ def test_a_second_pod_hits_through_valkey_and_serves_on_while_a_lookup_waits_for
             ((expected, cached),) = vllm.run(prompt, tokens=24)
             assert cached == 0 and len(set(expected)) > 5
             vllm.settle()
-            assert client.flush()
+            assert client.flush() and client.stats()["saved_seconds"] == 0
+            assert vllm.hit(prompt) == 512
+            eventually(lambda: client.stats()["saved_seconds"] > 0)
         first.stop()
 
         second = start_with(make_sidecar(), valkey.url())

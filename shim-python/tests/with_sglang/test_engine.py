@@ -69,6 +69,7 @@ def test_an_audit_passes_a_right_hit_and_removes_one_of_other_weights(start, sid
         scrub(engine)
         assert_same(engine.generate(prompt(1)), cold, cached=9 * PAGE)
         eventually(lambda: counts() == (1, 0))
+        eventually(lambda: sidecar.stats()["saved_seconds"] > 0)
     chunks = sidecar.stats()["chunks"]
     with start(save_model(tmp_path, seed=1)) as engine:
         assert engine.generate(prompt(1)).cached == 9 * PAGE

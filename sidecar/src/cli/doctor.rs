@@ -83,7 +83,7 @@ fn http(config: &Config) -> Result<Verdict> {
 
 /// Only a bad URL fails, since `serve` starts without a tier that is down.
 async fn tier(url: &TierUrl) -> Result<Verdict> {
-    let (name, plan) = (url.name(), tiers::plan(url)?);
+    let tiers::Planned { name, plan, .. } = tiers::plan(url)?;
     let diagnosis = tokio::spawn(async move { plan.diagnose().await });
     let advice = match tokio::time::timeout(TIER_PATIENCE, diagnosis).await {
         Ok(ended) => ended.unwrap_or_else(|panic| Err(panic.into())),

@@ -29,8 +29,7 @@ pub fn run(settings: &Settings) -> Result<()> {
 }
 
 fn serve(config: &Config, started: Instant) -> Result<()> {
-    let plans =
-        config.tiers.iter().map(|url| Ok((url.name(), tiers::plan(url)?))).collect::<Result<Vec<_>>>()?;
+    let plans = config.tiers.iter().map(tiers::plan).collect::<Result<Vec<_>>>()?;
     let doorbell = Arc::new(Doorbell::new()?);
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
         let (mut signal, doorbell) = (signal(kind)?, doorbell.clone());

@@ -16,8 +16,8 @@ impl TierUrl {
     pub fn parse_list(text: &str) -> Result<Vec<Self>> {
         let is_gap = |letter: char| letter.is_whitespace() || letter == ',';
         let starts_url = |rest: &str| {
-            let scheme =
-                rest.len() - rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '+').len();
+            let scheme = rest.len()
+                - rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || "+-".contains(c)).len();
             scheme > 0 && rest[scheme..].starts_with("://")
         };
         let gaps = text
@@ -43,12 +43,27 @@ impl TierUrl {
             text.contains("://"),
             "it is not a URL, such as file:///DIR?size=100GiB or valkey://HOST:PORT"
         );
+        ensure!(
+            !text.split("://").next().is_some_and(|scheme| scheme.to_lowercase().contains("sentinel")),
+            "Sentinel is not supported: write valkey://HOST:PORT, with a name that follows the primary"
+        );
         let url = Url::parse(text).map_err(|error| anyhow::anyhow!("it is not a URL: {error} ({ESCAPE})"))?;
         // What was meant as a password would otherwise be shown as a port and a path.
         let has_stray_at = url.scheme() != "file"
             && (url.path().contains('@') || url.query_pairs().any(|(name, _)| name.contains('@')));
         ensure!(!has_stray_at && url.fragment().is_none(), "it has a stray @ or # ({ESCAPE})");
-        Ok(Self(url))
+        let url = Self(url);
+        let is_known = |mode: &str| ["read", "write"].iter().any(|known| mode.eq_ignore_ascii_case(known));
+        let mode = url.all_options().text("mode")?;
+        ensure!(
+            mode.is_none_or(|mode| is_known(&mode)),
+            "bad option mode: write ?mode=read, or leave it out"
+        );
+        Ok(url)
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.all_options().take_all("mode").iter().any(|mode| mode.eq_ignore_ascii_case("read"))
     }
 
     /// What logs, statistics and metrics call the tier.
@@ -81,7 +96,14 @@ impl TierUrl {
         self.0.password().map(decode)
     }
 
+    /// Without those that every tier has.
     pub fn options(&self) -> TierOptions {
+        let mut options = self.all_options();
+        options.take_all("mode");
+        options
+    }
+
+    fn all_options(&self) -> TierOptions {
         let mut options = TierOptions::default();
         for pair in self.0.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty()) {
             let (name, value) = pair.split_once('=').unwrap_or((pair, "on"));

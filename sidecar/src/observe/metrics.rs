@@ -69,6 +69,12 @@ const BY_TIER: &[Metric<TierStatistics>] = &[
     (Counter, "tier_read_bytes", "Bytes read from the tier.", |t| t.read_bytes),
     (Counter, "tier_dropped_chunks", "Chunks that never reached the tier.", |t| t.dropped_chunks),
     (Counter, "tier_corrupt_chunks", "Chunks that came back damaged.", |t| t.corrupt_chunks),
+    (Counter, "tier_stalled_requests", "Requests that fell silent, and were sent again.", |t| {
+        t.stalled_requests
+    }),
+    (Counter, "tier_throttled_requests", "Requests that the tier told to slow down.", |t| {
+        t.throttled_requests
+    }),
     (Counter, "tier_errors", "Calls and probes that failed.", |t| t.errors),
 ];
 
@@ -121,10 +127,35 @@ impl Collector for Scrape {
         )?;
         let reuse = [(vec![], stats.reuse.reuse_rate)];
         gauges(out, "reuse_ratio", "The share of looked-up chunks that were looked up before.", reuse)?;
+        savings(out, stats)?;
+        links(out, stats)?;
         mismatches(out, stats)?;
         curve(out, stats)?;
         latencies(out, stats)
     }
+}
+
+fn savings(out: &mut DescriptorEncoder, stats: &Statistics) -> Result {
+    let help = "Computing that hits have spared, less the waiting for tiers.";
+    let mut family = out.encode_descriptor("saved_seconds", help, None, Counter)?;
+    stats.traffic.iter().try_for_each(|traffic| {
+        let labels = [("model", &*traffic.model)];
+        family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&traffic.saved_seconds, None)
+    })
+}
+
+fn links(out: &mut DescriptorEncoder, stats: &Statistics) -> Result {
+    let rows = |value: fn(&TierStatistics) -> Option<f64>| {
+        stats.tiers.iter().filter_map(move |tier| Some((vec![("tier", &*tier.name)], value(tier)?)))
+    };
+    gauges(
+        out,
+        "tier_latency_seconds",
+        "The tier's measured round trip.",
+        rows(|tier| tier.latency_seconds),
+    )?;
+    let bandwidths = rows(|tier| tier.bytes_per_second.map(|bytes| bytes as f64));
+    gauges(out, "tier_bandwidth_bytes_per_second", "The measured speed of reads from the tier.", bandwidths)
 }
 
 fn mismatches(out: &mut DescriptorEncoder, stats: &Statistics) -> Result {

@@ -17,11 +17,12 @@ pub enum Miss {
     TierCorrupt,
     StateMissing,
     Stopped,
+    Declined,
 }
 
 impl Miss {
     /// In the order of the variants.
-    pub const NAMES: [&str; 10] = [
+    pub const NAMES: [&str; 11] = [
         "never_seen",
         "evicted",
         "cleared",
@@ -32,6 +33,7 @@ impl Miss {
         "tier_corrupt",
         "state_missing",
         "stopped",
+        "declined",
     ];
 
     pub fn name(self) -> &'static str {

@@ -17,7 +17,7 @@ pub use self::board::Board;
 pub use self::http::{Health, start_http};
 pub use self::latency::Timed;
 pub use self::misses::Miss;
-pub use self::observer::{Answered, Observer};
+pub use self::observer::{Answered, Observer, Timing};
 pub use self::recording::{check_directory, filter_bytes};
 use crate::config::{Config, LogFormat};
 

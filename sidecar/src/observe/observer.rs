@@ -2,6 +2,7 @@
 //! request, and leaves whatever needs each key to the recorder's thread.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use kvsidecar_protocol::messages::{Statistics, Tally};
@@ -29,6 +30,14 @@ pub struct Answered<'a> {
     /// Why the hits ended, if the store or the tiers can tell.
     pub miss: Option<Miss>,
     pub is_repeat: bool,
+    pub timing: Option<Timing>,
+}
+
+/// What a lookup said that computing its whole chain would take, and how long it waited.
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub recompute: Duration,
+    pub waited: Duration,
 }
 
 pub struct Observer {
@@ -68,7 +77,7 @@ impl Observer {
         };
         let miss = keys.get(hits).map(|next| match (lookup.miss, self.absences.recall(next)) {
             // What was cleared would not have come from a tier, however well that was.
-            (Some(Miss::TierSlow | Miss::TierDown), Miss::Cleared) => Miss::Cleared,
+            (Some(Miss::TierSlow | Miss::TierDown | Miss::Declined), Miss::Cleared) => Miss::Cleared,
             (None, Miss::NeverSeen) if hits % keys_per_chunk != 0 => Miss::RankMissing,
             (known, remembered) => known.unwrap_or(remembered),
         });
@@ -79,6 +88,9 @@ impl Observer {
         let row = self.rows.of(model);
         row.add_lookup(amount(keys.len()), miss);
         row.add_hits(amount(hits), lookup.from_tiers, tallies_loads);
+        if let Some(timing) = lookup.timing {
+            row.add_timing(timing, amount(keys.len()), hits, tallies_loads || lookup.is_repeat);
+        }
         if !lookup.is_repeat {
             self.recorder.add(&row.model, keys);
         }
@@ -116,6 +128,7 @@ impl Observer {
         for traffic in &statistics.traffic {
             statistics.asked_tokens = statistics.asked_tokens.saturating_add(traffic.asked_tokens);
             statistics.hit_tokens = statistics.hit_tokens.saturating_add(traffic.hit_tokens);
+            statistics.saved_seconds += traffic.saved_seconds;
             statistics.engine_errors = statistics.engine_errors.saturating_add(traffic.engine_errors);
             statistics.audits = statistics.audits.saturating_add(traffic.audits);
             statistics.audit_mismatches =

@@ -6,7 +6,7 @@ use hashbrown::HashMap;
 use kvsidecar_protocol::limits;
 use kvsidecar_protocol::messages::{Source, Traffic};
 
-use super::Miss;
+use super::{Miss, Timing};
 
 const MODELS: usize = 64;
 const OTHER: &str = "(other)";
@@ -35,6 +35,10 @@ pub struct Row {
     pub engine_errors: u64,
     pub audits: u64,
     pub audit_mismatches: u64,
+    saved_seconds: f64,
+    /// Waiting that no hit has paid for yet. It is kept apart, so that the saving never falls.
+    owed_seconds: f64,
+    seconds_per_token: f64,
     lookups: u64,
     asked_chunks: u64,
     asked_tokens: u64,
@@ -65,8 +69,32 @@ impl Row {
         });
     }
 
+    /// If the hits `count_later`, they do so with `add_loaded`, or have done so already.
+    pub fn add_timing(
+        &mut self,
+        Timing { recompute, waited }: Timing,
+        asked: Amount,
+        hits: usize,
+        count_later: bool,
+    ) {
+        self.owed_seconds += waited.as_secs_f64();
+        if asked.tokens > 0 {
+            self.seconds_per_token = recompute.as_secs_f64() / asked.tokens as f64;
+        }
+        if hits > 0 && !count_later {
+            self.save(recompute.as_secs_f64() * hits as f64 / asked.chunks as f64);
+        }
+    }
+
+    fn save(&mut self, seconds: f64) {
+        let repaid = seconds.min(self.owed_seconds);
+        self.owed_seconds -= repaid;
+        self.saved_seconds += seconds - repaid;
+    }
+
     /// Credits each tier with as many as it has offered, and the pool with the rest.
     pub fn add_loaded(&mut self, mut tokens: u64) {
+        self.save(tokens as f64 * self.seconds_per_token);
         for tier in &mut self.tiers {
             let share = tokens.min(tier.offered_tokens);
             tier.offered_tokens -= share;
@@ -109,6 +137,7 @@ impl Row {
             hit_chunks: sources.iter().map(|source| source.hit_chunks).sum(),
             asked_tokens: self.asked_tokens,
             hit_tokens: sources.iter().map(|source| source.hit_tokens).fold(0, u64::saturating_add),
+            saved_seconds: self.saved_seconds,
             engine_errors: self.engine_errors,
             audits: self.audits,
             audit_mismatches: self.audit_mismatches,

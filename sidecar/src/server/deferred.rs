@@ -6,9 +6,9 @@ use kvsidecar_protocol::codec;
 use kvsidecar_protocol::control::Header;
 use kvsidecar_protocol::messages::{Code, Count, Flushed, Refusal};
 
-use super::tiering::{Erasure, Mark};
 use super::{Caller, Service};
 use crate::pool::GROWTH_POLL;
+use crate::tiering::{Erasure, Mark};
 
 const DEFERRED: usize = 4096;
 
@@ -32,8 +32,9 @@ impl Service {
         }
         self.note_departures();
         self.post_statistics();
-        let Some(tiering) = &mut self.tiering else { return replies };
-        let answered = tiering.advance(&self.pool, &mut self.store, now);
+        let Some(carrier) = &mut self.carrier else { return replies };
+        let answered = carrier.advance(&self.pool, &mut self.store, now);
+        let tiering = &carrier.tiering;
         let is_due =
             |deferred: &mut Deferred| now >= deferred.deadline || tiering.has_reached(&deferred.mark);
         let due = self
@@ -57,22 +58,22 @@ impl Service {
 
     pub fn next_deadline(&self) -> Option<Instant> {
         let deferred = self.deferred.iter().map(|deferred| deferred.deadline);
-        let fetches = self.tiering.as_ref().and_then(|tiering| tiering.next_deadline());
+        let fetches = self.carrier.as_ref().and_then(|carrier| carrier.tiering.next_deadline());
         let writes = (!self.waiting_writes.is_empty()).then_some(self.next_retry);
         deferred.chain(fetches).chain(writes).min()
     }
 
     /// The end of the writes that are queued now, if there are tiers.
     pub fn mark(&self) -> Option<Mark> {
-        self.tiering.as_ref().map(|tiering| tiering.mark())
+        self.carrier.as_ref().map(|carrier| carrier.tiering.mark())
     }
 
     pub fn has_reached(&self, mark: &Mark) -> bool {
-        self.tiering.as_ref().is_none_or(|tiering| tiering.has_reached(mark))
+        self.carrier.as_ref().is_none_or(|carrier| carrier.tiering.has_reached(mark))
     }
 
     pub fn close(&self) {
-        self.tiering.iter().for_each(|tiering| tiering.close());
+        self.carrier.iter().for_each(|carrier| carrier.close());
         self.observer.recorder.finish();
     }
 
@@ -107,7 +108,7 @@ impl Service {
         count: u64,
         wait_ms: Option<u32>,
     ) -> Option<Vec<u8>> {
-        let mark = self.tiering.as_mut().map(|tiering| tiering.erase(&self.store, erasure));
+        let mark = self.carrier.as_mut().map(|carrier| carrier.tiering.erase(&self.store, &erasure));
         let Some(mark) = mark.filter(|_| self.deferred.len() < DEFERRED) else {
             return Some(codec::encode(&Count { count }, seq));
         };

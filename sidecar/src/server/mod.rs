@@ -1,5 +1,6 @@
 //! The one thread that owns the store: socket, decode, store, reply.
 
+mod carrier;
 mod deferred;
 mod departures;
 mod distrust;
@@ -8,7 +9,6 @@ mod listener;
 mod observing;
 mod questions;
 mod service;
-mod tiering;
 mod writes;
 
 pub use self::doorbell::Doorbell;

@@ -4,27 +4,23 @@ use kvsidecar_protocol::Key;
 use kvsidecar_protocol::messages::{Commit, Describe, Matched, Refusal, Tally};
 
 use super::Service;
-use super::tiering::{Provenance, Shortfall};
-use crate::observe::{Answered, Miss};
+use crate::observe::{Answered, Miss, Timing};
 use crate::store::PinOwner;
+use crate::tiering::{Provenance, Shortfall};
 
 impl Service {
     /// `offsets` has each chunk's tokens, if the request gave them.
     pub(super) fn note_lookup(
         &mut self,
-        owner: &PinOwner,
-        pin: Option<&str>,
-        keys: &[Key],
-        offsets: Option<&[u32]>,
+        (owner, pin): (&PinOwner, Option<&str>),
+        (keys, offsets): (&[Key], Option<&[u32]>),
         matched: &Matched,
         provenance: &Provenance,
+        timing: Option<Timing>,
     ) {
         // Fetching for this very lookup may have evicted chunks.
         self.note_departures();
-        let client = match *owner {
-            PinOwner::Client(client) => Some(client),
-            PinOwner::Connection(_) => None,
-        };
+        let client = owner.client();
         let model = client.and_then(|client| self.store.model_of(client)).unwrap_or_default();
         let hits = matched.count as usize;
         let miss = keys.get(hits).and_then(|next| match provenance.shortfall {
@@ -32,6 +28,7 @@ impl Service {
             _ if self.store.lacks_parts(next) => Some(Miss::RankMissing),
             None | Some(Shortfall::Absent) => (matched.leading > matched.count).then_some(Miss::StateMissing),
             Some(Shortfall::Cleared) => Some(Miss::Cleared),
+            Some(Shortfall::Declined) => Some(Miss::Declined),
             Some(Shortfall::NoRoom) => Some(Miss::NoRoom),
             Some(Shortfall::TooSlow) => Some(Miss::TierSlow),
             Some(Shortfall::Unreachable) => Some(Miss::TierDown),
@@ -39,7 +36,7 @@ impl Service {
         });
         let is_repeat = pin.is_some_and(|pin| self.observer.repeats.note(owner, pin, keys));
         let from_tiers = &provenance.from_tiers;
-        let answered = Answered { client, model, keys, offsets, hits, from_tiers, miss, is_repeat };
+        let answered = Answered { client, model, keys, offsets, hits, from_tiers, miss, is_repeat, timing };
         self.observer.looked_up(&answered, || self.store.chunk_bytes(keys[..hits].first()?));
     }
 
@@ -69,8 +66,8 @@ impl Service {
 
     /// Whether this asker's lookups must miss.
     pub(super) fn is_stopped(&self, owner: &PinOwner) -> bool {
-        let &PinOwner::Client(client) = owner else { return false };
-        self.store.model_of(client).is_some_and(|model| self.distrust.is_stopped(model))
+        let model = owner.client().and_then(|client| self.store.model_of(client));
+        model.is_some_and(|model| self.distrust.is_stopped(model))
     }
 
     pub(super) fn post_statistics(&mut self) {

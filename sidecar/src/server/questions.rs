@@ -1,15 +1,15 @@
 //! The requests that ask for a prefix of a chain, and so may have to wait for the tiers.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::codec::{self, Envelope};
 use kvsidecar_protocol::lookup::LookupResponseMsg;
 use kvsidecar_protocol::messages::{Acquire, Count, Matched};
 
-use super::tiering::Provenance;
 use super::{Caller, Service};
-use crate::observe::Timed;
+use crate::observe::{Timed, Timing};
 use crate::store::{Pin, PinOwner, Query};
+use crate::tiering::{Provenance, Request};
 
 /// A request without its keys.
 pub struct Question {
@@ -20,6 +20,8 @@ pub struct Question {
     /// Taken away if the pin is ended or replaced before there is an answer.
     pub pin: Option<String>,
     pub form: Form,
+    /// What computing the whole chain would take.
+    pub recompute: Option<Duration>,
 }
 
 pub enum Form {
@@ -41,15 +43,22 @@ impl Service {
         if let Some(pin) = &question.pin {
             self.cancel_pin(&question.owner, pin);
         }
-        let deadline = self.deadline(wait_ms);
+        let deadline = match question.recompute {
+            Some(_) => wait_ms.map(|wait| question.arrived + Duration::from_millis(wait.into())),
+            None => Some(self.deadline(wait_ms)),
+        };
         let is_stopped = self.is_stopped(&question.owner);
-        let Some(tiering) = self.tiering.as_mut().filter(|_| !is_stopped) else {
+        let Some(carrier) = self.carrier.as_mut().filter(|_| !is_stopped) else {
             return Some(self.answer(question, query, Provenance::default()));
         };
-        if let Some(provenance) = tiering.answer_now(&self.store, &query) {
+        if let Some(provenance) = carrier.tiering.answer_now(&self.store, &query) {
             return Some(self.answer(question, query, provenance));
         }
-        tiering.fetch(&mut self.store, question, query, deadline);
+        let model =
+            question.owner.client().and_then(|client| self.store.model_of(client)).unwrap_or_default();
+        let request = Request { query, model: model.to_owned(), deadline, recompute: question.recompute };
+        let arrived = question.arrived;
+        carrier.tiering.fetch(&mut self.store, question, request, arrived);
         None
     }
 
@@ -60,7 +69,7 @@ impl Service {
     }
 
     pub(super) fn answer(&mut self, question: Question, query: Query, provenance: Provenance) -> Vec<u8> {
-        let Question { seq, owner, pin, form, .. } = question;
+        let Question { seq, arrived, owner, pin, form, recompute, .. } = question;
         let (lookup_id, offsets) = match &form {
             Form::Chunks | Form::Match => (None, None),
             Form::Tokens { lookup_id, offsets } => (Some(lookup_id.as_str()), Some(offsets.as_slice())),
@@ -81,7 +90,8 @@ impl Service {
             Err(refusal) => return self.refuse(&refusal, Envelope { seq, lookup_id, ..Envelope::default() }),
         };
         matched.leading = matched.leading.max(provenance.leading as u64);
-        self.note_lookup(&owner, pin.as_deref(), &query.keys, offsets, &matched, &provenance);
+        let timing = recompute.map(|recompute| Timing { recompute, waited: arrived.elapsed() });
+        self.note_lookup((&owner, pin.as_deref()), (&query.keys, offsets), &matched, &provenance, timing);
         match form {
             Form::Match => codec::encode(&matched, seq),
             Form::Tokens { lookup_id, offsets } => {
@@ -104,7 +114,7 @@ impl Service {
     }
 
     fn cancel_pin(&mut self, owner: &PinOwner, pin: &str) {
-        for question in self.tiering.iter_mut().flat_map(|tiering| tiering.askers()) {
+        for question in self.carrier.iter_mut().flat_map(|carrier| carrier.tiering.askers()) {
             question.pin.take_if(|id| id == pin && question.owner == *owner);
         }
     }

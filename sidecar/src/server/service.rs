@@ -13,23 +13,24 @@ use kvsidecar_protocol::messages::*;
 use kvsidecar_protocol::{ClientId, Key, PROTOCOL_VERSION};
 use tracing::{debug, info, warn};
 
+use super::carrier::{self, Carrier};
 use super::deferred::Deferred;
 use super::departures::Recent;
 use super::distrust::Distrust;
 use super::questions::{Form, Question};
-use super::tiering::{self, Erasure, Tiering};
 use super::writes::Write;
 use super::{Caller, Doorbell};
 use crate::config::Config;
 use crate::observe::{Miss, Observer, Timed};
 use crate::pool::{Pool, Segment};
 use crate::store::{Departure, PinOwner, Query, Store};
-use crate::tiers::Plan;
+use crate::tiering::Erasure;
+use crate::tiers::Planned;
 
 pub struct Service {
     pub(super) pool: Pool,
     pub(super) store: Store<Segment>,
-    pub(super) tiering: Option<Tiering<Question>>,
+    pub(super) carrier: Option<Carrier<Question>>,
     pub(super) deferred: Vec<Deferred>,
     pub(super) waiting_writes: Vec<Write>,
     /// When those are next looked at.
@@ -59,7 +60,7 @@ impl Service {
             locations: pool.files.locations(socket),
             pool,
             store,
-            tiering: None,
+            carrier: None,
             deferred: Vec::new(),
             waiting_writes: Vec::new(),
             next_retry: Instant::now(),
@@ -73,15 +74,10 @@ impl Service {
         }
     }
 
-    /// Each plan comes with its tier's name.
-    pub fn start_tiers(
-        &mut self,
-        plans: &[(String, Box<dyn Plan>)],
-        doorbell: Arc<Doorbell>,
-    ) -> anyhow::Result<()> {
+    pub fn start_tiers(&mut self, plans: &[Planned], doorbell: Arc<Doorbell>) -> anyhow::Result<()> {
         if !plans.is_empty() {
             self.detach_dead_clients();
-            self.tiering = Some(Tiering::start(plans, &self.pool, &mut self.store, doorbell)?);
+            self.carrier = Some(Carrier::start(plans, &self.pool, &mut self.store, doorbell)?);
         }
         Ok(())
     }
@@ -125,20 +121,32 @@ impl Service {
         let count = |count: u64| codec::encode(&Count { count }, seq);
         let done = |()| codec::encode(&Done {}, seq);
         let peer = &caller.peer[..];
-        let question = |owner, pin, form| Question { caller: caller.clone(), seq, arrived, owner, pin, form };
+        let question = |owner, pin, form| Question {
+            caller: caller.clone(),
+            seq,
+            arrived,
+            owner,
+            pin,
+            form,
+            recompute: None,
+        };
         Ok(Some(match request {
-            Request::Lookup(Lookup { client, keys, pin, wait_ms }) => {
-                let question = question(self.owner(peer, client), pin, Form::Chunks);
+            Request::Lookup(Lookup { client, keys, pin, wait_ms, recompute_seconds }) => {
+                let recompute = recompute_seconds.map(Duration::from_secs_f64);
+                let question =
+                    Question { recompute, ..question(self.owner(peer, client), pin, Form::Chunks) };
                 return Ok(self.ask(question, Query::of_chain(keys), wait_ms));
             }
-            Request::Match(Match { client, keys, groups, pin, wait_ms }) => {
-                let question = question(self.owner(peer, client), pin, Form::Match);
-                return Ok(self.ask(question, Query { keys, groups }, wait_ms));
+            Request::Match(Match { client, keys, groups, pin, wait_ms, recompute_seconds }) => {
+                let recompute = recompute_seconds.map(Duration::from_secs_f64);
+                let question = Question { recompute, ..question(self.owner(peer, client), pin, Form::Match) };
+                return Ok(self.ask(question, Query { groups, ..Query::of_chain(keys) }, wait_ms));
             }
             Request::Acquire(mut request) => {
                 let (keys, wait_ms) = (std::mem::take(&mut request.keys), request.wait_ms);
+                let query = Query { is_scattered: request.skip_missing, ..Query::of_chain(keys) };
                 let question = question(PinOwner::Client(request.client), None, Form::Acquire(request));
-                return Ok(self.ask(question, Query::of_chain(keys), wait_ms));
+                return Ok(self.ask(question, query, wait_ms));
             }
             Request::Reserve(request) => {
                 return Ok(self.reserve(Write { caller: caller.clone(), seq, arrived, request }));
@@ -230,15 +238,15 @@ impl Service {
     }
 
     pub(super) fn write_behind(&mut self, keys: &[Key]) {
-        if let Some(tiering) = &mut self.tiering {
-            tiering.write_behind(&self.store, keys);
+        if let Some(carrier) = &mut self.carrier {
+            carrier.tiering.write_behind(&self.store, keys);
         }
     }
 
     fn clear(&mut self, model: Option<&str>) -> Result<u64, Refusal> {
         // A model's time takes an entry in the table of names, so it is kept only if there is a use for it.
-        if model.is_none() || self.tiering.is_some() {
-            self.store.record_clear(model, tiering::now())?;
+        if model.is_none() || self.carrier.is_some() {
+            self.store.record_clear(model, carrier::time())?;
         }
         let chunks = self.store.clear(model);
         self.distrust.forget(model);
@@ -265,10 +273,10 @@ impl Service {
         let version = env!("CARGO_PKG_VERSION").to_owned();
         let mut statistics =
             Statistics { version, bad_requests: self.bad_requests, ..self.store.statistics() };
-        if let Some(tiering) = &self.tiering {
+        if let Some(carrier) = &self.carrier {
             statistics.clients -= 1;
-            statistics.waiting_lookups = tiering.waiting_lookups() as u64;
-            statistics.tiers = tiering.statistics();
+            statistics.waiting_lookups = carrier.tiering.waiting_lookups() as u64;
+            statistics.tiers = carrier.statistics();
         }
         statistics.stopped_models = self.distrust.stopped();
         self.observer.report(&mut statistics);

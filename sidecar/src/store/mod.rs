@@ -23,7 +23,7 @@ mod room;
 mod shards;
 mod survey;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod tiering;
 mod write;
 

@@ -19,6 +19,15 @@ pub enum PinOwner {
     Connection(Vec<u8>),
 }
 
+impl PinOwner {
+    pub fn client(&self) -> Option<ClientId> {
+        match *self {
+            Self::Client(client) => Some(client),
+            Self::Connection(_) => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Pin {
     pub owner: PinOwner,

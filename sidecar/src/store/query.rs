@@ -25,11 +25,13 @@ impl Place {
 pub struct Query {
     pub keys: Vec<Key>,
     pub groups: Vec<Group>,
+    /// Whether each chunk is of use by itself, even after a gap.
+    pub is_scattered: bool,
 }
 
 impl Query {
     pub fn of_chain(keys: Vec<Key>) -> Self {
-        Self { keys, groups: Vec::new() }
+        Self { keys, ..Self::default() }
     }
 
     pub fn key_count(&self) -> usize {
@@ -70,6 +72,7 @@ impl Query {
     }
 
     /// All that a prefix needs, each after what it depends on.
+    #[cfg(test)]
     pub fn needs(&self, prefix: usize) -> impl Iterator<Item = (Key, Place)> {
         let before = |index: usize| index.checked_sub(1).map(|before| self.keys[before]);
         let chain = (0..prefix).map(move |index| (self.keys[index], Place::After(before(index))));

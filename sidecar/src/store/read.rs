@@ -1,5 +1,7 @@
 //! Lookups, matches and reads. They count only chunks that have all their parts.
 
+use std::borrow::Cow;
+
 use kvsidecar_protocol::control::{HoldKind, Memory};
 use kvsidecar_protocol::messages::{Acquire, Acquired, Found, Matched, Refusal};
 use kvsidecar_protocol::{HoldId, Key};
@@ -28,7 +30,11 @@ impl<M: Memory> Store<M> {
 
     pub fn acquire(&mut self, request: &Acquire) -> Result<Acquired, Refusal> {
         self.check_layout(request.client)?;
-        let hits = self.leading_run(&request.keys);
+        let (mut positions, mut keys) = (Vec::new(), Cow::from(&request.keys));
+        if request.skip_missing {
+            (positions, *keys.to_mut()) = (0..).zip(&request.keys).filter(|(_, key)| self.has(key)).unzip();
+        }
+        let hits = self.leading_run(&keys);
         let parts: Vec<_> = hits.iter().map_while(|&chunk| self.index[chunk].part(request.part)).collect();
         if let Some(first) = request.first_hold {
             self.check_new_holds(request.client, first, parts.len())?;
@@ -39,8 +45,8 @@ impl<M: Memory> Store<M> {
         self.visit_chain(&hits[..parts.len()]);
         // Eviction learns from chains alone.
         if !hits.first().is_some_and(|&first| self.index[first].is_anchored) {
-            self.expected.note(&request.keys, hits.len());
-            self.observe((Call::Get, false), None, &request.keys, hits.iter().copied().map(Some));
+            self.expected.note(&keys, hits.len());
+            self.observe((Call::Get, false), None, &keys, hits.iter().copied().map(Some));
         }
         self.counters.read_bytes += parts.iter().map(|&part| self.parts[part].length).sum::<u64>();
         let found = |id| Found {
@@ -48,7 +54,8 @@ impl<M: Memory> Store<M> {
             word: self.control.generation_offset(self.parts[id].head()),
             generation: self.parts[id].generation,
         };
-        Ok(Acquired { parts: parts.into_iter().map(found).collect() })
+        positions.truncate(parts.len());
+        Ok(Acquired { parts: parts.into_iter().map(found).collect(), positions })
     }
 
     /// The whole run counts as used, even past the hit: the engine will store what that part lacks.

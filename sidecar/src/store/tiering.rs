@@ -3,8 +3,9 @@
 
 use hashbrown::HashSet;
 use kvsidecar_protocol::control::{Header, HoldKind, Memory, Name};
-use kvsidecar_protocol::messages::Refusal;
-use kvsidecar_protocol::{ClientId, Extent, Generation, HoldId, Key, Timestamp};
+use kvsidecar_protocol::messages::{Refusal, Reserve};
+use kvsidecar_protocol::{ClientId, Extent, Generation, HoldId, Key, Timestamp, limits};
+use smallvec::SmallVec;
 
 use super::holds::Hold;
 use super::index::ChunkId;
@@ -16,8 +17,16 @@ use super::{PartId, Place, Store};
 pub struct TierSet(pub(super) u64);
 
 impl TierSet {
-    pub fn first(count: usize) -> Self {
-        Self((1 << count) - 1)
+    pub fn insert(&mut self, tier: usize) {
+        self.0 |= 1 << tier;
+    }
+
+    pub fn remove(&mut self, tier: usize) {
+        self.0 &= !(1 << tier);
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = usize> {
+        (0..limits::TIERS).filter(move |&tier| self.has(tier))
     }
 
     pub fn has(self, tier: usize) -> bool {
@@ -26,6 +35,12 @@ impl TierSet {
 
     pub fn is_empty(self) -> bool {
         self.0 == 0
+    }
+}
+
+impl FromIterator<usize> for TierSet {
+    fn from_iter<I: IntoIterator<Item = usize>>(tiers: I) -> Self {
+        Self(tiers.into_iter().fold(0, |set, tier| set | 1 << tier))
     }
 }
 
@@ -38,15 +53,9 @@ pub struct Lent {
     pub generation: Generation,
 }
 
-/// The leading chunks of a chain, kept from eviction until they are given to `unguard`.
+/// Chunks that are kept from eviction until this is given to `unguard`.
 #[derive(Default)]
-pub struct Guarded(Vec<ChunkId>);
-
-impl Guarded {
-    pub fn count(&self) -> usize {
-        self.0.len()
-    }
-}
+pub struct Guarded(SmallVec<[ChunkId; 1]>);
 
 impl<M: Memory> Store<M> {
     /// Returns the chunks that are owed to any of them, in the order of their commits.
@@ -60,6 +69,21 @@ impl<M: Memory> Store<M> {
 
     pub fn has(&self, key: &Key) -> bool {
         self.whole(key).is_some()
+    }
+
+    /// The lengths of a whole chunk's parts.
+    pub fn lengths(&self, key: &Key) -> Option<Vec<u64>> {
+        Some(self.parts_of(self.whole(key)?).map(|part| self.parts[part].length).collect())
+    }
+
+    pub fn parent(&self, key: &Key) -> Option<Key> {
+        Some(self.index[self.index.parent(self.index.find(key)?)?].key)
+    }
+
+    /// From 0 to 3, by how often a chunk or its conversation has come back. Under LRU it is 0.
+    pub fn worth(&self, key: &Key) -> u8 {
+        let usage = self.index.find(key).map(|id| self.index[id].standing().usage).unwrap_or_default();
+        usage.uses.saturating_sub(1).max(usage.turn).min(3)
     }
 
     pub fn owed(&self, key: &Key) -> TierSet {
@@ -110,11 +134,30 @@ impl<M: Memory> Store<M> {
             self.bind(hold.part, &name, anchor.as_ref(), Source::Tier);
             self.record_hold(client, id, Hold { kind: HoldKind::View, ..hold });
         }
-        if let Some(chunk) = self.index.find(&key) {
-            self.visit(chunk, place.parent().and_then(|parent| self.index.find(&parent)));
-        }
+        self.follow(&key, place);
         self.index.finish_arrivals();
         Ok(())
+    }
+
+    /// Records a use of a chunk, and what it comes after.
+    pub fn follow(&mut self, key: &Key, place: Place) {
+        if let Some(chunk) = self.index.find(key) {
+            self.visit(chunk, place.parent().and_then(|parent| self.index.find(&parent)));
+        }
+    }
+
+    /// Reserves all the parts of a chunk from `first_hold` on, or else evicts nothing.
+    pub fn reserve_chunk(
+        &mut self,
+        client: ClientId,
+        first_hold: HoldId,
+        lengths: &[u64],
+    ) -> Option<Vec<Extent>> {
+        let request = Reserve::new(client, first_hold, lengths.to_vec());
+        if self.count_fitting(&request, None, &[]) < lengths.len() {
+            return None;
+        }
+        Some(self.reserve(&request).ok()?.extents.into_iter().flatten().flatten().collect())
     }
 
     /// The keys and their ancestors, each once, and each before its parent.
@@ -131,12 +174,12 @@ impl<M: Memory> Store<M> {
         listed
     }
 
-    /// Guards as many more of the leading keys as the pool has.
-    pub fn guard_more(&mut self, guarded: &mut Guarded, keys: &[Key]) {
-        while let Some(id) = keys.get(guarded.0.len()).and_then(|key| self.whole(key)) {
-            self.index.guard(id);
-            guarded.0.push(id);
-        }
+    /// Returns whether the pool has the chunk.
+    pub fn guard(&mut self, guarded: &mut Guarded, key: &Key) -> bool {
+        let Some(id) = self.whole(key) else { return false };
+        self.index.guard(id);
+        guarded.0.push(id);
+        true
     }
 
     pub fn unguard(&mut self, guarded: Guarded) {

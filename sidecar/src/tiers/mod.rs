@@ -17,7 +17,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use kvsidecar_protocol::Key;
 
 pub use self::monitor::Monitored;
-pub use self::object::{HEADER_BYTES, Header, Object, object_name};
+pub use self::object::{HEADER_BYTES, Header, Object, Progress, object_name};
 use crate::config::TierUrl;
 use crate::pool::Access;
 
@@ -30,6 +30,12 @@ pub enum Fault {
     /// Only this call has failed, as a write does on a store that is full or read-only.
     #[error("{0}")]
     Refused(String),
+    /// The tier is well, and wants fewer calls. This one is made again later.
+    #[error("{0}")]
+    Throttled(String),
+    /// The call was ended, or never made, because of another's failure.
+    #[error("it is down")]
+    Down,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,12 +47,35 @@ pub enum Arrival {
     Damaged,
 }
 
-/// How much one call of `read` or `write` is given, at least one chunk, and how many run at once.
+/// How a tier is best called.
 #[derive(Clone, Copy)]
-pub struct Batching {
+pub struct Traits {
+    /// The most that one call of `read` or `write` is given, though always one chunk.
     pub chunks: usize,
     pub bytes: u64,
+    /// How many calls run at once, and how many reads may when the link is long enough to need them.
     pub parallel: usize,
+    pub most_parallel: usize,
+    /// The most keys in one call of `contains`.
+    pub asked_keys: usize,
+    /// Whether reads report their progress, and so are sent again when they fall silent.
+    pub is_streamed: bool,
+    pub is_read_only: bool,
+}
+
+impl Traits {
+    /// For a tier that is near, or that has timeouts of its own.
+    pub fn local(chunks: usize, bytes: u64, parallel: usize) -> Self {
+        Self {
+            chunks,
+            bytes,
+            parallel,
+            most_parallel: parallel,
+            asked_keys: 64,
+            is_streamed: false,
+            is_read_only: false,
+        }
+    }
 }
 
 /// Any call may be dropped at any await. Work that goes on regardless, on a thread or in another process, must
@@ -87,8 +116,11 @@ pub trait Tier: Send + Sync {
     /// Comes last, after the drain, and is dropped after two seconds.
     async fn close(&self) {}
 
-    fn batching(&self) -> Batching {
-        Batching { chunks: 16, bytes: 8 << 20, parallel: 4 }
+    /// A read has fallen silent, so connections that are idle may be dead too.
+    fn drop_idle_connections(&self) {}
+
+    fn traits(&self) -> Traits {
+        Traits::local(16, 8 << 20, 4)
     }
 }
 
@@ -104,8 +136,15 @@ pub trait Plan: Send + Sync {
     async fn diagnose(&self) -> Result<Vec<String>>;
 }
 
-pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
-    match url.scheme() {
+pub struct Planned {
+    /// What logs and statistics call the tier.
+    pub name: String,
+    pub plan: Box<dyn Plan>,
+    pub is_read_only: bool,
+}
+
+pub fn plan(url: &TierUrl) -> Result<Planned> {
+    let plan = match url.scheme() {
         "file" => disk::plan(url),
         "valkey" | "valkeys" | "redis" | "rediss" => valkey::plan(url),
         "s3" => s3::plan(url),
@@ -114,6 +153,7 @@ pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
         _ => bail!(
             "bad tier {url}: the schemes are file, valkey, valkeys, redis, rediss, s3, mooncake and maru"
         ),
-    }
-    .with_context(|| format!("bad tier {url}"))
+    };
+    let plan = plan.with_context(|| format!("bad tier {url}"))?;
+    Ok(Planned { name: url.name(), plan, is_read_only: url.is_read_only() })
 }

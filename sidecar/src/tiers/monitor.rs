@@ -1,6 +1,7 @@
-//! A tier with its health and its counts. No call on a tier has a timeout that fits every size, so a slow call
+//! A tier with its health. No call on a tier has a timeout that fits every size, so a slow call
 //! has the tier probed instead, and a probe that fails ends every call. While the tier is down, calls fail at once.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -30,16 +31,31 @@ pub struct Monitored {
     pub tier: Box<dyn Tier>,
     state: watch::Sender<State>,
     suspicion: Notify,
-    counts: Mutex<TierStatistics>,
+    /// Whether a read has received bytes since the last probe began.
+    is_flowing: AtomicBool,
+    on_change: Box<dyn Fn() + Send + Sync>,
+    /// How many there have been, and the last.
+    errors: Mutex<(u64, Option<String>)>,
 }
 
 impl Monitored {
-    /// `on_up` is called each time that the tier becomes usable.
-    pub fn start(name: String, tier: Box<dyn Tier>, on_up: impl Fn() + Send + 'static) -> Arc<Self> {
-        let state = watch::Sender::new(State::Starting);
-        let monitored =
-            Arc::new(Self { name, tier, state, suspicion: Notify::new(), counts: Mutex::default() });
-        tokio::spawn(monitored.clone().watch(on_up));
+    /// `on_change` is called each time that the tier goes down or becomes usable.
+    pub fn start(
+        name: String,
+        tier: Box<dyn Tier>,
+        on_change: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let (state, on_change) = (watch::Sender::new(State::Starting), Box::new(on_change));
+        let monitored = Arc::new(Self {
+            name,
+            tier,
+            state,
+            suspicion: Notify::new(),
+            is_flowing: AtomicBool::new(false),
+            on_change,
+            errors: Mutex::default(),
+        });
+        tokio::spawn(monitored.clone().watch());
         monitored
     }
 
@@ -47,13 +63,21 @@ impl Monitored {
         *self.state.borrow() == State::Down
     }
 
-    pub fn count(&self, change: impl FnOnce(&mut TierStatistics)) {
-        change(&mut self.counts.lock().unwrap());
+    /// Adds the name and the health to a tier's counts.
+    pub fn describe(&self, counts: TierStatistics) -> TierStatistics {
+        let up = *self.state.borrow() == State::Up;
+        let (errors, last_error) = self.errors.lock().unwrap().clone();
+        TierStatistics { name: self.name.clone(), up, errors: errors + counts.errors, last_error, ..counts }
     }
 
-    pub fn statistics(&self) -> TierStatistics {
-        let up = *self.state.borrow() == State::Up;
-        TierStatistics { name: self.name.clone(), up, ..self.counts.lock().unwrap().clone() }
+    /// For a call that fell silent, and was given up.
+    pub fn suspect(&self) {
+        self.tier.drop_idle_connections();
+        self.suspicion.notify_one();
+    }
+
+    pub fn note_flow(&self) {
+        self.is_flowing.store(true, Ordering::Relaxed);
     }
 
     /// Runs one of the tier's calls.
@@ -62,12 +86,12 @@ impl Monitored {
         let _ = state.wait_for(|&state| state != State::Starting).await;
         let outcome = tokio::select! {
             biased;
-            _ = state.wait_for(|&state| state == State::Down) => return Err(Fault::Unreachable("it is down".into())),
+            _ = state.wait_for(|&state| state == State::Down) => return Err(Fault::Down),
             outcome = timeout(CALL_TIMEOUT, call) => outcome.unwrap_or_else(|_| Err(no_answer(CALL_TIMEOUT))),
             never = suspect(&self.suspicion, SLOW) => never,
         };
         match &outcome {
-            Ok(_) => {}
+            Ok(_) | Err(Fault::Throttled(_) | Fault::Down) => {}
             Err(fault @ Fault::Refused(_)) => self.record(fault, "a tier has refused a call"),
             Err(fault @ Fault::Unreachable(_)) => {
                 self.go_down(fault);
@@ -77,23 +101,19 @@ impl Monitored {
         outcome
     }
 
-    async fn watch(self: Arc<Self>, on_up: impl Fn()) {
+    async fn watch(self: Arc<Self>) {
         let mut retry = FIRST_RETRY;
         loop {
-            match timeout(PROBE_TIMEOUT, self.tier.probe())
-                .await
-                .unwrap_or_else(|_| Err(no_answer(PROBE_TIMEOUT)))
-            {
-                Ok(()) => {
+            match self.probe().await {
+                Ok(()) | Err(Fault::Throttled(_)) => {
                     if self.state.send_replace(State::Up) != State::Up {
                         info!(tier = ?self.name, "a tier is up");
-                        on_up();
+                        (self.on_change)();
                     }
                     let since = Instant::now();
                     sleep(FIRST_RETRY).await;
                     self.suspicion.notified().await;
-                    // A tier that passes its probes but fails its calls, as one that throttles does, is
-                    // backed off from too.
+                    // A tier that passes its probes but fails its calls is backed off from too.
                     if !self.is_down() || since.elapsed() > LONGEST_RETRY {
                         retry = FIRST_RETRY;
                         continue;
@@ -106,19 +126,32 @@ impl Monitored {
         }
     }
 
+    /// A probe may be late only because our own reads fill the link.
+    async fn probe(&self) -> Result<(), Fault> {
+        self.is_flowing.store(false, Ordering::Relaxed);
+        match timeout(PROBE_TIMEOUT, self.tier.probe()).await {
+            Ok(outcome) => outcome,
+            Err(_) if self.is_flowing.load(Ordering::Relaxed) => Ok(()),
+            Err(_) => Err(no_answer(PROBE_TIMEOUT)),
+        }
+    }
+
     fn go_down(&self, fault: &Fault) {
         if self.state.send_replace(State::Down) != State::Down {
-            self.counts.lock().unwrap().last_error = None;
+            self.errors.lock().unwrap().1 = None;
+            (self.on_change)();
         }
         self.record(fault, "a tier is down");
     }
 
     /// Logs what is new, and a repeated fault ever more rarely.
     fn record(&self, fault: &Fault, what: &str) {
-        let (mut counts, reason) = (self.counts.lock().unwrap(), fault.to_string());
-        counts.errors += 1;
-        let (is_first, errors) = (counts.last_error.replace(reason.clone()).is_none(), counts.errors);
-        drop(counts);
+        let reason = fault.to_string();
+        let (is_first, errors) = {
+            let (count, last) = &mut *self.errors.lock().unwrap();
+            *count += 1;
+            (last.replace(reason.clone()).is_none(), *count)
+        };
         if is_first || errors.is_power_of_two() {
             warn!(tier = ?self.name, ?reason, errors, "{what}");
         }

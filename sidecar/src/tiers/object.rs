@@ -1,6 +1,9 @@
 //! A chunk as a tier keeps it, format 1: a header of 4 KiB, then its parts one after another.
 //! `docs/formats.md` draws the header.
 
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
 use bytes::{Buf, BufMut};
 use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi};
 use kvsidecar_protocol::{Key, Timestamp, limits};
@@ -82,17 +85,43 @@ pub struct Object {
     pub key: Key,
     pub header: Box<[u8; HEADER_BYTES]>,
     pub pages: Pages,
+    /// A tier that streams its reads says here how many of the pages' bytes have come.
+    pub progress: Arc<Progress>,
+}
+
+/// The bytes that one call of `read` has received.
+pub struct Progress {
+    /// With when they were last reported.
+    bytes: Mutex<(u64, Option<Instant>)>,
+    report: Box<dyn Fn(u64) + Send + Sync>,
+}
+
+impl Progress {
+    const INTERVAL: Duration = Duration::from_millis(10);
+
+    pub fn new(report: impl Fn(u64) + Send + Sync + 'static) -> Self {
+        Self { bytes: Mutex::default(), report: Box::new(report) }
+    }
+
+    pub fn add(&self, more: usize) {
+        let (bytes, reported) = &mut *self.bytes.lock().unwrap();
+        *bytes += more as u64;
+        if reported.is_none_or(|reported| reported.elapsed() >= Self::INTERVAL) {
+            *reported = Some(Instant::now());
+            (self.report)(*bytes);
+        }
+    }
 }
 
 impl Object {
     /// For a tier to fill.
-    pub fn empty(key: Key, pages: Pages) -> Self {
-        Self { key, header: Box::new([0; HEADER_BYTES]), pages }
+    pub fn empty(key: Key, pages: Pages, progress: Arc<Progress>) -> Self {
+        Self { key, header: Box::new([0; HEADER_BYTES]), pages, progress }
     }
 
     /// For a tier to store. This reads every byte.
     pub fn seal(header: &Header, pages: Pages) -> Self {
-        let mut object = Self::empty(header.key, pages);
+        let mut object = Self::empty(header.key, pages, Arc::new(Progress::new(drop)));
         header.encode(object.payload_check(), &mut object.header);
         object
     }

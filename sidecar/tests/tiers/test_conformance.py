@@ -59,7 +59,7 @@ def test_what_one_sidecar_stores_another_serves(pod):
     second = pod()
     with second.client() as client:
         for size, keys in chains.items():
-            assert client.lookup([*keys, *fresh(2)]) == len(keys)
+            assert client.lookup([*keys, *fresh(2)]) == len(keys), second.log()
             assert verified(client, keys, size) == len(keys)
         assert verified(client, named, SIZE) == 5, "a read needs no lookup first"
         assert client.lookup(fresh(3)) == 0
@@ -132,7 +132,7 @@ def test_a_damaged_object_is_a_miss_and_is_counted_and_removed(pod, rig):
         for count, (name, keys) in enumerate(chains.items(), 1):
             assert verified(client, keys, SIZE) == 1, name
             assert tier(sidecar)["corrupt_chunks"] == count, name
-            assert rig.read(keys[1]) is None, name
+            eventually(lambda key=keys[1]: rig.read(key) is None)
     eventually(lambda: holds_nothing(sidecar))
 
 
@@ -182,6 +182,20 @@ def test_remove_reaches_the_tier(pod, rig):
         assert client.remove(keys[1:]) == 2
         eventually(lambda: rig.read(keys[1]) is None and rig.read(keys[2]) is None)
         assert client.lookup(keys) == 1
+
+
+def test_a_read_only_tier_hits_and_is_never_changed(pod, rig, make_sidecar):
+    writer = pod()
+    keys, new = stored(writer, fresh(3)), fresh(2)
+    rig.write(keys[2], b"damaged")
+    assert writer.stop(signal.SIGTERM) == 0
+    sidecar = start_with(make_sidecar(), rig.url() + ("&" if "?" in rig.url() else "?") + "mode=read")
+    with sidecar.client() as client:
+        assert verified(client, keys, SIZE) == 2
+        stored(sidecar, new)
+        assert client.remove(keys) == client.clear() == 2
+    assert sidecar.stop(signal.SIGTERM) == 0
+    assert [bool(rig.read(key)) for key in keys + new] == [True, True, True, False, False]
 
 
 def test_sigterm_drains_the_queue(pod):

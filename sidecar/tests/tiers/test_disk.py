@@ -155,8 +155,8 @@ def test_a_stack_reads_each_chunk_from_the_first_tier_that_has_it_intact(disk, t
             store(client, keys, MIB)
             assert client.flush()
         first.stop()
-        original = disk.read(keys[0])
-        disk.path(keys[0]).unlink()
+        original = disk.read(keys[7])
+        disk.path(keys[7]).unlink()
         slow.path(keys[1]).unlink()
         disk.write(keys[6], disk.read(keys[6])[:-1] + b"?")
 
@@ -166,7 +166,7 @@ def test_a_stack_reads_each_chunk_from_the_first_tier_that_has_it_intact(disk, t
             assert client.flush()
         assert (tier(second, 0)["corrupt_chunks"], tier(second, 1)["written_chunks"]) == (1, 0)
         assert all(disk.read(key) for key in keys), "the faster tier gets what it lacked"
-        assert disk.read(keys[0])[4096:] == original[4096:] and disk.read(keys[0]) == slow.read(keys[0])
+        assert disk.read(keys[7])[4096:] == original[4096:] and disk.read(keys[7]) == slow.read(keys[7])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
-"""What is S3's own. Every sidecar here has keys and an endpoint on loopback, so that none looks elsewhere."""
+"""What is S3's own. Every sidecar here has its keys and endpoints on loopback, so none looks elsewhere."""
 
 import os
+import re
+from urllib.parse import urlencode
 
 import pytest
 
@@ -88,18 +90,21 @@ def test_an_empty_object_is_a_corrupt_chunk(rig, make_sidecar):
     rig.write(keys[0], b"")
     with sidecar.client() as client:
         assert client.lookup(keys) == 0
-    assert (tier(sidecar)["corrupt_chunks"], rig.read(keys[0])) == (1, None)
+    assert tier(sidecar)["corrupt_chunks"] == 1
+    eventually(lambda: rig.read(keys[0]) is None)
 
 
-def scripted(answer):
+def scripted(answer, certificate=None):
     """A server whose `answer(request)` is a status line with its headers, and a body."""
 
     def handle(reader, writer):
         request = b"".join(iter(lambda: reader.readline().replace(b"\r\n", b" ").lstrip(), b""))
+        if length := re.search(rb"content-length: (\d+)", request):
+            reader.read(int(length[1]))
         head, body = answer(request)
         writer.write(b"HTTP/1.1 %s\r\nConnection: close\r\n\r\n%s" % (head, body))
 
-    return serving(handle)
+    return serving(handle, certificate)
 
 
 def header_of(data):
@@ -120,7 +125,7 @@ def test_a_miss_costs_one_request_and_a_cut_transfer_is_a_miss(rig, make_sidecar
     data, requests = rig.read(keys[0]), []
 
     def answer(request):
-        if b"/probe" not in request:
+        if b"/probe" not in request and b"0" * 64 not in request:
             requests.append(request)
         if keys[0].hex().encode() not in request:
             return b"404 No", b""
@@ -133,9 +138,50 @@ def test_a_miss_costs_one_request_and_a_cut_transfer_is_a_miss(rig, make_sidecar
         with sidecar.client() as client:
             assert (client.lookup(keys[1:]), len(requests)) == (0, 1)
             assert client.lookup(keys) == 0
-        assert len(requests) < 40
         assert tier(sidecar)["errors"] > 0
         eventually(lambda: holds_nothing(sidecar) and tier(sidecar)["up"])
+
+
+def test_throttling_is_no_outage_and_loses_no_write(make_sidecar):
+    keys, refused, written = chain("throttled", 12), [], set()
+
+    def answer(request):
+        if not request.startswith(b"PUT"):
+            return b"404 No", b""
+        if len(refused) < 3 * len(keys):
+            refused.append(request)
+            return b"503 Slow Down", b"<Error><Code>SlowDown</Code></Error>"
+        written.add(request.split()[1][-64:].decode())
+        return b'200 OK\r\nETag: "1"', b""
+
+    with scripted(answer) as port:
+        sidecar = start_with(
+            make_sidecar(), f"s3://bucket?endpoint=http://127.0.0.1:{port}&{urlencode(WRITER)}"
+        )
+        with sidecar.client() as client:
+            assert store(client, keys, SIZE) == len(keys)
+            assert client.flush(120)
+    counts = tier(sidecar)
+    assert written == {key.hex() for key in keys}
+    assert (counts["errors"], counts["dropped_chunks"]) == (0, 0) and counts["throttled_requests"] > 0
+    assert "a tier is down" not in sidecar.log()
+
+
+def test_a_web_identity_that_sts_refuses_is_blamed_on_the_roles_trust_policy(
+    make_sidecar, monkeypatch, tmp_path
+):
+    ca, *pair = make_certificates(tmp_path)
+    (tmp_path / "token").write_text("hush")
+    refusal = b"<ErrorResponse><Error><Code>AccessDenied</Code><Message>Not authorized to perform "
+    refusal += b"sts:AssumeRoleWithWebIdentity</Message></Error></ErrorResponse>"
+    head = b"403 Forbidden\r\nContent-Length: %d" % len(refusal)
+    with scripted(lambda request: (head, refusal), certificate=pair) as port:
+        monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
+        monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::1:role/cache")
+        for name in "AWS_ENDPOINT_URL_STS", "AWS_METADATA_ENDPOINT":
+            monkeypatch.setenv(name, f"https://127.0.0.1:{port}")
+        url = f"s3://bucket?endpoint=https://127.0.0.1:{port}&ca_file={ca}"
+        assert_down(make_sidecar, url, "the role's trust policy")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from remotes import (
     stored,
 )
 from rigs.chunks import MIB, chain, store, verified
-from rigs.harness import eventually
+from rigs.harness import eventually, free_port
 from rigs.stores import object_name
 from rigs.stores.valkey import Rig, cluster_node, form_cluster
 from rigs.tiered import holds_nothing, start_with, tier
@@ -116,6 +116,44 @@ def test_doctor_says_when_the_server_will_not_evict(guarded, make_sidecar):
     advice = diagnosis(make_sidecar, url)
     assert "maxmemory-policy is volatile-lru" in advice and "no maxmemory" in advice
     assert "refused the user or the password" in diagnosis(make_sidecar, url.replace("%40", ""))
+
+
+def test_a_server_that_answers_but_cannot_store_is_named(rig, make_sidecar, tmp_path):
+    port, settings = free_port(), tmp_path / "sentinel.conf"
+    settings.write_text(f"bind 127.0.0.1\nport {port}\n")
+    rig.spawn(["valkey-server", str(settings), "--sentinel"])
+    assert_down(make_sidecar, f"valkey://127.0.0.1:{port}", "as a Sentinel does")
+    assert "as a Sentinel does" in diagnosis(make_sidecar, f"valkey://127.0.0.1:{port}")
+    assert_refused(make_sidecar, f"redis-sentinel://127.0.0.1:{port}/main", "Sentinel is not supported")
+    rig.client.execute_command("ACL", "SETUSER", "default", "-set")
+    assert "it refuses to store" in diagnosis(make_sidecar, rig.url())
+    assert diagnosis(make_sidecar, rig.url() + "?mode=read").startswith("ok")
+
+
+def test_a_ttl_is_set_and_is_renewed_for_the_head_of_a_chain_that_grows(rig, make_sidecar):
+    rig.client.config_set("maxmemory-policy", "volatile-lru")
+    url, keys = rig.url() + "?ttl=90min", chain("a", 3)
+    assert diagnosis(make_sidecar, url).startswith("ok")
+    assert "?ttl=" in diagnosis(make_sidecar, rig.url())
+    sidecar = start_with(make_sidecar(), url)
+    stored(sidecar, keys[:2])
+    rig.client.expire(object_name(keys[0]), 100)
+    stored(sidecar, keys)
+    assert all(5000 < rig.client.ttl(object_name(key)) <= 5400 for key in keys)
+    assert_refused(make_sidecar, rig.url() + "?ttl=0", "from 1s to a year")
+    assert_refused(make_sidecar, rig.url() + "?mode=readonly", "write ?mode=read")
+
+
+def test_a_long_chain_takes_about_as_many_commands_as_short_ones(rig, make_sidecar):
+    def commands(length):
+        keys, before = chain(length, 4096), rig.client.info("stats")["total_commands_processed"]
+        with start_with(make_sidecar(page_size="4KiB"), rig.url()).client() as client:
+            for start in range(0, len(keys), 16):
+                parent = keys[start - 1] if start % length else None
+                assert store(client, keys[start : start + 16], 100, parent=parent) == 16 and client.flush()
+        return rig.client.info("stats")["total_commands_processed"] - before
+
+    assert commands(4096) <= 1.5 * commands(16)
 
 
 def test_a_head_that_the_server_evicted_is_written_again_with_its_tail(rig, make_sidecar):

@@ -25,7 +25,8 @@ class Rig(Store):
             while (port := free_port()) in self.ports.values():
                 pass
             self.ports[name] = port
-        self.endpoint = f"http://127.0.0.1:{self.ports['s3.port']}"
+        self.port = self.ports["s3.port"]
+        self.endpoint = f"http://127.0.0.1:{self.port}"
 
     def url(self, bucket: str = BUCKET, **options: object) -> str:
         """It always has keys and an endpoint, so that a sidecar never goes looking for either."""

@@ -6,10 +6,11 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from kvsidecar import Client, Unavailable, _core
+from kvsidecar import Client, Span, Unavailable, _core
 from kvsidecar.client import Buffer
 from kvsidecar.engines._layer.guard import Guard
 from kvsidecar.engines._layer.lane import Lane
+from kvsidecar.engines._layer.prefill import PrefillRate
 from kvsidecar.engines._layer.release import Release
 from kvsidecar.engines._layer.settings import Settings
 
@@ -17,9 +18,14 @@ logger = logging.getLogger("kvsidecar")
 
 
 class EngineClient(Client):
-    """A client for one model. `options` are those of `Client`."""
+    """A client for one model. `options` are those of `Client`.
 
-    def __init__(self, model: str, settings: Settings, **options: Any) -> None:
+    One that looks up on its engine's own thread is not `patient`: it never waits for a tier past the timeout.
+    """
+
+    def __init__(self, model: str, settings: Settings, patient: bool = True, **options: Any) -> None:
+        self._is_patient = patient
+        self.prefill = PrefillRate()
         self.model = _label(model)
         super().__init__(settings.socket, model=self.model, timeout=settings.timeout, **options)
         self.guard = Guard(lambda: self._tally(errors=1))
@@ -51,6 +57,10 @@ class EngineClient(Client):
         lane = Lane(name, self.guard, threads)
         self._lanes.append(lane)
         return lane
+
+    def view_each(self, keys: Sequence[bytes]) -> list[tuple[int, Span]]:
+        """Lends every cached chunk, even after a gap, each with its place among the keys."""
+        return self._connection.view_each(keys)
 
     def count_loaded(self, tokens: int) -> None:
         """Only tokens that the engine did not have to compute count as hits. It never waits."""

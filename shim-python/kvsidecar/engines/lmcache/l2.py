@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lmcache.lmcache_native import Bitmap
@@ -11,7 +11,6 @@ from lmcache.v1.distributed.internal_api import L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 from lmcache.v1.memory_management import MemoryObj
 
-from kvsidecar import Client, Span
 from kvsidecar.engines._layer import weights
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
@@ -38,18 +37,6 @@ def _chains(keys: Sequence[ObjectKey]) -> Iterable[list[int]]:
     for index, key in enumerate(keys):
         chains[key.model_name, key.kv_rank, key.object_group_id, key.cache_salt].append(index)
     return chains.values()
-
-
-def _present(client: Client, keys: list[bytes]) -> Iterator[tuple[int, Span]]:
-    """Views of the cached chunks, even after a gap: a sliding window, or a prefix in L1, can use those."""
-    start, width = 0, max(1, client.lookup(keys))
-    while asked := keys[start : start + width]:
-        views = client.view(asked)
-        yield from enumerate(views, start)
-        if len(views) == len(asked):
-            start, width = start + width, 2 * width
-        else:
-            start, width = start + len(views) + 1, 1
 
 
 class _Model:
@@ -177,7 +164,8 @@ class KVSidecarL2Adapter(L2AdapterInterface):
             described = layouts[keys[chain[0]].object_group_id]
             layout = _layout(described.shapes, described.dtypes)
             names = model.keys((keys[index], layout) for index in chain)
-            for position, view in _present(model.client, names):
+            # Even after a gap, since a sliding window or a prefix in L1 can use those.
+            for position, view in model.client.view_each(names):
                 self._locks.add(keys[chain[position]], view)
                 found.set(chain[position])
         return found

@@ -65,7 +65,7 @@ class KVSidecarLinker(UnifiedCacheLinker):
         if PoolName.MAMBA in self.pools:
             _release.make_states_wait(params.req_to_token_pool, self.layer_done_counter)
         self._device = self.pools[PoolName.KV].device
-        self._pages = Pages(extra_config or {}, cuda_device=self._device.index)
+        self._pages = Pages(extra_config or {}, patient=False, cuda_device=self._device.index)
         self._pages.auditor.format = self.pools[PoolName.KV].page_format
 
         parallel = get_parallel()

@@ -5,6 +5,7 @@ takes the shortest hit over its ranks anyway, and ranks on other nodes have othe
 """
 
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ logger = logging.getLogger("kvsidecar")
 
 # Below the sidecar's limits on the items in a request and on a client's views.
 _MOST_PAGES = 32_768
+_MOST_PREFILLS = 64
 _MOST_KEYS = 4 * _MOST_PAGES
 
 
@@ -54,6 +56,8 @@ class Pages:
         self.auditor = Auditor(self.client, settings.audit, runtime_context.process_model_config().dtype)
         self._page_tokens = identity.chunk_tokens
         self._namespace = Namespace(self.client, identity, resets=_updates.watch())
+        # By the last key of each lookup that fell short: when it did, and by how many tokens.
+        self._prefills: dict[bytes, tuple[float, int]] = {}
         self._formats: dict[str, bytes] = {}
 
     def add_pool(self, pool: PoolName, layout: keys.Value, split: keys.Value) -> None:
@@ -73,6 +77,9 @@ class Pages:
         if not pages.own:
             return 0
         if pool == PoolName.KV:
+            # SGLang stores a prompt's last page as soon as it has computed it.
+            for began, tokens in filter(None, (self._prefills.pop(key, None) for key in pages.own)):
+                self.client.prefill.record(tokens, time.monotonic() - began)
             return self.client.put(pages.own, buffers[: len(pages.own)], parent=parent)
         return self.client.put(pages.own, buffers[: len(pages.own)], anchors=pages.anchors)
 
@@ -95,11 +102,16 @@ class Pages:
         groups = [Group(self.keys(other.name, hashes), _last(other)) for other in others]
         if not chain or any(len(group.keys) != len(chain) for group in groups):
             return []
+        cost = self.client.prefill.seconds(len(chain) * self._page_tokens)
         if groups:
-            match = self.client.match(chain, groups, pin=pin)
+            match = self.client.match(chain, groups, pin=pin, recompute_seconds=cost)
             lengths = [*match.shorter, match.chunks] if match.chunks else []
         else:
-            lengths = list(range(1, self.client.lookup(chain, pin=pin) + 1))
+            lengths = list(range(1, self.client.lookup(chain, pin=pin, recompute_seconds=cost) + 1))
+        if missing := len(chain) - max(lengths, default=0):
+            self._prefills[chain[-1]] = time.monotonic(), missing * self._page_tokens
+            for key in list(self._prefills)[:-_MOST_PREFILLS]:
+                self._prefills.pop(key, None)
         return self.auditor.shorten(chain, lengths) if audit else lengths
 
     def close(self) -> None:

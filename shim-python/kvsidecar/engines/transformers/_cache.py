@@ -1,6 +1,8 @@
 """Decides what to restore, compute and save of each sequence of a batch."""
 
+import time
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import transformers
@@ -18,7 +20,7 @@ from kvsidecar.engines.transformers._rows import Row, Runner
 
 _RELEASE = Release("transformers", transformers.__version__, newest_tested="5.27.1")
 _NEEDS: Needs = {
-    "transformers:DynamicCache": "crop get_seq_length layers",
+    "transformers:DynamicCache": "crop get_seq_length layers update",
     "transformers.cache_utils:DynamicLayer": "keys values",
     "transformers:PreTrainedConfig": "_attn_implementation get_text_config is_encoder_decoder to_dict",
     "transformers:PreTrainedModel": "config device dtype forward name_or_path",
@@ -44,6 +46,14 @@ class _Restored(DynamicCache):
     restored_tokens: list[int]
     least_tokens = 0
     """A shorter cache would need more of a window than was restored."""
+    steps: tuple[tuple[float, int], ...] = ()
+    """When the first two forward passes reached the first attention layer, and how many tokens each had."""
+    first_layer = 0
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *more: Any, **options: Any) -> Any:
+        if layer == self.first_layer and len(self.steps) < 2:
+            self.steps += ((time.monotonic(), keys.shape[0] * keys.shape[2]),)
+        return super().update(keys, values, layer, *more, **options)
 
     def crop(self, tokens: int) -> None:
         left = self.get_seq_length() + tokens if tokens <= 0 else tokens
@@ -93,6 +103,7 @@ class PrefixCache:
         paddings = _paddings(input_ids, attention_mask)
         prompts = [row[padding:] for row, padding in zip(input_ids.tolist(), paddings, strict=True)]
         cache = _Restored()
+        cache.first_layer = next(iter(self._runner.sample.kv))
         with self._client.guard:
             self._follow_weights()
             return self._restore(cache, prompts, paddings, salt)
@@ -119,6 +130,11 @@ class PrefixCache:
             raise ValueError("save takes the cache that restore gave, after generating without beams")
         with self._client.guard:
             self._follow_weights()
+            # `generate` waits for the device between two steps.
+            if isinstance(cache, _Restored) and cache.steps:
+                began, computed = cache.steps[0]
+                ended = cache.steps[1][0] if len(cache.steps) > 1 else time.monotonic()
+                self._client.prefill.record(computed, ended - began)
             counts = []
             for index, (tokens, sequence) in enumerate(zip(sequences.tolist(), known, strict=True)):
                 row = self._runner.row_of(cache, index).cut(sequence.padding, length)
@@ -186,8 +202,11 @@ class PrefixCache:
         """Computes up to each end and stores it, since a cache has only the state after its last token."""
         chain = self._keys(self._format, tokens, salt)
         for end in sequence.ends:
-            row = self._runner.advance(row, tokens[row.tokens : end * self._size])
+            began, before = time.monotonic(), row.tokens
+            row = self._runner.advance(row, tokens[before : end * self._size])
+            # It waits for the device, so the time is taken after it.
             self._format.save_chain(chain[:end], row)
+            self._client.prefill.record(row.tokens - before, time.monotonic() - began)
             self._format.save_end(chain[:end], row)
         sequence.states = row.states
         return row

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedConfig
 
-from kvsidecar import Client, Group, Match, keys
+from kvsidecar import Group, Match, keys
 from kvsidecar.client import Buffer
 from kvsidecar.engines._layer.audit import Comparison
+from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines.transformers._rows import Row
 from kvsidecar.layout import Layer, PagedKV
 
@@ -25,7 +26,7 @@ class Format:
     """Without a `config`, every layer is in the chain, as in all that the first release stored."""
 
     def __init__(
-        self, client: Client, sample: Row, chunk_tokens: int, config: PreTrainedConfig | None
+        self, client: EngineClient, sample: Row, chunk_tokens: int, config: PreTrainedConfig | None
     ) -> None:
         self._client = client
         self._sample = sample
@@ -40,9 +41,10 @@ class Format:
         return keys.chain(keys.derive(root, "format", self.sides) if self.sides else root, tokens, self._size)
 
     def match(self, chain: list[bytes]) -> Match:
+        cost = self._client.prefill.seconds(len(chain) * self._size)
         if self.sides:
-            return self._client.match(chain, self._groups(chain))
-        chunks = self._client.lookup(chain)
+            return self._client.match(chain, self._groups(chain), recompute_seconds=cost)
+        chunks = self._client.lookup(chain, recompute_seconds=cost)
         return Match(chunks, chunks, list(range(1, chunks)))
 
     def load(self, chain: list[bytes]) -> Row:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from threading import BoundedSemaphore
+from typing import NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
@@ -15,6 +16,7 @@ from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines.vllm import _identity
 from kvsidecar.engines.vllm._formats import Format, first_format
+from kvsidecar.engines.vllm._paging import Paging
 from kvsidecar.engines.vllm._release import HAS_FIRST_FORMAT
 
 # Seconds that one step of the engine may wait for all of its lookups together.
@@ -69,10 +71,14 @@ class Lookup:
     asked_at: float
 
 
-class Lookups:
-    format: Format
+class _Terms(NamedTuple):
+    pin: str
+    recompute_seconds: float | None
 
-    def __init__(self, config: VllmConfig, client: EngineClient) -> None:
+
+class Lookups:
+    def __init__(self, config: VllmConfig, client: EngineClient, paging: Paging) -> None:
+        self.format = first_format(paging)
         self._client = client
         self._media_is_hashed = _identity.media_is_hashed(config)
         self.namespace: Namespace | None = None
@@ -83,11 +89,13 @@ class Lookups:
         self._pins = map(str, count())
         self._patience = _PATIENCE
 
-    def start(self, request: Request, earlier: Chain | None) -> Lookup | None:
+    def start(self, request: Request, local_tokens: int, earlier: Chain | None) -> Lookup | None:
         """Waits for the answer while this step has patience left. None if too many are under way."""
         pin = next(self._pins)
         now = time.monotonic()
-        look_up = partial(self._look_up, request, request.num_tokens, earlier, pin)
+        # What vLLM has itself costs nothing to compute.
+        cost = self._client.prefill.seconds(max(1, self.most_tokens(request.num_tokens) - local_tokens))
+        look_up = partial(self._look_up, request, request.num_tokens, earlier, _Terms(pin, cost))
         if not self._room.acquire(blocking=False):
             return None
         answer = self._lane.submit(look_up, failed=None)
@@ -117,28 +125,33 @@ class Lookups:
         computed = 2 if any(group.aligns_prefill for group in paging.groups) else 1
         return max(0, tokens - max(computed, self.format.lookahead)) // paging.alignment * paging.alignment
 
-    def _look_up(self, request: Request, tokens: int, earlier: Chain | None, pin: str) -> Found | None:
+    def _look_up(self, request: Request, tokens: int, earlier: Chain | None, terms: _Terms) -> Found | None:
         if (root := self._root(request)) is None:
             return None
         chain = Chain(self.format, self.format.root(root))
         if earlier and earlier.root == chain.root:
             chain.keys = list(earlier.keys)
         chain.extend(request, chain.count_known(request, tokens))
-        match = self._match(chain, tokens, pin)
+        match = self._match(chain, tokens, terms)
         chain.stored = match.chunks
         if HAS_FIRST_FORMAT and chain.root != root and not self.format.paging.has_states:
             older = Chain(first_format(self.format.paging), root)
             older.extend(request, self.most_tokens(tokens) // self.format.paging.chunk_tokens)
-            if len(older.keys) > match.chunks and self._client.lookup(older.keys) > match.chunks:
-                return Found(chain, match, older, self._client.lookup(older.keys, pin=pin))
+            if (
+                len(older.keys) > match.chunks
+                and self._client.lookup(older.keys, recompute_seconds=terms.recompute_seconds) > match.chunks
+            ):
+                return Found(chain, match, older, self._client.lookup(older.keys, **terms._asdict()))
         return Found(chain, match, chain, match.chunks)
 
-    def _match(self, chain: Chain, tokens: int, pin: str) -> Match:
+    def _match(self, chain: Chain, tokens: int, terms: _Terms) -> Match:
         # A chain's last chunk can be loaded in part, but a state or a window serves only where it was stored.
         usable = chain.keys[: self.most_tokens(tokens) // self.format.paging.chunk_tokens]
         if self.format.sides and usable:
-            return self._client.match(usable, self.format.groups(usable), pin=pin)
-        chunks = self._client.lookup(chain.keys, pin=pin) if chain.keys and not self.format.sides else 0
+            return self._client.match(usable, self.format.groups(usable), **terms._asdict())
+        chunks = (
+            self._client.lookup(chain.keys, **terms._asdict()) if chain.keys and not self.format.sides else 0
+        )
         return Match(chunks, chunks, list(range(1, chunks)))
 
     def _root(self, request: Request) -> bytes | None:

@@ -72,7 +72,8 @@ NEEDS: Needs = {
     "vllm.v1.outputs:KVConnectorOutput": "failed_recving finished_recving kv_connector_worker_meta",
     "vllm.v1.request:Request": (
         "all_token_ids block_hashes cache_salt lora_request mm_features num_computed_tokens "
-        "num_in_flight_tokens num_prompt_tokens num_tokens prompt_embeds prompt_is_token_ids request_id "
+        "num_in_flight_tokens num_output_placeholders num_output_tokens num_prompt_tokens "
+        " num_tokens prompt_embeds prompt_is_token_ids request_id "
         "resumable session_id shared_prefix_boundary status"
     ),
     "vllm.v1.request:RequestStatus": (

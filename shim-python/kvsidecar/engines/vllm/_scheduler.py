@@ -70,8 +70,10 @@ class Scheduler:
         self.client = EngineClient(config.model_config.model, settings, populate=False)
         self._audits = Audits(self.client, settings.audit)
         self._can_audit = False
-        self._lookups = Lookups(config, self.client)
+        self._lookups = Lookups(config, self.client, paging)
         self._requests: dict[str, _Tracked] = {}
+        # For each request that is computing its prompt: when it began, and from which token.
+        self._prefills: dict[str, tuple[float, int]] = {}
         self._loading: list[tuple[Request, set[bytes]]] = []
 
     @property
@@ -170,6 +172,10 @@ class Scheduler:
         for request_id, scheduled in output.num_scheduled_tokens.items():
             tracked = self._requests.get(request_id)
             if tracked and tracked.run:
+                if not tracked.request.num_output_tokens and not tracked.request.num_output_placeholders:
+                    self._prefills.setdefault(
+                        request_id, (time.monotonic(), tracked.request.num_computed_tokens)
+                    )
                 computed = tracked.request.num_computed_tokens + scheduled
                 self.saves.plan(tracked.run, computed, output.kv_connector_block_state, step)
         step.is_idle = not output.num_scheduled_tokens and not any(
@@ -178,6 +184,8 @@ class Scheduler:
 
     def hear(self, output: KVConnectorOutput) -> set[str]:
         """Returns the requests whose loads have worked."""
+        for request_id in list(self._prefills):
+            self._time_prefill(self._requests[request_id].request)
         loaded = set()
         for request_id in output.finished_recving or ():
             if (tracked := self._requests.get(request_id)) is None:
@@ -198,6 +206,7 @@ class Scheduler:
     def finished(self, request: Request, blocks: BlockIds, step: Step) -> None:
         tracked = self._requests.get(request.request_id)
         if tracked and tracked.run:
+            self._time_prefill(request)
             self.saves.finish(tracked.run, blocks, step)
 
     def forget(self, request: Request) -> None:
@@ -245,7 +254,8 @@ class Scheduler:
         return found.audited
 
     def _look_up(self, tracked: _Tracked) -> None:
-        if lookup := self._lookups.start(tracked.request, tracked.found.chain if tracked.found else None):
+        earlier = tracked.found.chain if tracked.found else None
+        if lookup := self._lookups.start(tracked.request, tracked.local_tokens, earlier):
             self._unpin(tracked)
             tracked.lookup = lookup
             tracked.asked_after = self.reporter.position if self.reporter else None
@@ -263,7 +273,13 @@ class Scheduler:
             admitted_tokens=request.num_tokens,
         )
 
+    def _time_prefill(self, request: Request) -> None:
+        """The time takes in the other requests of its steps, as another prompt's would."""
+        if request.num_output_tokens and (began := self._prefills.pop(request.request_id, None)):
+            self.client.prefill.record(request.num_prompt_tokens - began[1], time.monotonic() - began[0])
+
     def _end_run(self, tracked: _Tracked) -> None:
+        self._prefills.pop(tracked.request.request_id, None)
         if tracked.run:
             self.saves.end(tracked.run)
             tracked.run = None

@@ -49,6 +49,7 @@ pub fn lookups(watch: &Watch, width: usize) -> Lines {
         (true, 0) => format!("{} unique", count(reuse.unique_chunks)),
         (true, lost) => format!("{} not recorded", count(lost)),
     };
+    let declined = stats.misses.get("declined").copied().unwrap_or(0);
     vec![
         title("Lookups", width),
         answered,
@@ -58,6 +59,7 @@ pub fn lookups(watch: &Watch, width: usize) -> Lines {
             share(stats.hit_tokens, stats.asked_tokens),
             format!("of {}", count(stats.asked_tokens)),
         ),
+        fact("saved", format!("{:.1} s", stats.saved_seconds), format!("{} loads declined", count(declined))),
         fact("reuse", share(reuse.duplicate_chunks, reuse.total_chunks), reuse_note),
         fact("latency", quantile(&latency, 0.5), format!("p99 {}", quantile(&latency, 0.99))),
     ]

@@ -33,12 +33,23 @@ pub fn models(stats: &Statistics, width: usize) -> Lines {
 }
 
 pub fn tiers(stats: &Statistics, width: usize) -> Lines {
-    let columns = [("state", 6), ("queued", 8), ("read", 11), ("written", 11), ("dropped", 9), ("errors", 8)];
+    let columns = [
+        ("state", 6),
+        ("hit", 7),
+        ("queued", 7),
+        ("read", 11),
+        ("written", 11),
+        ("dropped", 8),
+        ("errors", 7),
+    ];
     let mut rows = Vec::new();
-    for tier in &stats.tiers {
+    for (index, tier) in stats.tiers.iter().enumerate() {
+        // The pool is each model's first source.
+        let hits = stats.traffic.iter().filter_map(|traffic| traffic.sources.get(1 + index));
         let alarming = |number: u64| if number > 0 { count(number).red() } else { count(number).into() };
         let cells = [
             if tier.up { "up".green() } else { "down".red().bold() },
+            share(hits.map(|source| source.hit_chunks).sum(), stats.asked_chunks).into(),
             count(tier.queued_chunks).into(),
             ByteSize(tier.read_bytes).to_string().into(),
             ByteSize(tier.written_bytes).to_string().into(),

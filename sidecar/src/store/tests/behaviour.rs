@@ -92,6 +92,7 @@ fn each_full_table_is_refused_by_name() {
     assert_exhausted(pool.store.attach(&attach(ClientId(5000))), "1024 clients");
 
     let views = |client, count| Acquire {
+        skip_missing: false,
         wait_ms: None,
         client: ClientId(client),
         keys: vec![keys[0]; count],

@@ -173,7 +173,14 @@ impl Engine {
     }
 
     fn get(&mut self, keys: &[Key], part: u16) -> usize {
-        let request = Acquire { client: CLIENT, keys: keys.to_vec(), part, first_hold: None, wait_ms: None };
+        let request = Acquire {
+            client: CLIENT,
+            keys: keys.to_vec(),
+            part,
+            first_hold: None,
+            wait_ms: None,
+            skip_missing: false,
+        };
         self.store.acquire(&request).unwrap().parts.len()
     }
 }

@@ -79,7 +79,14 @@ impl Fixture {
     /// Holds a view of a chunk for good.
     pub fn view(&mut self, key: Key) {
         let first_hold = Some(self.request(vec![PAGE]).first_hold);
-        let request = Acquire { client: CLIENT, keys: vec![key], part: 0, first_hold, wait_ms: None };
+        let request = Acquire {
+            client: CLIENT,
+            keys: vec![key],
+            part: 0,
+            first_hold,
+            wait_ms: None,
+            skip_missing: false,
+        };
         assert_eq!(self.store.acquire(&request).unwrap().parts.len(), 1);
     }
 
@@ -88,7 +95,14 @@ impl Fixture {
     }
 
     pub fn find(&mut self, key: Key) -> Option<Vec<Extent>> {
-        let request = Acquire { client: CLIENT, keys: vec![key], part: 0, first_hold: None, wait_ms: None };
+        let request = Acquire {
+            client: CLIENT,
+            keys: vec![key],
+            part: 0,
+            first_hold: None,
+            wait_ms: None,
+            skip_missing: false,
+        };
         Some(self.store.acquire(&request).unwrap().parts.pop()?.extents)
     }
 }

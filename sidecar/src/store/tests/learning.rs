@@ -155,11 +155,11 @@ fn the_piece_of_a_request_that_is_still_running_outlasts_a_finished_one() {
 #[test]
 fn a_chunk_that_a_tier_has_yet_to_get_is_passed_over_but_not_for_ever() {
     let mut engine = pool_that_scorns_newcomers();
-    engine.store.set_tiers(TierSet::first(1));
+    engine.store.set_tiers(TierSet::from_iter([0]));
     put_newcomers(&mut engine, 5000..5001);
     engine.store.set_tiers(TierSet::default());
     put_newcomers(&mut engine, 5001..5002);
-    engine.store.set_tiers(TierSet::first(1));
+    engine.store.set_tiers(TierSet::from_iter([0]));
     put_newcomers(&mut engine, 6000..6008);
     assert!(has_all(&engine, &chain(5000, 10)) && !has_all(&engine, &chain(5001, 10)));
     assert_eq!(engine.control.get(Header::Losses), 0);

@@ -1,6 +1,6 @@
 mod behaviour;
 mod engine;
-mod fixture;
+pub mod fixture;
 mod groups;
 mod learning;
 mod room;
@@ -14,7 +14,7 @@ use kvsidecar_protocol::{ClientId, Key, LayoutId};
 use super::audit::Heap;
 use super::{Store, Survey};
 
-const PAGE: u64 = 4096;
+pub const PAGE: u64 = 4096;
 const LAYOUT: LayoutId = LayoutId(7);
 
 fn key(chain: u64, index: u64) -> Key {
@@ -24,7 +24,7 @@ fn key(chain: u64, index: u64) -> Key {
     Key(bytes)
 }
 
-fn empty_pool(page_bytes: u64, pages: u64) -> (Heap, Control<Heap>) {
+pub fn empty_pool(page_bytes: u64, pages: u64) -> (Heap, Control<Heap>) {
     let geometry = Geometry::new(page_bytes, pages).unwrap();
     let heap = Heap::new(geometry);
     (heap.clone(), Control::format(heap, geometry, LAYOUT))
@@ -39,6 +39,6 @@ fn open(control: &Control<Heap>, is_alive: impl Fn(ClientId) -> bool) -> (Store<
     (store, damaged)
 }
 
-fn attach(client: ClientId) -> Attach {
+pub fn attach(client: ClientId) -> Attach {
     Attach { version: 1, client, layout: LAYOUT, model: "model".into(), identity: None }
 }

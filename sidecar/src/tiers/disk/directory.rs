@@ -1,5 +1,5 @@
 //! The files of a disk tier: `1/ab/abcd….kv` for the key `abcd…`, in format 1. No other name is ever removed,
-//! but for our own drafts. Every method may wait for the disk, except `leading_run`.
+//! but for our own drafts. Every method may wait for the disk, except `leading_run` and `contains`.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
@@ -22,11 +22,13 @@ use crate::pool::MODE;
 use crate::tiers::{Arrival, Header, Object};
 
 const FORMAT: &str = "1";
+const PROBE: &str = "probe";
 const DRAFT: &str = "draft";
 
 pub struct Directory {
     root: PathBuf,
-    cap: u64,
+    /// `None` if nothing in it may be changed.
+    cap: Option<u64>,
     /// The directory itself, once it is ours and has been listed.
     lock: Mutex<Option<File>>,
     catalogue: Mutex<Catalogue>,
@@ -36,7 +38,7 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn new(path: &Path, cap: u64) -> Self {
+    pub fn new(path: &Path, cap: Option<u64>) -> Self {
         let (draft_bytes, drafts) = Default::default();
         Self {
             root: path.join(FORMAT),
@@ -49,12 +51,21 @@ impl Directory {
     }
 
     pub fn probe(&self) -> io::Result<()> {
-        let mut lock =
-            self.lock.try_lock().map_err(|_| io::Error::other("its files are still being listed"))?;
+        let mut lock = self
+            .lock
+            .try_lock()
+            .map_err(|_| io::Error::other("it is still being listed, or its disk hangs"))?;
         if lock.is_none() {
             *lock = Some(self.take_over().map_err(|error| at(&self.root, error))?);
         }
+        // Only a hang counts. A disk that is full or read-only is still worth reading.
+        let _ = self.reach_the_disk();
         Ok(())
+    }
+
+    pub fn contains(&self, keys: &[Key]) -> Vec<bool> {
+        let catalogue = self.catalogue();
+        keys.iter().map(|key| catalogue.has(key)).collect()
     }
 
     /// Marks the run as used, its head last.
@@ -75,7 +86,7 @@ impl Directory {
 
     pub fn write(&self, object: &Object) -> io::Result<()> {
         let (bytes, path) = (transfer::file_bytes(object), self.path(&object.key));
-        if bytes > self.cap {
+        if Some(bytes) > self.cap {
             return Err(io::Error::other(format!(
                 "a chunk of {} is larger than its size cap",
                 ByteSize(bytes)
@@ -126,6 +137,19 @@ impl Directory {
         Ok(())
     }
 
+    /// Reads a block and writes one, both around the page cache.
+    fn reach_the_disk(&self) -> io::Result<()> {
+        let any = self.catalogue().keys().next().copied();
+        any.map(|key| self.header(&key)).transpose()?;
+        if self.cap.is_none() {
+            return Ok(());
+        }
+        let path = self.root.join(PROBE);
+        let file = transfer::open(&path, OpenOptions::new().write(true).create(true).mode(MODE))?;
+        fs::remove_file(&path)?;
+        transfer::write_block(file)
+    }
+
     fn catalogue(&self) -> MutexGuard<'_, Catalogue> {
         self.catalogue.lock().unwrap()
     }
@@ -147,7 +171,7 @@ impl Directory {
     fn make_room(&self) -> io::Result<()> {
         loop {
             let catalogue = self.catalogue();
-            if catalogue.bytes() + self.draft_bytes.load(Ordering::SeqCst) <= self.cap {
+            if self.cap.is_none_or(|cap| catalogue.bytes() + self.draft_bytes.load(Ordering::SeqCst) <= cap) {
                 return Ok(());
             }
             drop(catalogue);
@@ -179,9 +203,12 @@ impl Directory {
     }
 
     fn take_over(&self) -> io::Result<File> {
-        make_directory(&self.root)?;
+        if self.cap.is_some() {
+            make_directory(&self.root)?;
+        }
         let lock = File::open(&self.root)?;
-        lock.try_lock().map_err(|error| match error {
+        let locked = if self.cap.is_some() { lock.try_lock() } else { lock.try_lock_shared() };
+        locked.map_err(|error| match error {
             TryLockError::WouldBlock => io::Error::other("another sidecar is using it"),
             TryLockError::Error(error) => error,
         })?;
@@ -197,7 +224,7 @@ impl Directory {
                 if let Some(key) = key.filter(|key| self.path(key) == path) {
                     let metadata = fs::metadata(&path)?;
                     found.push((metadata.modified()?, key, metadata.len()));
-                } else if path.extension().is_some_and(|extension| extension == DRAFT) {
+                } else if self.cap.is_some() && path.extension().is_some_and(|extension| extension == DRAFT) {
                     let _ = fs::remove_file(&path);
                 }
             }
@@ -213,8 +240,12 @@ impl Directory {
     }
 }
 
-pub fn diagnose(path: &Path, cap: u64) -> Result<Vec<String>> {
+pub fn diagnose(path: &Path, cap: Option<u64>) -> Result<Vec<String>> {
     let root = path.join(FORMAT);
+    let Some(cap) = cap else {
+        fs::read_dir(&root).with_context(|| format!("cannot read {root:?}"))?;
+        return Ok(Vec::new());
+    };
     let nearest = root.ancestors().find(|path| path.exists()).unwrap_or(path);
     anyhow::ensure!(nearest.is_dir(), "{nearest:?} is not a directory");
     access(nearest, AccessFlags::W_OK | AccessFlags::X_OK).with_context(|| {

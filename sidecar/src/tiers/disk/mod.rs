@@ -12,13 +12,13 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use futures_util::future::try_join_all;
 use kvsidecar_protocol::Key;
 
 use self::directory::Directory;
-use super::{Arrival, Batching, Fault, Object, Plan, Tier};
+use super::{Arrival, Fault, Object, Plan, Tier, Traits};
 use crate::config::{TierUrl, values};
 use crate::pool::Access;
 
@@ -27,7 +27,8 @@ const FIND_THREADS: usize = 8;
 
 struct Settings {
     path: PathBuf,
-    size: u64,
+    /// `None` if it is only read.
+    size: Option<u64>,
 }
 
 pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
@@ -35,7 +36,8 @@ pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
     let mut options = url.options();
     let size = options.take("size", values::size)?;
     options.finish()?;
-    let size = size.filter(|&size| size > 0).context("it needs a size cap, as in ?size=100GiB")?;
+    let size = size.filter(|&size| size > 0 && !url.is_read_only());
+    ensure!(size.is_some() || url.is_read_only(), "it needs a size cap, as in ?size=100GiB");
     Ok(Box::new(Settings { path: url.path().into(), size }))
 }
 
@@ -79,7 +81,16 @@ impl Tier for Disk {
         Ok(try_join_all(shares).await?.into_iter().flatten().map_while(|header| header).collect())
     }
 
+    async fn contains(&self, keys: &[Key]) -> Result<Vec<bool>, Fault> {
+        Ok(self.0.contains(keys))
+    }
+
     async fn read(&self, objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault> {
+        let keys: Vec<Key> = objects.iter().map(|object| object.key).collect();
+        // It also marks them as used. A miss then waits for no thread and no disk.
+        if self.0.leading_run(&keys) == 0 && !self.0.contains(&keys).contains(&true) {
+            return Ok(objects.into_iter().map(|object| (object, Arrival::Absent)).collect());
+        }
         self.blocking(move |directory| {
             let read = |mut object| directory.read(&mut object).map(|arrival| (object, arrival));
             objects.into_iter().map(read).collect()
@@ -108,7 +119,7 @@ impl Tier for Disk {
         self.blocking(move |directory| directory.clear(model.as_deref())).await
     }
 
-    fn batching(&self) -> Batching {
-        Batching { chunks: 8, bytes: 4 << 20, parallel: 8 }
+    fn traits(&self) -> Traits {
+        Traits { asked_keys: 4096, ..Traits::local(8, 4 << 20, 8) }
     }
 }

@@ -37,6 +37,10 @@ pub fn read_header(mut file: File) -> io::Result<Vec<u8>> {
     Ok(block.0[..length].to_vec())
 }
 
+pub fn write_block(mut file: File) -> io::Result<()> {
+    file.write_all(&Block([0; BLOCK]).0)
+}
+
 pub fn read(mut file: File, object: &mut Object) -> io::Result<Arrival> {
     if file.metadata()?.len() != file_bytes(object) {
         return Ok(Arrival::Damaged);

@@ -153,6 +153,9 @@ class Client:
             self.is_proven = True
         return [], b""
 
+    def contains(self, call: Json, _: bytes) -> tuple[list[int], bytes]:
+        return self._exist(call["names"]), b""
+
     def find(self, call: Json, _: bytes) -> tuple[list[int], bytes]:
         """The lengths and bytes of the leading objects' headers."""
         names = call["names"]
@@ -193,7 +196,7 @@ class Client:
         for name, buffers, code in zip(names, objects, answered(codes), strict=True):
             if code == total(buffers):
                 arrivals.append(1)
-            elif (size := answered([self.store.get_size(name)])[0]) < 0 or code in (NOT_FOUND, NOT_READY):
+            elif code in (NOT_FOUND, NOT_READY) or (size := answered([self.store.get_size(name)])[0]) < 0:
                 arrivals.append(0)
             elif size != total(buffers):
                 arrivals.append(-1)

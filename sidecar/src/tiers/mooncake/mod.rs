@@ -18,7 +18,7 @@ use tokio::sync::Semaphore;
 use self::helper::Reply;
 use self::settings::Settings;
 use self::supervisor::{Role, Supervisor};
-use super::{Arrival, Batching, Fault, HEADER_BYTES, Object, Plan, Tier, object_name};
+use super::{Arrival, Fault, HEADER_BYTES, Object, Plan, Tier, Traits, object_name};
 use crate::config::TierUrl;
 use crate::pool::Access;
 
@@ -48,7 +48,8 @@ impl Plan for Arc<Settings> {
         let visitor = Supervisor::start(self.clone(), Role::Visitor);
         let _ = tokio::time::timeout(self.transfer_timeout, visitor.has_started()).await;
         // A store to which the sidecar will give memory need have none yet.
-        let call = json!({"call": if self.global_segment_size > 0 { "ping" } else { "probe" }});
+        let call =
+            json!({"call": if self.global_segment_size > 0 || self.is_read_only { "ping" } else { "probe" }});
         visitor.ready().await?.0.call(call, &[], self.transfer_timeout).await?;
         let advice = [
             (
@@ -114,8 +115,8 @@ impl Tier for Mooncake {
             holder.ready().await?;
         }
         let (helper, _) = self.courier.ready().await?;
-        detached(async move { helper.call(json!({"call": "probe"}), &[], PROBE_PATIENCE).await.map(drop) })
-            .await
+        let call = json!({"call": if self.settings.is_read_only { "ping" } else { "probe" }});
+        detached(async move { helper.call(call, &[], PROBE_PATIENCE).await.map(drop) }).await
     }
 
     async fn find(&self, keys: &[Key]) -> Result<Vec<Vec<u8>>, Fault> {
@@ -130,6 +131,11 @@ impl Tier for Mooncake {
             }
         }
         Ok(headers)
+    }
+
+    async fn contains(&self, keys: &[Key]) -> Result<Vec<bool>, Fault> {
+        let (reply, _) = self.call(json!({"call": "contains", "names": names(keys)}), vec![], vec![]).await?;
+        Ok(reply.values.iter().map(|&code| code == 1).collect())
     }
 
     async fn read(&self, objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault> {
@@ -168,9 +174,9 @@ impl Tier for Mooncake {
         }
     }
 
-    fn batching(&self) -> Batching {
+    fn traits(&self) -> Traits {
         // Each call spins a thread, so two large ones beat many small ones.
-        Batching { chunks: 64, bytes: 32 << 20, parallel: 2 }
+        Traits { asked_keys: FIND_KEYS, ..Traits::local(64, 32 << 20, 2) }
     }
 }
 

@@ -27,6 +27,7 @@ pub struct Settings {
     pub transfer_timeout: Duration,
     pub storage_root_dir: Option<String>,
     pub prefer_local_alloc: bool,
+    pub is_read_only: bool,
 }
 
 type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -71,6 +72,7 @@ impl Settings {
             transfer_timeout: from.get(&["transfer_timeout"], "", transfer_timeout)?.unwrap_or(Duration::from_secs(10)),
             storage_root_dir: from.get(&["storage_root_dir"], "MOONCAKE_STORAGE_ROOT_DIR", text)?,
             prefer_local_alloc: from.get(&["mooncake_prefer_local_alloc", "prefer_local_alloc"], "", values::switch)?.unwrap_or(false),
+            is_read_only: url.is_read_only(),
         };
         from.options.finish()?;
         Ok(settings)

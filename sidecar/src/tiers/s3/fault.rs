@@ -26,7 +26,11 @@ pub fn of(error: &object_store::Error) -> Fault {
         let cause = causes.last().map(ToString::to_string).unwrap_or_default();
         return Fault::Unreachable(cause.chars().take_while(|&letter| letter != '<').take(200).collect());
     };
+    let is_from_sts = error.to_string().contains("AssumeRoleWithWebIdentity") || code.contains("Identity");
     let hint = match (status, code.as_str()) {
+        (400..500, _) if is_from_sts => {
+            ": STS refused the web identity, so check that the role's trust policy names this service account"
+        }
         (_, "NoSuchBucket") => ": create the bucket",
         (_, "InvalidAccessKeyId" | "SignatureDoesNotMatch" | "InvalidToken" | "ExpiredToken") => {
             ": check the credentials"
@@ -37,7 +41,10 @@ pub fn of(error: &object_store::Error) -> Fault {
         _ => "",
     };
     let text = format!("{}{hint}", format!("it answered {status} {code}").trim_end());
-    if matches!(status, 408 | 429 | 500 | 502..=504) {
+    // A 503 with no code is a load balancer's, which has no server behind it.
+    if status == 429 || status == 503 && !code.is_empty() {
+        Fault::Throttled(text)
+    } else if matches!(status, 408 | 500 | 502..=504) {
         Fault::Unreachable(text)
     } else {
         Fault::Refused(text)

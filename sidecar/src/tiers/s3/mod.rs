@@ -18,12 +18,10 @@ use object_store::{GetOptions, ObjectStore, ObjectStoreExt, PutPayload};
 use tokio::time::{Duration, timeout};
 
 use self::settings::Settings;
-use super::{Arrival, Batching, Fault, HEADER_BYTES, Object, Plan, Tier, object_name};
+use super::{Arrival, Fault, HEADER_BYTES, Object, Plan, Tier, Traits, object_name};
 use crate::config::TierUrl;
 use crate::pool::Access;
 
-/// How many headers are asked for at once, and so the most requests that are wasted past a chain's end.
-const HEADER_REQUESTS: usize = 32;
 /// It need not exist: its absence is an answer too.
 const PROBE: &str = "kvsidecar/probe";
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -45,6 +43,9 @@ impl Plan for Settings {
         let bucket = Bucket::new(self)?;
         let silence = || format!("no answer within {PATIENCE:?}");
         timeout(PATIENCE, bucket.probe()).await.ok().with_context(silence)??;
+        if self.is_read_only {
+            return Ok(Vec::new());
+        }
         let path = bucket.path(PROBE);
         let write = async {
             bucket.probes.put(&path, "probe".into()).await?;
@@ -86,12 +87,14 @@ impl Bucket {
             return Ok(Arrival::Damaged);
         }
         let (mut body, mut piece) = (response.into_stream(), Bytes::new());
+        let progress = object.progress.clone();
         let mut next = async || body.try_next().await.map_err(|error| fault::of(&error));
         for mut slice in object.slices_mut() {
             while !slice.is_empty() {
                 if piece.is_empty() {
                     piece =
                         next().await?.ok_or_else(|| Fault::Unreachable("its answer was cut short".into()))?;
+                    progress.add(piece.len());
                 }
                 let (now, later) = slice.split_at_mut(slice.len().min(piece.len()));
                 piece.copy_to_slice(now);
@@ -143,18 +146,9 @@ impl Tier for Bucket {
         header(&self.probes, &self.path(PROBE)).await.map(drop)
     }
 
-    /// The first key is asked for alone, so that a miss costs one request.
     async fn find(&self, keys: &[Key]) -> Result<Vec<Vec<u8>>, Fault> {
-        let (mut found, (first, rest)) = (Vec::new(), keys.split_at(keys.len().min(1)));
-        for keys in [first, rest] {
-            let mut headers =
-                stream::iter(keys.to_vec()).map(|key| self.header(key)).buffered(HEADER_REQUESTS);
-            while let Some(header) = headers.try_next().await? {
-                let Some(header) = header else { return Ok(found) };
-                found.push(header);
-            }
-        }
-        Ok(found)
+        let headers = try_join_all(keys.iter().map(|&key| self.header(key))).await?;
+        Ok(headers.into_iter().map_while(|header| header).collect())
     }
 
     async fn read(&self, mut objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault> {
@@ -177,7 +171,7 @@ impl Tier for Bucket {
         Ok(())
     }
 
-    fn batching(&self) -> Batching {
-        Batching { chunks: 2, bytes: 2 << 20, parallel: 16 }
+    fn traits(&self) -> Traits {
+        Traits { most_parallel: 256, asked_keys: 1, is_streamed: true, ..Traits::local(1, 0, 32) }
     }
 }

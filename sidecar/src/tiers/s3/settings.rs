@@ -19,6 +19,7 @@ const KEYS: [(&str, Name); 3] = [
 
 pub struct Settings {
     pub prefix: Path,
+    pub is_read_only: bool,
     builder: AmazonS3Builder,
 }
 
@@ -70,7 +71,11 @@ impl Settings {
             .with_config(Name::DisableBulkDelete, "true");
         let builder =
             inherited.chain(given).fold(builder, |builder, (name, value)| builder.with_config(name, value));
-        Ok(Self { prefix, builder: finish(builder.with_bucket_name(bucket))? })
+        Ok(Self {
+            prefix,
+            is_read_only: url.is_read_only(),
+            builder: finish(builder.with_bucket_name(bucket))?,
+        })
     }
 
     /// A client for transfers, and one for probes. The second connects anew each time and never retries.

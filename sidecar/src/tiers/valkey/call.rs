@@ -8,11 +8,14 @@ use super::resp::{Connection, Reply, garbage};
 use crate::tiers::{Fault, HEADER_BYTES, Object, object_name};
 
 pub enum Command<'a> {
+    Contains,
     Header,
     Get(&'a mut Object),
-    Set(&'a Object),
+    /// With the milliseconds that it is to live, as is `Touch`.
+    Set(&'a Object, Option<&'a str>),
     Remove,
-    Touch,
+    Touch(Option<&'a str>),
+    TouchAll(&'a [String]),
 }
 
 pub struct Call<'a> {
@@ -39,9 +42,16 @@ impl<'a> Call<'a> {
                 connection.send(&["GETRANGE", name, "0", &(HEADER_BYTES - 1).to_string()], None).await
             }
             Command::Get(_) => connection.send(&["GET", name], None).await,
-            Command::Set(object) => connection.send(&["SET", name], Some(object)).await,
+            Command::Set(object, None) => connection.send(&["SET", name], Some(object)).await,
+            Command::Set(object, Some(ttl)) => connection.send(&["PSETEX", name, ttl], Some(object)).await,
             Command::Remove => connection.send(&["UNLINK", name], None).await,
-            Command::Touch => connection.send(&["TOUCH", name], None).await,
+            Command::Contains | Command::Touch(None) => connection.send(&["TOUCH", name], None).await,
+            Command::Touch(Some(ttl)) => connection.send(&["PEXPIRE", name, ttl], None).await,
+            Command::TouchAll(names) => {
+                let words: Vec<&str> =
+                    ["TOUCH"].into_iter().chain(names.iter().map(String::as_str)).collect();
+                connection.send(&words, None).await
+            }
         }
     }
 
@@ -57,12 +67,20 @@ impl<'a> Call<'a> {
         let fits = match (&self.command, &reply) {
             (_, Reply::Error(_) | Reply::Value(_)) => true,
             (Command::Header, Reply::Bytes(_) | Reply::Nil) => true,
-            (Command::Set(_), Reply::Bytes(status)) => status == b"OK",
-            (Command::Remove | Command::Touch, Reply::Number(_)) => true,
+            (Command::Set(..), Reply::Bytes(status)) => status == b"OK",
+            (
+                Command::Contains | Command::Remove | Command::Touch(_) | Command::TouchAll(_),
+                Reply::Number(_),
+            ) => true,
             _ => false,
         };
         self.outcome = Ok(reply);
         if fits { Ok(()) } else { Err(garbage()) }
+    }
+
+    /// Whether the tiering sends it again if it falls silent.
+    pub fn is_watched(&self) -> bool {
+        matches!(self.command, Command::Contains | Command::Header | Command::Get(_))
     }
 
     /// The server's error, as its code and the rest.

@@ -1,4 +1,4 @@
-//! What `doctor` says of a server's settings. It only reads.
+//! What `doctor` says of a server's settings. It writes one key, which expires in a second.
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
@@ -12,13 +12,13 @@ use super::settings::Settings;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub async fn diagnose(settings: Settings) -> Result<Vec<String>> {
-    let router = Router::new(settings);
+    let router = Router::new(settings.clone());
     timeout(PATIENCE, router.discover())
         .await
         .ok()
         .with_context(|| format!("no answer within {PATIENCE:?}"))??;
     let nodes = router.layout().nodes();
-    let answers = join_all(nodes.iter().map(|node| timeout(PATIENCE, advise(node)))).await;
+    let answers = join_all(nodes.iter().map(|node| timeout(PATIENCE, advise(node, &settings)))).await;
     let mut advice = Vec::new();
     for (node, answer) in nodes.iter().zip(answers) {
         match answer.context("no answer").flatten() {
@@ -32,22 +32,36 @@ pub async fn diagnose(settings: Settings) -> Result<Vec<String>> {
 }
 
 /// Hosted servers often forbid CONFIG, so INFO is used where it will do. What cannot be read goes unmentioned.
-async fn advise(node: &Node) -> Result<Vec<String>> {
+async fn advise(node: &Node, settings: &Settings) -> Result<Vec<String>> {
     let mut connection = node.greet().await?;
-    let Reply::Bytes(info) = connection.ask(&["INFO"]).await? else { return Ok(Vec::new()) };
+    let mut advice = Vec::new();
+    if settings.is_read_only {
+        return Ok(advice);
+    }
+    if let Reply::Error(text) = connection.ask(&["SET", "kvsidecar/probe", "1", "PX", "1000"]).await?
+        && !["MOVED", "ASK", "READONLY"].iter().any(|code| text.starts_with(code))
+    {
+        advice.push(format!("it refuses to store, so every write will be dropped: {text:.200}"));
+    }
+    let Reply::Bytes(info) = connection.ask(&["INFO"]).await? else { return Ok(advice) };
     let info = String::from_utf8_lossy(&info);
     let field = |name: &str| info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
-    let mut advice = Vec::new();
-    if let Some(policy) = field("maxmemory_policy").filter(|policy| !policy.starts_with("allkeys-")) {
+    let evicts = |policy: &str| {
+        policy.starts_with("allkeys-") || settings.ttl.is_some() && policy.starts_with("volatile-")
+    };
+    if let Some(policy) = field("maxmemory_policy").filter(|policy| !evicts(policy)) {
         advice.push(format!(
-            "its maxmemory-policy is {policy:.40}, so it will refuse chunks once it is full: set it to allkeys-lru"
+            "its maxmemory-policy is {policy:.40}, so it will refuse chunks once it is full: set it to allkeys-lru, or give ?ttl= with a volatile policy"
         ));
     }
     if field("maxmemory") == Some("0") {
         advice.push("it has no maxmemory, so it will grow until it is killed: set one".into());
     }
     if matches!(field("role"), Some("slave" | "replica")) {
-        advice.push("it is a replica, so chunks can be read but not written: name its primary".into());
+        advice.push(
+            "it is a replica, so chunks can be read but not written: name its primary, or give ?mode=read"
+                .into(),
+        );
     }
     if field("cluster_enabled") == Some("1")
         && let Reply::List(setting) =

@@ -19,7 +19,7 @@ use self::call::{Call, Command};
 use self::resp::Reply;
 use self::router::Router;
 use self::settings::Settings;
-use super::{Arrival, Batching, Fault, Object, Plan, Tier};
+use super::{Arrival, Fault, Object, Plan, Tier, Traits, object_name};
 use crate::config::TierUrl;
 use crate::pool::Access;
 
@@ -31,7 +31,8 @@ pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
 impl Plan for Settings {
     fn open(&self, _: &Arc<Access>) -> Result<Box<dyn Tier>> {
         let router = Arc::new(Router::new(self.clone()));
-        Ok(Box::new(Valkey { watcher: tokio::spawn(router.clone().watch()).abort_handle(), router }))
+        let ttl_ms = self.ttl.map(|ttl| ttl.as_millis().to_string());
+        Ok(Box::new(Valkey { watcher: tokio::spawn(router.clone().watch()).abort_handle(), router, ttl_ms }))
     }
 
     async fn diagnose(&self) -> Result<Vec<String>> {
@@ -42,6 +43,7 @@ impl Plan for Settings {
 struct Valkey {
     router: Arc<Router>,
     watcher: AbortHandle,
+    ttl_ms: Option<String>,
 }
 
 impl Drop for Valkey {
@@ -98,7 +100,7 @@ impl Tier for Valkey {
     }
 
     async fn contains(&self, keys: &[Key]) -> Result<Vec<bool>, Fault> {
-        let replies = self.run(keys.iter().map(|&key| Call::new(key, Command::Touch)).collect()).await?;
+        let replies = self.run(keys.iter().map(|&key| Call::new(key, Command::Contains)).collect()).await?;
         Ok(replies.into_iter().map(|reply| reply == Ok(Reply::Number(1))).collect())
     }
 
@@ -112,7 +114,8 @@ impl Tier for Valkey {
     }
 
     async fn write(&self, objects: Vec<Object>) -> Result<(), Fault> {
-        self.change(objects.iter().map(|object| Call::new(object.key, Command::Set(object))).collect()).await
+        let set = |object| Command::Set(object, self.ttl_ms.as_deref());
+        self.change(objects.iter().map(|object| Call::new(object.key, set(object))).collect()).await
     }
 
     async fn remove(&self, keys: &[Key]) -> Result<(), Fault> {
@@ -120,12 +123,26 @@ impl Tier for Valkey {
     }
 
     async fn touch(&self, keys: &[Key]) -> Result<Vec<Key>, Fault> {
-        let replies = self.run(keys.iter().map(|&key| Call::new(key, Command::Touch)).collect()).await?;
+        // One command does it if they are all there, and all on one server.
+        if self.ttl_ms.is_none() && !self.router.layout().is_cluster() {
+            let names: Vec<String> = keys.iter().map(object_name).collect();
+            let replies = self.run(vec![Call::new(keys[0], Command::TouchAll(&names))]).await;
+            if replies.is_ok_and(|replies| replies == [Ok(Reply::Number(keys.len() as i64))]) {
+                return Ok(Vec::new());
+            }
+        }
+        let touch = |&key| Call::new(key, Command::Touch(self.ttl_ms.as_deref()));
+        let replies = self.run(keys.iter().map(touch).collect()).await?;
         let lacking = keys.iter().zip(replies).filter(|(_, reply)| *reply == Ok(Reply::Number(0)));
         Ok(lacking.map(|(&key, _)| key).collect())
     }
 
-    fn batching(&self) -> Batching {
-        Batching { chunks: 32, bytes: 2 << 20, parallel: 4 }
+    fn drop_idle_connections(&self) {
+        self.router.layout().nodes().iter().for_each(|node| node.drop_idle());
+    }
+
+    fn traits(&self) -> Traits {
+        let local = Traits::local(32, 2 << 20, 4);
+        Traits { most_parallel: node::CONNECTIONS, asked_keys: 1024, is_streamed: true, ..local }
     }
 }

@@ -16,8 +16,10 @@ use super::resp::{Connection, Reply, garbage};
 use super::settings::{Address, Secret, Settings};
 use crate::tiers::Fault;
 
-const IDLE_CONNECTIONS: usize = 16;
-/// Firewalls and load balancers forget a quiet connection without a word, so an older one is tried first.
+/// The most that reads use at once, and that are kept idle.
+pub const CONNECTIONS: usize = 64;
+/// Firewalls and load balancers forget a quiet connection without a word, so an older one is tried first,
+/// unless the call will be sent again if it falls silent.
 const FRESH: Duration = Duration::from_secs(1);
 const TRIAL: Duration = Duration::from_millis(250);
 
@@ -58,26 +60,31 @@ impl Node {
         }
         let mut now_idle = self.idle.lock().unwrap();
         now_idle.extend(idle);
-        now_idle.truncate(IDLE_CONNECTIONS);
+        now_idle.truncate(CONNECTIONS);
         Ok(connection)
     }
 
     /// Sends the calls as one pipeline, and gives each its reply.
     pub async fn exchange(&self, calls: &mut [&mut Call<'_>]) -> Result<()> {
         // The server may have closed an idle connection, so only a new one's failure counts.
-        if let Some(connection) = self.take_idle().await {
+        if let Some(connection) = self.take_idle(calls.iter().all(|call| call.is_watched())).await {
             if self.pipeline(connection, calls).await.is_ok() {
                 return Ok(());
             }
-            self.idle.lock().unwrap().clear();
+            self.drop_idle();
         }
         Ok(self.pipeline(self.connect().await?, calls).await?)
     }
 
-    async fn take_idle(&self) -> Option<Connection> {
+    pub fn drop_idle(&self) {
+        self.idle.lock().unwrap().clear();
+    }
+
+    async fn take_idle(&self, is_watched: bool) -> Option<Connection> {
         let (mut connection, since) = self.idle.lock().unwrap().pop()?;
-        if since.elapsed() > FRESH && !matches!(timeout(TRIAL, connection.ask(&["PING"])).await, Ok(Ok(_))) {
-            self.idle.lock().unwrap().clear();
+        let is_trusted = is_watched || since.elapsed() < FRESH;
+        if !is_trusted && !matches!(timeout(TRIAL, connection.ask(&["PING"])).await, Ok(Ok(_))) {
+            self.drop_idle();
             return None;
         }
         Some(connection)
@@ -95,7 +102,7 @@ impl Node {
         if calls.iter().any(|call| matches!(call.error(), Some(("READONLY", _)))) {
             // After a failover, the same name leads to the new primary.
             idle.clear();
-        } else if idle.len() < IDLE_CONNECTIONS {
+        } else if idle.len() < CONNECTIONS {
             idle.push((connection, Instant::now()));
         }
         Ok(())

@@ -76,12 +76,24 @@ impl Connection {
             _ => return Err(garbage()),
         };
         let arrival = if length == object.bytes() {
-            for slice in object.slices_mut() {
-                self.0.read_exact(slice).await?;
+            let progress = object.progress.clone();
+            for mut slice in object.slices_mut() {
+                while !slice.is_empty() {
+                    let count = self.0.read(slice).await?;
+                    if count == 0 {
+                        return Err(ErrorKind::UnexpectedEof.into());
+                    }
+                    progress.add(count);
+                    slice = &mut slice[count..];
+                }
             }
             Arrival::Filled
         } else {
-            tokio::io::copy_buf(&mut (&mut self.0).take(length), &mut tokio::io::sink()).await?;
+            let mut rest = (&mut self.0).take(length);
+            while let count @ 1.. = rest.fill_buf().await?.len() {
+                rest.consume(count);
+                object.progress.add(count);
+            }
             Arrival::Damaged
         };
         self.line_end().await.map(|()| Reply::Value(arrival))

@@ -119,7 +119,14 @@ impl Router {
 
     async fn ask_layout(&self, node: &Node) -> Result<Vec<Range>> {
         let mut connection = node.greet().await?;
-        let Reply::List(entries) = connection.ask(&["CLUSTER", "SLOTS"]).await? else {
+        let is_unknown =
+            |reply: &Reply| matches!(reply, Reply::Error(text) if text.contains("unknown command"));
+        let slots = connection.ask(&["CLUSTER", "SLOTS"]).await?;
+        ensure!(
+            !is_unknown(&slots) || !is_unknown(&connection.ask(&["GET", "kvsidecar/probe"]).await?),
+            "it answers but stores nothing, as a Sentinel does: name the server itself, by a name that follows the primary"
+        );
+        let Reply::List(entries) = slots else {
             // It may also be a cluster that does not let this user ask. Its redirections then teach us.
             ensure!(node.address == self.settings.seeds[0], "it is not a node of a cluster");
             return Ok(Vec::new());

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio_rustls::TlsConnector;
@@ -10,7 +11,7 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 
-use crate::config::{TierOptions, TierUrl};
+use crate::config::{TierOptions, TierUrl, values};
 
 const DEFAULT_PORT: u16 = 6379;
 
@@ -88,6 +89,8 @@ pub struct Settings {
     pub password: Option<Secret>,
     pub database: u32,
     pub tls: Option<Tls>,
+    pub ttl: Option<Duration>,
+    pub is_read_only: bool,
 }
 
 impl Settings {
@@ -107,8 +110,12 @@ impl Settings {
         let password = Secret::take(url.password(), &mut options, ["password_file", "password_env"])
             .context("the password")?;
         let tls = take_tls(&mut options, matches!(url.scheme(), "valkeys" | "rediss"))?;
+        let ttl = options.take("ttl", |text| {
+            let ttl = values::duration(text).ok().filter(|ttl| ttl.as_secs() >= 1);
+            ttl.context("write a time from 1s to a year, such as 90min or 24h")
+        })?;
         options.finish()?;
-        Ok(Self { seeds, user, password, database, tls })
+        Ok(Self { seeds, user, password, database, tls, ttl, is_read_only: url.is_read_only() })
     }
 }
 

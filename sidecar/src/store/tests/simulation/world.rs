@@ -232,7 +232,7 @@ impl World {
             request.first_hold = None;
         }
         let mut reply = self.store.acquire(&request);
-        if let Ok(Acquired { parts }) = &mut reply {
+        if let Ok(Acquired { parts, .. }) = &mut reply {
             require(parts.len() >= self.promised(&request.keys), Violation::Lost)?;
             for found in parts.iter_mut().filter(|_| self.has(Flaw::NoGenerationCheck)) {
                 found.word = 8 * Header::Layout as u64;
@@ -255,7 +255,7 @@ impl World {
 
     fn pin_match(&mut self, request: Match) -> Result<Result<Matched, Refusal>, Violation> {
         let Match { client: Some(client), keys, groups, pin: Some(id), .. } = request else { unreachable!() };
-        let query = Query { keys, groups };
+        let query = Query { keys, groups, is_scattered: false };
         let mut seen = query.clone();
         if self.has(Flaw::WindowIsTakenForState) {
             seen.groups.iter_mut().for_each(|group| group.last = Some(1));

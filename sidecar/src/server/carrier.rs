@@ -1,0 +1,220 @@
+//! Carries out the tiering's commands as tasks on tokio, and brings their events back to the store's thread.
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result};
+use hashbrown::HashMap;
+use kvsidecar_protocol::messages::{Attach, TierStatistics};
+use kvsidecar_protocol::{HoldId, Key, PROTOCOL_VERSION, Timestamp};
+use tokio::runtime::Handle;
+use tokio::task::AbortHandle;
+
+use super::Doorbell;
+use crate::pool::{Access, Pages, Pool, Segment};
+use crate::store::{Query, Store};
+use crate::tiering::{Answer, Command, Event, FlightId, Loan, Moment, Provenance, Received, Tiering, Work};
+use crate::tiers::{Arrival, Fault, Header, Monitored, Object, Planned, Progress, Traits};
+
+/// The most events in one turn, so that a busy tier cannot keep requests waiting.
+const EVENTS: usize = 1024;
+
+enum Message {
+    /// A tier has gone down or come up.
+    Health(usize),
+    /// The objects' pages stay held until the event has been handled.
+    Event(Event, Vec<Object>),
+}
+
+#[derive(Clone)]
+struct Mailbox {
+    sender: mpsc::Sender<Message>,
+    doorbell: Arc<Doorbell>,
+}
+
+impl Mailbox {
+    fn send(&self, message: Message) {
+        // Nobody listens once the sidecar is stopping.
+        let _ = self.sender.send(message);
+        self.doorbell.ring();
+    }
+}
+
+/// Gives a loan's holds back once nothing has its pages.
+struct Lent(Vec<HoldId>, Mailbox);
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        self.1.send(Message::Event(Event::Released(std::mem::take(&mut self.0)), Vec::new()));
+    }
+}
+
+/// `T` is whoever waits for a lookup's answer.
+pub struct Carrier<T> {
+    pub tiering: Tiering<T>,
+    tiers: Vec<Arc<Monitored>>,
+    tasks: HashMap<FlightId, AbortHandle>,
+    access: Arc<Access>,
+    mailbox: Mailbox,
+    messages: mpsc::Receiver<Message>,
+}
+
+impl<T> Carrier<T> {
+    /// Call it, and every method, within a tokio runtime.
+    pub fn start(
+        plans: &[Planned],
+        pool: &Pool,
+        store: &mut Store<Segment>,
+        doorbell: Arc<Doorbell>,
+    ) -> Result<Self> {
+        let access = Arc::new(pool.access(store.control().geometry().data_bytes())?);
+        let (client, layout) = (access.client, store.control().layout());
+        store.attach(&Attach {
+            version: PROTOCOL_VERSION,
+            client,
+            layout,
+            model: String::new(),
+            identity: None,
+        })?;
+        let (sender, messages) = mpsc::channel();
+        let mailbox = Mailbox { sender, doorbell };
+        let (mut tiers, mut traits) = (Vec::new(), Vec::new());
+        for (index, Planned { name, plan, is_read_only }) in plans.iter().enumerate() {
+            let tier = plan.open(&access).with_context(|| format!("cannot use the tier {name}"))?;
+            traits.push(Traits { is_read_only: *is_read_only, ..tier.traits() });
+            let mailbox = mailbox.clone();
+            tiers.push(Monitored::start(name.clone(), tier, move || mailbox.send(Message::Health(index))));
+        }
+        let tiering = Tiering::new(&traits, client, store);
+        Ok(Self { tiering, tiers, tasks: HashMap::new(), access, mailbox, messages })
+    }
+
+    pub fn statistics(&self) -> Vec<TierStatistics> {
+        self.tiers.iter().zip(self.tiering.statistics()).map(|(tier, counts)| tier.describe(counts)).collect()
+    }
+
+    /// Acts on what has happened, and returns the lookups to answer now.
+    pub fn advance(
+        &mut self,
+        pool: &Pool,
+        store: &mut Store<Segment>,
+        now: Instant,
+    ) -> Vec<(T, Query, Provenance)> {
+        let is_growing_for =
+            &|store: &mut _, request: &_, waited| pool.is_growing_for(store, request, waited);
+        let mut moment = Moment { store, now, time: time(), is_growing_for };
+        for (count, message) in (1..=EVENTS).zip(self.messages.try_iter()) {
+            let (event, _objects) = match message {
+                Message::Health(tier) => {
+                    (Event::Health { tier, is_up: !self.tiers[tier].is_down() }, Vec::new())
+                }
+                Message::Event(event, objects) => (event, objects),
+            };
+            if let Event::Ended { flight, .. } = &event {
+                self.tasks.remove(flight);
+            }
+            self.tiering.handle(&mut moment, event);
+            if count == EVENTS {
+                self.mailbox.doorbell.ring();
+            }
+        }
+        let answers = self.tiering.advance(&mut moment);
+        self.tiering.take_commands().into_iter().for_each(|command| self.carry_out(command));
+        answers
+    }
+
+    /// Lets each tier tidy up. It blocks.
+    pub fn close(&self) {
+        let closed = futures_util::future::join_all(self.tiers.iter().map(|tier| tier.tier.close()));
+        let _ = Handle::current().block_on(tokio::time::timeout(Duration::from_secs(2), closed));
+    }
+
+    fn carry_out(&mut self, command: Command) {
+        match command {
+            Command::Start { flight, tier, work } => {
+                let (work, mailbox) = (self.prepare(flight, tier, work), self.mailbox.clone());
+                let monitored = self.tiers[tier].clone();
+                let task = tokio::spawn(async move {
+                    let mut objects = Vec::new();
+                    let outcome = run(&monitored, work, &mut objects).await;
+                    mailbox.send(Message::Event(Event::Ended { flight, tier, outcome }, objects));
+                });
+                self.tasks.insert(flight, task.abort_handle());
+            }
+            Command::Cancel { flight, tier, is_stalled } => {
+                self.tasks.remove(&flight).inspect(|task| task.abort());
+                if is_stalled {
+                    self.tiers[tier].suspect();
+                }
+            }
+        }
+    }
+
+    /// Ties each loan to its pages here, so that it comes back even if the task never runs.
+    fn prepare(&self, flight: FlightId, tier: usize, work: Work) -> Work<Pages, Object> {
+        let pages = |Loan { holds, extents }, is_reservation| {
+            Pages::new(self.access.clone(), extents, is_reservation, Lent(holds, self.mailbox.clone()))
+        };
+        let (mailbox, monitored) = (self.mailbox.clone(), self.tiers[tier].clone());
+        let report = move |bytes| {
+            monitored.note_flow();
+            mailbox.send(Message::Event(Event::Progress { flight, bytes }, Vec::new()));
+        };
+        let progress = Arc::new(Progress::new(report));
+        match work {
+            Work::Contains(keys) => Work::Contains(keys),
+            Work::Peek(keys) => Work::Peek(keys),
+            Work::Remove(keys) => Work::Remove(keys),
+            Work::Clear(model) => Work::Clear(model),
+            Work::Read(chunks) => {
+                let empty = |(key, loan)| Object::empty(key, pages(loan, true), progress.clone());
+                Work::Read(chunks.into_iter().map(empty).collect())
+            }
+            Work::Write { chunks, touch } => {
+                let chunks = chunks.into_iter().map(|(header, loan)| (header, pages(loan, false))).collect();
+                Work::Write { chunks, touch }
+            }
+        }
+    }
+}
+
+/// What was read is left in `filled`.
+async fn run(
+    monitored: &Monitored,
+    work: Work<Pages, Object>,
+    filled: &mut Vec<Object>,
+) -> Result<Answer, Fault> {
+    let tier = &monitored.tier;
+    Ok(match work {
+        Work::Contains(keys) => Answer::Contains(monitored.run(tier.contains(&keys)).await?),
+        Work::Peek(keys) => {
+            let found = monitored.run(tier.find(&keys)).await?;
+            let decode = |(bytes, key): (&Vec<u8>, &Key)| Header::decode(bytes, key);
+            Answer::Headers(found.iter().zip(&keys).map(decode).collect())
+        }
+        Work::Read(objects) => {
+            let (objects, arrivals): (_, Vec<_>) =
+                monitored.run(tier.read(objects)).await?.into_iter().unzip();
+            *filled = objects;
+            let check = |(object, arrival): (&Object, Arrival)| match arrival {
+                Arrival::Absent => Received::Absent,
+                Arrival::Damaged => Received::Wrong,
+                Arrival::Filled => object.verify().map_or(Received::Wrong, Received::Intact),
+            };
+            Answer::Read(filled.iter().zip(arrivals).map(check).collect())
+        }
+        Work::Write { chunks, touch } => {
+            let objects = chunks.into_iter().map(|(header, pages)| Object::seal(&header, pages)).collect();
+            monitored.run(tier.write(objects)).await?;
+            let lacking =
+                if touch.is_empty() { Ok(Vec::new()) } else { monitored.run(tier.touch(&touch)).await };
+            Answer::Written { lacking: lacking.unwrap_or_default() }
+        }
+        Work::Remove(keys) => monitored.run(tier.remove(&keys)).await.map(|()| Answer::Erased)?,
+        Work::Clear(model) => monitored.run(tier.clear(model.as_deref())).await.map(|()| Answer::Erased)?,
+    })
+}
+
+pub fn time() -> Timestamp {
+    Timestamp(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as u64))
+}

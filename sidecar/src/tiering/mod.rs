@@ -1,0 +1,267 @@
+//! What to fetch from the tiers and what to write to them: a state machine with no I/O, which is told the time.
+//!
+//! It gives commands, each of which starts or cancels a *flight*: one call on one tier. Whoever carries them out
+//! reports events. Pages that a flight is lent stay held until an event says that nothing touches them any more.
+
+mod backlog;
+mod erasures;
+mod fetch;
+mod flaws;
+mod flights;
+mod freshness;
+mod link;
+mod pace;
+mod port;
+mod reads;
+mod search;
+#[cfg(test)]
+mod tests;
+mod wants;
+mod worth;
+
+use std::time::{Duration, Instant};
+
+use kvsidecar_protocol::control::Memory;
+use kvsidecar_protocol::messages::{Reserve, TierStatistics};
+use kvsidecar_protocol::{ClientId, Key, Timestamp, limits};
+
+use self::backlog::{Backlog, Cause};
+pub use self::erasures::Erasure;
+use self::erasures::Erasures;
+use self::link::Link;
+use self::port::Port;
+pub use self::port::{Answer, Command, Event, FlightId, Loan, Received, Work};
+use self::reads::Reads;
+use crate::store::{Query, Store, TierSet};
+use crate::tiers::Traits;
+
+/// Why the tiers did not supply a lookup's next chunk. When they differ, the greatest is reported.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Shortfall {
+    #[default]
+    Absent,
+    Unreachable,
+    /// Computing it is quicker.
+    Declined,
+    Cleared,
+    Corrupt,
+    NoRoom,
+    TooSlow,
+}
+
+/// What the tiers did for one lookup.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Provenance {
+    /// How many of its hits came from each.
+    pub from_tiers: [u32; limits::TIERS],
+    pub shortfall: Option<Shortfall>,
+    /// For a query with groups: how many leading chunks of its chain were in the pool or a tier.
+    pub leading: usize,
+}
+
+/// A lookup that the pool cannot answer whole.
+pub struct Request {
+    pub query: Query,
+    /// Its chunks are taken to be as large as this model's last.
+    pub model: String,
+    pub deadline: Option<Instant>,
+    /// What computing the whole chain would take. The lookup then waits only while loading is quicker.
+    pub recompute: Option<Duration>,
+}
+
+/// A point in each tier's work, for `has_reached`.
+pub enum Mark {
+    Written(Vec<u64>),
+    Erased(Vec<u64>),
+}
+
+/// What the machine knows of the world at one moment.
+pub struct Moment<'a, M> {
+    pub store: &'a mut Store<M>,
+    pub now: Instant,
+    pub time: Timestamp,
+    /// Whether a reservation that has waited so long should wait on for the pool to grow.
+    pub is_growing_for: &'a dyn Fn(&mut Store<M>, &Reserve, Duration) -> bool,
+}
+
+/// What is kept for one tier.
+struct Station {
+    traits: Traits,
+    is_down: bool,
+    link: Link,
+    backlog: Backlog,
+    erasures: Erasures,
+    counts: TierStatistics,
+}
+
+/// `T` is whoever waits for a lookup's answer.
+pub struct Tiering<T> {
+    stations: Vec<Station>,
+    reads: Reads<T>,
+    port: Port,
+}
+
+impl<T> Tiering<T> {
+    /// `client` must be attached to the store. Each tier is taken to be up until an event says otherwise.
+    pub fn new(tiers: &[Traits], client: ClientId, store: &mut Store<impl Memory>) -> Self {
+        let station = |(index, &traits): (usize, &Traits)| Station {
+            traits,
+            is_down: false,
+            link: Link::default(),
+            backlog: Backlog::new(index),
+            erasures: Erasures::default(),
+            counts: TierStatistics::default(),
+        };
+        let stations = tiers.iter().enumerate().map(station).collect();
+        let mut tiering = Self { stations, reads: Reads::new(), port: Port::new(client) };
+        let written: TierSet = (0..tiers.len()).filter(|&tier| !tiers[tier].is_read_only).collect();
+        let owed = store.set_tiers(written);
+        tiering.write_behind(store, &owed);
+        tiering
+    }
+
+    pub fn waiting_lookups(&self) -> usize {
+        self.reads.askers()
+    }
+
+    pub fn askers(&mut self) -> impl Iterator<Item = &mut T> {
+        self.reads.askers_mut()
+    }
+
+    /// When `advance` has something to do even if nothing happens.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let writes = self.stations.iter().filter_map(|station| station.backlog.next_deadline());
+        writes.chain(self.reads.next_deadline()).min()
+    }
+
+    /// Without the names and the health, which are the carrier's.
+    pub fn statistics(&self) -> Vec<TierStatistics> {
+        let of = |station: &Station| TierStatistics {
+            queued_chunks: station.backlog.count() as u64,
+            latency_seconds: station.link.latency().map(|latency| latency.as_secs_f64()),
+            bytes_per_second: station.link.bandwidth().map(|bandwidth| bandwidth as u64),
+            ..station.counts.clone()
+        };
+        self.stations.iter().map(of).collect()
+    }
+
+    /// What to answer with at once, unless this lookup should go to `fetch`.
+    pub fn answer_now(&mut self, store: &Store<impl Memory>, query: &Query) -> Option<Provenance> {
+        self.stations.iter_mut().for_each(|station| station.backlog.raise(store, &query.keys));
+        let shortfall = if query.longest(|key| store.has(key)) == query.keys.len() {
+            None
+        } else if self.stations.iter().all(|station| station.is_down) {
+            Some(Shortfall::Unreachable)
+        } else if !self.reads.has_room(query.key_count()) {
+            Some(Shortfall::TooSlow)
+        } else {
+            return None;
+        };
+        Some(Provenance { shortfall, ..Provenance::default() })
+    }
+
+    /// `advance` gives the asker back.
+    pub fn fetch(&mut self, store: &mut Store<impl Memory>, asker: T, request: Request, now: Instant) {
+        self.reads.add(store, asker, request, now);
+    }
+
+    /// Queues each of these chunks for the tiers that it has yet to reach.
+    pub fn write_behind(&mut self, store: &Store<impl Memory>, keys: &[Key]) {
+        for key in keys {
+            let owed = store.owed(key);
+            for (_, station) in self.stations.iter_mut().enumerate().filter(|&(tier, _)| owed.has(tier)) {
+                station.backlog.push(store, *key, Cause::Put, &mut station.counts);
+            }
+        }
+        // A client has stored what a fetch may be waiting for.
+        self.reads.stir();
+    }
+
+    /// Call it after the store has done the same.
+    pub fn erase(&mut self, store: &Store<impl Memory>, erasure: &Erasure) -> Mark {
+        if let Erasure::Remove(keys) = erasure {
+            self.reads.void(keys);
+        }
+        let erase = |station: &mut Station| {
+            station.backlog.forget(erasure, |key| !store.has(key));
+            station.erase(erasure)
+        };
+        Mark::Erased(self.stations.iter_mut().map(erase).collect())
+    }
+
+    /// The end of the writes that are queued now.
+    pub fn mark(&self) -> Mark {
+        Mark::Written(self.stations.iter().map(|station| station.backlog.mark()).collect())
+    }
+
+    /// An erasure is not waited for on a tier that is down.
+    pub fn has_reached(&self, mark: &Mark) -> bool {
+        let stations = self.stations.iter();
+        match mark {
+            Mark::Written(marks) => {
+                stations.zip(marks).all(|(station, &mark)| station.backlog.has_passed(mark))
+            }
+            Mark::Erased(marks) => stations
+                .zip(marks)
+                .all(|(station, &mark)| station.is_down || station.erasures.has_passed(mark)),
+        }
+    }
+
+    pub fn handle<M: Memory>(&mut self, moment: &mut Moment<'_, M>, event: Event) {
+        let Self { stations, reads, port } = self;
+        reads.stir();
+        match event {
+            Event::Health { tier, is_up } => {
+                stations[tier].is_down = !is_up;
+                if is_up {
+                    stations[tier].link.measure_anew();
+                }
+            }
+            Event::Progress { flight, bytes } => reads.hear(stations, flight, bytes, moment.now),
+            Event::Released(holds) => port.release(moment.store, holds),
+            Event::Ended { flight, tier, outcome } => {
+                let station = &mut stations[tier];
+                if station.backlog.is_flying(flight) {
+                    station.backlog.land(moment, flight, outcome, &mut station.counts);
+                } else if station.erasures.is_flying(flight) {
+                    station.erasures.land(&outcome);
+                } else {
+                    reads.land(moment, stations, port, flight, outcome);
+                }
+            }
+        }
+    }
+
+    /// Decides what to do next, and returns the lookups to answer now, before anything can evict their hits.
+    pub fn advance<M: Memory>(&mut self, moment: &mut Moment<'_, M>) -> Vec<(T, Query, Provenance)> {
+        let Self { stations, reads, port } = self;
+        let tiers = stations.len();
+        for (tier, station) in stations.iter_mut().enumerate().filter(|(_, station)| !station.is_down) {
+            // An erasure comes after the writes before it, and before those after it.
+            if station.erasures.is_empty() {
+                station.backlog.pump(moment, port, station.traits, tiers, &mut station.counts);
+            } else if !station.backlog.has_flights() {
+                station.erasures.pump(port, tier);
+            }
+        }
+        stations.iter_mut().for_each(|station| station.backlog.note_time(moment.now));
+        reads.advance(moment, stations, port)
+    }
+
+    /// Carry these out after each `advance`.
+    pub fn take_commands(&mut self) -> Vec<Command> {
+        self.port.take_commands()
+    }
+}
+
+impl Station {
+    /// Returns a mark for `Erasures::has_passed`.
+    fn erase(&mut self, erasure: &Erasure) -> u64 {
+        if self.traits.is_read_only {
+            return 0;
+        }
+        let mark = self.erasures.push(erasure);
+        self.counts.errors += u64::from(mark.is_none());
+        mark.unwrap_or(0)
+    }
+}

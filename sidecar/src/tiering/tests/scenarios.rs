@@ -1,0 +1,165 @@
+//! Histories whose right ends are known. Times are simulated milliseconds.
+
+use super::tier::{Mood, Tier};
+use super::world::Terms::{Deadline, Recompute};
+use super::world::{PAGE, World};
+use crate::store::Query;
+use crate::store::tests::fixture::chain;
+use crate::tiering::Shortfall;
+
+/// A gigabit a second.
+const GIGABIT: u64 = 125_000;
+
+pub fn run_all(seed: u64) {
+    a_long_chain_arrives_at_the_speed_of_the_link(seed);
+    a_silent_flight_is_sent_again(seed);
+    lookups_share_a_prefix_and_each_gets_its_suffix(seed);
+    what_is_removed_on_its_way_stays_removed(seed);
+    a_long_chain_costs_as_much_to_write_as_short_ones(seed);
+    throttling_loses_nothing(seed);
+    a_miss_asks_all_tiers_at_once(seed);
+    a_tier_is_waited_for_while_that_beats_computing(seed);
+    a_declined_tier_is_used_again_once_it_is_fast(seed);
+    a_tier_that_is_outrun_loses_the_tails_of_the_least_used_chains(seed);
+}
+
+fn a_long_chain_arrives_at_the_speed_of_the_link(seed: u64) {
+    let (first, keys) = (chain(0, 1), chain(1, 512));
+    for (latency, bandwidth) in [(30, GIGABIT), (100, GIGABIT), (100, 10 * GIGABIT)] {
+        for (tier, trips) in
+            [(Tier::like_valkey(latency, bandwidth), 3), (Tier::like_s3(latency, bandwidth), 5)]
+        {
+            let mut world = World::new(seed, 600, vec![tier.with(&first, PAGE).with(&keys, PAGE)]);
+            world.look_up(&first, Deadline(1000));
+            let outcome = world.look_up(&keys, Recompute(60_000));
+            assert_eq!(outcome.hits, 512);
+            assert!(
+                outcome.waited <= trips * latency + 512 * PAGE * 5 / 4 / bandwidth,
+                "{latency}: {outcome:?}"
+            );
+            world.settle();
+        }
+    }
+}
+
+fn a_silent_flight_is_sent_again(seed: u64) {
+    let keys = chain(1, 64);
+    let mut world = World::new(seed, 100, vec![Tier::like_valkey(30, GIGABIT).with(&keys, PAGE)]);
+    let lookup = world.ask(Query::of_chain(keys), Deadline(1000));
+    world.pass(10 + 20 * (seed % 4));
+    world.tiers[0].stall_one();
+    assert_eq!(world.outcome(lookup).hits, 64);
+    assert_eq!(world.tiering.statistics()[0].stalled_requests, 1);
+    world.settle();
+}
+
+fn lookups_share_a_prefix_and_each_gets_its_suffix(seed: u64) {
+    let long = chain(1, 400);
+    let short = [&long[..4], &chain(2, 4)].concat();
+    let mut world =
+        World::new(seed, 500, vec![Tier::like_valkey(100, GIGABIT).with(&long, PAGE).with(&short, PAGE)]);
+    let lookups = [long.clone(), long, short].map(|keys| world.ask(Query::of_chain(keys), Deadline(2000)));
+    let [first, second, short] = lookups.map(|lookup| world.outcome(lookup));
+    assert_eq!((first.hits, second.hits, short.hits), (400, 400, 8));
+    assert!(short.waited < first.waited / 2 && first.waited < 1400, "{short:?} {first:?}");
+    assert_eq!(world.tiering.statistics()[0].read_chunks, 404);
+}
+
+fn what_is_removed_on_its_way_stays_removed(seed: u64) {
+    let keys = chain(1, 16);
+    let mut world =
+        World::new(seed, 100, vec![Tier::like_a_disk(), Tier::like_valkey(50, GIGABIT).with(&keys, PAGE)]);
+    world.look_up(&keys[..1], Deadline(1000));
+    let lookup = world.ask(Query::of_chain(keys.clone()), Deadline(1000));
+    while world.tiering.statistics()[1].read_chunks == 1 {
+        world.pass(1);
+    }
+    world.remove(&keys);
+    assert_eq!(world.outcome(lookup).hits, 0);
+    world.settle();
+    assert!(world.tiers.iter().all(|tier| tier.objects.is_empty()));
+}
+
+fn a_long_chain_costs_as_much_to_write_as_short_ones(seed: u64) {
+    let [long, short] = [2048, 16].map(|length| {
+        let mut world = World::new(seed, 2100, vec![Tier::like_valkey(1, 100 * GIGABIT)]);
+        for keys in (0..2048 / length).map(|name| chain(name, length)) {
+            for start in (0..keys.len()).step_by(16) {
+                world.put(&keys[start..start + 16], PAGE, keys[..start].last().copied());
+                world.pass(3);
+            }
+        }
+        world.settle();
+        assert_eq!(world.tiers[0].objects.len(), 2048);
+        world.tiers[0].named_keys
+    });
+    assert!(long <= 4 * short, "{long} keys beside {short}");
+}
+
+fn throttling_loses_nothing(seed: u64) {
+    let (keys, cached) = (chain(1, 200), chain(2, 100));
+    let mut world = World::new(seed, 400, vec![Tier::like_s3(20, GIGABIT).with(&cached, PAGE)]);
+    world.set_mood(0, Mood::Throttling(0));
+    world.put(&keys, PAGE, None);
+    world.pass(5000);
+    assert!(world.tiering.statistics()[0].throttled_requests < 80, "it was not left in peace");
+    world.set_mood(0, Mood::Throttling(8));
+    world.settle();
+    assert_eq!((world.tiers[0].objects.len(), world.tiering.statistics()[0].dropped_chunks), (300, 0));
+    assert_eq!(world.look_up(&cached, Deadline(5000)).hits, 100);
+}
+
+fn a_miss_asks_all_tiers_at_once(seed: u64) {
+    let tiers =
+        vec![Tier::like_valkey(100, GIGABIT), Tier::like_s3(100, GIGABIT), Tier::like_s3(100, GIGABIT)];
+    let outcome = World::new(seed, 10, tiers).look_up(&chain(1, 300), Deadline(1000));
+    assert!(outcome.waited < 120 && outcome.shortfall == Some(Shortfall::Absent), "{outcome:?}");
+}
+
+fn a_tier_is_waited_for_while_that_beats_computing(seed: u64) {
+    let chains = [1, 2, 3, 4].map(|name| chain(name, 200));
+    let mut world =
+        World::new(seed, 900, vec![Tier::like_valkey(100, GIGABIT / 10).with(&chains.concat(), PAGE)]);
+    // Each chain takes 4.2 s.
+    assert_eq!(world.look_up(&chains[0], Recompute(6000)).hits, 200);
+    for (keys, computing) in [(&chains[1][..], 3000), (&chains[2][..1], 80)] {
+        let outcome = world.look_up(keys, Recompute(computing));
+        assert_eq!((outcome.waited, outcome.shortfall), (0, Some(Shortfall::Declined)));
+    }
+    world.ask(Query::of_chain(chains[1][..150].to_vec()), Recompute(60_000));
+    world.pass(500);
+    assert_eq!(world.look_up(&chains[3], Recompute(6000)).waited, 0, "it would have to queue");
+    world.settle();
+}
+
+fn a_declined_tier_is_used_again_once_it_is_fast(seed: u64) {
+    let chains: Vec<_> = (0..40).map(|name| chain(name, 32)).collect();
+    let mut world =
+        World::new(seed, 200, vec![Tier::like_valkey(5, GIGABIT / 20).with(&chains.concat(), PAGE)]);
+    world.look_up(&chains[0], Deadline(5000));
+    assert_eq!(world.look_up(&chains[1], Recompute(300)).shortfall, Some(Shortfall::Declined));
+    world.tiers[0].bandwidth = 10 * GIGABIT;
+    let is_whole = |keys: &Vec<_>| {
+        world.pass(3000);
+        world.look_up(keys, Recompute(300)).hits == 32
+    };
+    assert!(chains[2..].iter().any(is_whole));
+}
+
+fn a_tier_that_is_outrun_loses_the_tails_of_the_least_used_chains(seed: u64) {
+    let chains: Vec<_> = (0..12).map(|name| chain(name, 64)).collect();
+    let mut world = World::new(seed, 256, vec![Tier::like_valkey(5, GIGABIT / 4)]);
+    for (number, keys) in chains.iter().enumerate() {
+        world.put(keys, PAGE, None);
+        if number == 3 {
+            world.look_up(keys, Deadline(0));
+        }
+        world.pass(200);
+    }
+    world.settle();
+    let tier = &world.tiers[0].objects;
+    let leading = |keys: &Vec<_>| keys.iter().take_while(|key| tier.contains_key(*key)).count();
+    let written: Vec<usize> = chains.iter().map(leading).collect();
+    assert_eq!(written.iter().sum::<usize>(), tier.len(), "a chain has a gap");
+    assert!(written[3] == 64 && written[2].min(written[4]) < 64, "{written:?}");
+}
