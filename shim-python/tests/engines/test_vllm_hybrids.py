@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from engines import tiny
-from engines.vllm_engine import OPTIONS, engine, greedy
+from engines.vllm_engine import OPTIONS, always_load, engine, greedy
 from engines.vllm_turns import ANSWER, SALTS
 from rigs import stores
 from rigs.harness import eventually
@@ -23,8 +23,9 @@ def hybrid(request, tmp_path):
 
 
 def test_another_process_hits_each_turn_as_vllms_own_cache_does_in_this_pod_and_in_another(
-    make_sidecar, tmp_path, hybrid
+    make_sidecar, tmp_path, hybrid, monkeypatch
 ):
+    always_load(monkeypatch)
     model, options = hybrid
     with stores.make("valkey", tmp_path) as valkey:
         pods = [start_with(make_sidecar(), valkey.url()) for _ in SALTS]

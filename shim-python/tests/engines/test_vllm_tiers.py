@@ -3,13 +3,16 @@
 import signal
 
 from engines import tiny
-from engines.vllm_engine import engine, greedy
+from engines.vllm_engine import always_load, engine, greedy
 from rigs import stores
 from rigs.harness import eventually
-from rigs.tiered import holds_nothing, start_with
+from rigs.tiered import holds_nothing, link_to, start_with
 
 
-def test_a_second_pod_hits_through_valkey_and_serves_on_while_a_lookup_waits_for_it(make_sidecar, tmp_path):
+def test_a_second_pod_hits_through_valkey_and_serves_on_while_a_lookup_waits_for_it(
+    make_sidecar, tmp_path, monkeypatch
+):
+    always_load(monkeypatch)
     tiny.model().save_pretrained(model := tmp_path / "model")
     prompt, strangers = tiny.prompt(0, 600), [tiny.prompt(seed, 200) for seed in range(1, 4)]
     with stores.make("valkey", tmp_path) as valkey:
@@ -18,9 +21,7 @@ def test_a_second_pod_hits_through_valkey_and_serves_on_while_a_lookup_waits_for
             ((expected, cached),) = vllm.run(prompt, tokens=24)
             assert cached == 0 and len(set(expected)) > 5
             vllm.settle()
-            assert client.flush() and client.stats()["saved_seconds"] == 0
-            assert vllm.hit(prompt) == 512
-            eventually(lambda: client.stats()["saved_seconds"] > 0)
+            assert client.flush()
         first.stop()
 
         second = start_with(make_sidecar(), valkey.url())
@@ -45,3 +46,23 @@ def test_a_second_pod_hits_through_valkey_and_serves_on_while_a_lookup_waits_for
             valkey.send(signal.SIGCONT)
             eventually(lambda: len(step()) == 1 + len(strangers))
             eventually(lambda: holds_nothing(second))
+
+
+def test_an_engine_times_its_prefills_and_computes_what_a_tier_would_take_minutes_for(make_sidecar, tmp_path):
+    tiny.model().save_pretrained(model := tmp_path / "model")
+    prompt = tiny.prompt(0, 600)
+    with stores.make("valkey", tmp_path) as valkey:
+        link, url = link_to(valkey)
+        with link:
+            sidecar = start_with(make_sidecar(), url, tier_deadline="10min")
+            with engine(model, sidecar, {"timeout": 600}) as vllm, sidecar.client() as client:
+                assert vllm.hit(prompt) == 0 and client.flush() and client.stats()["saved_seconds"] == 0
+                assert vllm.hit(prompt) == 512
+                eventually(lambda: client.stats()["saved_seconds"] > 0)
+
+                eventually(lambda: client.reserve([64 << 20]) and client.stats()["chunks"] == 0)
+                eventually(lambda: holds_nothing(sidecar))
+                link.bandwidth = 20_000
+                assert vllm.hit(prompt) == 0
+                misses = client.stats()["misses"]
+                assert misses["declined"] + misses["tier_slow"] == 1

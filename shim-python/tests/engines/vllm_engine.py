@@ -14,6 +14,7 @@ from vllm.model_executor.models import registry
 
 from engines import tiny
 from engines.vllm_router import Router
+from kvsidecar.engines._layer.prefill import PrefillRate
 from rigs import vllm_plugin
 from rigs.harness import Sidecar, eventually
 from rigs.vllm_server import CONNECTOR
@@ -119,6 +120,11 @@ class Engine:
     @property
     def worker(self):
         return get_kv_transfer_group()._worker
+
+
+def always_load(monkeypatch):
+    """A tiny model computes so fast that a busy machine's tier would rightly be declined."""
+    monkeypatch.setattr(PrefillRate, "seconds", lambda rate, tokens: 600.0)
 
 
 def greedy(tokens):
