@@ -97,7 +97,7 @@ def read(node):
 
 PLAIN_TYPES = [str, bytes, list, dict, set, range, collections.deque, collections.Counter, struct.Struct]
 PLAIN_TYPES += [concurrent.futures.Future, threading.Semaphore, logging.Logger, asyncio.AbstractEventLoop]
-PLAIN_TYPES += [re.Pattern]
+PLAIN_TYPES += [re.Pattern, collections.namedtuple("Named", [])]
 PLAIN_TYPES += [torch.Tensor, torch.Size, torch.device, torch.dtype, torch.cuda.Event, torch.cuda]
 
 

@@ -142,7 +142,7 @@ def test_a_fault_of_the_sidecar_withdraws_everything_until_it_is_hit_again(vllm,
 def test_an_engine_whose_events_fail_serves_on_and_comes_to_rest(vllm, monkeypatch):
     half = vllm.scheduler.connector._scheduler
     # It is put back after the test.
-    monkeypatch.setattr(half, "reporter", half.reporter)
+    monkeypatch.setattr(half.saves, "reporter", half.reporter)
     monkeypatch.setattr(half.reporter, "take", lambda: 1 / 0)
     prompt = tiny.prompt(12, 300)
     assert [vllm.hit(prompt), vllm.hit(prompt)] == [0, 256]

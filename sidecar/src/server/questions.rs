@@ -74,6 +74,12 @@ impl Service {
             Form::Chunks | Form::Match => (None, None),
             Form::Tokens { lookup_id, offsets } => (Some(lookup_id.as_str()), Some(offsets.as_slice())),
             Form::Acquire(request) => {
+                // It stands for a lookup and a read, and counts as both.
+                if request.skip_missing {
+                    let count = query.leading(|key| self.store.has(key)) as u64;
+                    let matched = Matched { count, leading: count, shorter: Vec::new() };
+                    self.note_lookup((&owner, None), (&query.keys, None), &matched, &provenance, None);
+                }
                 return self.acquire(&Acquire { keys: query.keys, ..request.clone() }, seq, &provenance);
             }
         };

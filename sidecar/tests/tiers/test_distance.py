@@ -119,4 +119,4 @@ def test_scattered_chunks_are_found_by_one_request_to_the_sidecar(far, make_side
             (7, SIZE),
             (30, SIZE),
         ]
-    assert tier(sidecar)["read_chunks"] == 2
+    assert (tier(sidecar)["read_chunks"], sidecar.stats()["lookups"]) == (2, 1)

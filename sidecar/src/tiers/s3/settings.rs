@@ -67,7 +67,7 @@ impl Settings {
             ClientOptions::new().with_timeout_disabled().with_pool_idle_timeout(Duration::from_secs(15));
         let builder = AmazonS3Builder::new()
             .with_client_options(authorities.into_iter().fold(client, ClientOptions::with_root_certificate))
-            .with_retry(retries(2))
+            .with_retry(retries())
             .with_config(Name::DisableBulkDelete, "true");
         let builder =
             inherited.chain(given).fold(builder, |builder, (name, value)| builder.with_config(name, value));
@@ -78,7 +78,7 @@ impl Settings {
         })
     }
 
-    /// A client for transfers, and one for probes. The second connects anew each time and never retries.
+    /// A client for transfers, and one for probes. The second connects anew each time.
     pub fn clients(&self) -> Result<(AmazonS3, AmazonS3)> {
         let build = |builder: AmazonS3Builder| {
             builder
@@ -86,8 +86,7 @@ impl Settings {
                 .map_err(|error| anyhow!("check the AWS_* variables: {}", super::fault::of(&error)))
         };
         let transfers = build(self.builder.clone())?;
-        let probes =
-            self.builder.clone().with_credentials(transfers.credentials().clone()).with_retry(retries(0));
+        let probes = self.builder.clone().with_credentials(transfers.credentials().clone());
         Ok((transfers, build(probes.with_config(Name::Client(ClientConfigKey::PoolMaxIdlePerHost), "0"))?))
     }
 }
@@ -152,8 +151,8 @@ fn certificates(path: &str) -> Result<Vec<Certificate>> {
     found.ok().filter(|found| !found.is_empty()).context("it holds no PEM certificate")
 }
 
-fn retries(max_retries: usize) -> RetryConfig {
+fn retries() -> RetryConfig {
     let (init_backoff, max_backoff) = (Duration::from_millis(20), Duration::from_millis(100));
     let backoff = BackoffConfig { init_backoff, max_backoff, base: 2.0 };
-    RetryConfig { backoff, max_retries, retry_timeout: Duration::from_secs(2) }
+    RetryConfig { backoff, max_retries: 2, retry_timeout: Duration::from_secs(2) }
 }
