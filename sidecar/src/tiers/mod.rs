@@ -116,7 +116,7 @@ pub trait Tier: Send + Sync {
     /// Comes last, after the drain, and is dropped after two seconds.
     async fn close(&self) {}
 
-    /// A read has fallen silent, so connections that are idle may be dead too.
+    /// A read has fallen silent, so connections that have long been idle may be dead too.
     fn drop_idle_connections(&self) {}
 
     fn traits(&self) -> Traits {

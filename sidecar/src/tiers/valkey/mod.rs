@@ -138,7 +138,7 @@ impl Tier for Valkey {
     }
 
     fn drop_idle_connections(&self) {
-        self.router.layout().nodes().iter().for_each(|node| node.drop_idle());
+        self.router.layout().nodes().iter().for_each(|node| drop(node.take_old()));
     }
 
     fn traits(&self) -> Traits {

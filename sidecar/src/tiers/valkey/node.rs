@@ -21,6 +21,8 @@ pub const CONNECTIONS: usize = 64;
 /// Firewalls and load balancers forget a quiet connection without a word, so an older one is tried first,
 /// unless the call will be sent again if it falls silent.
 const FRESH: Duration = Duration::from_secs(1);
+/// No firewall forgets a connection sooner, so a younger one is kept when another stalls.
+const FORGOTTEN: Duration = Duration::from_secs(10);
 const TRIAL: Duration = Duration::from_millis(250);
 
 pub struct Node {
@@ -44,9 +46,9 @@ impl Node {
         Fault::Unreachable(format!("{}: {reason:#}", self.address))
     }
 
-    /// Returns a new connection that has answered. If there is none, the idle ones are not trusted either.
+    /// Returns a new connection that has answered. If there is none, the old idle ones are not trusted either.
     pub async fn greet(&self) -> Result<Connection> {
-        let idle = std::mem::take(&mut *self.idle.lock().unwrap());
+        let idle = self.take_old();
         let mut connection = self.connect().await?;
         match connection.ask(&["PING"]).await.map_err(|error| self.explain(error))? {
             Reply::Bytes(text) if text == b"PONG" => {}
@@ -76,7 +78,11 @@ impl Node {
         Ok(self.pipeline(self.connect().await?, calls).await?)
     }
 
-    pub fn drop_idle(&self) {
+    pub fn take_old(&self) -> Vec<(Connection, Instant)> {
+        self.idle.lock().unwrap().extract_if(.., |(_, since)| since.elapsed() >= FORGOTTEN).collect()
+    }
+
+    fn drop_idle(&self) {
         self.idle.lock().unwrap().clear();
     }
 
