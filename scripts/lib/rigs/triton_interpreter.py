@@ -12,12 +12,17 @@ def mend() -> None:
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import InterpreterBuilder
 
-    load = InterpreterBuilder.create_masked_load
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
-    def lenient(builder: Any, pointers: Any, mask: Any, *arguments: Any) -> Any:
+    def lenient_load(builder: Any, pointers: Any, mask: Any, *arguments: Any) -> Any:
         mask.data = mask.data.astype(bool)
         return load(builder, pointers, mask, *arguments)
 
-    InterpreterBuilder.create_masked_load = lenient
+    def lenient_store(builder: Any, pointers: Any, value: Any, mask: Any, *arguments: Any) -> Any:
+        mask.data = mask.data.astype(bool)
+        return store(builder, pointers, value, mask, *arguments)
+
+    InterpreterBuilder.create_masked_load = lenient_load
+    InterpreterBuilder.create_masked_store = lenient_store
     Autotuner.prune_configs = lambda tuner, options: tuner.configs[:1]
     Autotuner._bench = lambda *arguments, **options: [0.0]

@@ -44,14 +44,17 @@ def test_a_restarted_engine_answers_from_the_sidecar_with_the_same_tokens(start,
         assert eventually(lambda: sidecar.stats()["hit_tokens"]) >= 10 * PAGE
 
 
-def test_a_restarted_engine_restores_a_mamba_hybrids_state_as_its_own_cache_would(start, sidecar, tmp_path):
+def test_a_restarted_engine_restores_a_mamba_hybrids_state_as_its_own_cache_would(
+    start, sidecar, tmp_path, monkeypatch
+):
+    # Older releases cannot keep a float32 model's convolution state in their default, bfloat16.
+    monkeypatch.setenv("SGLANG_MAMBA_CONV_DTYPE", "float32")
     model, tokens = save_model(tmp_path, "mamba 2"), prompt(1, 4 * PAGE + 5)
     with start(model, max_mamba_cache_size=24) as engine:
         cold, own = engine.generate(tokens), engine.generate(tokens)
         engine.flush()
     assert (cold.cached, own.cached, own.tokens) == (0, 4 * PAGE, cold.tokens)
     with start(model, max_mamba_cache_size=24) as engine:
-        # SGLang keeps a convolution's state in bfloat16, so a hit's logprobs differ from a cold run's.
         assert_same(engine.generate(tokens), own, cached=own.cached)
     assert sidecar.stats()["engine_errors"] == 0
 

@@ -76,7 +76,7 @@ impl Service {
             Form::Acquire(request) => {
                 // It stands for a lookup and a read, and counts as both.
                 if request.skip_missing {
-                    let count = query.leading(|key| self.store.has(key)) as u64;
+                    let count = self.store.lookup(&query.keys, None).unwrap_or(0) as u64;
                     let matched = Matched { count, leading: count, shorter: Vec::new() };
                     self.note_lookup((&owner, None), (&query.keys, None), &matched, &provenance, None);
                 }
