@@ -6,6 +6,7 @@ pub mod cli;
 pub mod config;
 pub mod observe;
 pub mod pool;
+mod recent;
 pub mod replay;
 pub mod server;
 pub mod store;

@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 from bench.timing import require
+from bench.vllm_engines import REST_SECONDS
 from rigs import stores, vllm_plugin
 from rigs.harness import Sidecar, eventually
 from rigs.tiered import link_to, start_with
@@ -19,8 +20,6 @@ POOL = 256 << 20
 FLAGS = ["--max-model-len", "2304", "--kv-cache-memory-bytes", str(256 << 20)]
 ENVIRONMENT = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1", "VLLM_SERVER_DEV_MODE": "1"}
 OURS, ALWAYS, NEVER = "ours", "always", "never"
-# A worker spins for a second after its last step, which the next engine would pay for.
-REST_SECONDS = 1.1
 
 
 def start(stack: contextlib.ExitStack, sidecar: Sidecar, name: str) -> Server:

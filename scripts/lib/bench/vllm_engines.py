@@ -21,7 +21,7 @@ _FLAGS = ["--max-model-len", "4096", "--kv-cache-memory-bytes", str(CACHE_TOKENS
 # Left to itself, vLLM computes on another number of cores when it has a connector.
 _ENVIRONMENT = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1", "VLLM_SERVER_DEV_MODE": "1", vllm_plugin.LMCACHE: "1"}
 # A worker spins for a second after its last step, which the next engine would pay for.
-_REST_SECONDS = 1.1
+REST_SECONDS = 1.1
 
 
 class Engines:
@@ -56,7 +56,7 @@ class Engines:
         """Each round has another engine go first."""
         results, first = {}, number % len(names)
         for name in [*names[first:], *names[:first]]:
-            time.sleep(_REST_SECONDS)
+            time.sleep(REST_SECONDS)
             results[name] = work(self.servers[name])
         return {name: results[name] for name in names}
 

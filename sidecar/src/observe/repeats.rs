@@ -2,9 +2,10 @@
 
 use std::hash::BuildHasher;
 
-use hashbrown::{DefaultHashBuilder, HashMap};
+use hashbrown::DefaultHashBuilder;
 use kvsidecar_protocol::Key;
 
+use crate::recent::Recent;
 use crate::store::PinOwner;
 
 /// At least this many of the latest pins are known, and at most twice as many.
@@ -15,8 +16,7 @@ type Chain = (usize, u64);
 
 #[derive(Default)]
 pub struct Repeats {
-    newer: HashMap<u64, Chain>,
-    older: HashMap<u64, Chain>,
+    chains: Recent<u64, Chain, PINS>,
     hasher: DefaultHashBuilder,
 }
 
@@ -24,19 +24,15 @@ impl Repeats {
     /// Whether the last lookup under this pin, which has not been ended, was for these keys or a prefix of them.
     pub fn note(&mut self, owner: &PinOwner, pin: &str, keys: &[Key]) -> bool {
         let Some(last) = keys.last() else { return false };
-        if self.newer.len() >= PINS {
-            std::mem::swap(&mut self.newer, &mut self.older);
-            self.newer.clear();
-        }
         let id = self.hasher.hash_one((owner, pin));
-        let earlier = self.newer.insert(id, (keys.len(), self.hasher.hash_one(last)));
-        earlier.or_else(|| self.older.remove(&id)).is_some_and(|(length, last)| {
+        let earlier = self.chains.insert(id, (keys.len(), self.hasher.hash_one(last)));
+        earlier.is_some_and(|(length, last)| {
             keys.get(length - 1).is_some_and(|key| self.hasher.hash_one(key) == last)
         })
     }
 
     pub fn end(&mut self, owner: &PinOwner, pin: &str) {
         let id = self.hasher.hash_one((owner, pin));
-        self.newer.remove(&id).or_else(|| self.older.remove(&id));
+        self.chains.remove(&id);
     }
 }

@@ -6,18 +6,17 @@
 
 use std::time::{Duration, Instant};
 
-use hashbrown::HashMap;
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::control::Memory;
 
 use super::flaws::Flaw;
+use crate::recent::Recent;
 use crate::store::Store;
 
 const TOUCHES_PER_WRITE: usize = 3;
 /// The most keys in a sweep, from the chain's head on.
 const SWEPT_KEYS: usize = 4096;
 const STALE_AFTER: Duration = Duration::from_secs(60);
-/// In each of two generations. The older is dropped when the newer is full.
 const REMEMBERED: usize = 1 << 15;
 
 #[derive(Clone, Copy)]
@@ -29,8 +28,7 @@ struct Stamp {
 
 #[derive(Default)]
 pub struct Freshness {
-    newer: HashMap<Key, Stamp>,
-    older: HashMap<Key, Stamp>,
+    stamps: Recent<Key, Stamp, REMEMBERED>,
     credit: usize,
 }
 
@@ -41,14 +39,15 @@ impl Freshness {
         let (mut is_stale, mut cost) = (Flaw::EachWriteTouchesItsChain.is_planted(), 0);
         for key in keys {
             let parent = store.parent(key);
-            let before = parent.map_or(Some(Stamp { swept: now, depth: 0 }), |parent| self.get(&parent));
+            let before = parent
+                .map_or(Some(Stamp { swept: now, depth: 0 }), |parent| self.stamps.get(&parent).copied());
             let stamp = before.filter(|stamp| now < stamp.swept + STALE_AFTER);
             is_stale |= stamp.is_none();
             if parent.is_some_and(|parent| !keys.contains(&parent)) {
                 cost += stamp.map_or(0, |stamp| stamp.depth.min(SWEPT_KEYS));
             }
             let stamp = stamp.unwrap_or(Stamp { swept: now, depth: 0 });
-            self.set(*key, Stamp { depth: stamp.depth + 1, ..stamp });
+            self.stamps.insert(*key, Stamp { depth: stamp.depth + 1, ..stamp });
         }
         if !is_stale && (cost == 0 || cost + keys.len() > self.credit) {
             return Vec::new();
@@ -56,21 +55,11 @@ impl Freshness {
         let swept = store.with_ancestors(keys, SWEPT_KEYS);
         self.credit = self.credit.saturating_sub(swept.len());
         for key in swept.iter().rev().chain(keys) {
-            let depth =
-                store.parent(key).map_or(0, |parent| self.get(&parent).map_or(SWEPT_KEYS, |it| it.depth));
-            self.set(*key, Stamp { swept: now, depth: depth + 1 });
+            let depth = store
+                .parent(key)
+                .map_or(0, |parent| self.stamps.get(&parent).copied().map_or(SWEPT_KEYS, |it| it.depth));
+            self.stamps.insert(*key, Stamp { swept: now, depth: depth + 1 });
         }
         swept
-    }
-
-    fn get(&self, key: &Key) -> Option<Stamp> {
-        self.newer.get(key).or_else(|| self.older.get(key)).copied()
-    }
-
-    fn set(&mut self, key: Key, stamp: Stamp) {
-        if self.newer.len() == REMEMBERED {
-            self.older = std::mem::take(&mut self.newer);
-        }
-        self.newer.insert(key, stamp);
     }
 }

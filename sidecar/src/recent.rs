@@ -1,0 +1,35 @@
+//! A map that keeps at least its latest `COUNT` entries, and at most twice as many.
+
+use std::hash::Hash;
+
+use hashbrown::HashMap;
+
+pub struct Recent<K, V, const COUNT: usize> {
+    newer: HashMap<K, V>,
+    older: HashMap<K, V>,
+}
+
+impl<K, V, const COUNT: usize> Default for Recent<K, V, COUNT> {
+    fn default() -> Self {
+        Self { newer: HashMap::new(), older: HashMap::new() }
+    }
+}
+
+impl<K: Copy + Eq + Hash, V, const COUNT: usize> Recent<K, V, COUNT> {
+    pub fn get(&self, key: &K) -> Option<&V> {
+        self.newer.get(key).or_else(|| self.older.get(key))
+    }
+
+    /// Returns the value that it replaces.
+    pub fn insert(&mut self, key: K, value: V) -> Option<V> {
+        if self.newer.len() >= COUNT {
+            std::mem::swap(&mut self.newer, &mut self.older);
+            self.newer.clear();
+        }
+        self.newer.insert(key, value).or_else(|| self.older.remove(&key))
+    }
+
+    pub fn remove(&mut self, key: &K) -> Option<V> {
+        self.newer.remove(key).or_else(|| self.older.remove(key))
+    }
+}
