@@ -1,7 +1,9 @@
 """A vLLM plug-in that lets the tests and the benchmarks run on a CPU what users run on a GPU."""
 
 import functools
+import gc
 import os
+import sys
 from typing import Any
 
 ASYNC = "KVSIDECAR_DEV_ASYNC_SCHEDULING"
@@ -21,6 +23,7 @@ def register() -> None:
     from rigs import llvmlite_globals, triton_interpreter
 
     llvmlite_globals.mend()
+    _skip_vllms_collections()
     if os.environ.get("TRITON_INTERPRET"):
         triton_interpreter.mend()
     # The set-up compiles the kernels for AVX2 only, and vLLM would look for its AMX ones.
@@ -35,6 +38,17 @@ def register() -> None:
         from kvsidecar.engines._layer.prefill import PrefillRate
 
         PrefillRate.seconds = lambda self, tokens: 600.0  # type: ignore[method-assign]
+
+
+@functools.cache
+def _skip_vllms_collections() -> None:
+    """vLLM collects garbage a dozen times as it starts and stops, which is most of a small model's start."""
+    collect = gc.collect
+
+    def collect_for_others(generation: int = 2) -> int:
+        return 0 if sys._getframe(1).f_globals["__name__"].startswith("vllm.") else collect(generation)
+
+    gc.collect = collect_for_others
 
 
 @functools.cache

@@ -16,6 +16,8 @@ from pathlib import Path
 
 # Started first, so that the last core to finish does not wait on one of them.
 SLOWEST = ("cpu_attn", "cpu_fused_moe", "fla", "torch_bindings")
+# Attention is compiled once for each size of head. These are the sizes that the tests' models have.
+HEAD_SIZES = {"HEAD_DIMS_32": [32, 64, 128, 256], "HEAD_DIMS_16": []}
 
 
 def unpack(version: str, work: Path) -> None:
@@ -44,6 +46,14 @@ def drop_onednn(bindings: Path) -> None:
     bindings.write_text(text)
 
 
+def generate_attention(generator: Path) -> None:
+    text = generator.read_text()
+    for name, sizes in HEAD_SIZES.items():
+        text = re.sub(rf"(?m)^{name} = \[.*\]$", f"{name} = {sizes}", text)
+    generator.write_text(text)
+    subprocess.run([sys.executable, generator], cwd=generator.parent, check=True)
+
+
 def sources(work: Path) -> list[Path]:
     """What vLLM's own build compiles for any processor and for AVX2, less what needs oneDNN."""
     cmake = (work / "cmake/cpu_extension.cmake").read_text()
@@ -62,7 +72,7 @@ def compile_kernels(work: Path) -> None:
 
     cpu, prefix = work / "csrc/cpu", Path(sys.prefix)
     drop_onednn(cpu / "torch_bindings.cpp")
-    subprocess.run([sys.executable, "generate_cpu_attn_dispatch.py"], cwd=cpu, check=True)
+    generate_attention(cpu / "generate_cpu_attn_dispatch.py")
 
     compiler = str(prefix / "bin/x86_64-conda-linux-gnu-g++")
     includes = [work / "csrc", prefix / "include", sysconfig.get_path("include")]
@@ -70,9 +80,14 @@ def compile_kernels(work: Path) -> None:
     flags += ["-DVLLM_CPU_EXTENSION", "-DTORCH_EXTENSION_NAME=_C", "-DPy_LIMITED_API=3"]
     flags += [f"-I{path}" for path in includes + cpp_extension.include_paths()]
 
+    # Reading torch's headers takes longer than compiling most of the files.
+    header = work / "precompiled.h"
+    header.write_text("#include <torch/all.h>\n#include <torch/library.h>\n#include <immintrin.h>\n")
+    subprocess.run([compiler, *flags, "-x", "c++-header", header], check=True)
+
     def compile_one(source: Path) -> Path:
         output = source.with_suffix(".o")
-        subprocess.run([compiler, *flags, "-c", source, "-o", output], check=True)
+        subprocess.run([compiler, *flags, "-include", header, "-c", source, "-o", output], check=True)
         return output
 
     with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
