@@ -184,6 +184,9 @@ messages! {
         /// What computing the whole chain would take. The tiers are then waited for as long as loading is quicker,
         /// whatever the sidecar's deadline.
         pub recompute_seconds: Option<f64>,
+        /// Fetches and answers as usual, but pins nothing, and counts neither in statistics nor as a use.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub peek: bool,
     }
     /// Finds the longest prefix of a chain at whose end each group has what it needs, and pins all of that.
     Match -> Matched {
@@ -193,6 +196,8 @@ messages! {
         pub pin: Option<String>,
         pub wait_ms: Option<u32>,
         pub recompute_seconds: Option<f64>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub peek: bool,
     }
     Matched {
         pub count: u64,

@@ -37,6 +37,13 @@ class Match(NamedTuple):
     """The shorter prefixes that the pool could serve too, in rising order. They are not pinned."""
 
 
+def socket_path(socket: str | os.PathLike[str] | None) -> str:
+    socket = socket or os.environ.get("KVSIDECAR_SOCKET", "").strip() or _core.DEFAULT_SOCKET
+    path = os.fspath(socket).removeprefix("ipc://")
+    # A relative path must not change its meaning when the client reconnects.
+    return path if "://" in path else os.path.abspath(path)
+
+
 class Client:
     """A connection to the sidecar. It is safe across threads and fork.
 
@@ -67,11 +74,8 @@ class Client:
         cuda_device: int | None = None,
         copy_threads: int | None = None,
     ) -> None:
-        socket = socket or os.environ.get("KVSIDECAR_SOCKET", "").strip() or _core.DEFAULT_SOCKET
-        path = os.fspath(socket).removeprefix("ipc://")
         self._connection = _core.Connection(
-            # A relative path must not change its meaning when the client reconnects.
-            socket=path if "://" in path else os.path.abspath(path),
+            socket=socket_path(socket),
             strict=bool(strict),
             timeout=timeout,
             model=model,
@@ -111,7 +115,7 @@ class Client:
         `recompute_seconds` is what computing the whole chain would take. The lookup then waits for a tier for
         as long as loading is quicker, which can be not at all, or past the timeout if the sidecar is alive.
         """
-        return self._connection.lookup(keys, pin, recompute_seconds, self._is_patient)
+        return self._connection.lookup(keys, (pin, recompute_seconds, self._is_patient, False))
 
     def match(
         self,
@@ -122,7 +126,8 @@ class Client:
         recompute_seconds: float | None = None,
     ) -> Match:
         """Like `lookup`, for the longest prefix at whose end each group has what it needs."""
-        return Match(*self._connection.match_groups(keys, groups, pin, recompute_seconds, self._is_patient))
+        terms = (pin, recompute_seconds, self._is_patient, False)
+        return Match(*self._connection.match_groups(keys, groups, terms))
 
     def unpin(self, pin: str) -> None:
         """Ends a pin, if there is one."""

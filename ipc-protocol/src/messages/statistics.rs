@@ -44,6 +44,11 @@ records! {
         pub audit_mismatches: u64,
         /// The models whose lookups all miss, since their audits have failed repeatedly.
         pub stopped_models: Vec<String>,
+        /// The models that share nothing with other pods, since an engine has changed their weights in place.
+        pub isolated_models: Vec<String>,
+        /// Chunks that were fetched from other sidecars' lists, and those on the lists that are still to be tried.
+        pub warmed_chunks: u64,
+        pub warming_chunks: u64,
         pub models: Vec<ModelStatistics>,
         pub tiers: Vec<TierStatistics>,
         pub asked_tokens: u64,
@@ -117,15 +122,17 @@ records! {
         pub buckets: Vec<(f64, u64)>,
     }
 
-    /// One way in which two engines with the same model name differ, so that they share no chunks.
+    /// One way in which two engines with the same model name or weights differ, so that they share no chunks.
     Mismatch {
         pub model: String,
         pub field: String,
         /// Nil if that engine has no such field.
         pub earlier: Option<String>,
         pub later: Option<String>,
-        /// False if the earlier engine has gone.
+        /// False if the earlier engine has gone, or is another sidecar's.
         pub both_attached: bool,
+        /// The tier through which the earlier engine is known, if it is another sidecar's.
+        pub tier: Option<String>,
     }
 
     ReuseStatistics {

@@ -70,7 +70,9 @@ class Sidecar:
     def launch(self, prefix: Sequence[str] = (), **changes: object) -> subprocess.Popen[bytes]:
         """Starts it, behind a command such as `unshare`, and does not wait. The changes last."""
         self.settings |= changes
-        self.process = subprocess.Popen([*prefix, *self.command()], stderr=self._log)
+        # A test's new pool stays empty unless it asks for `warm`. The released sidecar has no such flag.
+        environment = os.environ | {"KVSIDECAR_WARM": "off"}
+        self.process = subprocess.Popen([*prefix, *self.command()], stderr=self._log, env=environment)
         return self.process
 
     def start(self, prefix: Sequence[str] = (), **changes: object) -> Self:

@@ -17,45 +17,45 @@ use crate::session::{Counts, Session};
 /// How long the reply to a flush may take after the flush's own time has run out.
 const FLUSH_GRACE: Duration = Duration::from_millis(250);
 
-/// What computing a lookup's whole chain would take.
-#[derive(Clone, Copy)]
-pub struct Cost {
-    /// From 0 to a day.
-    pub seconds: f64,
-    /// Whether the lookup may wait for tiers past the timeout, for as long as the sidecar shows that it is alive.
+/// What a lookup says beside its keys.
+#[derive(Clone, Default)]
+pub struct Terms {
+    /// The hit is kept under this name.
+    pub pin: Option<String>,
+    /// What computing the whole chain would take, from 0 to a day.
+    pub recompute_seconds: Option<f64>,
+    /// Whether it may then wait for tiers past the timeout, for as long as the sidecar shows that it is alive.
     pub may_outlast_timeout: bool,
+    /// Whether it counts neither in statistics nor as a use.
+    pub peek: bool,
 }
 
 impl Session {
-    /// Returns the length of the leading run that is cached, and keeps that run under `pin`.
-    pub fn lookup(&self, keys: &[Key], pin: Option<String>, cost: Option<Cost>) -> Result<u64> {
-        let request = |client, wait_ms, recompute_seconds| Lookup {
+    /// Returns the length of the leading run that is cached.
+    pub fn lookup(&self, keys: &[Key], terms: &Terms) -> Result<u64> {
+        let request = |client, wait_ms| Lookup {
             client,
             keys: keys.to_vec(),
-            pin: pin.clone(),
+            pin: terms.pin.clone(),
             wait_ms,
-            recompute_seconds,
+            recompute_seconds: terms.recompute_seconds,
+            peek: terms.peek,
         };
-        Ok(self.look_up(pin.as_deref(), cost, request)?.count)
+        Ok(self.look_up(terms, request)?.count)
     }
 
-    /// Finds the longest prefix at whose end each group has what it needs, and keeps all of that under `pin`.
-    pub fn match_groups(
-        &self,
-        keys: &[Key],
-        groups: &[Group],
-        pin: Option<String>,
-        cost: Option<Cost>,
-    ) -> Result<Matched> {
-        let request = |client, wait_ms, recompute_seconds| Match {
+    /// Finds the longest prefix at whose end each group has what it needs.
+    pub fn match_groups(&self, keys: &[Key], groups: &[Group], terms: &Terms) -> Result<Matched> {
+        let request = |client, wait_ms| Match {
             client,
             keys: keys.to_vec(),
             groups: groups.to_vec(),
-            pin: pin.clone(),
+            pin: terms.pin.clone(),
             wait_ms,
-            recompute_seconds,
+            recompute_seconds: terms.recompute_seconds,
+            peek: terms.peek,
         };
-        self.look_up(pin.as_deref(), cost, request)
+        self.look_up(terms, request)
     }
 
     /// Ends a pin. If the sidecar is out of reach, the keeper does so when it is back.
@@ -140,30 +140,29 @@ impl Session {
         *self.state().losses.get_or_insert_with(|| attachment.losses())
     }
 
-    /// `request` is given the client, `wait_ms` and `recompute_seconds`.
+    /// `request` is given the client and `wait_ms`.
     fn look_up<C: Call>(
         &self,
-        pin: Option<&str>,
-        cost: Option<Cost>,
-        request: impl Fn(Option<ClientId>, Option<u32>, Option<f64>) -> C,
+        terms: &Terms,
+        request: impl Fn(Option<ClientId>, Option<u32>) -> C,
     ) -> Result<C::Reply> {
         let was_down = self.is_down();
         let patience =
-            cost.filter(|cost| cost.may_outlast_timeout).map(|cost| Duration::from_secs_f64(cost.seconds));
+            terms.recompute_seconds.filter(|_| terms.may_outlast_timeout).map(Duration::from_secs_f64);
         let wait_ms = self.tier_wait_ms().filter(|_| patience.is_none());
         let deadline = self.deadline();
         let last = deadline + patience.unwrap_or_default();
         let reply = self.attempt(deadline, |attachment| {
             // The keeper would too, but maybe not before this lookup's tokens have to be counted.
             self.send_description(attachment, deadline)?;
-            let request = request(Some(attachment.id), wait_ms, cost.map(|cost| cost.seconds));
+            let request = request(Some(attachment.id), wait_ms);
             let pending = self.link.send(&request, Some(attachment))?;
             match patience {
                 Some(_) => pending.reply_while_alive::<C>(attachment, self.options.timeout, last),
                 None => pending.reply::<C>(Some(attachment), deadline),
             }
         });
-        if let Some(pin) = pin.filter(|_| reply.is_err() && !was_down) {
+        if let Some(pin) = terms.pin.as_ref().filter(|_| reply.is_err() && !was_down) {
             self.unpin_later(pin.to_owned());
         }
         reply

@@ -25,7 +25,7 @@ mod transfer;
 mod write;
 
 pub use self::buffer::{BadTable, Batch, Blocks, Buffer, Event, Piece, Plane};
-pub use self::calls::Cost;
+pub use self::calls::Terms;
 pub use self::copy::Direction;
 pub use self::cuda::{Method, Trial};
 pub use self::error::{Fault, Result};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use kvsidecar_client::{Chain, Cost, Direction, Lease, Method, Options, Origin};
+use kvsidecar_client::{Chain, Direction, Lease, Method, Options, Origin, Terms};
 use kvsidecar_protocol::messages::{Describe, Group};
 use kvsidecar_protocol::{ClientId, codec, limits};
 use pyo3::prelude::*;
@@ -20,6 +20,9 @@ type Trial = (u16, &'static str, &'static str, Option<f64>, Option<String>);
 
 /// A group's keys, `last` and `period`.
 type GroupFields<'py> = (Bound<'py, PyAny>, Option<u32>, Option<u32>);
+
+/// The fields of `Terms`, in order.
+type TermFields = (Option<String>, Option<f64>, bool, bool);
 
 fn chain(
     keys: &Bound<'_, PyAny>,
@@ -39,9 +42,9 @@ fn chain(
     Ok(Chain { keys, parent, anchors, part, parts })
 }
 
-fn cost(pin: Option<&str>, seconds: Option<f64>, may_outlast_timeout: bool) -> PyResult<Option<Cost>> {
-    codec::check_lookup(pin, seconds).map_err(misuse)?;
-    Ok(seconds.map(|seconds| Cost { seconds, may_outlast_timeout }))
+fn terms((pin, recompute_seconds, may_outlast_timeout, peek): TermFields) -> PyResult<Terms> {
+    codec::check_lookup(pin.as_deref(), recompute_seconds).map_err(misuse)?;
+    Ok(Terms { pin, recompute_seconds, may_outlast_timeout, peek })
 }
 
 fn leases<'a>(spans: &'a [Bound<'_, Span>]) -> PyResult<Vec<&'a Lease>> {
@@ -172,17 +175,11 @@ impl Connection {
         Ok(self.session()?.registered_bytes())
     }
 
-    fn lookup(
-        &self,
-        keys: &Bound<'_, PyAny>,
-        pin: Option<String>,
-        seconds: Option<f64>,
-        is_patient: bool,
-    ) -> PyResult<u64> {
+    fn lookup(&self, keys: &Bound<'_, PyAny>, fields: TermFields) -> PyResult<u64> {
         let py = keys.py();
         let keys = crate::keys(keys)?;
-        let cost = cost(pin.as_deref(), seconds, is_patient)?;
-        self.run(py, |session| session.lookup(&keys, pin, cost))
+        let terms = terms(fields)?;
+        self.run(py, |session| session.lookup(&keys, &terms))
     }
 
     /// The fields of `Matched`.
@@ -190,18 +187,16 @@ impl Connection {
         &self,
         keys: &Bound<'_, PyAny>,
         groups: Vec<GroupFields<'_>>,
-        pin: Option<String>,
-        seconds: Option<f64>,
-        is_patient: bool,
+        fields: TermFields,
     ) -> PyResult<(u64, u64, Vec<u64>)> {
         let py = keys.py();
         let keys = crate::keys(keys)?;
         let group = |(keys, last, period)| Ok(Group { keys: crate::keys(&keys)?, last, period });
         let groups: Vec<Group> = groups.into_iter().map(group).collect::<PyResult<_>>()?;
         codec::check_groups(&keys, &groups).map_err(misuse)?;
-        let cost = cost(pin.as_deref(), seconds, is_patient)?;
+        let terms = terms(fields)?;
         self.run(py, |session| {
-            let matched = session.match_groups(&keys, &groups, pin, cost)?;
+            let matched = session.match_groups(&keys, &groups, &terms)?;
             Ok((matched.count, matched.leading, matched.shorter))
         })
     }

@@ -7,11 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::future::join_all;
+use kvsidecar_protocol::messages::Mismatch;
 
 use super::settings::Settings;
+use super::show;
 use crate::config::{Config, TierUrl};
+use crate::fleet::Slots;
 use crate::pool::{CHECKS, Files, Verdict};
 use crate::server::Listener;
+use crate::tiers::Plan;
 use crate::{observe, tiers};
 
 const TIER_PATIENCE: Duration = Duration::from_secs(5);
@@ -33,7 +37,7 @@ pub fn run(settings: &Settings) -> Result<()> {
     // A thread for each, in case one is stuck on a disk.
     let workers = config.tiers.len() + 1;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-    for outcome in runtime.block_on(join_all(config.tiers.iter().map(tier))) {
+    for outcome in runtime.block_on(join_all(config.tiers.iter().map(|url| tier(url, config.warm.clone())))) {
         report.add("tier", outcome);
     }
     runtime.shutdown_background();
@@ -82,9 +86,12 @@ fn http(config: &Config) -> Result<Verdict> {
 }
 
 /// Only a bad URL fails, since `serve` starts without a tier that is down.
-async fn tier(url: &TierUrl) -> Result<Verdict> {
+async fn tier(url: &TierUrl, group: Option<String>) -> Result<Verdict> {
     let tiers::Planned { name, plan, .. } = tiers::plan(url)?;
-    let diagnosis = tokio::spawn(async move { plan.diagnose().await });
+    let diagnosis = tokio::spawn(async move {
+        let (advice, differences) = tokio::join!(plan.diagnose(), differences(&*plan, group));
+        anyhow::Ok([advice?, differences.unwrap_or_default()].concat())
+    });
     let advice = match tokio::time::timeout(TIER_PATIENCE, diagnosis).await {
         Ok(ended) => ended.unwrap_or_else(|panic| Err(panic.into())),
         Err(_) => Err(anyhow!("no answer in {TIER_PATIENCE:?}: check its address, and the network to it")),
@@ -94,4 +101,20 @@ async fn tier(url: &TierUrl) -> Result<Verdict> {
         Ok(advice) => Verdict::Warning(format!("{name}: {}", advice.join("; "))),
         Err(error) => Verdict::Warning(format!("{name} cannot be used now, and would be retried: {error:#}")),
     })
+}
+
+/// How engines of one model that use the tier differ, by what their sidecars have noted there.
+async fn differences(plan: &dyn Plan, group: Option<String>) -> Result<Vec<String>> {
+    let Some(group) = group else { return Ok(Vec::new()) };
+    let Some(notes) = plan.visit().await? else { return Ok(Vec::new()) };
+    let engines = Slots::read(&*notes, &group).await?.engines(None, tiers::time());
+    let mut lines = Vec::new();
+    for (index, engine) in engines.iter().enumerate() {
+        let Some(rival) = engines[..index].iter().find(|other| engine.is_rival_of(other)) else { continue };
+        for mismatch in engine.mismatches(rival) {
+            let difference = show::difference(&Mismatch { both_attached: true, ..mismatch });
+            lines.push(format!("engines of {:?} share no chunks, as {difference}", engine.model));
+        }
+    }
+    Ok(lines)
 }

@@ -52,7 +52,7 @@ fn serve(config: &Config, started: Instant) -> Result<()> {
     };
     let path = pool.files.data.clone();
     let mut service = Service::new(pool, store, &socket, config, observer);
-    service.start_tiers(&plans, doorbell.clone())?;
+    service.start_tiers(&plans, config.warm.as_deref(), doorbell.clone())?;
     let listener = Listener::bind(&socket)?;
     let stats = service.statistics();
     info!(
@@ -67,16 +67,20 @@ fn serve(config: &Config, started: Instant) -> Result<()> {
         "serving"
     );
     listener.serve(&mut service, &doorbell, &health, |_| doorbell.should_stop())?;
-    if let Some(mark) = service.mark().filter(|mark| !service.has_reached(mark)) {
+    service.take_leave();
+    let mark = service.mark();
+    let has_written = |service: &Service| mark.as_ref().is_none_or(|mark| service.has_reached(mark));
+    if !has_written(&service) {
         info!(grace = ?config.drain, "finishing the queued writes to tiers; signal again to stop now");
-        let end = Instant::now() + config.drain;
-        let is_done = |service: &Service| {
-            service.has_reached(&mark) || Instant::now() >= end || doorbell.should_stop_now()
-        };
-        listener.serve(&mut service, &doorbell, &health, is_done)?;
-        if !service.has_reached(&mark) {
-            warn!("some chunks have not reached their tiers; the next sidecar on this pool will write them");
-        }
+    }
+    let end = Instant::now() + config.drain;
+    listener.serve(&mut service, &doorbell, &health, |service| {
+        has_written(service) && !service.is_publishing()
+            || Instant::now() >= end
+            || doorbell.should_stop_now()
+    })?;
+    if !has_written(&service) {
+        warn!("some chunks have not reached their tiers; the next sidecar on this pool will write them");
     }
     service.close();
     // The socket goes before the pool's lock does, so that we never remove a successor's.

@@ -42,7 +42,7 @@ impl clap::Args for Settings {
             let flag = Arg::new(setting.name).long(setting.name).value_name(setting.value_name).help(help);
             match (setting.name, setting.value_name) {
                 (TIER, _) => flag.action(ArgAction::Append),
-                (_, "on|off") => flag.num_args(0..=1).default_missing_value("on"),
+                (_, "on|off" | "on|off|NAME") => flag.num_args(0..=1).default_missing_value("on"),
                 _ => flag,
             }
         });

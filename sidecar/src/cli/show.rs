@@ -54,11 +54,11 @@ pub fn quantile(latency: &Latency, share: f64) -> String {
 
 /// What differs, without the model.
 pub fn difference(mismatch: &Mismatch) -> String {
-    let [earlier, later] =
-        [&mismatch.earlier, &mismatch.later].map(|value| value.as_deref().unwrap_or("(none)"));
+    let [earlier, later] = crate::observe::values(mismatch);
     let field = &mismatch.field;
-    printable(&match mismatch.both_attached {
-        true => format!("{field} is {earlier} in one, {later} in another"),
-        false => format!("{field} is {later}, and was {earlier} in one that has gone"),
+    printable(&match (&mismatch.tier, mismatch.both_attached) {
+        (Some(tier), _) => format!("{field} is {later} here, and {earlier} in another pod of {tier}"),
+        (None, true) => format!("{field} is {earlier} in one, {later} in another"),
+        (None, false) => format!("{field} is {later}, and was {earlier} in one that has gone"),
     })
 }

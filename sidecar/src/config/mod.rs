@@ -60,6 +60,12 @@ pub const SETTINGS: &[Setting] = &[
     ),
     setting("tier-deadline", "DURATION", "1s", "The longest that a lookup waits for tiers"),
     setting("drain", "DURATION", "20s", "How long queued writes to tiers may take after SIGTERM"),
+    setting(
+        "warm",
+        "on|off|NAME",
+        "on",
+        "Whether a new pool fills from the lists that sidecars keep in their tiers. A name keeps a group's apart",
+    ),
     setting("http", "IP:PORT|off", "127.0.0.1:9470", "Where to serve /metrics and /healthz"),
     setting("curve", "on|off", "on", "Whether to estimate the hit rate at other pool sizes"),
     setting("reuse", "on|off", "on", "Whether reuse statistics run from the start"),
@@ -84,6 +90,8 @@ pub struct Config {
     pub tiers: Vec<TierUrl>,
     pub tier_deadline: Duration,
     pub drain: Duration,
+    /// The group of sidecars whose lists this one reads and joins.
+    pub warm: Option<String>,
     pub http: Option<SocketAddr>,
     /// Nobody chose the address, so its being taken is no reason not to serve.
     pub http_is_default: bool,
@@ -161,6 +169,7 @@ impl Given {
             tiers: self.get(TIER, TierUrl::parse_list)?,
             tier_deadline: self.get("tier-deadline", values::duration)?,
             drain: self.get("drain", values::duration)?,
+            warm: self.get("warm", values::group)?,
             http: self.get("http", values::address)?,
             http_is_default: !self.0.contains_key("http"),
             curve: self.get("curve", values::switch)?,

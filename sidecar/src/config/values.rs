@@ -44,6 +44,19 @@ pub fn switch(text: &str) -> Result<bool> {
     }
 }
 
+/// A switch, or a name that means on.
+pub fn group(text: &str) -> Result<Option<String>> {
+    if let Ok(is_on) = switch(text) {
+        return Ok(is_on.then(|| "default".into()));
+    }
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    ensure!(
+        is_plain && (1..=64).contains(&text.len()),
+        "it is on, off, or up to 64 letters, digits, - and _"
+    );
+    Ok(Some(text.into()))
+}
+
 pub fn numa(text: &str) -> Result<Option<Numa>> {
     let (kind, name) = text.split_once(':').unwrap_or((text, ""));
     let (kind, name) = (kind.trim().to_lowercase(), name.trim().to_owned());

@@ -1,4 +1,4 @@
-//! What clients have said that their keys are made from, and how engines with one model name differ in it.
+//! What clients have said that their keys are made from, and how engines of one model differ in it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use kvsidecar_protocol::messages::{Describe, Mismatch};
 use kvsidecar_protocol::{ClientId, Key};
+use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 const IDENTITIES: usize = 64;
@@ -28,25 +29,32 @@ impl Scale {
     pub const UNKNOWN: Self = Self { chunk_tokens: 0, keys_per_chunk: 1, tallies_loads: false };
 }
 
-/// It outlives its clients: an engine that restarts with another setting misses for the same reason.
-struct Identity {
-    model: String,
-    root: Key,
-    fields: BTreeMap<String, String>,
-    clients: usize,
-    /// When it first came. `None` once it has come back: it then finds its chunks, whoever else has been.
-    new_at: Option<Instant>,
+/// What an engine's keys are made from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Description {
+    pub model: String,
+    pub root: Key,
+    pub fields: BTreeMap<String, String>,
 }
 
-impl Identity {
-    fn mismatches(&self, earlier: &Self) -> Vec<Mismatch> {
-        let mismatch = |field: &str, values: [Option<String>; 2]| {
-            let [earlier_value, later] = values;
-            let (model, field, both_attached) = (self.model.clone(), field.to_owned(), earlier.clients > 0);
-            Mismatch { model, field, earlier: earlier_value, later, both_attached }
+impl Description {
+    /// Whether the two were probably meant to share, as they have the same name or the same weights, and do not.
+    pub fn is_rival_of(&self, other: &Self) -> bool {
+        let has_same_weights = self.weights().is_some() && self.weights() == other.weights();
+        self.root != other.root && (self.model == other.model || has_same_weights)
+    }
+
+    pub fn mismatches(&self, earlier: &Self) -> Vec<Mismatch> {
+        let mismatch = |field: &str, [earlier, later]: [Option<String>; 2]| Mismatch {
+            model: self.model.clone(),
+            field: field.to_owned(),
+            earlier,
+            later,
+            ..Mismatch::default()
         };
         // What both have comes first: two kinds of engine have few fields in common, and those tell the most.
-        let (ours, theirs) = (&self.fields, &earlier.fields);
+        let ours = &self.fields;
+        let theirs = &earlier.fields;
         let differing: BTreeSet<_> = (ours.keys().chain(theirs.keys()))
             .filter(|&name| ours.get(name) != theirs.get(name))
             .map(|name| (ours.contains_key(name) != theirs.contains_key(name), name))
@@ -59,6 +67,18 @@ impl Identity {
             .map(|(_, name)| mismatch(name, [theirs, ours].map(|fields| fields.get(name).cloned())))
             .collect()
     }
+
+    fn weights(&self) -> Option<&String> {
+        self.fields.get("weights")
+    }
+}
+
+/// It outlives its clients: an engine that restarts with another setting misses for the same reason.
+struct Identity {
+    description: Description,
+    clients: usize,
+    /// When it first came. `None` once it has come back: it then finds its chunks, whoever else has been.
+    new_at: Option<Instant>,
 }
 
 struct Client {
@@ -73,6 +93,8 @@ pub struct Identities {
     /// In the order in which they last got their first client.
     known: Vec<Identity>,
     clients: HashMap<ClientId, Client>,
+    /// How those in use differ from other sidecars' engines, by the tier.
+    elsewhere: BTreeMap<String, Vec<Mismatch>>,
 }
 
 impl Identities {
@@ -103,7 +125,40 @@ impl Identities {
 
     /// Each identity in use against the one before it. Every pair would be too many.
     pub(super) fn mismatches(&self) -> Vec<Mismatch> {
-        (0..self.known.len()).flat_map(|index| self.mismatches_of(index)).collect()
+        let here = (0..self.known.len()).flat_map(|index| self.mismatches_of(index));
+        here.chain(self.elsewhere.values().flatten().cloned()).collect()
+    }
+
+    pub fn in_use(&self) -> impl Iterator<Item = &Description> {
+        self.known.iter().filter(|identity| identity.clients > 0).map(|identity| &identity.description)
+    }
+
+    /// Takes what the other sidecars of a tier have said of their engines, and logs the differences that are new.
+    pub fn compare(&mut self, tier: &str, others: &[Description]) {
+        let mut found: Vec<Mismatch> = Vec::new();
+        for own in self.in_use() {
+            let rivals = others.iter().filter(|other| own.is_rival_of(other));
+            for mismatch in rivals.flat_map(|other| own.mismatches(other)) {
+                let mismatch = Mismatch { tier: Some(tier.to_owned()), ..mismatch };
+                if found.len() < IDENTITIES && !found.contains(&mismatch) {
+                    found.push(mismatch);
+                }
+            }
+        }
+        let known = self.elsewhere.remove(tier).unwrap_or_default();
+        for mismatch in found.iter().filter(|mismatch| !known.contains(mismatch)) {
+            let Mismatch { model, field, .. } = mismatch;
+            let [there, here] = values(mismatch);
+            warn!(
+                ?model,
+                ?field,
+                ?here,
+                ?there,
+                ?tier,
+                "another pod's engine differs, so they share no chunks"
+            );
+        }
+        self.elsewhere.insert(tier.to_owned(), found);
     }
 
     /// False if there is no room.
@@ -120,9 +175,11 @@ impl Identities {
         }
         let index = self.known.len();
         let new_at = known.is_none().then(Instant::now);
-        self.known.push(Identity { model: model.to_owned(), root, fields, clients: 1, new_at });
-        for Mismatch { field, earlier, later, both_attached, .. } in self.mismatches_of(index) {
-            let [earlier, later] = [earlier, later].map(|value| value.unwrap_or_else(|| "(none)".into()));
+        let description = Description { model: model.to_owned(), root, fields };
+        self.known.push(Identity { description, clients: 1, new_at });
+        for mismatch in self.mismatches_of(index) {
+            let Mismatch { field, both_attached, .. } = &mismatch;
+            let [earlier, later] = values(&mismatch);
             warn!(
                 ?model,
                 ?field,
@@ -147,13 +204,23 @@ impl Identities {
     fn mismatches_of(&self, index: usize) -> Vec<Mismatch> {
         let later = &self.known[index];
         let is_news = later.new_at.is_some_and(|at| at.elapsed() < NEWS);
-        let rivals = self.known[..index].iter().filter(|earlier| earlier.model == later.model);
+        let rivals =
+            self.known[..index].iter().filter(|earlier| later.description.is_rival_of(&earlier.description));
         let rival = rivals.max_by_key(|earlier| earlier.clients > 0);
         let rival = rival.filter(|earlier| later.clients > 0 && (earlier.clients > 0 || is_news));
-        rival.map(|earlier| later.mismatches(earlier)).unwrap_or_default()
+        let Some(earlier) = rival else { return Vec::new() };
+        let mismatches = later.description.mismatches(&earlier.description).into_iter();
+        mismatches.map(|mismatch| Mismatch { both_attached: earlier.clients > 0, ..mismatch }).collect()
     }
 
     fn position(&self, model: &str, root: Key) -> Option<usize> {
-        self.known.iter().position(|identity| identity.root == root && identity.model == model)
+        let is_it =
+            |Identity { description, .. }: &Identity| description.root == root && description.model == model;
+        self.known.iter().position(is_it)
     }
+}
+
+/// The earlier and the later one.
+pub fn values(mismatch: &Mismatch) -> [&str; 2] {
+    [&mismatch.earlier, &mismatch.later].map(|value| value.as_deref().unwrap_or("(none)"))
 }

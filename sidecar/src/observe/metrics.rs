@@ -29,6 +29,8 @@ const TOTALS: &[Metric<Statistics>] = &[
     (Gauge, "views", "Parts that are held for reading.", |s| s.views),
     (Gauge, "pins", "Lookups whose hits are pinned.", |s| s.pins),
     (Gauge, "waiting_lookups", "Lookups and reads that are waiting for tiers.", |s| s.waiting_lookups),
+    (Gauge, "warming_chunks", "Chunks on other sidecars' lists that are still to be tried.", |s| s.warming_chunks),
+    (Counter, "warmed_chunks", "Chunks fetched from those lists.", |s| s.warmed_chunks),
     (Counter, "read_bytes", "Bytes that clients were given to read.", |s| s.read_bytes),
     (Counter, "written_bytes", "Bytes stored in the pool.", |s| s.written_bytes),
     (Counter, "evictions", "Chunks evicted from the pool.", |s| s.evictions),
@@ -115,6 +117,13 @@ impl Collector for Scrape {
 
         let stopped = stats.stopped_models.iter().map(|model| (vec![("model", &**model)], 1.0));
         gauges(out, "model_stopped", "A model whose lookups miss, since its audits keep failing.", stopped)?;
+        let isolated = stats.isolated_models.iter().map(|model| (vec![("model", &**model)], 1.0));
+        gauges(
+            out,
+            "model_isolated",
+            "A model that shares nothing, since its weights were changed.",
+            isolated,
+        )?;
 
         let version = [(vec![("version", &*stats.version)], 1.0)];
         gauges(out, "build_info", "The release.", version)?;
@@ -159,9 +168,9 @@ fn links(out: &mut DescriptorEncoder, stats: &Statistics) -> Result {
 }
 
 fn mismatches(out: &mut DescriptorEncoder, stats: &Statistics) -> Result {
-    let live = stats.mismatches.iter().filter(|mismatch| mismatch.both_attached);
+    let live = stats.mismatches.iter().filter(|mismatch| mismatch.both_attached || mismatch.tier.is_some());
     let fields: BTreeSet<_> = live.map(|one| vec![("model", &*one.model), ("field", &*one.field)]).collect();
-    let help = "A field in which attached engines with one model name differ.";
+    let help = "A field in which engines of one model differ, here or across a tier.";
     gauges(out, "identity_mismatch", help, fields.into_iter().map(|labels| (labels, 1.0)))
 }
 

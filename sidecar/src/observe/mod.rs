@@ -15,6 +15,7 @@ use std::io::IsTerminal;
 
 pub use self::board::Board;
 pub use self::http::{Health, start_http};
+pub use self::identities::{Description, values};
 pub use self::latency::Timed;
 pub use self::misses::Miss;
 pub use self::observer::{Answered, Observer, Timing};

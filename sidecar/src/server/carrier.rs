@@ -1,12 +1,12 @@
 //! Carries out the tiering's commands as tasks on tokio, and brings their events back to the store's thread.
 
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use hashbrown::HashMap;
 use kvsidecar_protocol::messages::{Attach, TierStatistics};
-use kvsidecar_protocol::{HoldId, Key, PROTOCOL_VERSION, Timestamp};
+use kvsidecar_protocol::{HoldId, Key, PROTOCOL_VERSION};
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
@@ -14,7 +14,7 @@ use super::Doorbell;
 use crate::pool::{Access, Pages, Pool, Segment};
 use crate::store::{Query, Store};
 use crate::tiering::{Answer, Command, Event, FlightId, Loan, Moment, Provenance, Received, Tiering, Work};
-use crate::tiers::{Arrival, Fault, Header, Monitored, Object, Planned, Progress, Traits};
+use crate::tiers::{Arrival, Fault, Header, Monitored, Object, Planned, Progress, Traits, time};
 
 /// The most events in one turn, so that a busy tier cannot keep requests waiting.
 const EVENTS: usize = 1024;
@@ -52,7 +52,7 @@ impl Drop for Lent {
 /// `T` is whoever waits for a lookup's answer.
 pub struct Carrier<T> {
     pub tiering: Tiering<T>,
-    tiers: Vec<Arc<Monitored>>,
+    pub tiers: Vec<Arc<Monitored>>,
     tasks: HashMap<FlightId, AbortHandle>,
     access: Arc<Access>,
     mailbox: Mailbox,
@@ -213,8 +213,4 @@ async fn run(
         Work::Remove(keys) => monitored.run(tier.remove(&keys)).await.map(|()| Answer::Erased)?,
         Work::Clear(model) => monitored.run(tier.clear(model.as_deref())).await.map(|()| Answer::Erased)?,
     })
-}
-
-pub fn time() -> Timestamp {
-    Timestamp(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as u64))
 }

@@ -32,6 +32,7 @@ impl Service {
         }
         self.note_departures();
         self.post_statistics();
+        self.tend_membership();
         let Some(carrier) = &mut self.carrier else { return replies };
         let answered = carrier.advance(&self.pool, &mut self.store, now);
         let tiering = &carrier.tiering;
@@ -60,7 +61,8 @@ impl Service {
         let deferred = self.deferred.iter().map(|deferred| deferred.deadline);
         let fetches = self.carrier.as_ref().and_then(|carrier| carrier.tiering.next_deadline());
         let writes = (!self.waiting_writes.is_empty()).then_some(self.next_retry);
-        deferred.chain(fetches).chain(writes).min()
+        let sketch = self.membership.as_ref().filter(|it| it.is_sketching()).map(|_| Instant::now());
+        deferred.chain(fetches).chain(writes).chain(sketch).min()
     }
 
     /// The end of the writes that are queued now, if there are tiers.

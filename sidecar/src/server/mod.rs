@@ -6,6 +6,7 @@ mod departures;
 mod distrust;
 mod doorbell;
 mod listener;
+mod membership;
 mod observing;
 mod questions;
 mod service;

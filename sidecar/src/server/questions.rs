@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::codec::{self, Envelope};
 use kvsidecar_protocol::lookup::LookupResponseMsg;
-use kvsidecar_protocol::messages::{Acquire, Count, Matched};
+use kvsidecar_protocol::messages::{Acquire, Count, Matched, Refusal};
 
 use super::{Caller, Service};
 use crate::observe::{Timed, Timing};
@@ -22,6 +22,8 @@ pub struct Question {
     pub form: Form,
     /// What computing the whole chain would take.
     pub recompute: Option<Duration>,
+    /// Whether it leaves no trace in the store or the statistics.
+    pub is_peek: bool,
 }
 
 pub enum Form {
@@ -35,6 +37,14 @@ impl Form {
     pub fn timed(&self) -> Timed {
         if matches!(self, Self::Acquire(_)) { Timed::Acquire } else { Timed::Lookup }
     }
+
+    fn lookup_id(&self) -> Option<&str> {
+        if let Self::Tokens { lookup_id, .. } = self { Some(lookup_id) } else { None }
+    }
+}
+
+fn of_run(hits: usize) -> Matched {
+    Matched { count: hits as u64, leading: hits as u64, shorter: Vec::new() }
 }
 
 impl Service {
@@ -69,43 +79,56 @@ impl Service {
     }
 
     pub(super) fn answer(&mut self, question: Question, query: Query, provenance: Provenance) -> Vec<u8> {
-        let Question { seq, arrived, owner, pin, form, recompute, .. } = question;
-        let (lookup_id, offsets) = match &form {
-            Form::Chunks | Form::Match => (None, None),
-            Form::Tokens { lookup_id, offsets } => (Some(lookup_id.as_str()), Some(offsets.as_slice())),
-            Form::Acquire(request) => {
-                // It stands for a lookup and a read, and counts as both.
-                if request.skip_missing {
-                    let count = self.store.lookup(&query.keys, None).unwrap_or(0) as u64;
-                    let matched = Matched { count, leading: count, shorter: Vec::new() };
-                    self.note_lookup((&owner, None), (&query.keys, None), &matched, &provenance, None);
-                }
-                return self.acquire(&Acquire { keys: query.keys, ..request.clone() }, seq, &provenance);
+        // An acquire that passes over gaps stands for a lookup and a read, and counts as both.
+        let is_lookup = !matches!(&question.form, Form::Acquire(request) if !request.skip_missing);
+        let matched = match is_lookup.then(|| self.look_up(&question, &query, &provenance)).transpose() {
+            Ok(matched) => matched.unwrap_or_else(|| of_run(0)),
+            Err(refusal) => {
+                let lookup_id = question.form.lookup_id();
+                return self
+                    .refuse(&refusal, Envelope { seq: question.seq, lookup_id, ..Envelope::default() });
             }
         };
-        let expires = || Instant::now() + self.pin_ttl;
-        let pinning = pin.clone().map(|id| Pin { owner: owner.clone(), id, expires: expires() });
-        let of_run = |hits| Matched { count: hits as u64, leading: hits as u64, shorter: Vec::new() };
-        let matched = match form {
-            _ if self.is_stopped(&owner) => self.store.lookup(&[], pinning).map(of_run),
-            Form::Match => self.store.match_groups(&query, pinning),
-            _ => self.store.lookup(&query.keys, pinning).map(of_run),
-        };
-        let mut matched = match matched {
-            Ok(matched) => matched,
-            Err(refusal) => return self.refuse(&refusal, Envelope { seq, lookup_id, ..Envelope::default() }),
-        };
-        matched.leading = matched.leading.max(provenance.leading as u64);
-        let timing = recompute.map(|recompute| Timing { recompute, waited: arrived.elapsed() });
-        self.note_lookup((&owner, pin.as_deref()), (&query.keys, offsets), &matched, &provenance, timing);
-        match form {
+        let seq = question.seq;
+        match question.form {
+            Form::Chunks => codec::encode(&Count { count: matched.count }, seq),
             Form::Match => codec::encode(&matched, seq),
             Form::Tokens { lookup_id, offsets } => {
                 let num_hit_tokens = offsets[..matched.count as usize].iter().copied().map(u64::from).sum();
                 codec::encode(&LookupResponseMsg { lookup_id, num_hit_tokens }, seq)
             }
-            _ => codec::encode(&Count { count: matched.count }, seq),
+            Form::Acquire(request) => {
+                self.acquire(&Acquire { keys: query.keys, ..request }, seq, &provenance)
+            }
         }
+    }
+
+    fn look_up(
+        &mut self,
+        question: &Question,
+        query: &Query,
+        provenance: &Provenance,
+    ) -> Result<Matched, Refusal> {
+        let Question { owner, pin, form, .. } = question;
+        let is_stopped = self.is_stopped(owner);
+        let expires = || Instant::now() + self.pin_ttl;
+        let pinning = pin.clone().map(|id| Pin { owner: owner.clone(), id, expires: expires() });
+        let mut matched = match form {
+            _ if question.is_peek && is_stopped => of_run(0),
+            _ if question.is_peek => self.store.peek(query),
+            _ if is_stopped => of_run(self.store.lookup(&[], pinning)?),
+            Form::Match => self.store.match_groups(query, pinning)?,
+            _ => of_run(self.store.lookup(&query.keys, pinning)?),
+        };
+        matched.leading = matched.leading.max(provenance.leading as u64);
+        if question.is_peek {
+            return Ok(matched);
+        }
+        let offsets = if let Form::Tokens { offsets, .. } = form { Some(offsets.as_slice()) } else { None };
+        let waited = question.arrived.elapsed();
+        let timing = question.recompute.map(|recompute| Timing { recompute, waited });
+        self.note_lookup((owner, pin.as_deref()), (&query.keys, offsets), &matched, provenance, timing);
+        Ok(matched)
     }
 
     fn acquire(&mut self, request: &Acquire, seq: Option<u64>, provenance: &Provenance) -> Vec<u8> {

@@ -13,24 +13,27 @@ use kvsidecar_protocol::messages::*;
 use kvsidecar_protocol::{ClientId, Key, PROTOCOL_VERSION};
 use tracing::{debug, info, warn};
 
-use super::carrier::{self, Carrier};
+use super::carrier::Carrier;
 use super::deferred::Deferred;
 use super::departures::Recent;
 use super::distrust::Distrust;
+use super::membership::Membership;
 use super::questions::{Form, Question};
 use super::writes::Write;
 use super::{Caller, Doorbell};
 use crate::config::Config;
+use crate::fleet::Exchange;
 use crate::observe::{Miss, Observer, Timed};
 use crate::pool::{Pool, Segment};
 use crate::store::{Departure, PinOwner, Query, Store};
 use crate::tiering::Erasure;
-use crate::tiers::Planned;
+use crate::tiers::{Planned, time};
 
 pub struct Service {
     pub(super) pool: Pool,
     pub(super) store: Store<Segment>,
     pub(super) carrier: Option<Carrier<Question>>,
+    pub(super) membership: Option<Membership>,
     pub(super) deferred: Vec<Deferred>,
     pub(super) waiting_writes: Vec<Write>,
     /// When those are next looked at.
@@ -61,6 +64,7 @@ impl Service {
             pool,
             store,
             carrier: None,
+            membership: None,
             deferred: Vec::new(),
             waiting_writes: Vec::new(),
             next_retry: Instant::now(),
@@ -74,11 +78,28 @@ impl Service {
         }
     }
 
-    pub fn start_tiers(&mut self, plans: &[Planned], doorbell: Arc<Doorbell>) -> anyhow::Result<()> {
-        if !plans.is_empty() {
-            self.detach_dead_clients();
-            self.carrier = Some(Carrier::start(plans, &self.pool, &mut self.store, doorbell)?);
+    /// `group` names the sidecars to exchange outlines with.
+    pub fn start_tiers(
+        &mut self,
+        plans: &[Planned],
+        group: Option<&str>,
+        doorbell: Arc<Doorbell>,
+    ) -> anyhow::Result<()> {
+        if plans.is_empty() {
+            return Ok(());
         }
+        self.detach_dead_clients();
+        let carrier = Carrier::start(plans, &self.pool, &mut self.store, doorbell.clone())?;
+        let tiers = carrier.tiers.iter().cloned().zip(plans.iter().map(|plan| plan.is_read_only));
+        if let Some(exchange) =
+            group.and_then(|group| Exchange::new(tiers, group, Arc::new(move || doorbell.ring())))
+        {
+            if self.store.statistics().chunks == 0 {
+                exchange.gather(self.store.cleared_at(None));
+            }
+            self.membership = Some(Membership::new(exchange));
+        }
+        self.carrier = Some(carrier);
         Ok(())
     }
 
@@ -87,6 +108,7 @@ impl Service {
         self.store.expire_pins(now);
         self.store.grow_to(self.pool.growth.ready_bytes());
         self.observer.recorder.hand_over();
+        self.refresh_outline(now);
     }
 
     /// Returns the reply, unless there is none or `advance` will give it.
@@ -129,17 +151,19 @@ impl Service {
             pin,
             form,
             recompute: None,
+            is_peek: false,
         };
         Ok(Some(match request {
-            Request::Lookup(Lookup { client, keys, pin, wait_ms, recompute_seconds }) => {
-                let recompute = recompute_seconds.map(Duration::from_secs_f64);
-                let question =
-                    Question { recompute, ..question(self.owner(peer, client), pin, Form::Chunks) };
+            Request::Lookup(Lookup { client, keys, pin, wait_ms, recompute_seconds, peek }) => {
+                let mut question = question(self.owner(peer, client), pin, Form::Chunks);
+                question.recompute = recompute_seconds.map(Duration::from_secs_f64);
+                question.is_peek = peek;
                 return Ok(self.ask(question, Query::of_chain(keys), wait_ms));
             }
-            Request::Match(Match { client, keys, groups, pin, wait_ms, recompute_seconds }) => {
-                let recompute = recompute_seconds.map(Duration::from_secs_f64);
-                let question = Question { recompute, ..question(self.owner(peer, client), pin, Form::Match) };
+            Request::Match(Match { client, keys, groups, pin, wait_ms, recompute_seconds, peek }) => {
+                let mut question = question(self.owner(peer, client), pin, Form::Match);
+                question.recompute = recompute_seconds.map(Duration::from_secs_f64);
+                question.is_peek = peek;
                 return Ok(self.ask(question, Query { groups, ..Query::of_chain(keys) }, wait_ms));
             }
             Request::Acquire(mut request) => {
@@ -191,7 +215,7 @@ impl Service {
             Request::Flush(flush) => {
                 return self.flush(caller, seq, Duration::from_millis(flush.wait_ms.into()));
             }
-            Request::Reset(request) => self.store.reset(&request).map(done)?,
+            Request::Reset(request) => self.reset(&request).map(done)?,
             Request::Departures(request) => {
                 let epoch = self.store.control().get(Header::Epoch);
                 codec::encode(&self.departures.since(&request, epoch, |key| self.store.has(key)), seq)
@@ -229,6 +253,18 @@ impl Service {
         Ok(attached)
     }
 
+    fn reset(&mut self, request: &Reset) -> Result<(), Refusal> {
+        let was_isolated = self.store.isolated_models().len();
+        self.store.reset(request)?;
+        if self.store.isolated_models().len() > was_isolated {
+            warn!(
+                model = ?self.store.model_of(request.client).unwrap_or_default(),
+                "an engine has changed its weights in place, so this model shares nothing with other pods until it is cleared"
+            );
+        }
+        Ok(())
+    }
+
     pub(super) fn note_departures(&mut self) {
         for (key, departure) in self.store.take_departures() {
             let miss = if departure == Departure::Evicted { Miss::Evicted } else { Miss::Cleared };
@@ -246,9 +282,10 @@ impl Service {
     fn clear(&mut self, model: Option<&str>) -> Result<u64, Refusal> {
         // A model's time takes an entry in the table of names, so it is kept only if there is a use for it.
         if model.is_none() || self.carrier.is_some() {
-            self.store.record_clear(model, carrier::time())?;
+            self.store.record_clear(model, time())?;
         }
         let chunks = self.store.clear(model);
+        self.store.end_isolation(model);
         self.distrust.forget(model);
         info!(?model, chunks, "cleared");
         Ok(chunks)
@@ -277,8 +314,10 @@ impl Service {
             statistics.clients -= 1;
             statistics.waiting_lookups = carrier.tiering.waiting_lookups() as u64;
             statistics.tiers = carrier.statistics();
+            (statistics.warmed_chunks, statistics.warming_chunks) = carrier.tiering.warming();
         }
         statistics.stopped_models = self.distrust.stopped();
+        statistics.isolated_models = self.store.isolated_models();
         self.observer.report(&mut statistics);
         statistics
     }

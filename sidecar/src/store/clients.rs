@@ -104,6 +104,21 @@ impl<M: Memory> Store<M> {
         Ok(())
     }
 
+    /// The models that have been reset, whose keys no other pool has.
+    pub fn isolated_models(&self) -> Vec<String> {
+        self.models.reset().map(|slot| self.models.get(slot).name.clone()).collect()
+    }
+
+    /// For every model or one, once nothing is left that its reset was to hide.
+    pub fn end_isolation(&mut self, model: Option<&str>) {
+        for slot in self.models.reset().collect::<Vec<_>>() {
+            if model.is_none_or(|name| name == self.models.get(slot).name) {
+                self.control.set_nonce(slot, 0);
+                self.models.entry(slot).nonce = 0;
+            }
+        }
+    }
+
     /// A client that mapped an earlier layout may finish what it holds, but is given no new offsets.
     pub(super) fn check_layout(&self, id: ClientId) -> Result<(), Refusal> {
         if self.clients.get(id)?.entry.layout != self.control.layout() {

@@ -133,7 +133,7 @@ impl<M: Memory> Store<M> {
         }
     }
 
-    fn stand(&mut self, id: ChunkId, standing: Standing) {
+    pub(super) fn stand(&mut self, id: ChunkId, standing: Standing) {
         self.index.set_standing(id, standing);
         self.control.set_usage(self.index[id].home, standing.usage.to_word());
     }

@@ -119,6 +119,10 @@ impl Index {
         self.chunks.iter()
     }
 
+    pub fn get(&self, id: ChunkId) -> Option<&Chunk> {
+        self.chunks.get(id)
+    }
+
     pub fn find(&self, key: &Key) -> Option<ChunkId> {
         let hash = self.hasher.hash_one(key);
         self.by_key.of(hash).find(hash, |&id| self.chunks[id].key == *key).copied()

@@ -37,6 +37,14 @@ impl Models {
         })
     }
 
+    /// Those with a nonce.
+    pub fn reset(&self) -> impl Iterator<Item = ModelSlot> {
+        let slots = (0..).map(ModelSlot).zip(&self.0);
+        slots
+            .filter(|(_, model)| model.as_ref().is_some_and(|model| model.entry.nonce != 0))
+            .map(|(slot, _)| slot)
+    }
+
     pub fn set(&mut self, slot: ModelSlot, entry: ModelEntry) {
         self.0[usize::from(slot.0)] = Some(Model { entry, chunks: 0 });
     }

@@ -28,6 +28,12 @@ impl<M: Memory> Store<M> {
         Ok(Matched { count: hits as u64, leading: run.len() as u64, shorter })
     }
 
+    /// What a match would find. It is no use of any chunk.
+    pub fn peek(&self, query: &Query) -> Matched {
+        let has = |key: &Key| self.has(key);
+        Matched { count: query.longest(has) as u64, leading: query.leading(has) as u64, shorter: Vec::new() }
+    }
+
     pub fn acquire(&mut self, request: &Acquire) -> Result<Acquired, Refusal> {
         self.check_layout(request.client)?;
         let (mut positions, mut keys) = (Vec::new(), Cow::from(&request.keys));

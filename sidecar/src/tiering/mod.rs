@@ -17,6 +17,7 @@ mod search;
 #[cfg(test)]
 mod tests;
 mod wants;
+mod warming;
 mod worth;
 
 use std::time::{Duration, Instant};
@@ -32,7 +33,7 @@ use self::link::Link;
 use self::port::Port;
 pub use self::port::{Answer, Command, Event, FlightId, Loan, Received, Work};
 use self::reads::Reads;
-use crate::store::{Query, Store, TierSet};
+use crate::store::{Outline, Query, Store, TierSet};
 use crate::tiers::Traits;
 
 /// Why the tiers did not supply a lookup's next chunk. When they differ, the greatest is reported.
@@ -165,6 +166,17 @@ impl<T> Tiering<T> {
         self.reads.add(store, asker, request, now);
     }
 
+    /// Fetches the chunks of an outline from this tier, while no lookup waits and the pool has room to spare.
+    pub fn warm(&mut self, store: &mut Store<impl Memory>, tier: usize, outline: Outline) {
+        self.reads.warming.add(store, tier, outline);
+        self.reads.stir();
+    }
+
+    /// How many chunks that has fetched, and how many are still to be tried.
+    pub fn warming(&self) -> (u64, u64) {
+        (self.reads.warming.fetched, self.reads.warming.left() as u64)
+    }
+
     /// Queues each of these chunks for the tiers that it has yet to reach.
     pub fn write_behind(&mut self, store: &Store<impl Memory>, keys: &[Key]) {
         for key in keys {
@@ -179,8 +191,9 @@ impl<T> Tiering<T> {
 
     /// Call it after the store has done the same.
     pub fn erase(&mut self, store: &Store<impl Memory>, erasure: &Erasure) -> Mark {
-        if let Erasure::Remove(keys) = erasure {
-            self.reads.void(keys);
+        match erasure {
+            Erasure::Remove(keys) => self.reads.void(keys),
+            Erasure::Clear(_) => self.reads.warming.end(),
         }
         let erase = |station: &mut Station| {
             station.backlog.forget(erasure, |key| !store.has(key));

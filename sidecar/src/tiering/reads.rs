@@ -10,6 +10,7 @@ use super::fetch::{Fetch, Item};
 use super::flights::{Airfield, Flights};
 use super::port::{Answer, FlightId, Port};
 use super::wants::Wants;
+use super::warming::Warming;
 use super::worth::Load;
 use super::{Moment, Provenance, Request, Shortfall, Station, search};
 use crate::pool::GROWTH_POLL;
@@ -44,6 +45,7 @@ struct Lookup<T> {
 
 pub struct Reads<T> {
     lookups: Vec<Lookup<T>>,
+    pub warming: Warming,
     wants: Wants,
     flights: Flights,
     /// The lengths of the parts of each model's last chunks: the chain's, and each group's.
@@ -55,8 +57,8 @@ pub struct Reads<T> {
 
 impl<T> Reads<T> {
     pub fn new() -> Self {
-        let (wants, flights, shapes) = Default::default();
-        Self { lookups: Vec::new(), wants, flights, shapes, is_stirred: false, next_deadline: None }
+        let (warming, wants, flights, shapes) = Default::default();
+        Self { lookups: Vec::new(), warming, wants, flights, shapes, is_stirred: false, next_deadline: None }
     }
 
     pub fn askers(&self) -> usize {
@@ -140,7 +142,7 @@ impl<T> Reads<T> {
         if !std::mem::take(&mut self.is_stirred) && self.next_deadline.is_none_or(|deadline| now < deadline) {
             return Vec::new();
         }
-        let Self { lookups, wants, flights, shapes, .. } = self;
+        let Self { lookups, warming, wants, flights, shapes, .. } = self;
         let mut field = Airfield { flights, wants, stations, port, now };
         field.cancel_hopeless();
 
@@ -163,13 +165,15 @@ impl<T> Reads<T> {
             false
         });
         sound(&mut field);
+        warming.advance(moment, &mut field, lookups.iter().all(|lookup| lookup.asker.is_none()));
         // A retrial has yet to be sent, and a lookup may have been waiting for room that another held.
         self.is_stirred = !answers.is_empty() && !lookups.is_empty();
 
         let stall = field.cancel_hopeless();
         let pauses =
             stations.iter().filter_map(|station| station.link.pace.paused_until()).filter(|&at| at > now);
-        let growth = lookups.iter().find_map(|lookup| lookup.fetch.growing_since).map(|_| now + GROWTH_POLL);
+        let is_growing = lookups.iter().any(|lookup| lookup.fetch.growing_since.is_some());
+        let growth = (is_growing || warming.is_waiting_for_growth()).then(|| now + GROWTH_POLL);
         let deadlines = lookups.iter().map(|lookup| lookup.deadline);
         let again = self.is_stirred.then_some(now);
         self.next_deadline = deadlines.chain(again).chain(pauses).chain(growth).chain(stall).min();

@@ -5,6 +5,7 @@ mod disk;
 mod maru;
 mod monitor;
 mod mooncake;
+mod notes;
 mod object;
 mod s3;
 mod valkey;
@@ -17,7 +18,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use kvsidecar_protocol::Key;
 
 pub use self::monitor::Monitored;
-pub use self::object::{HEADER_BYTES, Header, Object, Progress, object_name};
+pub use self::notes::{NOTE_BYTES, Notes, read_note, write_note};
+pub use self::object::{HEADER_BYTES, Header, Object, Progress, object_name, time};
 use crate::config::TierUrl;
 use crate::pool::Access;
 
@@ -119,6 +121,11 @@ pub trait Tier: Send + Sync {
     /// A read has fallen silent, so connections that have long been idle may be dead too.
     fn drop_idle_connections(&self) {}
 
+    /// For a tier that sidecars share.
+    fn notes(&self) -> Option<&dyn Notes> {
+        None
+    }
+
     fn traits(&self) -> Traits {
         Traits::local(16, 8 << 20, 4)
     }
@@ -134,6 +141,11 @@ pub trait Plan: Send + Sync {
     /// For `doctor`: fails if the tier could not be used now, and else returns advice on its set-up. It must
     /// not disturb a sidecar that is using the tier.
     async fn diagnose(&self) -> Result<Vec<String>>;
+
+    /// For `doctor`: the notes of a tier that sidecars share.
+    async fn visit(&self) -> Result<Option<Box<dyn Notes>>> {
+        Ok(None)
+    }
 }
 
 pub struct Planned {

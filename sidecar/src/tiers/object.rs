@@ -2,7 +2,7 @@
 //! `docs/formats.md` draws the header.
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::{Buf, BufMut};
 use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi};
@@ -24,6 +24,11 @@ pub fn object_name(key: &Key) -> String {
     format!("kvsidecar/{VERSION}/{key:?}")
 }
 
+/// The present, as objects and notes record it.
+pub fn time() -> Timestamp {
+    Timestamp(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as u64))
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Header {
     pub key: Key,
@@ -39,6 +44,12 @@ impl Header {
     /// `None` unless it is an intact header of this key.
     pub fn decode(bytes: &[u8], key: &Key) -> Option<Self> {
         Some(Self::decode_with_check(bytes, key)?.0)
+    }
+
+    /// Whether an object can have parts of these lengths.
+    pub fn can_have(lengths: &[u64]) -> bool {
+        (1..=Self::MAX_PARTS).contains(&lengths.len())
+            && lengths.iter().all(|length| (1..1 << 48).contains(length))
     }
 
     pub fn payload_bytes(&self) -> u64 {
@@ -59,8 +70,7 @@ impl Header {
         let model = str::from_utf8(checked[NAME_AT..LENGTHS_AT].get(..name_bytes)?).ok()?.to_owned();
         let mut rest = &checked[LENGTHS_AT..];
         let lengths: Vec<u64> = (0..parts).map(|_| rest.get_u64_le()).collect();
-        let is_plausible = lengths.iter().all(|length| (1..1 << 48).contains(length));
-        is_plausible.then_some((Self { key: *key, time, model, lengths }, payload_check))
+        Self::can_have(&lengths).then_some((Self { key: *key, time, model, lengths }, payload_check))
     }
 
     fn encode(&self, payload_check: u32, bytes: &mut [u8; HEADER_BYTES]) {

@@ -10,6 +10,7 @@ mod forecast;
 mod history;
 mod lead;
 mod leaves;
+mod lore;
 mod requests;
 mod usage;
 
@@ -22,6 +23,7 @@ pub use self::history::Fingerprint;
 use self::history::History;
 use self::lead::Lead;
 pub use self::leaves::{Leaves, Standing};
+pub use self::lore::Lore;
 pub use self::requests::Link;
 pub use self::usage::{Call, Flag, Usage};
 use super::index::ChunkId;
@@ -111,6 +113,12 @@ impl Learner {
 
     pub fn remember(&mut self, key: Fingerprint, usage: Usage, pool: Pool) {
         self.history.set(key, usage, pool.history());
+    }
+
+    /// The hits that a chunk promises for each request that it is held. `None` while too little has been learned.
+    pub fn worth(&mut self, usage: Usage) -> Option<f32> {
+        let age = self.age(usage);
+        self.forecast.has_opinion().then(|| self.forecast.worth(usage.class(), age))
     }
 
     /// `oldest` is the leaf that LRU would evict.

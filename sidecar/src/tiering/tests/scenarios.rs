@@ -1,5 +1,7 @@
 //! Histories whose right ends are known. Times are simulated milliseconds.
 
+use kvsidecar_protocol::Key;
+
 use super::tier::{Mood, Tier};
 use super::world::Terms::{Deadline, Recompute};
 use super::world::{PAGE, World};
@@ -21,6 +23,8 @@ pub fn run_all(seed: u64) {
     a_tier_is_waited_for_while_that_beats_computing(seed);
     a_declined_tier_is_used_again_once_it_is_fast(seed);
     a_tier_that_is_outrun_loses_the_tails_of_the_least_used_chains(seed);
+    a_new_pool_takes_the_chains_that_were_used_last_and_evicts_nothing(seed);
+    warming_gives_way_to_a_lookup(seed);
 }
 
 fn a_long_chain_arrives_at_the_speed_of_the_link(seed: u64) {
@@ -162,4 +166,44 @@ fn a_tier_that_is_outrun_loses_the_tails_of_the_least_used_chains(seed: u64) {
     let written: Vec<usize> = chains.iter().map(leading).collect();
     assert_eq!(written.iter().sum::<usize>(), tier.len(), "a chain has a gap");
     assert!(written[3] == 64 && written[2].min(written[4]) < 64, "{written:?}");
+}
+
+/// A new pool, which is warming from one that has put these chains in order.
+fn successor(seed: u64, pages: u64, chains: &[Vec<Key>], tier: Tier) -> World {
+    let mut old = World::new(seed, 2000, vec![Tier::like_a_disk()]);
+    chains.iter().for_each(|keys| old.put(keys, PAGE, None));
+    let mut sketch = old.pool.store.begin_sketch();
+    while !old.pool.store.add_to_sketch(&mut sketch) {}
+    let mut new = World::new(seed, pages, vec![tier]);
+    new.tiering.warm(&mut new.pool.store, 0, sketch.finish());
+    new.step(Vec::new());
+    new
+}
+
+fn a_new_pool_takes_the_chains_that_were_used_last_and_evicts_nothing(seed: u64) {
+    let chains: Vec<_> = (0..6).map(|name| chain(name, 50)).collect();
+    let in_tier = [&chains[..4], &chains[5..]].concat().concat();
+    let mut world = successor(seed, 120, &chains, Tier::like_valkey(30, GIGABIT).with(&in_tier, PAGE));
+    world.settle();
+    let leading = |world: &World| -> Vec<usize> {
+        chains.iter().map(|keys| keys.iter().take_while(|key| world.pool.store.has(key)).count()).collect()
+    };
+    assert_eq!(leading(&world), [0, 0, 20, 50, 0, 50]);
+    assert_eq!((world.tiering.warming(), world.pool.store.evictions()), ((120, 0), 0));
+    world.put(&chain(9, 30), PAGE, None);
+    assert_eq!(leading(&world), [0, 0, 0, 40, 0, 50], "what was oldest there goes first here");
+    world.settle();
+}
+
+fn warming_gives_way_to_a_lookup(seed: u64) {
+    let listed = chain(1, 1000);
+    let asked = chain(2, 100);
+    let tier = Tier::like_valkey(10, GIGABIT).with(&listed, PAGE).with(&asked, PAGE);
+    let mut world = successor(seed, 2000, &[listed], tier);
+    world.pass(300);
+    let outcome = world.look_up(&asked, Deadline(5000));
+    // By itself it takes 210 ms, and what is in the air takes 70.
+    assert!(outcome.hits == 100 && outcome.waited < 340, "{outcome:?}");
+    world.settle();
+    assert_eq!(world.tiering.warming(), (1000, 0));
 }

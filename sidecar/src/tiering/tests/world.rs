@@ -186,7 +186,7 @@ impl World {
         self.pool.store.audit().unwrap();
     }
 
-    fn step(&mut self, events: Vec<Event>) {
+    pub fn step(&mut self, events: Vec<Event>) {
         let (now, time) = (self.now(), self.time());
         let mut moment = Moment { store: &mut self.pool.store, now, time, is_growing_for: &|_, _, _| false };
         events.into_iter().for_each(|event| self.tiering.handle(&mut moment, event));

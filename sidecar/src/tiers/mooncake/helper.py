@@ -17,6 +17,7 @@ import os
 import signal
 import socket
 import struct
+import sys
 import threading
 import time
 import uuid
@@ -241,6 +242,18 @@ class Client:
             raise RefusedError(f"Mooncake has not removed an object (error {failed[0]})")
         return [], b""
 
+    def get_note(self, call: Json, _: bytes) -> tuple[list[int], bytes]:
+        """No bytes if there is none."""
+        return [], self._whole(call["name"], call["most_bytes"]) or b""
+
+    def set_note(self, call: Json, note: bytes) -> tuple[list[int], bytes]:
+        memory = ctypes.create_string_buffer(note, len(note))
+        buffers = [(ctypes.addressof(memory), len(note))]
+        answered(self.store.batch_remove([call["name"]], True))
+        if code := self._replace_staged(call["name"], buffers, self.module.ReplicateConfig()):
+            raise RefusedError(f"Mooncake has not kept a note (error {code})")
+        return [], b""
+
     def _exist(self, names: list[str]) -> list[int]:
         return answered(self.store.batch_is_exist(names))
 
@@ -288,12 +301,16 @@ class Client:
 
     def _header_of_whole(self, name: str) -> bytes | None:
         """A range cannot be read from an object that is on disk, or shorter than the range."""
+        whole = self._whole(name, sys.maxsize)
+        return whole and whole[:HEADER]
+
+    def _whole(self, name: str, most_bytes: int) -> bytes | None:
         (size,) = answered([self.store.get_size(name)])
-        if size <= 0:
+        if not 0 < size <= most_bytes:
             return None
         with self._staging(size) as address:
             (code,) = answered(self.store.batch_get_into([name], [address], [size]))
-            return ctypes.string_at(address, min(size, HEADER)) if code == size else None
+            return ctypes.string_at(address, size) if code == size else None
 
     def _sizes_in_memory(self, names: list[str]) -> list[int | None]:
         found = self.store.batch_get_replica_desc(names)

@@ -18,11 +18,12 @@ use tokio::sync::Semaphore;
 use self::helper::Reply;
 use self::settings::Settings;
 use self::supervisor::{Role, Supervisor};
-use super::{Arrival, Fault, HEADER_BYTES, Object, Plan, Tier, Traits, object_name};
+use super::{Arrival, Fault, HEADER_BYTES, NOTE_BYTES, Notes, Object, Plan, Tier, Traits, object_name};
 use crate::config::TierUrl;
 use crate::pool::Access;
 
 const PROBE_PATIENCE: Duration = Duration::from_millis(1900);
+const NOTE_PATIENCE: Duration = Duration::from_secs(60);
 /// Calls that the helper has at once, apart from probes.
 const CALLS: usize = 8;
 /// The helper has room for this many headers in a call.
@@ -42,6 +43,12 @@ impl Plan for Arc<Settings> {
             holder: (self.global_segment_size > 0).then(|| Supervisor::start(self.clone(), Role::Holder)),
             turns: Arc::new(Semaphore::new(CALLS)),
         }))
+    }
+
+    async fn visit(&self) -> Result<Option<Box<dyn Notes>>> {
+        let visitor = Supervisor::start(self.clone(), Role::Visitor);
+        let _ = tokio::time::timeout(self.transfer_timeout, visitor.has_started()).await;
+        Ok(Some(Box::new(visitor)))
     }
 
     async fn diagnose(&self) -> Result<Vec<String>> {
@@ -174,9 +181,27 @@ impl Tier for Mooncake {
         }
     }
 
+    fn notes(&self) -> Option<&dyn Notes> {
+        Some(&self.courier)
+    }
+
     fn traits(&self) -> Traits {
         // Each call spins a thread, so two large ones beat many small ones.
         Traits { asked_keys: FIND_KEYS, ..Traits::local(64, 32 << 20, 2) }
+    }
+}
+
+#[async_trait]
+impl Notes for Supervisor {
+    async fn get(&self, name: &str) -> Result<Option<Vec<u8>>, Fault> {
+        let call = json!({"call": "get_note", "name": name, "most_bytes": NOTE_BYTES});
+        let reply = self.ready().await?.0.call(call, &[], NOTE_PATIENCE).await?;
+        Ok(Some(reply.data).filter(|bytes| !bytes.is_empty()))
+    }
+
+    async fn set(&self, name: &str, bytes: Vec<u8>) -> Result<(), Fault> {
+        let call = json!({"call": "set_note", "name": name});
+        self.ready().await?.0.call(call, &bytes, NOTE_PATIENCE).await.map(drop)
     }
 }
 

@@ -26,7 +26,7 @@ pub enum Role {
     Courier(Arc<Access>),
     /// Gives the store a segment of memory. It takes no call, and so is never killed for being stuck.
     Holder,
-    /// Only probes.
+    /// Only probes, and reads notes.
     Visitor,
 }
 

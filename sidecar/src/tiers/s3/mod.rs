@@ -18,7 +18,7 @@ use object_store::{GetOptions, ObjectStore, ObjectStoreExt, PutPayload};
 use tokio::time::{Duration, timeout};
 
 use self::settings::Settings;
-use super::{Arrival, Fault, HEADER_BYTES, Object, Plan, Tier, Traits, object_name};
+use super::{Arrival, Fault, HEADER_BYTES, NOTE_BYTES, Notes, Object, Plan, Tier, Traits, object_name};
 use crate::config::TierUrl;
 use crate::pool::Access;
 
@@ -37,6 +37,10 @@ pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
 impl Plan for Settings {
     fn open(&self, _: &Arc<Access>) -> Result<Box<dyn Tier>> {
         Ok(Box::new(Bucket::new(self)?))
+    }
+
+    async fn visit(&self) -> Result<Option<Box<dyn Notes>>> {
+        Ok(Some(Box::new(Bucket::new(self)?)))
     }
 
     async fn diagnose(&self) -> Result<Vec<String>> {
@@ -75,7 +79,7 @@ impl Bucket {
     }
 
     async fn header(&self, key: Key) -> Result<Option<Vec<u8>>, Fault> {
-        header(&self.transfers, &self.path(&object_name(&key))).await
+        start(&self.transfers, &self.path(&object_name(&key)), HEADER_BYTES).await
     }
 
     async fn fill(&self, object: &mut Object) -> Result<Arrival, Fault> {
@@ -122,8 +126,9 @@ impl AsRef<[u8]> for Slice {
     }
 }
 
-async fn header(store: &AmazonS3, path: &Path) -> Result<Option<Vec<u8>>, Fault> {
-    let options = GetOptions::new().with_range(Some(0..HEADER_BYTES as u64));
+/// Up to this many leading bytes of an object.
+async fn start(store: &AmazonS3, path: &Path, bytes: usize) -> Result<Option<Vec<u8>>, Fault> {
+    let options = GetOptions::new().with_range(Some(0..bytes as u64));
     match async { store.get_opts(path, options).await?.bytes().await }.await {
         Ok(bytes) => Ok(Some(bytes.into())),
         Err(error) if is_absent(&error) => Ok(None),
@@ -143,7 +148,7 @@ fn is_absent(error: &object_store::Error) -> bool {
 #[async_trait]
 impl Tier for Bucket {
     async fn probe(&self) -> Result<(), Fault> {
-        header(&self.probes, &self.path(PROBE)).await.map(drop)
+        start(&self.probes, &self.path(PROBE), HEADER_BYTES).await.map(drop)
     }
 
     async fn find(&self, keys: &[Key]) -> Result<Vec<Vec<u8>>, Fault> {
@@ -171,7 +176,22 @@ impl Tier for Bucket {
         Ok(())
     }
 
+    fn notes(&self) -> Option<&dyn Notes> {
+        Some(self)
+    }
+
     fn traits(&self) -> Traits {
         Traits { most_parallel: 256, asked_keys: 1, is_streamed: true, ..Traits::local(1, 0, 32) }
+    }
+}
+
+#[async_trait]
+impl Notes for Bucket {
+    async fn get(&self, name: &str) -> Result<Option<Vec<u8>>, Fault> {
+        start(&self.transfers, &self.path(name), NOTE_BYTES).await
+    }
+
+    async fn set(&self, name: &str, bytes: Vec<u8>) -> Result<(), Fault> {
+        self.transfers.put(&self.path(name), bytes.into()).await.map(drop).map_err(|error| fault::of(&error))
     }
 }

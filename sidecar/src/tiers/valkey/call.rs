@@ -5,14 +5,15 @@ use std::io;
 use kvsidecar_protocol::Key;
 
 use super::resp::{Connection, Reply, garbage};
-use crate::tiers::{Fault, HEADER_BYTES, Object, object_name};
+use crate::tiers::{Fault, HEADER_BYTES, NOTE_BYTES, Object, object_name};
 
 pub enum Command<'a> {
     Contains,
     Header,
     Get(&'a mut Object),
+    GetNote,
     /// With the milliseconds that it is to live, as is `Touch`.
-    Set(&'a Object, Option<&'a str>),
+    Set(Vec<&'a [u8]>, Option<&'a str>),
     Remove,
     Touch(Option<&'a str>),
     TouchAll(&'a [String]),
@@ -29,28 +30,33 @@ pub struct Call<'a> {
 
 impl<'a> Call<'a> {
     pub fn new(key: Key, command: Command<'a>) -> Self {
-        Self { name: object_name(&key), command, is_asking: false, outcome: Ok(Reply::Nil) }
+        Self::named(object_name(&key), command)
+    }
+
+    pub fn named(name: String, command: Command<'a>) -> Self {
+        Self { name, command, is_asking: false, outcome: Ok(Reply::Nil) }
     }
 
     pub async fn send(&mut self, connection: &mut Connection) -> io::Result<()> {
         if self.is_asking {
-            connection.send(&["ASKING"], None).await?;
+            connection.send(&["ASKING"], &[]).await?;
         }
         let name = self.name.as_str();
-        match self.command {
+        match &self.command {
             Command::Header => {
-                connection.send(&["GETRANGE", name, "0", &(HEADER_BYTES - 1).to_string()], None).await
+                connection.send(&["GETRANGE", name, "0", &(HEADER_BYTES - 1).to_string()], &[]).await
             }
-            Command::Get(_) => connection.send(&["GET", name], None).await,
-            Command::Set(object, None) => connection.send(&["SET", name], Some(object)).await,
-            Command::Set(object, Some(ttl)) => connection.send(&["PSETEX", name, ttl], Some(object)).await,
-            Command::Remove => connection.send(&["UNLINK", name], None).await,
-            Command::Contains | Command::Touch(None) => connection.send(&["TOUCH", name], None).await,
-            Command::Touch(Some(ttl)) => connection.send(&["PEXPIRE", name, ttl], None).await,
+            Command::Get(_) => connection.send(&["GET", name], &[]).await,
+            Command::GetNote => connection.send(&["GETRANGE", name, "0", &NOTE_BYTES.to_string()], &[]).await,
+            Command::Set(value, None) => connection.send(&["SET", name], value).await,
+            Command::Set(value, Some(ttl)) => connection.send(&["PSETEX", name, ttl], value).await,
+            Command::Remove => connection.send(&["UNLINK", name], &[]).await,
+            Command::Contains | Command::Touch(None) => connection.send(&["TOUCH", name], &[]).await,
+            Command::Touch(Some(ttl)) => connection.send(&["PEXPIRE", name, ttl], &[]).await,
             Command::TouchAll(names) => {
                 let words: Vec<&str> =
                     ["TOUCH"].into_iter().chain(names.iter().map(String::as_str)).collect();
-                connection.send(&words, None).await
+                connection.send(&words, &[]).await
             }
         }
     }
@@ -62,11 +68,12 @@ impl<'a> Call<'a> {
         }
         let reply = match &mut self.command {
             Command::Get(object) => connection.receive_into(object).await?,
+            Command::GetNote => connection.receive(BUDGET + NOTE_BYTES as u64).await?,
             _ => connection.receive(BUDGET).await?,
         };
         let fits = match (&self.command, &reply) {
             (_, Reply::Error(_) | Reply::Value(_)) => true,
-            (Command::Header, Reply::Bytes(_) | Reply::Nil) => true,
+            (Command::Header | Command::GetNote, Reply::Bytes(_) | Reply::Nil) => true,
             (Command::Set(..), Reply::Bytes(status)) => status == b"OK",
             (
                 Command::Contains | Command::Remove | Command::Touch(_) | Command::TouchAll(_),

@@ -19,7 +19,7 @@ use self::call::{Call, Command};
 use self::resp::Reply;
 use self::router::Router;
 use self::settings::Settings;
-use super::{Arrival, Fault, Object, Plan, Tier, Traits, object_name};
+use super::{Arrival, Fault, Notes, Object, Plan, Tier, Traits, object_name};
 use crate::config::TierUrl;
 use crate::pool::Access;
 
@@ -30,9 +30,13 @@ pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
 #[async_trait]
 impl Plan for Settings {
     fn open(&self, _: &Arc<Access>) -> Result<Box<dyn Tier>> {
-        let router = Arc::new(Router::new(self.clone()));
-        let ttl_ms = self.ttl.map(|ttl| ttl.as_millis().to_string());
-        Ok(Box::new(Valkey { watcher: tokio::spawn(router.clone().watch()).abort_handle(), router, ttl_ms }))
+        Ok(Box::new(Valkey::new(self)))
+    }
+
+    async fn visit(&self) -> Result<Option<Box<dyn Notes>>> {
+        let valkey = Valkey::new(self);
+        valkey.probe().await?;
+        Ok(Some(Box::new(valkey)))
     }
 
     async fn diagnose(&self) -> Result<Vec<String>> {
@@ -53,6 +57,12 @@ impl Drop for Valkey {
 }
 
 impl Valkey {
+    fn new(settings: &Settings) -> Self {
+        let router = Arc::new(Router::new(settings.clone()));
+        let ttl_ms = settings.ttl.map(|ttl| ttl.as_millis().to_string());
+        Self { watcher: tokio::spawn(router.clone().watch()).abort_handle(), router, ttl_ms }
+    }
+
     /// Each call's reply, or else why its part of a cluster gave none.
     async fn run(&self, mut calls: Vec<Call<'_>>) -> Result<Vec<Result<Reply, String>>, Fault> {
         self.router.run(&mut calls).await?;
@@ -114,8 +124,10 @@ impl Tier for Valkey {
     }
 
     async fn write(&self, objects: Vec<Object>) -> Result<(), Fault> {
-        let set = |object| Command::Set(object, self.ttl_ms.as_deref());
-        self.change(objects.iter().map(|object| Call::new(object.key, set(object))).collect()).await
+        let ttl = self.ttl_ms.as_deref();
+        let calls =
+            objects.iter().map(|object| Call::new(object.key, Command::Set(object.slices().collect(), ttl)));
+        self.change(calls.collect()).await
     }
 
     async fn remove(&self, keys: &[Key]) -> Result<(), Fault> {
@@ -141,8 +153,28 @@ impl Tier for Valkey {
         self.router.layout().nodes().iter().for_each(|node| drop(node.take_old()));
     }
 
+    fn notes(&self) -> Option<&dyn Notes> {
+        Some(self)
+    }
+
     fn traits(&self) -> Traits {
         let local = Traits::local(32, 2 << 20, 4);
         Traits { most_parallel: node::CONNECTIONS, asked_keys: 1024, is_streamed: true, ..local }
+    }
+}
+
+#[async_trait]
+impl Notes for Valkey {
+    async fn get(&self, name: &str) -> Result<Option<Vec<u8>>, Fault> {
+        let reply = self.run(vec![Call::named(name.into(), Command::GetNote)]).await?.remove(0);
+        match reply.map_err(Fault::Refused)? {
+            Reply::Bytes(bytes) if !bytes.is_empty() => Ok(Some(bytes)),
+            _ => Ok(None),
+        }
+    }
+
+    async fn set(&self, name: &str, bytes: Vec<u8>) -> Result<(), Fault> {
+        let set = Command::Set(vec![&bytes], self.ttl_ms.as_deref());
+        self.change(vec![Call::named(name.into(), set)]).await
     }
 }

@@ -38,14 +38,16 @@ impl Connection {
         Self(BufStream::with_capacity(BUFFER_BYTES, BUFFER_BYTES, Box::new(transport)))
     }
 
-    /// Queues a command, with `value` as its last argument. `flush` sends it.
-    pub async fn send(&mut self, words: &[&str], value: Option<&Object>) -> io::Result<()> {
-        let mut text = format!("*{}\r\n", words.len() + usize::from(value.is_some()));
+    /// Queues a command, with the slices of `value` as its last argument if there are any. `flush` sends it.
+    pub async fn send(&mut self, words: &[&str], value: &[&[u8]]) -> io::Result<()> {
+        let mut text = format!("*{}\r\n", words.len() + usize::from(!value.is_empty()));
         text.extend(words.iter().map(|word| format!("${}\r\n{word}\r\n", word.len())));
-        text.extend(value.map(|object| format!("${}\r\n", object.bytes())));
+        if value.is_empty() {
+            return self.0.write_all(text.as_bytes()).await;
+        }
+        text += &format!("${}\r\n", value.iter().map(|slice| slice.len()).sum::<usize>());
         self.0.write_all(text.as_bytes()).await?;
-        let Some(object) = value else { return Ok(()) };
-        for slice in object.slices() {
+        for slice in value {
             self.0.write_all(slice).await?;
         }
         self.0.write_all(b"\r\n").await
@@ -57,7 +59,7 @@ impl Connection {
 
     /// One command and its reply, which may be as long as a large cluster's map.
     pub async fn ask(&mut self, words: &[&str]) -> io::Result<Reply> {
-        self.send(words, None).await?;
+        self.send(words, &[]).await?;
         self.flush().await?;
         self.receive(16 << 20).await
     }

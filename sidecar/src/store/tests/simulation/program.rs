@@ -105,7 +105,7 @@ impl Program {
                 7..10 => self.fill_in_place(&chain, &contents),
                 10..14 => self.get(&chain, &contents),
                 14..17 => self.view(&chain, &contents),
-                17..19 => self.session.lookup(&chain.keys, Some("pin".into()), None).map(drop),
+                17..19 => self.session.lookup(&chain.keys, &pinned()).map(drop),
                 19..22 => self.put_with_groups(&chain, contents),
                 22..25 => self.get_match(&chain),
                 _ => self.session.unpin("pin".into()),
@@ -139,7 +139,7 @@ impl Program {
 
     fn get_match(&self, chain: &Chain) -> Result<(), Fault> {
         let groups = groups_of(&chain.keys);
-        let hits = self.session.match_groups(&chain.keys, &groups, Some("pin".into()), None)?.count as usize;
+        let hits = self.session.match_groups(&chain.keys, &groups, &pinned())?.count as usize;
         self.record.lock().unwrap().grouped_hits += u64::from(hits > 0);
         for group in groups.iter().filter(|_| hits > 0) {
             let keys = group.keys[group.needed(hits)].to_vec();
@@ -206,4 +206,8 @@ impl Program {
         record.saw_wrong_bytes |= given != expected;
         record.right_reads += u64::from(!given.is_empty());
     }
+}
+
+fn pinned() -> kvsidecar_client::Terms {
+    kvsidecar_client::Terms { pin: Some("pin".into()), ..Default::default() }
 }

@@ -1,0 +1,42 @@
+//! Small records that sidecars leave for each other in a shared tier, format 1: msgpack, and then its CRC32C.
+
+use async_trait::async_trait;
+use crc_fast::crc32_iscsi;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Fault;
+
+/// A longer one is taken to be absent.
+pub const NOTE_BYTES: usize = 32 << 20;
+
+#[async_trait]
+pub trait Notes: Send + Sync {
+    async fn get(&self, name: &str) -> Result<Option<Vec<u8>>, Fault>;
+
+    /// Stores it in place of any that has the name.
+    async fn set(&self, name: &str, bytes: Vec<u8>) -> Result<(), Fault>;
+}
+
+/// `None` if there is none, or it is damaged.
+pub async fn read_note<T: DeserializeOwned>(notes: &dyn Notes, name: &str) -> Result<Option<T>, Fault> {
+    Ok(notes.get(&full_name(name)).await?.and_then(|bytes| decode(&bytes)))
+}
+
+pub async fn write_note(notes: &dyn Notes, name: &str, note: &(impl Serialize + Sync)) -> Result<(), Fault> {
+    let mut bytes = rmp_serde::to_vec(note).expect("a note is plain data");
+    bytes.extend(crc32_iscsi(&bytes).to_le_bytes());
+    notes.set(&full_name(name), bytes).await
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    let (body, check) = bytes.split_last_chunk()?;
+    if crc32_iscsi(body).to_le_bytes() != *check {
+        return None;
+    }
+    rmp_serde::from_slice(body).ok()
+}
+
+fn full_name(name: &str) -> String {
+    format!("kvsidecar/notes-1/{name}")
+}
