@@ -5,10 +5,12 @@ import asyncio
 import collections
 import concurrent.futures
 import logging
+import os
 import re
 import struct
 import sys
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -37,7 +39,7 @@ INHERITED = {
     "restore_kv_caches set_host_xfer_buffer_ops",
     "we have none": "build_kv_connector_stats build_prom_metrics get_kv_connector_kv_cache_events "
     "get_kv_connector_stats get_mem_pool_context",
-    "any layout, allocation and CUDA graph will do": "get_required_kvcache_layout kv_cache_access "
+    "any layout, allocation and CUDA graph will do": "kv_cache_access "
     "requires_piecewise_for_cudagraph supports_sleep_mode",
     "every rank loads every group, from host memory": "get_external_cache_hit_sources get_finished_count "
     "get_loaded_kv_cache_group_ids get_loaded_kv_cache_group_ids_for_prefix "
@@ -97,7 +99,8 @@ def read(node):
 
 PLAIN_TYPES = [str, bytes, list, dict, set, range, collections.deque, collections.Counter, struct.Struct]
 PLAIN_TYPES += [concurrent.futures.Future, threading.Semaphore, logging.Logger, asyncio.AbstractEventLoop]
-PLAIN_TYPES += [re.Pattern, collections.namedtuple("Named", [])]
+PLAIN_TYPES += [re.Pattern, collections.namedtuple("Named", []), Path, os.stat_result]
+PLAIN_TYPES += [types.CodeType, types.FrameType]
 PLAIN_TYPES += [torch.Tensor, torch.Size, torch.device, torch.dtype, torch.cuda.Event, torch.cuda]
 
 

@@ -12,6 +12,7 @@ from kvsidecar.selftest import _rig, _speeds
 from kvsidecar.selftest.__main__ import main
 
 
+@pytest.mark.slow
 def test_it_passes_with_a_sidecar_of_its_own_whatever_the_environment_names(sidecar, tmp_path):
     environment = os.environ | {
         "KVSIDECAR_SOCKET": sidecar.socket,

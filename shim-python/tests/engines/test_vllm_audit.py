@@ -74,7 +74,11 @@ def test_a_planted_fault_is_counted_logged_and_removed_from_the_pool_and_the_tie
     assert "model.layers.2.self_attn.attn differs by 1.00" in caplog.text
 
 
-def test_other_weights_under_the_same_version_stop_the_models_hits_until_it_is_cleared(sidecar, tmp_path):
+def test_other_weights_under_the_same_version_stop_the_models_hits_until_it_is_cleared(
+    sidecar, tmp_path, monkeypatch
+):
+    # As for weights whose files the connector cannot see.
+    monkeypatch.setattr("kvsidecar.engines._layer.weights._hash_content", lambda *_: None)
     prompts = [tiny.prompt(seed, 300) for seed in range(5)]
     tiny.model().save_pretrained(tmp_path)
     with engine(tmp_path, sidecar, {"weights_version": "1"}, dtype="bfloat16") as vllm:
@@ -112,9 +116,10 @@ def test_a_state_or_a_window_is_audited_from_the_last_one_before_it(
         assert vllm.blocks_in_use() == 0
 
 
-def test_a_thousand_honest_audits_in_bfloat16_raise_no_alarm(sidecar, tmp_path):
+@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.slow)])
+def test_honest_audits_in_bfloat16_raise_no_alarm(sidecar, tmp_path, count):
     tiny.model().save_pretrained(tmp_path)
-    prompts = [tiny.prompt(seed, 66 + seed % 29) for seed in range(1000)]
+    prompts = [tiny.prompt(seed, 66 + seed % 29) for seed in range(count)]
     settings = {"audit": 1, "chunk_tokens": 32}
     options = {"dtype": "bfloat16", "block_size": 32, "max_num_seqs": 100, "kv_cache_memory_bytes": 32 << 20}
     sidecar.stop()
@@ -125,7 +130,7 @@ def test_a_thousand_honest_audits_in_bfloat16_raise_no_alarm(sidecar, tmp_path):
         vllm.settle()
         assert {hit for _, hit in vllm.run(*reversed(prompts), tokens=1)} == {32}
         vllm.settle()
-        assert counts(vllm) == (1000, 0)
+        assert counts(vllm) == (count, 0)
 
 
 def test_a_share_that_is_none_is_refused(sidecar, tmp_path):

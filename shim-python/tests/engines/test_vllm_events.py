@@ -21,7 +21,7 @@ def sidecar():
 @pytest.fixture(scope="module")
 def vllm(sidecar, tmp_path_factory):
     tiny.model().save_pretrained(folder := tmp_path_factory.mktemp("model"))
-    with engine(folder, sidecar, events=True, block_size=32) as vllm:
+    with engine(folder, sidecar, {"repeat_events": 3600}, events=True, block_size=32) as vllm:
         yield vllm
 
 
@@ -110,6 +110,18 @@ def test_a_full_table_takes_new_chunks_only_as_others_leave(vllm, sidecar, monke
     assert heard(vllm, first) == heard(vllm, second) == blocks(first[:256])
     sidecar.run("clear")
     assert heard(vllm, second) == blocks(second)
+
+
+def test_all_that_stands_is_reported_again_for_a_router_that_has_restarted(vllm, monkeypatch):
+    first = tiny.prompt(13, 300)
+    second = first[:200] + tiny.prompt(14, 100)
+    heard(vllm, first, second)
+    known, reporter = vllm.router.cached, vllm.scheduler.connector._scheduler.reporter
+    vllm.router.restart()
+    assert heard(vllm) == []
+    monkeypatch.setattr(_events, "_REPEATED_IN_A_STEP", 1)
+    reporter._repeated_at -= 3600
+    assert heard(vllm) == blocks(first, second) and vllm.router.cached == known
 
 
 @pytest.mark.parametrize("reset_connector", [False, True])

@@ -41,6 +41,7 @@ HOOKS = {
 }
 TESTED_APART = {"has_pending_block_frees", "reset_cache", "shutdown", "unregister_kv_caches"}
 AT_START_UP = {
+    "get_required_kvcache_layout",
     "register_kv_caches",
     "get_handshake_metadata",
     "set_xfer_handshake_metadata_pp_aware",
@@ -126,7 +127,7 @@ def test_after_a_reset_that_failed_nothing_is_loaded_or_saved_until_one_works(vl
     assert vllm.run(prompt, tokens=TOKENS) == [(expected[0], 0)]
     assert [vllm.hit(tiny.prompt(6, 200)), vllm.stats()["written_bytes"]] == [0, written]
     assert vllm.llm.reset_prefix_cache(reset_connector=True)
-    assert [vllm.hit(prompt), vllm.hit(prompt)] == [0, 256]
+    assert vllm.hit(prompt) == 256
 
 
 def test_rare_hooks_that_fail_are_counted_and_go_unnoticed(vllm):

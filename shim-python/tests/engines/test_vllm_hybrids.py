@@ -22,6 +22,11 @@ def hybrid(request, tmp_path):
     return tmp_path / "model", OPTIONS[request.param]
 
 
+@pytest.mark.parametrize(
+    "hybrid",
+    ["mamba 2", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("gated delta", "windows"))],
+    indirect=True,
+)
 def test_another_process_hits_each_turn_as_vllms_own_cache_does_in_this_pod_and_in_another(
     make_sidecar, tmp_path, hybrid, monkeypatch
 ):

@@ -24,15 +24,16 @@ def llama(tmp_path):
     return tmp_path / "llama"
 
 
-def test_the_same_name_with_other_weights_dtype_or_blocks_or_after_a_reset_misses(sidecar, llama):
-    def hit(settings=None, reset=False, **options):
+def test_the_same_name_with_other_weights_dtype_or_blocks_or_after_a_change_in_place_misses(sidecar, llama):
+    def hit(settings=None, change=False, **options):
         with engine(llama, sidecar, settings, **options) as vllm:
-            cached = vllm.hit(PROMPT)
-            vllm.llm.reset_prefix_cache(reset_connector=reset)
-            return cached
+            if change:
+                vllm.change_weights()
+                vllm.llm.reset_prefix_cache(reset_connector=True)
+            return vllm.hit(PROMPT, tokens=1)
 
-    assert [hit(), hit(dtype="bfloat16"), hit(block_size=64)] == [0, 0, 0]
-    assert [hit({"fixed_weights": True}, reset=True), hit(reset=True), hit()] == [512, 512, 0]
+    assert [hit(), hit(dtype="bfloat16"), hit(block_size=64), hit({"weights_version": "2"})] == [0, 0, 0, 0]
+    assert [hit({"fixed_weights": True}, change=True), hit(change=True), hit()] == [512, 0, 0]
     tiny.model(seed=1).save_pretrained(llama)
     assert hit() == 0
 
@@ -94,14 +95,7 @@ def test_rejected_draft_tokens_are_not_saved(sidecar, llama):
         assert vllm.run(PROMPT + answer) == [(expected, 768)]
 
 
-@pytest.fixture
-def ranks(monkeypatch):
-    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-
-
+@pytest.mark.slow
 def test_a_kv_head_that_two_ranks_hold_is_stored_once_beside_each_ranks_own_state(sidecar, tmp_path, ranks):
     sizes = {"num_key_value_heads": 1, "mamba_n_groups": 2}
     tiny.model(**tiny.HYBRIDS["mamba 2"] | sizes).save_pretrained(tmp_path)
@@ -118,7 +112,9 @@ def test_a_kv_head_that_two_ranks_hold_is_stored_once_beside_each_ranks_own_stat
         eventually(lambda: [sidecar.stats()[name] for name in ("audits", "audit_mismatches")] == [1, 0])
 
 
-@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+@pytest.mark.parametrize(
+    "split", [pytest.param("tensor_parallel_size", marks=pytest.mark.slow), "pipeline_parallel_size"]
+)
 def test_ranks_each_store_a_part_and_a_missing_one_ends_the_hit(sidecar, client, llama, split, ranks):
     def warm_up(worker):
         # An eager engine on the CPU skips this, and with it the buffers between pipeline stages.

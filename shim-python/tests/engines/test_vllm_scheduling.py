@@ -258,9 +258,10 @@ def test_other_prompt_embeddings_miss_from_the_change_on(vllm):
     assert [vllm.hit({"prompt_embeds": one}) for one in (embeddings, changed, embeddings)] == [0, 128, 256]
 
 
-def test_a_reset_hides_all_that_is_older(vllm):
+def test_a_reset_with_new_weights_hides_all_that_is_older(vllm):
     prompt = tiny.prompt(50, 200)
     assert [vllm.hit(prompt), vllm.hit(prompt)] == [0, 128]
+    vllm.change_weights()
     assert vllm.llm.reset_prefix_cache(reset_connector=True)
     assert [vllm.hit(prompt), vllm.hit(prompt)] == [0, 128]
 
@@ -277,6 +278,7 @@ def test_a_reset_under_running_requests_leaves_them_right_and_their_older_chunks
     vllm.scheduler.set_pause_state(PauseState.PAUSED_ALL)
     eventually(lambda: core.step() is not None and not core.engine_core.engine_core.batch_queue)
     assert vllm.llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+    vllm.change_weights()
     vllm.scheduler.set_pause_state(PauseState.UNPAUSED)
     (output,) = eventually(lambda: [output for output in core.step() if output.finished], 60)
     assert list(output.outputs[0].token_ids) == expected

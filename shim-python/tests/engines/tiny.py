@@ -2,6 +2,7 @@
 
 import random
 
+import safetensors.torch
 import torch
 import transformers
 
@@ -18,7 +19,8 @@ SIZES = {
     "initializer_range": 0.15,
     "tie_word_embeddings": False,
 }
-
+# Its weights take 1.1 GiB.
+LARGE = {"vocab_size": 2_300_000, "tie_word_embeddings": True}
 
 _MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 64}
 HYBRIDS = {
@@ -53,6 +55,13 @@ def model(kind="llama", seed=0, **changes):
         if name.endswith("A_log"):
             weight.data.fill_(-6)
     return made
+
+
+def change_one_tensor(folder):
+    weights = safetensors.torch.load_file(file := folder / "model.safetensors")
+    weights["model.norm.weight"] = weights["model.norm.weight"] + 0.01
+    safetensors.torch.save_file(weights, folder / "changed", metadata={"format": "pt"})
+    (folder / "changed").replace(file)
 
 
 def prompt(seed, tokens):

@@ -87,6 +87,10 @@ class Engine:
         while self.scheduler.has_requests() or core.engine_core.batch_queue:
             core.get_output()
 
+    def change_weights(self):
+        """In place, and in a row that no prompt uses."""
+        self.llm.apply_model(lambda model: next(model.parameters()).data[0].add_(1))
+
     def record_steps(self, monkeypatch, after_each=lambda: None):
         """A list that gets each step that the scheduler plans."""
         plans, schedule = [], self.scheduler.schedule
@@ -119,7 +123,9 @@ class Engine:
 
     @property
     def worker(self):
-        return get_kv_transfer_group()._worker
+        connector = get_kv_transfer_group()
+        (ours,) = [one for one in getattr(connector, "_connectors", [connector]) if hasattr(one, "_worker")]
+        return ours._worker
 
 
 def always_load(monkeypatch):
@@ -132,8 +138,8 @@ def greedy(tokens):
 
 
 @contextlib.contextmanager
-def engine(model, sidecar, settings=None, events=False, role="kv_both", **options):
-    """With `events`, its `router` follows its KV events."""
+def engine(model, sidecar, settings=None, events=False, role="kv_both", wrap=dict, **options):
+    """With `events`, its `router` follows its KV events. `wrap` is given the connector's configuration."""
     transfer = CONNECTOR | {"kv_connector_extra_config": {"socket": sidecar.socket} | (settings or {})}
     transfer["kv_role"] = role
     defaults = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "max_model_len": 1024}
@@ -151,7 +157,7 @@ def engine(model, sidecar, settings=None, events=False, role="kv_both", **option
     # vLLM calls it only once in a process, which may have been for another test.
     vllm_plugin.register()
     try:
-        llm = LLM(str(model), kv_transfer_config=transfer, **defaults | options)
+        llm = LLM(str(model), kv_transfer_config=wrap(transfer), **defaults | options)
         router = Router(endpoint, llm.llm_engine.engine_core) if events else None
         yield Engine(llm, router)
     finally:
@@ -189,6 +195,9 @@ def small_engine(sidecar, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def nothing_stays_held(sidecar, vllm):
     yield
+    # If a failed test has left a request, `settle` would swallow its end and every later test wait for it.
+    front = vllm.llm.llm_engine
+    front.abort_request(list(front.output_processor.request_states), internal=True)
     vllm.settle()
     assert vllm.blocks_in_use() == 0
     eventually(lambda: sidecar.stats()["pins"] == sidecar.stats()["held_bytes"] == 0)

@@ -15,6 +15,7 @@ class Router:
         """What it knows of each block in the sidecar, by KV cache group and hash."""
         self.own = {}
         """The same for every block that vLLM itself has ever reported."""
+        self._missed = set()
         self._core, self._marks = core, itertools.count()
         self._socket = zmq.Context.instance().socket(zmq.SUB)
         self._socket.subscribe(b"")
@@ -31,6 +32,9 @@ class Router:
         self._core.get_output()
         scheduler = self._core.engine_core.scheduler
         return scheduler.has_requests() or self._core.engine_core.batch_queue
+
+    def restart(self):
+        self._missed, self.cached = set(self.cached), {}
 
     def agrees_with_vllm(self):
         return all(self.own[name] == block for name, block in self.cached.items())
@@ -55,7 +59,7 @@ class Router:
         kind, medium, group = event.pop("type"), event.pop("medium", None), event.get("group_idx")
         if kind == "BlockRemoved" and medium == "CPU":
             for name in event["block_hashes"]:
-                del self.cached[group, name]
+                assert self.cached.pop((group, name), None) or (group, name) in self._missed
         if kind != "BlockStored":
             return
         names, parent, size = event.pop("block_hashes"), event.pop("parent_block_hash"), event["block_size"]

@@ -1,10 +1,15 @@
 """Whole SGLang engines, configured as docs/sglang.md says."""
 
+import shutil
+
 import pytest
 from sglang.srt.runtime_context import get_parallel
 
 import kvsidecar
+from engines import tiny
+from rigs import stores
 from rigs.harness import eventually
+from rigs.tiered import start_with
 from with_sglang.cpu import CONNECTORS, Engine
 from with_sglang.models import PAGE, prompt, save_model
 
@@ -44,6 +49,33 @@ def test_a_restarted_engine_answers_from_the_sidecar_with_the_same_tokens(start,
         assert eventually(lambda: sidecar.stats()["hit_tokens"]) >= 10 * PAGE
 
 
+@pytest.mark.parametrize("size", ["small", pytest.param("over 1 GiB", marks=pytest.mark.slow)])
+def test_a_copy_of_the_weights_hits_in_another_pod_until_one_tensor_differs(
+    start, make_sidecar, tmp_path, monkeypatch, size
+):
+    original, copy = tmp_path / "original", tmp_path / "a copy"
+    tiny.model(**tiny.LARGE if size != "small" else {}).save_pretrained(original)
+    shutil.copytree(original, copy, copy_function=shutil.copyfile)
+    # The first request then waits for the weights to be read.
+    monkeypatch.setenv("KVSIDECAR_TIMEOUT", "60")
+
+    def generate(model):
+        sidecar = start_with(make_sidecar(page_size="4KiB"), valkey.url())
+        monkeypatch.setenv("KVSIDECAR_SOCKET", sidecar.socket)
+        with start(str(model)) as engine, sidecar.client() as client:
+            answer = engine.generate(prompt(1))
+            engine.flush()
+            assert client.flush()
+        return answer
+
+    with stores.make("valkey", tmp_path) as valkey:
+        cold = generate(original)
+        assert cold.cached == 0
+        assert_same(generate(copy), cold, cached=10 * PAGE)
+        tiny.change_one_tensor(copy)
+        assert generate(copy).cached == 0
+
+
 def test_a_restarted_engine_restores_a_mamba_hybrids_state_as_its_own_cache_would(
     start, sidecar, tmp_path, monkeypatch
 ):
@@ -62,7 +94,7 @@ def test_a_restarted_engine_restores_a_mamba_hybrids_state_as_its_own_cache_woul
 def test_an_audit_passes_a_right_hit_and_removes_one_of_other_weights(start, sidecar, tmp_path, monkeypatch):
     # The ranks are forked from this process.
     monkeypatch.setattr("kvsidecar.engines._layer.audit.Audits.choose", lambda *_: True)
-    monkeypatch.setattr("kvsidecar.engines._layer.weights.of_model", lambda *_: "the same version")
+    monkeypatch.setattr("kvsidecar.engines._layer.weights._hash_content", lambda *_: "the same weights")
 
     def counts():
         return sidecar.stats()["audits"], sidecar.stats()["audit_mismatches"]
@@ -130,7 +162,12 @@ def test_nothing_older_is_served_after_the_weights_are_updated_in_place(start, s
     with start(old) as engine:
         before = engine.generate(prompt(1))
         engine.flush()
+        assert engine.call("update_weights_from_disk", model_path=old)[0]
+        assert_same(engine.generate(prompt(1)), before, cached=10 * PAGE)
+        assert sidecar.stats()["isolated_models"] == []
+        engine.flush()
         assert engine.call("update_weights_from_disk", model_path=new)[0]
+        assert sidecar.stats()["isolated_models"] == [old]
         after = engine.generate(prompt(1))
         assert after.cached == 0 and after.tokens != before.tokens
         eventually(lambda: sidecar.stats()["chunks"] == 20)

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from kvsidecar import Client, Span, Unavailable, _core
+from kvsidecar import Client, Group, Match, Span, Unavailable, _core
 from kvsidecar.client import Buffer
 from kvsidecar.engines._layer.guard import Guard
 from kvsidecar.engines._layer.lane import Lane
@@ -29,6 +29,8 @@ class EngineClient(Client):
         self.model = _label(model)
         super().__init__(settings.socket, model=self.model, timeout=settings.timeout, **options)
         self.guard = Guard(lambda: self._tally(errors=1))
+        self.timeout = settings.timeout
+        self.reads_older_keys = settings.older_keys
         self._copy_method = settings.copy_method
         self._lanes: list[Lane] = []
 
@@ -58,6 +60,42 @@ class EngineClient(Client):
         self._lanes.append(lane)
         return lane
 
+    def is_connected(self) -> bool:
+        return self._connection.nonce() is not None
+
+    def peek(
+        self, keys: Sequence[bytes], groups: Sequence[Group] = (), recompute_seconds: float | None = None
+    ) -> Match:
+        """A lookup or a match that pins nothing, and counts neither in statistics nor as a use."""
+        terms = (None, recompute_seconds, self._is_patient, True)
+        if groups:
+            return Match(*self._connection.match_groups(keys, groups, terms))
+        chunks = self._connection.lookup(keys, terms)
+        return Match(chunks, chunks, [])
+
+    def copy_chain(
+        self,
+        sources: Sequence[bytes],
+        keys: Sequence[bytes],
+        start: int,
+        recompute_seconds: float | None = None,
+    ) -> int:
+        """Stores the leading cached `sources` from `start` on under `keys` too, and returns how many."""
+        end = start + self.peek(sources[start : len(keys)], (), recompute_seconds).chunks
+        for chunk in range(start, end):
+            if not self.copy_chunk(sources[chunk], keys[chunk], parent=keys[chunk - 1] if chunk else None):
+                return chunk - start
+        return end - start
+
+    def copy_chunk(self, source: bytes, key: bytes, **place: Any) -> bool:
+        """`place` has the arguments of `put` that say what it comes after."""
+        spans = self.view([source])
+        if not spans:
+            return False
+        data = [bytearray(spans[0].nbytes)]
+        self.read(spans, data)
+        return self.put([key], data, **place) == 1
+
     def view_each(self, keys: Sequence[bytes]) -> list[tuple[int, Span]]:
         """Lends every cached chunk, even after a gap, each with its place among the keys."""
         return self._connection.view_each(keys)
@@ -69,6 +107,8 @@ class EngineClient(Client):
 
     def count_audit(self, is_mismatch: bool) -> None:
         """It never waits."""
+        # The wrong chunk may have come from under an older key, and would come again.
+        self.reads_older_keys &= not is_mismatch
         self._tally(audits=1, mismatches=int(is_mismatch))
 
     def clear_model(self) -> int:

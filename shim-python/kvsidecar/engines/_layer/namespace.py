@@ -1,11 +1,44 @@
 """The root that an engine's keys start from, and what becomes of it when the weights change in place."""
 
+import contextlib
+import dataclasses
+import logging
 import secrets
+import time
+from concurrent.futures import Future, wait
+from typing import NamedTuple
 from weakref import WeakSet
 
-from kvsidecar import Client, keys
+from kvsidecar import keys
 from kvsidecar.engines._layer import description
 from kvsidecar.engines._layer.client import EngineClient
+
+logger = logging.getLogger("kvsidecar")
+
+
+class Identities(NamedTuple):
+    current: keys.Identity
+    older: keys.Identity | None = None
+    """What keys of version 1 were made from, if chunks may be stored under those."""
+
+
+def by_content(older: keys.Identity, weights: str | None, **extra: keys.Value) -> Identities:
+    """Version 2 has the weights' fingerprint in place of a name and a revision, where there is one.
+
+    `extra` replaces the other entries that have a path in them.
+    """
+    if weights is None:
+        return Identities(older)
+    entries = {**older.extra, **extra, "weights": weights}
+    return Identities(dataclasses.replace(older, model="", revision=None, extra=entries), older)
+
+
+def without_paths(config: object) -> object:
+    """A transformers configuration, as plain data, without the folder that it was read from."""
+    if not isinstance(config, dict):
+        return config
+    ignored = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
+    return {name: without_paths(value) for name, value in config.items() if name not in ignored}
 
 
 class Resets:
@@ -27,6 +60,8 @@ class Resets:
     def begin(self) -> None:
         """Call it before the weights change. It waits for the sidecar, up to the timeout."""
         if not self.is_changing:
+            if not self.generation:
+                logger.warning("the weights are changed in place, so this engine shares no more with others")
             self.is_changing = True
             for namespace in self.namespaces:
                 namespace.hide_from_later_engines()
@@ -45,28 +80,40 @@ class Namespace:
     """
 
     def __init__(
-        self, client: Client, identity: keys.Identity, keys_per_chunk: int = 1, resets: Resets | None = None
+        self,
+        client: EngineClient,
+        identities: Future[Identities],
+        keys_per_chunk: int = 1,
+        resets: Resets | None = None,
     ) -> None:
-        self._connection = client._connection
-        self._identity = identity.root()
+        self._client = client
+        self._identities = identities
+        self._keys_per_chunk = keys_per_chunk
+        self._patient_until = time.monotonic() + client.timeout
+        self._identity: bytes | None = None
         self._first_root: bytes | None = None
+        self._older_root: bytes | None = None
         self._resets = resets or Resets()
         self._resets.namespaces.add(self)
-        fields = description.fields(identity)
-        tallies_loads = isinstance(client, EngineClient)
-        self._connection.describe(
-            self._identity, fields, identity.chunk_tokens, keys_per_chunk, tallies_loads
-        )
+        identities.add_done_callback(self._describe)
 
     def root(self) -> bytes | None:
-        """None while the weights change, and until the sidecar has been reached, which it may wait for."""
-        if self._first_root is None and (nonce := self._connection.nonce()) is not None:
-            self._first_root = keys.derive(self._identity, nonce)
-        if self._resets.is_changing:
+        """None while the weights change, and until they are identified and the sidecar has been reached.
+
+        It may wait for the sidecar, and within the first timeout of its life for the weights.
+        """
+        if self._first_root is None:
+            self._find_roots()
+        if self._resets.is_changing or self._identity is None:
             return None
         if self._resets.generation:
             return keys.derive(self._identity, self._resets.launch, self._resets.generation)
         return self._first_root
+
+    def older_root(self) -> bytes | None:
+        """The root of version 1, if a miss should be looked for under that too. Call `root` first."""
+        has_changed = self._resets.is_changing or self._resets.generation
+        return self._older_root if self._client.reads_older_keys and not has_changed else None
 
     def reset(self) -> None:
         """For an engine that says only afterwards that its weights may have changed."""
@@ -74,8 +121,37 @@ class Namespace:
         self._resets.end()
 
     def hide_from_later_engines(self) -> None:
-        self._connection.reset(secrets.randbits(63) | 1)
+        self._client._connection.reset(secrets.randbits(63) | 1)
 
     def close(self) -> None:
         """Call it before closing the client, if the `Resets` live on."""
         self._resets.namespaces.discard(self)
+
+    def _find_roots(self) -> None:
+        if not wait([self._identities], max(0.0, self._patient_until - time.monotonic())).done:
+            return
+        current, older = self._identities.result()
+        # The callback may not have run yet.
+        self._describe(self._identities)
+        nonce = self._client._connection.nonce()
+        if nonce is None:
+            return
+        if nonce and not self._resets.generation and not self._resets.is_changing:
+            logger.warning(
+                "this engine shares nothing with other pods, since an earlier one changed the weights of %r "
+                "in place: run `kvsidecar clear --model` with that name, and restart it",
+                self._client.model,
+            )
+        self._older_root = keys.derive(older.root(), nonce) if older else None
+        self._first_root = keys.derive(current.root(), nonce)
+
+    def _describe(self, identities: Future[Identities]) -> None:
+        if self._identity is not None or identities.exception():
+            return
+        identity = identities.result().current
+        root = identity.root()
+        fields = description.fields(identity)
+        # The client may have been closed meanwhile.
+        with contextlib.suppress(ValueError):
+            self._client._connection.describe(root, fields, identity.chunk_tokens, self._keys_per_chunk, True)
+        self._identity = root

@@ -22,6 +22,7 @@ class Settings:
     timeout: float = 2.0
     weights_version: str | None = None
     copy_method: str | None = None
+    older_keys: bool = True
 
     @classmethod
     def read(cls, given: Mapping[str, Any], *, prefix: str = "", shared: bool = False) -> Self:

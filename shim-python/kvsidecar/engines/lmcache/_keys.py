@@ -4,15 +4,19 @@ Each rank, and with `use_layerwise` each layer, has keys of its own rather than 
 LMCache's ranks store and look up by themselves, and may be on different nodes.
 """
 
+import dataclasses
 import logging
 import os
 from collections.abc import Sequence
+from concurrent.futures import Future
 
 from lmcache.utils import CacheEngineKey, LayerCacheEngineKey
 
-from kvsidecar import Client, _core, keys
-from kvsidecar.engines._layer import weights
-from kvsidecar.engines._layer.namespace import Namespace
+from kvsidecar import _core, keys
+from kvsidecar.engines._layer import background, weights
+from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.namespace import Identities, Namespace, by_content
+from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines.lmcache._release import Config, Metadata
 from kvsidecar.engines.lmcache._settings import EngineSettings
 
@@ -22,8 +26,19 @@ BATCH = _core.BATCH
 """The most keys that the sidecar takes in one call. A hit ends there."""
 
 
+def identify(identity: keys.Identity, settings: Settings) -> Future[Identities]:
+    """Adds the weights that the identity's model names."""
+    fingerprints = weights.of_model(identity.model, None, settings)
+
+    def complete() -> Identities:
+        content, older = fingerprints.result()
+        return by_content(dataclasses.replace(identity, revision=older), content)
+
+    return background.start(complete)
+
+
 class EngineKeys:
-    def __init__(self, client: Client, config: Config, metadata: Metadata) -> None:
+    def __init__(self, client: EngineClient, config: Config, metadata: Metadata) -> None:
         if config.enable_blending:
             raise ValueError(
                 "kvsidecar does not store the token positions that blending needs: "
@@ -40,9 +55,11 @@ class EngineKeys:
         """How many keys one rank has for a chunk."""
         self._layerwise = config.use_layerwise
         self._chunk_tokens: int = config.chunk_size
+        self._client = client
+        settings = EngineSettings.of(config)
         identity = keys.Identity(
             model=metadata.model_name,
-            revision=weights.of_model(metadata.model_name),
+            revision=None,
             dtype=str(metadata.kv_dtype),
             layout=[
                 "lmcache",
@@ -55,15 +72,32 @@ class EngineKeys:
             split=[metadata.world_size, self._ranks_share, os.environ.get("VLLM_PP_LAYER_PARTITION")],
             extra={
                 "hash": config.pre_caching_hash_algorithm,
-                "weights_version": EngineSettings.of(config).weights_version,
+                "weights_version": settings.weights_version,
             },
         )
-        self._namespace = Namespace(client, identity, len(self.ranks) * self.per_chunk)
+        self._identities = identify(identity, settings)
+        self._namespace = Namespace(client, self._identities, len(self.ranks) * self.per_chunk)
 
     def of(self, engine_keys: Sequence[CacheEngineKey]) -> list[bytes]:
         """One key for each, or none at all until the sidecar has been reached once."""
         root = self._namespace.root()
-        return [self._derive(root, key) for key in engine_keys] if root else []
+        if root is None:
+            return []
+        is_named = self._identities.result().older is None
+        return [self._derive(root, key, key.model_name if is_named else "") for key in engine_keys]
+
+    def older(self, engine_keys: Sequence[CacheEngineKey]) -> list[bytes]:
+        """Their keys of version 1, or none if those are not read."""
+        root = self._namespace.older_root()
+        return [self._derive(root, key, key.model_name) for key in engine_keys] if root else []
+
+    def look_up(self, engine_keys: Sequence[CacheEngineKey], pin: str | None = None) -> int:
+        chain = self.of(engine_keys[:BATCH])
+        count = self._client.lookup(chain, pin=pin)
+        older = self.older(engine_keys[:BATCH]) if count < len(chain) else []
+        if older and self._client.copy_chain(older, chain, count):
+            return self._client.lookup(chain, pin=pin)
+        return count
 
     def layers(self, key: CacheEngineKey) -> list[CacheEngineKey]:
         """The keys that make up the chunk that `key` belongs to."""
@@ -78,12 +112,12 @@ class EngineKeys:
         ]
         return len(firsts) * self._chunk_tokens
 
-    def _derive(self, root: bytes, key: CacheEngineKey) -> bytes:
+    def _derive(self, root: bytes, key: CacheEngineKey, model: str) -> bytes:
         rank = 0 if self._ranks_share else key.worker_id
         layer = key.layer_id if isinstance(key, LayerCacheEngineKey) else None
         # A tag is whatever JSON the request had. LMCache's own stores key by its text too.
         tags = {name: str(value) for name, value in key.tags or ()}
-        return keys.derive(root, key.model_name, key.chunk_hash, rank, layer, tags)
+        return keys.derive(root, model, key.chunk_hash, rank, layer, tags)
 
 
 def _warn_of_seeded_hashes(algorithm: str) -> None:

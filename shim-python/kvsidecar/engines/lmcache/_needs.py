@@ -49,7 +49,9 @@ CONNECTOR_NEEDS: Needs = {
     VLLM_CONNECTOR: "_lmcache_engine build_connector_meta get_num_new_matched_tokens request_finished",
     "vllm.config:VllmConfig": "kv_transfer_config parallel_config",
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorRole": "SCHEDULER",
-    "vllm.config:ParallelConfig": "nnodes pipeline_parallel_size",
+    "vllm.config:ParallelConfig": (
+        "distributed_executor_backend nnodes_within_dp pipeline_parallel_size tensor_parallel_size"
+    ),
     "vllm.v1.core.sched.output:SchedulerOutput": "scheduled_cached_reqs",
     "vllm.sampling_params:SamplingParams": "extra_args",
     "vllm.v1.request:Request": (

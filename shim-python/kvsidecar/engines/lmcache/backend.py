@@ -200,7 +200,7 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
             if any(key in self._puts for key in keys):
                 self._puts.drain()
             self._pins.drop(keys)
-            return self._client.remove(self._keys.of(keys)) > 0
+            return self._client.remove(self._keys.of(keys) + self._keys.older(keys)) > 0
         return False
 
     def clear(self) -> int:
@@ -222,7 +222,7 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
         views = self._pins.leading(keys)
         count = len(views)
         if count < len(keys):
-            count = max(count, self._client.lookup(self._keys.of(keys[:BATCH])))
+            count = max(count, self._keys.look_up(keys))
         if pin:
             views = self._views(keys[:count])
             count = len(views)
@@ -246,6 +246,9 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
         views = self._pins.leading(keys)
         if rest := keys[len(views) : BATCH]:
             views += self._client.view(self._keys.of(rest), writable=True)
+        # LMCache may get what it has not looked up.
+        if older := self._keys.older(keys[len(views) : BATCH]):
+            views += self._client.view(older[: self._client.peek(older).chunks], writable=True)
         return views
 
     def _store(self, engine_keys: list[CacheEngineKey], objects: list[MemoryObj]) -> int:

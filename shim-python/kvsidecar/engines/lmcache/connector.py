@@ -77,6 +77,8 @@ def _obstacle(config: Any, parallel: Any) -> str | None:
         return "with enable_async_loading, a worker loads only what it has looked up itself"
     if config.use_layerwise:
         return "a layer-wise load cannot report a miss, so each worker has to pin its own chunks"
-    if parallel.pipeline_parallel_size > 1 or parallel.nnodes > 1:
+    # Ray spreads ranks over nodes without saying so.
+    is_on_ray = parallel.distributed_executor_backend == "ray" and parallel.tensor_parallel_size > 1
+    if parallel.pipeline_parallel_size > 1 or parallel.nnodes_within_dp > 1 or is_on_ray:
         return "the scheduler cannot see the chunks of other pipeline stages or nodes"
     return None

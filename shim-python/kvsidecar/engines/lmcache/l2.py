@@ -11,10 +11,11 @@ from lmcache.v1.distributed.internal_api import L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 from lmcache.v1.memory_management import MemoryObj
 
-from kvsidecar.engines._layer import weights
+from kvsidecar import Span
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines.lmcache import _needs, _release
+from kvsidecar.engines.lmcache._keys import identify
 from kvsidecar.engines.lmcache._pins import Pins
 from kvsidecar.engines.lmcache._settings import ServerSettings
 from kvsidecar.engines.lmcache._tasks import Tasks
@@ -47,12 +48,27 @@ class _Model:
         self.layouts: set[_Layout] = set()
         # One server takes any dtype, chunk size and split, so those go into each key instead.
         extra = {"weights_version": settings.weights_version}
-        identity = Identity(name, weights.of_model(name), "", "lmcache-server", 0, extra=extra)
-        self._namespace = Namespace(self.client, identity)
+        identity = Identity(name, None, "", "lmcache-server", 0, extra=extra)
+        self._namespace = Namespace(self.client, identify(identity, settings))
 
     def keys(self, chunks: Iterable[tuple[ObjectKey, _Layout]]) -> list[bytes]:
         """One key for each, or none at all until the sidecar has been reached once."""
-        if (root := self._namespace.root()) is None:
+        return self._derive(self._namespace.root(), chunks)
+
+    def older_keys(self, chunks: Iterable[tuple[ObjectKey, _Layout]]) -> list[bytes]:
+        return self._derive(self._namespace.older_root(), chunks)
+
+    def view_each(self, chunks: Sequence[tuple[ObjectKey, _Layout]]) -> list[tuple[int, Span]]:
+        names = self.keys(chunks)
+        views = self.client.view_each(names)
+        gap = next((gap for gap, (position, _) in enumerate(views) if gap != position), len(views))
+        older = self.older_keys(chunks) if gap < len(names) else []
+        if older and self.client.copy_chain(older, names, gap):
+            return self.client.view_each(names)
+        return views
+
+    def _derive(self, root: bytes | None, chunks: Iterable[tuple[ObjectKey, _Layout]]) -> list[bytes]:
+        if root is None:
             return []
         keys = []
         for key, layout in chunks:
@@ -130,7 +146,8 @@ class KVSidecarL2Adapter(L2AdapterInterface):
             for chain in _chains(keys):
                 model = self._model(keys[chain[0]])
                 for layout in list(model.layouts):
-                    model.client.remove(model.keys((keys[index], layout) for index in chain))
+                    chunks = [(keys[index], layout) for index in chain]
+                    model.client.remove(model.keys(chunks) + model.older_keys(chunks))
 
     def report_status(self) -> dict[str, Any]:
         stats = self._client.stats()
@@ -163,9 +180,8 @@ class KVSidecarL2Adapter(L2AdapterInterface):
             model = self._model(keys[chain[0]])
             described = layouts[keys[chain[0]].object_group_id]
             layout = _layout(described.shapes, described.dtypes)
-            names = model.keys((keys[index], layout) for index in chain)
             # Even after a gap, since a sliding window or a prefix in L1 can use those.
-            for position, view in model.client.view_each(names):
+            for position, view in model.view_each([(keys[index], layout) for index in chain]):
                 self._locks.add(keys[chain[position]], view)
                 found.set(chain[position])
         return found

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvsidecar.engines._layer.client import EngineClient, pin_name
 from kvsidecar.engines.lmcache import _needs, _release
-from kvsidecar.engines.lmcache._keys import BATCH, EngineKeys
+from kvsidecar.engines.lmcache._keys import EngineKeys
 from kvsidecar.engines.lmcache._release import Config, Metadata
 from kvsidecar.engines.lmcache._settings import EngineSettings
 
@@ -78,5 +78,5 @@ class KVSidecarLookupClient(LookupClientInterface):
             for rank in self._keys.ranks:
                 keys += self._keys.layers(key.with_new_worker_id(rank))
         # In this order the leading run ends at the first chunk that any rank lacks.
-        found = self._client.lookup(self._keys.of(keys[:BATCH]), pin=pin_name(lookup_id))
+        found = self._keys.look_up(keys, pin_name(lookup_id))
         return ends[found // (len(self._keys.ranks) * self._keys.per_chunk)]

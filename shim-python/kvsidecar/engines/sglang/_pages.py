@@ -46,16 +46,16 @@ class Pages:
 
     def __init__(self, config: Mapping[str, Any], **client_options: Any) -> None:
         settings = _Settings.read(config, shared=True)
-        identity = _identity.of_engine(settings.weights_version)
-        if identity.chunk_tokens < 16:
+        identities = _identity.of_engine(settings)
+        self._page_tokens: int = _identity.option("page_size")
+        if self._page_tokens < 16:
             logger.warning(
                 "every %d token(s) take up a whole page of the sidecar: start SGLang with --page-size 64",
-                identity.chunk_tokens,
+                self._page_tokens,
             )
-        self.client = EngineClient(identity.model, settings, **client_options)
+        self.client = EngineClient(_identity.option("model_path"), settings, **client_options)
         self.auditor = Auditor(self.client, settings.audit, runtime_context.process_model_config().dtype)
-        self._page_tokens = identity.chunk_tokens
-        self._namespace = Namespace(self.client, identity, resets=_updates.watch())
+        self._namespace = Namespace(self.client, identities, resets=_updates.watch())
         # By the last key of each lookup that fell short: when it did, and by how many tokens.
         self._prefills: dict[bytes, tuple[float, int]] = {}
         self._formats: dict[str, bytes] = {}
@@ -65,10 +65,7 @@ class Pages:
 
     def keys(self, pool: PoolName, hashes: Sequence[str]) -> list[bytes]:
         """The keys of the leading pages that may be cached now, which can be none."""
-        if (root := self._namespace.root()) is None:
-            return []
-        root = keys.derive(root, self._formats[pool])
-        return [keys.derive(root, page) for page in hashes[:_MOST_PAGES]]
+        return self._derive(self._namespace.root(), pool, hashes)
 
     def count_loaded(self, pages: int) -> None:
         self.client.count_loaded(pages * self._page_tokens)
@@ -103,11 +100,9 @@ class Pages:
         if not chain or any(len(group.keys) != len(chain) for group in groups):
             return []
         cost = self.client.prefill.seconds(len(chain) * self._page_tokens)
-        if groups:
-            match = self.client.match(chain, groups, pin=pin, recompute_seconds=cost)
-            lengths = [*match.shorter, match.chunks] if match.chunks else []
-        else:
-            lengths = list(range(1, self.client.lookup(chain, pin=pin, recompute_seconds=cost) + 1))
+        lengths = self._look_up(chain, groups, pin, cost)
+        if self._copy_older(hashes, others, chain, max(lengths, default=0), cost):
+            lengths = self._look_up(chain, groups, pin, cost)
         if missing := len(chain) - max(lengths, default=0):
             self._prefills[chain[-1]] = time.monotonic(), missing * self._page_tokens
             for key in list(self._prefills)[:-_MOST_PREFILLS]:
@@ -117,6 +112,42 @@ class Pages:
     def close(self) -> None:
         self._namespace.close()
         self.client.close()
+
+    def _derive(self, root: bytes | None, pool: PoolName, hashes: Sequence[str]) -> list[bytes]:
+        if root is None:
+            return []
+        root = keys.derive(root, self._formats[pool])
+        return [keys.derive(root, page) for page in hashes[:_MOST_PAGES]]
+
+    def _look_up(
+        self, chain: list[bytes], groups: list[Group], pin: str | None, cost: float | None
+    ) -> list[int]:
+        if not groups:
+            return list(range(1, self.client.lookup(chain, pin=pin, recompute_seconds=cost) + 1))
+        match = self.client.match(chain, groups, pin=pin, recompute_seconds=cost)
+        return [*match.shorter, match.chunks] if match.chunks else []
+
+    def _copy_older(
+        self,
+        hashes: Sequence[str],
+        others: Sequence[PoolTransfer],
+        chain: list[bytes],
+        hit: int,
+        cost: float | None,
+    ) -> bool:
+        """Copies the pages after a hit from under their keys of version 1. False if there are none."""
+        root = self._namespace.older_root()
+        if root is None or hit == len(chain):
+            return False
+        end = hit + self.client.copy_chain(self._derive(root, PoolName.KV, hashes), chain, hit, cost)
+        if end == hit:
+            return False
+        for other in others:
+            older = self._derive(root, other.name, hashes)
+            own = self.keys(other.name, hashes)
+            for page in Group(own, _last(other)).needed(end):
+                self.client.copy_chunk(older[page], own[page], anchors=[chain[page]])
+        return True
 
 
 def _last(pool: PoolTransfer) -> int | None:

@@ -9,6 +9,7 @@ import transformers
 from transformers import DynamicCache, PreTrainedModel
 
 from kvsidecar import keys
+from kvsidecar.engines._layer import background
 from kvsidecar.engines._layer.audit import DEFAULT_SHARE, TOLERANCES, Audits, find_mismatch
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
@@ -171,7 +172,7 @@ class PrefixCache:
 
     def _load(self, tokens: list[int], sequence: _Sequence, salt: str | None) -> tuple[Row, int]:
         """The longest stored prefix, and how many of its tokens were not computed."""
-        chain = self._keys(self._format, tokens, salt)
+        chain = self._keys(self._format, self._namespace.root(), tokens, salt)
         match = self._format.match(chain)
         row = self._format.load(chain[: match.chunks])
         loaded = row.tokens
@@ -189,8 +190,8 @@ class PrefixCache:
         sequence.ends = sorted(end for end in {match.leading, len(chain)} if end > sequence.hit)
 
         if self._first_format and sequence.hit < len(chain):
-            older = self._keys(self._first_format, tokens, salt)
-            chunks = self._first_format.match(older).chunks
+            older = self._keys(self._first_format, self._namespace.older_root(), tokens, salt)
+            chunks = self._first_format.peek(older)
             if (
                 chunks > sequence.hit
                 and (whole := self._first_format.load(older[:chunks])).tokens > row.tokens
@@ -200,7 +201,7 @@ class PrefixCache:
 
     def _save_states(self, tokens: list[int], row: Row, sequence: _Sequence, salt: str | None) -> Row:
         """Computes up to each end and stores it, since a cache has only the state after its last token."""
-        chain = self._keys(self._format, tokens, salt)
+        chain = self._keys(self._format, self._namespace.root(), tokens, salt)
         for end in sequence.ends:
             began, before = time.monotonic(), row.tokens
             row = self._runner.advance(row, tokens[before : end * self._size])
@@ -213,7 +214,7 @@ class PrefixCache:
 
     def _save(self, tokens: list[int], row: Row, sequence: _Sequence, salt: str | None) -> int:
         tokens = self._without_trailing_padding(tokens, sequence)
-        chain = self._keys(self._format, tokens, salt)
+        chain = self._keys(self._format, self._namespace.root(), tokens, salt)
         if not chain:
             return 0
         if self._runner.sample.states:
@@ -244,8 +245,7 @@ class PrefixCache:
             end -= 1
         return tokens[:end]
 
-    def _keys(self, format: Format, tokens: list[int], salt: str | None) -> list[bytes]:
-        root = self._namespace.root()
+    def _keys(self, format: Format, root: bytes | None, tokens: list[int], salt: str | None) -> list[bytes]:
         if root is None or not self._can_copy:
             return []
         # An image's placeholders do not say which image it is, so the chain ends at the first.
@@ -262,11 +262,10 @@ class PrefixCache:
     def _identify(self) -> None:
         stamp = _identity.change_stamp(self._model)
         sample = self._runner.sample
-        identity = _identity.of_model(self._model, sample, self._size, self._settings.weights_version)
-        self._namespace = Namespace(self._client, identity)
+        identities = _identity.of_model(self._model, sample, self._size, self._settings.weights_version)
+        self._namespace = Namespace(self._client, background.done(identities))
         self._format = Format(self._client, sample, self._size, self._model.config.get_text_config())
-        has_windows = self._format.sides and not sample.states
-        self._first_format = Format(self._client, sample, self._size, None) if has_windows else None
+        self._first_format = None if sample.states else Format(self._client, sample, self._size, None)
         self._stamp = stamp
 
 

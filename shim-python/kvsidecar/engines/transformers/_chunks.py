@@ -47,6 +47,10 @@ class Format:
         chunks = self._client.lookup(chain, recompute_seconds=cost)
         return Match(chunks, chunks, list(range(1, chunks)))
 
+    def peek(self, chain: list[bytes]) -> int:
+        cost = self._client.prefill.seconds(len(chain) * self._size)
+        return self._client.peek(chain, (), cost).chunks if chain else 0
+
     def load(self, chain: list[bytes]) -> Row:
         """The row of these chunks, or of as many as could be read."""
         row = self._sample.blank(len(chain) * self._size)

@@ -6,18 +6,20 @@ from transformers import PreTrainedModel
 
 from kvsidecar import keys
 from kvsidecar.engines._layer import weights
+from kvsidecar.engines._layer.namespace import Identities, by_content, without_paths
 from kvsidecar.engines.transformers._rows import Row
 
 
-def of_model(model: PreTrainedModel, sample: Row, chunk_tokens: int, version: str | None) -> keys.Identity:
+def of_model(model: PreTrainedModel, sample: Row, chunk_tokens: int, version: str | None) -> Identities:
     config = model.config.to_dict()
     config.pop("transformers_version", None)
     layout = [[(*one.shape, str(one.dtype)) for one in pair] for pair in sample.kv.values()]
     if sample.states:
         layout.append([(*one.shape, str(one.dtype)) for one in sample.states])
-    return keys.Identity(
+    fingerprint = weights.of_tensors(model.state_dict())
+    older = keys.Identity(
         model=model.name_or_path,
-        revision=weights.of_model(model.state_dict()),
+        revision=fingerprint,
         dtype=str(model.dtype),
         layout=layout,
         chunk_tokens=chunk_tokens,
@@ -28,6 +30,9 @@ def of_model(model: PreTrainedModel, sample: Row, chunk_tokens: int, version: st
             "adapters": _adapters(model),
             **({"weights_version": version} if version else {}),
         },
+    )
+    return by_content(
+        older, fingerprint, config=json.dumps(without_paths(config), sort_keys=True, default=str)
     )
 
 

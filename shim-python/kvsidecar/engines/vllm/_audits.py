@@ -1,16 +1,14 @@
 """The scheduler's side of the audit: it hears the ranks' results, and removes a chain that was wrong."""
 
 from dataclasses import dataclass, field
-from functools import partial
 
 from vllm.v1.request import Request
 
-from kvsidecar import _core
 from kvsidecar.engines._layer.audit import Audits
-from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines.vllm._held import HeldBlocks
 from kvsidecar.engines.vllm._lookups import Chain
 from kvsidecar.engines.vllm._messages import Receipts
+from kvsidecar.engines.vllm._sidecars import Sidecars
 
 
 @dataclass
@@ -21,11 +19,10 @@ class _Audit:
 
 
 class Auditor:
-    def __init__(self, client: EngineClient, audits: Audits, held: HeldBlocks) -> None:
-        self._client = client
+    def __init__(self, sidecars: Sidecars, audits: Audits, held: HeldBlocks) -> None:
+        self._sidecars = sidecars
         self._audits = audits
         self._held = held
-        self._lane = client.lane("remove")
         self._expected: dict[int, _Audit] = {}
         # Each with the number below which saves must have ended, or they would store it again.
         self._wrong: list[tuple[int, Chain]] = []
@@ -41,7 +38,8 @@ class Auditor:
         for number in [number for number in self._expected if number < self._held.ended]:
             self._conclude(self._expected.pop(number))
         while self._wrong and self._wrong[0][0] <= self._held.ended:
-            self._lane.submit(partial(self._remove, self._wrong.pop(0)[1]), failed=None)
+            _, chain = self._wrong.pop(0)
+            self._sidecars.remove(chain.format.all_keys(chain.keys))
 
     def _conclude(self, audit: _Audit) -> None:
         mismatch = next(filter(None, audit.results), None)
@@ -51,8 +49,3 @@ class Auditor:
             audit.chain.may_save = False
             self._wrong.append((self._held.planned, audit.chain))
             self._held.forget_contents(audit.request)
-
-    def _remove(self, chain: Chain) -> None:
-        keys = chain.format.all_keys(chain.keys)
-        for start in range(0, len(keys), _core.BATCH):
-            self._client.remove(keys[start : start + _core.BATCH])

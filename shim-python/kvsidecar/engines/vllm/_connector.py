@@ -24,6 +24,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines.vllm import _identity, _siblings
 from kvsidecar.engines.vllm._capabilities import Capabilities
 from kvsidecar.engines.vllm._messages import RankLayout, Receipts, Step
 from kvsidecar.engines.vllm._needs import NEEDS
@@ -46,8 +47,7 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         RELEASE.check(NEEDS | GROUP_NEEDS)
         super().__init__(vllm_config, role, kv_cache_config)
-        # vLLM's default would end the user's request when a load fails. Its scheduler reads this next.
-        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+        has_siblings = _siblings.join(vllm_config)
         self._settings = ConnectorSettings.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._paging = Paging(vllm_config, kv_cache_config, self._settings.chunk_tokens)
 
@@ -60,7 +60,9 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         self._awaited_saves = 0
 
         if role == KVConnectorRole.SCHEDULER:
-            self._scheduler = Scheduler(vllm_config, kv_cache_config, self._settings, self._paging)
+            self._scheduler = Scheduler(
+                vllm_config, kv_cache_config, self._settings, self._paging, has_siblings
+            )
             self._client = self._scheduler.client
             self._client.announce("vLLM's connector", RELEASE)
 
@@ -68,9 +70,18 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         # A worker that was refused has none.
         if hasattr(self, "_client"):
             with self._client.guard:
+                if hasattr(self, "_scheduler"):
+                    self._scheduler.close()
                 self._client.close()
 
     # Calls at start-up, where an exception refuses the engine.
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
+        """Any will do. This is the first call that names the model, and comes before it is compiled."""
+        _identity.hash_early(
+            vllm_config, ConnectorSettings.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        )
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker = Worker(
@@ -114,6 +125,9 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
         step = self._next_step
         self._next_step = Step()
+        step.nodes = self._scheduler.nodes
+        with self._client.guard:
+            step.questions = self._scheduler.relay.take()
         with self._client.guard:
             self._scheduler.let_go_of_preempted()
         with self._client.guard:
@@ -129,17 +143,19 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         with self._client.guard:
             if receipts := connector_output.kv_connector_worker_meta:
                 self._scheduler.held.release(receipts.ended_below)
+                self._scheduler.relay.hear(receipts.answers)
         with self._client.guard:
             self._unloadable -= self._scheduler.hear(connector_output)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
-    ) -> tuple[bool, None]:
+    ) -> tuple[bool, dict[str, Any] | None]:
+        promise = None
         with self._client.guard:
-            self._scheduler.finished(request, block_ids, self._next_step)
+            promise = self._scheduler.finished(request, block_ids, self._next_step)
         self._forget(request)
         self._unloadable.discard(request.request_id)
-        return False, None
+        return False, promise
 
     def take_events(self) -> list[KVCacheEvent]:
         with self._client.guard:
@@ -155,9 +171,10 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         return False
 
     def has_pending_push_work(self) -> bool:
-        """Receipts and events come only with steps."""
+        """Receipts, answers and events come only with steps."""
         with self._client.guard:
-            return self._scheduler.held.awaited_saves() > 0 or self._scheduler.has_events_due()
+            awaits_workers = self._scheduler.held.awaited_saves() > 0 or self._scheduler.relay.is_busy()
+            return awaits_workers or self._scheduler.has_events_due()
         return False
 
     def reset_cache(self) -> bool:
@@ -190,6 +207,8 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         self._awaited |= step.awaited
         with self._client.guard:
             self._worker.start_loads(step)
+        with self._client.guard:
+            self._worker.start_answers(step)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is scheduled only after its load has ended."""
@@ -213,8 +232,12 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         return KVConnectorTransferResults(finished_recving=ended, failed_recving=ended - succeeded)
 
     def build_connector_worker_meta(self) -> Receipts | None:
-        if not self._awaited_saves:
-            return None
+        receipts = self._receipts() if self._awaited_saves else Receipts({})
+        with self._client.guard:
+            receipts.answers = self._worker.take_answers()
+        return receipts if receipts.ended_below or receipts.answers else None
+
+    def _receipts(self) -> Receipts:
         with self._client.guard:
             return self._worker.receipts(self._awaited_saves)
         self._finish_saves()

@@ -29,6 +29,7 @@ _POLL_SECONDS = 0.1
 # The engine keeps stepping while a save's receipts are due, which must end even if vLLM loses one.
 _RECEIPT_SECONDS = 30.0
 _MOST_CLAIMS = 4096
+_REPEATED_IN_A_STEP = 32
 
 
 @dataclass
@@ -53,7 +54,9 @@ class _News:
 
 
 class Reporter:
-    def __init__(self, client: EngineClient, paging: Paging, blocks: BlockPool) -> None:
+    def __init__(
+        self, client: EngineClient, paging: Paging, blocks: BlockPool, repeat_seconds: float
+    ) -> None:
         self._client = client
         self._ranks = paging.ranks
         self._blocks = blocks
@@ -66,6 +69,9 @@ class Reporter:
         self._next_poll = 0.0
         self._own_events: list[KVCacheEvent] = blocks.kv_event_queue
         self._was_reset = False
+        self._repeat_seconds = repeat_seconds
+        self._repeated_at = time.monotonic()
+        self._to_repeat: deque[bytes] = deque()
 
     def hit(self, request: Request, keys: Sequence[bytes], chunks: int, since: Position) -> None:
         if chunks:
@@ -91,7 +97,7 @@ class Reporter:
         self._was_reset = True
 
     def is_busy(self) -> bool:
-        return bool(self._saves or self._claims or self._poll)
+        return bool(self._saves or self._claims or self._poll or self._to_repeat)
 
     def take(self) -> list[KVCacheEvent]:
         events = []
@@ -115,7 +121,17 @@ class Reporter:
             ask = partial(self._ask, self.position, list(self._claims))
             self._poll = self._lane.submit(ask, failed=_News(None))
             self._claims.clear()
-        return events
+        return events + self._repeat(now)
+
+    def _repeat(self, now: float) -> list[KVCacheEvent]:
+        """A router that has restarted has missed what was reported before, and no engine can see it come."""
+        if self._to_repeat:
+            self._repeated_at = now
+        elif 0 < self._repeat_seconds <= now - self._repeated_at:
+            self._to_repeat.extend(self._reported.chunks())
+            self._repeated_at = now
+        count = min(_REPEATED_IN_A_STEP, len(self._to_repeat))
+        return self._reported.repeat([self._to_repeat.popleft() for _ in range(count)])
 
     def _routers_were_cleared(self) -> bool:
         """vLLM tells no connector of a plain reset, though its event makes routers forget every medium.

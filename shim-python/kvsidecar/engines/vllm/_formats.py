@@ -33,6 +33,15 @@ class Kind:
 
 
 @dataclass(frozen=True)
+class Tail:
+    """The whole blocks after a prompt's last whole chunk. Only a prefiller stores them, for its decoder."""
+
+    key: bytes
+    parent: bytes | None
+    tokens: range
+
+
+@dataclass(frozen=True)
 class Format:
     paging: Paging
     chain: Kind
@@ -64,6 +73,15 @@ class Format:
         parent = chain[chunks.start - 1] if chunks.start else None
         return Chunks(list(chain[chunks.start : chunks.stop]), tables, self.chain.replicas, parent=parent)
 
+    def of_tail(self, tail: Tail, blocks: BlockIds, tokens: range) -> Chunks:
+        kinds = (self.chain, *self.sides)
+        tables = []
+        for group, size in enumerate(self.paging.block_tokens):
+            is_stored = any(group in kind.spans for kind in kinds)
+            places = range(tail.tokens.start // size, tail.tokens.stop // size if is_stored else 0)
+            tables.append(_table(blocks[group], size, places, tokens))
+        return Chunks([tail.key], [tables], math.gcd(*(kind.replicas for kind in kinds)), parent=tail.parent)
+
     def end_tables(self, prefix: int, blocks: BlockIds, tokens: range) -> list[dict[int, Tables]]:
         """For each side, the chunks that a prefix needs and that end within `tokens`."""
         first = tokens.start // self.paging.chunk_tokens
@@ -85,15 +103,17 @@ class Format:
         return [chunks for chunks in ends if chunks.keys]
 
     def _tables(self, kind: Kind, chunk: int, blocks: BlockIds, tokens: range) -> Tables:
-        """-1 stands for a block that starts outside `tokens`, or that the engine does not have."""
         tables = []
         for group, size in enumerate(self.paging.block_tokens):
             end = (chunk + 1) * self.paging.chunk_tokens // size
             places = [end + offset for offset in kind.spans.get(group, ()) if end + offset >= 0]
-            tables.append(
-                [(blocks[group][place] or -1) if place * size in tokens else -1 for place in places]
-            )
+            tables.append(_table(blocks[group], size, places, tokens))
         return tables
+
+
+def _table(blocks: Sequence[int], size: int, places: Sequence[int], tokens: range) -> list[int]:
+    """-1 stands for a block that starts outside `tokens`, or that the engine does not have."""
+    return [(blocks[place] or -1) if place * size in tokens else -1 for place in places]
 
 
 def first_format(paging: Paging) -> Format:

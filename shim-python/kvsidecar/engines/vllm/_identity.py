@@ -1,10 +1,12 @@
 """All that decides the KV of a vLLM request, as keys."""
 
+import dataclasses
 import hashlib
 import json
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -15,13 +17,18 @@ from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.v1.request import Request
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import weights
+from kvsidecar.engines._layer import background, weights
+from kvsidecar.engines._layer.namespace import Identities, by_content, without_paths
 from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines.vllm._messages import RankLayout
+from kvsidecar.engines.vllm._nodes import Node
 from kvsidecar.engines.vllm._paging import Paging
-from kvsidecar.engines.vllm._release import KEY_FIELDS
+from kvsidecar.engines.vllm._release import HAS_FIRST_FORMAT, KEY_FIELDS
 
 logger = logging.getLogger("kvsidecar")
+
+# By the id of the engine's configuration.
+_being_read: dict[str, Future[weights.Fingerprints]] = {}
 
 
 def _stable(value: object) -> str:
@@ -30,8 +37,49 @@ def _stable(value: object) -> str:
     )
 
 
-def engine_identity(
-    config: VllmConfig, settings: Settings, paging: Paging, ranks: Mapping[tuple[int, int], RankLayout]
+def hash_early(config: VllmConfig, settings: Settings) -> None:
+    """Starts to read the weights' files, for `engine_identities` to take up later in the same process."""
+    if config.instance_id not in _being_read:
+        model = config.model_config
+        _being_read[config.instance_id] = weights.of_model(
+            model.model_weights or model.model, model.revision, settings
+        )
+
+
+def engine_identities(
+    config: VllmConfig,
+    settings: Settings,
+    paging: Paging,
+    ranks: Mapping[tuple[int, int], RankLayout],
+    nodes: Sequence[Node],
+) -> Future[Identities]:
+    hash_early(config, settings)
+    own = _being_read.pop(config.instance_id)
+    draft = config.speculative_config
+    has_own_draft = draft and draft.model and draft.draft_model_config is not config.model_config
+    drafts = weights.of_model(draft.model, draft.revision, settings) if has_own_draft else None
+    unweighted = _without_weights(config, paging, ranks, nodes)
+    described = _stable(without_paths(config.model_config.hf_config.to_dict()))
+
+    def identify() -> Identities:
+        content, fingerprint = own.result()
+        older = dataclasses.replace(unweighted, revision=str(settings.weights_version or fingerprint))
+        current, _ = by_content(
+            older,
+            content,
+            config=described,
+            draft=draft and [draft.method, drafts and (drafts.result().content or draft.model)],
+            weights_version=settings.weights_version,
+        )
+        # Even if the two are equal, the older chunks may be of another format.
+        has_older_keys = HAS_FIRST_FORMAT and not paging.has_states and len(nodes) == 1
+        return Identities(current, older if has_older_keys else None)
+
+    return background.start(identify)
+
+
+def _without_weights(
+    config: VllmConfig, paging: Paging, ranks: Mapping[tuple[int, int], RankLayout], nodes: Sequence[Node]
 ) -> keys.Identity:
     model = config.model_config
     draft = config.speculative_config
@@ -39,12 +87,9 @@ def engine_identity(
     described = _stable({name: described[name] for name in described.keys() - {"transformers_version"}})
     # These two kinds of RoPE are scaled by the length that the engine is started with.
     length_matters = '"longrope"' in described or '"dynamic"' in described
-    revision = settings.weights_version or weights.of_model(
-        model.model_weights or model.model, model.revision
-    )
     return keys.Identity(
         model=model.model,
-        revision=str(revision),
+        revision=None,
         dtype=f"{model.dtype}/{config.cache_config.cache_dtype}",
         layout=[[*rank, ranks[rank].layout, ranks[rank].backends] for rank in sorted(ranks)],
         chunk_tokens=paging.chunk_tokens,
@@ -52,6 +97,7 @@ def engine_identity(
         extra={
             "engine": "vllm",
             **KEY_FIELDS,
+            **({"nodes": [node.ranks for node in nodes]} if len(nodes) > 1 else {}),
             "config": described,
             "quantization": [model.quantization, _stable(model.quantization_config)],
             "blocks": [paging.block_tokens, paging.shared_by],

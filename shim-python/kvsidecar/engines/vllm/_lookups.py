@@ -1,5 +1,6 @@
 """Derives requests' keys and looks them up, on threads, since a lookup may have to wait for a tier."""
 
+import math
 import time
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
@@ -15,9 +16,11 @@ from kvsidecar import Match, keys
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines.vllm import _identity
-from kvsidecar.engines.vllm._formats import Format, first_format
+from kvsidecar.engines.vllm._formats import Format, Tail, first_format
 from kvsidecar.engines.vllm._paging import Paging
-from kvsidecar.engines.vllm._release import HAS_FIRST_FORMAT
+from kvsidecar.engines.vllm._promises import Promises
+from kvsidecar.engines.vllm._relay import Relay
+from kvsidecar.engines.vllm._sidecars import Find, Sidecars
 
 # Seconds that one step of the engine may wait for all of its lookups together.
 _PATIENCE = 0.005
@@ -49,17 +52,39 @@ class Chain:
                 _identity.chunk_key(parent, request, start, start + size + self.format.lookahead)
             )
 
+    def tail(self, request: Request, tokens: int) -> Tail | None:
+        """What these leading tokens have after their last whole chunk, which the chain must reach."""
+        chunks, rest = divmod(tokens, self.format.paging.chunk_tokens)
+        if not rest:
+            return None
+        parent = self.keys[chunks - 1] if chunks else None
+        link = _identity.chunk_key(
+            parent or self.root, request, tokens - rest, tokens + self.format.lookahead
+        )
+        return Tail(keys.derive(link, "tail"), parent, range(tokens - rest, tokens))
+
 
 @dataclass
 class Found:
     chain: Chain
     match: Match
     source: Chain
-    """What to load from: `chain`, unless the released shim has stored more in the first format."""
+    """What to load from: `chain`, unless the released shim has stored more under older keys."""
     chunks: int
     """How many of the source's chunks are pinned."""
     audited: bool | None = None
     """Whether the hit is audited, once that is decided."""
+    tail: Tail | None = None
+    """It follows those chunks, and is pinned too."""
+
+    @property
+    def tokens(self) -> int:
+        return self.tail.tokens.stop if self.tail else self.chunks * self.chain.format.paging.chunk_tokens
+
+    def key_at(self, token: int) -> bytes:
+        if self.tail and token in self.tail.tokens:
+            return self.tail.key
+        return self.source.keys[token // self.chain.format.paging.chunk_tokens]
 
 
 @dataclass
@@ -74,18 +99,23 @@ class Lookup:
 class _Terms(NamedTuple):
     pin: str
     recompute_seconds: float | None
+    local_tokens: int
 
 
 class Lookups:
-    def __init__(self, config: VllmConfig, client: EngineClient, paging: Paging) -> None:
+    def __init__(
+        self, config: VllmConfig, client: EngineClient, paging: Paging, promises: Promises, relay: Relay
+    ) -> None:
         self.format = first_format(paging)
         self._client = client
+        self._promises = promises
         self._media_is_hashed = _identity.media_is_hashed(config)
         self.namespace: Namespace | None = None
         self.adapters = _identity.Adapters()
         self._lane = client.lane("lookup", _AT_ONCE)
         self._room = BoundedSemaphore(_AT_ONCE)
-        self._unpins = client.lane("unpin")
+        # After the lane, so that it closes later and can still end the pins of the last lookups.
+        self.sidecars = Sidecars(client, relay)
         self._pins = map(str, count())
         self._patience = _PATIENCE
 
@@ -95,7 +125,9 @@ class Lookups:
         now = time.monotonic()
         # What vLLM has itself costs nothing to compute.
         cost = self._client.prefill.seconds(max(1, self.most_tokens(request.num_tokens) - local_tokens))
-        look_up = partial(self._look_up, request, request.num_tokens, earlier, _Terms(pin, cost))
+        look_up = partial(
+            self._look_up, request, request.num_tokens, earlier, _Terms(pin, cost, local_tokens)
+        )
         if not self._room.acquire(blocking=False):
             return None
         answer = self._lane.submit(look_up, failed=None)
@@ -114,7 +146,9 @@ class Lookups:
         def unpin(answer: Future[Found | None]) -> None:
             found = answer.result()
             if found and found.chunks:
-                self._unpins.submit(partial(self._client.unpin, lookup.pin), failed=None)
+                self.sidecars.unpin(lookup.pin)
+            if found and found.tail:
+                self.sidecars.unpin(_tail_pin(lookup.pin))
 
         lookup.answer.add_done_callback(unpin)
 
@@ -132,34 +166,71 @@ class Lookups:
         if earlier and earlier.root == chain.root:
             chain.keys = list(earlier.keys)
         chain.extend(request, chain.count_known(request, tokens))
-        match = self._match(chain, tokens, terms)
+        promised = self._promised_tokens(request, chain, terms.local_tokens)
+        if promised:
+            return self._take_promised(request, chain, promised, terms.pin, may_wait=earlier is None)
+        # A chain's last chunk can be loaded in part, but a state or a window serves only where it was stored.
+        usable = self.most_tokens(tokens) // self.format.paging.chunk_tokens if self.format.sides else None
+        match = self._find(chain.keys[:usable], terms.pin, terms.recompute_seconds)
         chain.stored = match.chunks
-        if HAS_FIRST_FORMAT and chain.root != root and not self.format.paging.has_states:
-            older = Chain(first_format(self.format.paging), root)
-            older.extend(request, self.most_tokens(tokens) // self.format.paging.chunk_tokens)
-            if (
-                len(older.keys) > match.chunks
-                and self._client.lookup(older.keys, recompute_seconds=terms.recompute_seconds) > match.chunks
-            ):
-                return Found(chain, match, older, self._client.lookup(older.keys, **terms._asdict()))
+        if older := self._older(request, tokens, chain, terms):
+            chunks = self.sidecars.find(Find(older.keys, (), terms.pin, terms.recompute_seconds)).chunks
+            return Found(chain, match, older, chunks)
         return Found(chain, match, chain, match.chunks)
 
-    def _match(self, chain: Chain, tokens: int, terms: _Terms) -> Match:
-        # A chain's last chunk can be loaded in part, but a state or a window serves only where it was stored.
-        usable = chain.keys[: self.most_tokens(tokens) // self.format.paging.chunk_tokens]
-        if self.format.sides and usable:
-            return self._client.match(usable, self.format.groups(usable), **terms._asdict())
-        chunks = (
-            self._client.lookup(chain.keys, **terms._asdict()) if chain.keys and not self.format.sides else 0
-        )
-        return Match(chunks, chunks, list(range(1, chunks)))
+    def _find(self, chain: list[bytes], pin: str | None, recompute_seconds: float | None = None) -> Match:
+        return self.sidecars.find(Find(chain, self.format.groups(chain), pin, recompute_seconds))
+
+    def _older(self, request: Request, tokens: int, chain: Chain, terms: _Terms) -> Chain | None:
+        """The request's keys of version 1, if more is stored under those."""
+        paging = self.format.paging
+        root = self._scoped(self.namespace.older_root(), request) if self.namespace else None
+        chunks = math.ceil(self.most_tokens(tokens) / paging.chunk_tokens)
+        chunks = min(chunks, tokens // paging.chunk_tokens)
+        if root is None or root == chain.root or chunks <= chain.stored:
+            return None
+        older = Chain(first_format(paging), root)
+        older.extend(request, chunks)
+        stored = self.sidecars.find(Find(older.keys, (), None, terms.recompute_seconds)).chunks
+        return older if stored > chain.stored else None
+
+    def _promised_tokens(self, request: Request, chain: Chain, local_tokens: int) -> int:
+        """0 unless a prefiller has promised more than vLLM has itself."""
+        tokens = min(self._promises.tokens(request, chain.root), self.most_tokens(request.num_prompt_tokens))
+        is_usable = tokens > local_tokens and tokens % self.format.paging.alignment == 0
+        return tokens if is_usable and not request.num_output_tokens else 0
+
+    def _take_promised(self, request: Request, chain: Chain, tokens: int, pin: str, may_wait: bool) -> Found:
+        whole = chain.keys[: tokens // self.format.paging.chunk_tokens]
+        tail = chain.tail(request, tokens)
+
+        def count_tail(pin: str | None) -> int:
+            return self.sidecars.find(Find([tail.key], (), pin)).chunks if tail else 1
+
+        def count_missing() -> int:
+            match = self._find(whole, None)
+            return len(whole) - match.leading + 2 if match.chunks < len(whole) else 1 - count_tail(None)
+
+        if may_wait:
+            self._promises.wait(request, count_missing)
+        match = self._find(whole, pin)
+        chain.stored = match.chunks
+        has_tail = match.chunks == len(whole) and count_tail(_tail_pin(pin))
+        # An audit would compute a whole chunk again.
+        return Found(chain, match, chain, match.chunks, audited=False, tail=tail if has_tail else None)
 
     def _root(self, request: Request) -> bytes | None:
         # A resumable request's tokens can be taken back.
         if request.resumable or (request.mm_features and not self._media_is_hashed):
             return None
-        root = self.namespace.root() if self.namespace else None
+        return self._scoped(self.namespace.root(), request) if self.namespace else None
+
+    def _scoped(self, root: bytes | None, request: Request) -> bytes | None:
         adapter = request.lora_request and self.adapters.fingerprint(request.lora_request)
         if root is None or (request.lora_request and adapter is None):
             return None
         return keys.derive(root, adapter, request.cache_salt)
+
+
+def _tail_pin(pin: str) -> str:
+    return f"{pin}/tail"

@@ -1,7 +1,8 @@
 """What the scheduler's half of the connector and the workers' halves tell each other."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -9,10 +10,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines.vllm._nodes import Node
 from kvsidecar.keys import Value
 
 Tables: TypeAlias = list[list[int]]
 """A chunk's block ids in each KV cache group. -1 is a block that a load must leave alone."""
+Call: TypeAlias = Callable[[EngineClient, Node], Any]
+"""Something to do with one node's sidecar. It can be pickled."""
 
 
 @dataclass
@@ -25,6 +30,16 @@ class RankLayout(KVConnectorHandshakeMetadata):
     """For each KV cache group, how many tensor-parallel ranks hold the same bytes."""
     can_copy: bool
     can_audit: bool
+    sidecar: str
+    weights: str | None
+    """The fingerprint of its weights in memory."""
+
+
+@dataclass
+class Question:
+    ranks: Sequence[int]
+    call: Call | None
+    """None asks for the fingerprint of the weights."""
 
 
 @dataclass
@@ -51,6 +66,8 @@ class Step(KVConnectorMetadata):
     """By their numbers."""
     audits: dict[int, list[Chunks]] = field(default_factory=dict)
     """Blocks to compare with what is stored. They are numbered with the saves, and have receipts too."""
+    questions: dict[int, Question] = field(default_factory=dict)
+    nodes: Sequence[Node] = ()
     awaited_saves: int = 0
     """If not 0, receipts are due. No later step has a save whose number is below this."""
     is_idle: bool = False
@@ -65,7 +82,11 @@ class Receipts(KVConnectorWorkerMetadata):
     """A save's number, and how many leading chunks of its chain one rank has committed, if it writes any."""
     audited: list[tuple[int, str | None]] = field(default_factory=list)
     """An audit's number and what differed, if anything, from each rank that had something to compare."""
+    answers: list[tuple[int, int, Any]] = field(default_factory=list)
+    """A question's number, a rank, and its answer."""
 
     def aggregate(self, other: "Receipts") -> "Receipts":
         ended_below = self.ended_below | other.ended_below
-        return Receipts(ended_below, self.saved + other.saved, self.audited + other.audited)
+        return Receipts(
+            ended_below, self.saved + other.saved, self.audited + other.audited, self.answers + other.answers
+        )

@@ -8,7 +8,7 @@ from kvsidecar.engines._layer.release import Needs
 NEEDS: Needs = {
     "transformers:PreTrainedConfig": "to_dict",
     "vllm.config:VllmConfig": (
-        "cache_config compilation_config kv_transfer_config load_config model_config "
+        "cache_config compilation_config instance_id kv_transfer_config load_config model_config "
         "num_hash_lookahead_tokens num_prefill_lookahead_tokens parallel_config speculative_config"
     ),
     "vllm.config:CacheConfig": "cache_dtype enable_prefix_caching",
@@ -24,10 +24,10 @@ NEEDS: Needs = {
     ),
     "vllm.config:MultiModalConfig": "mm_processor_cache_gb mm_processor_kwargs",
     "vllm.config:ParallelConfig": (
-        "decode_context_parallel_size nnodes pipeline_parallel_size prefill_context_parallel_size "
+        "decode_context_parallel_size pipeline_parallel_size prefill_context_parallel_size "
         "tensor_parallel_size"
     ),
-    "vllm.config:SpeculativeConfig": "draft_model_config method model",
+    "vllm.config:SpeculativeConfig": "draft_model_config method model revision",
     "vllm.distributed.kv_events:BlockRemoved": "block_hashes group_idx medium",
     "vllm.distributed.kv_events:BlockStored": (
         "block_hashes block_size extra_keys group_idx kv_cache_spec_kind kv_cache_spec_sliding_window "
@@ -36,7 +36,8 @@ NEEDS: Needs = {
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": (
         "_cache_hit_source _get_connector_metadata _kv_cache_config _kv_transfer_config _vllm_config "
         "bind_gpu_block_pool build_connector_meta build_connector_worker_meta get_handshake_metadata "
-        "get_num_new_matched_tokens get_transfer_results handle_preemptions has_pending_block_frees "
+        "get_num_new_matched_tokens get_required_kvcache_layout "
+        "get_transfer_results handle_preemptions has_pending_block_frees "
         "has_pending_push_work register_kv_caches requires_kv_delivery reset_cache "
         "set_xfer_handshake_metadata_pp_aware shutdown start_load_kv take_events unregister_kv_caches "
         "update_connector_output update_state_after_alloc wait_for_save"
@@ -46,6 +47,7 @@ NEEDS: Needs = {
         "failed_recving finished_recving"
     ),
     "vllm.distributed.kv_transfer.kv_connector.v1.base:SupportsHMA": "request_finished_all_groups",
+    "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector": "_connectors",
     "vllm.distributed.parallel_state:GroupCoordinator": "rank_in_group",
     "vllm.lora.request:LoRARequest": "adapter_id lora_int_id lora_name lora_path name",
     "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_position modality",
@@ -71,9 +73,10 @@ NEEDS: Needs = {
     "vllm.v1.metrics.cache_hit_source:CacheHitSource": "HOST",
     "vllm.v1.outputs:KVConnectorOutput": "failed_recving finished_recving kv_connector_worker_meta",
     "vllm.v1.request:Request": (
-        "all_token_ids block_hashes cache_salt lora_request mm_features num_computed_tokens "
+        "all_token_ids block_hashes cache_salt is_finished kv_transfer_params "
+        "lora_request mm_features num_computed_tokens "
         "num_in_flight_tokens num_output_placeholders num_output_tokens num_prompt_tokens "
-        " num_tokens prompt_embeds prompt_is_token_ids request_id "
+        "num_tokens prompt_embeds prompt_is_token_ids request_id "
         "resumable session_id shared_prefix_boundary status"
     ),
     "vllm.v1.request:RequestStatus": (

@@ -81,5 +81,3 @@ def _check_supported(config: VllmConfig, groups: list[Group]) -> None:
     parallel = config.parallel_config
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         raise ValueError("kvsidecar cannot serve an engine with context parallelism")
-    if parallel.nnodes > 1:
-        raise ValueError("kvsidecar cannot serve an engine whose ranks are on several nodes")

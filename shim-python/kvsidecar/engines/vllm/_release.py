@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import vllm
+from vllm.distributed.kv_transfer.kv_connector.v1 import multi_connector
 from vllm.v1 import kv_cache_interface
 
 from kvsidecar.engines._layer.release import Needs, Release
@@ -17,6 +18,10 @@ KEY_FIELDS = {"vllm": RELEASE.series} if RELEASE.series != "0.33" else {}
 
 # What the released shim stored has no states, windows or drafts of their own. It ran on this series alone.
 HAS_FIRST_FORMAT = RELEASE.series == "0.33"
+
+
+# Whether `MultiConnector` gives every child the first child's handshake.
+SHARES_ONE_HANDSHAKE = not hasattr(multi_connector, "MultiKVConnectorHandshakeMetadata")
 
 
 class Group(NamedTuple):
@@ -99,6 +104,14 @@ def lookahead(config: Any) -> int:
     if hasattr(draft, "use_eagle_block_drop") and draft.use_eagle_block_drop():
         return int(config.num_prefill_lookahead_tokens)
     return int(config.num_hash_lookahead_tokens)
+
+
+def tensors_of(runner: Any) -> dict[str, Any]:
+    """The weights of a model runner's model, and of its draft if the runner gives that out."""
+    tensors = dict(runner.get_model().state_dict())
+    if draft := hasattr(runner, "get_draft_model") and runner.get_draft_model():
+        tensors |= draft.state_dict(prefix="draft.")
+    return tensors
 
 
 GROUP_NEEDS: Needs

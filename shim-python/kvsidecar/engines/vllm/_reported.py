@@ -4,6 +4,7 @@ Chunks that part after their first block share a block hash. So blocks are count
 once when it comes and once when it goes, and never before its parent.
 """
 
+import pickle
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from vllm.v1.request import Request
 
 from kvsidecar.engines.vllm._paging import Paging
 
-# Past this, new chunks go unreported until others leave the pool. It is about 200 MB of tables.
+# Past this, new chunks go unreported until others leave the pool. It is about 300 MB of tables.
 _MOST_BLOCKS = 1 << 20
 
 
@@ -28,6 +29,8 @@ class Reported:
         self._most_chunks = _MOST_BLOCKS // sum(paging.chunk_tokens // size for size in paging.block_tokens)
         # Each chunk's block hashes in each KV cache group.
         self._chunks: dict[bytes, list[list[int | bytes]]] = {}
+        # Each chunk's events, pickled, which takes an eighth of the memory.
+        self._events: dict[bytes, bytes] = {}
         self._uses: list[Counter[int | bytes]] = [Counter() for _ in self._groups]
 
     def add(self, request: Request, keys: Sequence[bytes], first: int, end: int) -> list[KVCacheEvent]:
@@ -40,6 +43,7 @@ class Reported:
         chunks = chunks[: self._most_chunks - len(self._chunks)]
         self._chunks.update((keys[chunk], []) for chunk in chunks)
         events = []
+        whole: dict[int, list[BlockStored]] = {chunk: [] for chunk in chunks}
         for group, uses in enumerate(self._uses):
             if not self._groups[group].is_cacheable:
                 for chunk in chunks:
@@ -55,12 +59,30 @@ class Reported:
                 news += [block for block, name in zip(blocks, names, strict=True) if name not in uses]
                 uses.update(names)
                 self._chunks[keys[chunk]].append(names)
+                whole[chunk].append(self._stored(request, group, hashes, blocks))
             events += [self._stored(request, group, hashes, run) for run in _runs(news)]
+        self._events.update((keys[chunk], pickle.dumps(stored)) for chunk, stored in whole.items())
+        return events
+
+    def chunks(self) -> list[bytes]:
+        """Each after its parent."""
+        return list(self._chunks)
+
+    def repeat(self, keys: Iterable[bytes]) -> list[KVCacheEvent]:
+        """Reports these again. Each is withdrawn first, since some routers count a block's reports."""
+        events = []
+        for key in filter(self._events.__contains__, keys):
+            for stored in pickle.loads(self._events[key]):
+                events += [
+                    BlockRemoved(stored.block_hashes[::-1], MEDIUM_CPU, group_idx=stored.group_idx),
+                    stored,
+                ]
         return events
 
     def remove(self, keys: Iterable[bytes]) -> list[KVCacheEvent]:
         gone: list[list[int | bytes]] = [[] for _ in self._groups]
         for key in keys:
+            self._events.pop(key, None)
             for group, names in enumerate(self._chunks.pop(key, ())):
                 uses = self._uses[group]
                 for name in reversed(names):
@@ -73,6 +95,7 @@ class Reported:
     def clear(self) -> list[KVCacheEvent]:
         events = _removed([list(reversed(uses)) for uses in self._uses])
         self._chunks = {}
+        self._events = {}
         self._uses = [Counter() for _ in self._groups]
         return events
 

@@ -38,6 +38,11 @@ class Run:
     passed: int
     """The ends up to this one have been dealt with."""
     admitted_tokens: int
+    owed_tokens: int
+    """For a prefiller: the leading tokens that the decoder is to get."""
+    stored_tokens: int = 0
+    """How many of those are stored or on their way, with all that a hit there needs."""
+    has_saved_prompt_end: bool = False
     answer_ends: dict[int, list[dict[int, Tables]]] = field(default_factory=dict)
     """The latest ends of the answer, with their blocks held, since any may turn out to be the last."""
 
@@ -55,6 +60,38 @@ class Saves:
 
     def plan(self, run: Run, computed: int, state: KVConnectorBlockState, step: Step) -> None:
         """For a request that has `computed` tokens after this step. Some of those may be drafts."""
+        self._plan_chunks(run, computed, state, step)
+        if computed >= run.owed_tokens > 0:
+            self._plan_tail(run, state.get_block_ids(run.request.request_id), step)
+            run.owed_tokens = 0
+
+    def finish(self, run: Run, blocks: BlockIds, step: Step) -> None:
+        """With asynchronous scheduling, a request's last token was not known when its step was planned."""
+        request = run.request
+        # vLLM's front end aborts a request when it sees a stop string.
+        was_answering = request.status == RequestStatus.FINISHED_ABORTED and run.answer_ends
+        if request.status in _COMPLETED or was_answering:
+            known = self._settled(run)
+            run.chain.extend(request, known)
+            self._save(run, known, blocks, [run.answer_ends[known]] if known in run.answer_ends else [], step)
+
+    def end(self, run: Run) -> None:
+        for prefix in list(run.answer_ends):
+            self._drop_answer_end(run, prefix)
+
+    def _plan_tail(self, run: Run, blocks: BlockIds, step: Step) -> None:
+        chain = run.chain
+        has_end = not chain.format.sides or run.hit >= run.prompt_end or run.has_saved_prompt_end
+        if not chain.may_save or not has_end:
+            return
+        run.stored_tokens = run.prompt_end * self._paging.chunk_tokens
+        if tail := chain.tail(run.request, run.owed_tokens):
+            chunks = chain.format.of_tail(tail, blocks, tail.tokens)
+            if -1 not in chunks.block_ids():
+                step.saves[self._held.hold(chunks.block_ids())] = [chunks]
+                run.stored_tokens = run.owed_tokens
+
+    def _plan_chunks(self, run: Run, computed: int, state: KVConnectorBlockState, step: Step) -> None:
         request, chain = run.request, run.chain
         known = chain.count_known(request, computed)
         offers = self._offers(state.boundary_state_offloads.get(request.request_id, ()), known)
@@ -72,23 +109,11 @@ class Saves:
         tokens = range(known * self._paging.chunk_tokens)
         unsaved = [prefix for prefix in ends if prefix > run.hit]
         tables = [chain.format.end_tables(prefix, ends[prefix], tokens) for prefix in unsaved]
+        if run.prompt_end in unsaved:
+            run.has_saved_prompt_end = -1 not in _block_ids(tables[unsaved.index(run.prompt_end)])
         self._save(run, known, blocks, tables, step)
         if self._is_new_answer_end(run, reached):
             self._keep_answer_end(run, reached, blocks)
-
-    def finish(self, run: Run, blocks: BlockIds, step: Step) -> None:
-        """With asynchronous scheduling, a request's last token was not known when its step was planned."""
-        request = run.request
-        # vLLM's front end aborts a request when it sees a stop string.
-        was_answering = request.status == RequestStatus.FINISHED_ABORTED and run.answer_ends
-        if request.status in _COMPLETED or was_answering:
-            known = self._settled(run)
-            run.chain.extend(request, known)
-            self._save(run, known, blocks, [run.answer_ends[known]] if known in run.answer_ends else [], step)
-
-    def end(self, run: Run) -> None:
-        for prefix in list(run.answer_ends):
-            self._drop_answer_end(run, prefix)
 
     def _offers(self, offers: Sequence[tuple[int, int, int]], known: int) -> dict[int, dict[int, int]]:
         """The blocks with the states that vLLM has kept in this step, by their prefix and KV cache group."""
@@ -166,8 +191,9 @@ class Saves:
 
     def _keep_answer_end(self, run: Run, prefix: int, blocks: BlockIds) -> None:
         tables = run.chain.format.end_tables(prefix, blocks, range(prefix * self._paging.chunk_tokens))
-        ids = [block for side in tables for chunk in side.values() for table in chunk for block in table]
-        self._held.keep((run.request.request_id, prefix), [block for block in ids if block != -1])
+        self._held.keep(
+            (run.request.request_id, prefix), [block for block in _block_ids(tables) if block != -1]
+        )
         run.answer_ends[prefix] = tables
         self._drop_older_answer_ends(run)
 
@@ -183,3 +209,7 @@ class Saves:
         """The chunks that no step in flight and no rejected draft can change."""
         request = run.request
         return run.chain.count_known(request, request.num_computed_tokens - request.num_in_flight_tokens)
+
+
+def _block_ids(end: list[dict[int, Tables]]) -> list[int]:
+    return [block for side in end for chunk in side.values() for table in chunk for block in table]

@@ -1,7 +1,7 @@
 """The scheduler's half: it looks requests up, and tells the workers what to load and save.
 
-A step waits 5 ms at most for the sidecar, and a lookup that takes longer lets other requests by. Only a reset
-waits up to the timeout, so that it is on record when it returns.
+A step waits 5 ms at most for the sidecar, and a lookup that takes longer lets other requests by. Only a
+change of the weights waits up to the timeout, so that it is on record before anything more is stored.
 """
 
 import logging
@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVCacheEvent
@@ -21,14 +22,16 @@ from vllm.v1.request import Request, RequestStatus
 from kvsidecar.engines._layer.audit import Audits
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
-from kvsidecar.engines.vllm import _identity, _release
+from kvsidecar.engines.vllm import _identity, _nodes, _promises, _release
 from kvsidecar.engines.vllm._audits import Auditor
 from kvsidecar.engines.vllm._events import Position, Reporter
 from kvsidecar.engines.vllm._formats import BlockIds, best_format
 from kvsidecar.engines.vllm._held import HeldBlocks
-from kvsidecar.engines.vllm._lookups import Chain, Found, Lookup, Lookups
+from kvsidecar.engines.vllm._lookups import Found, Lookup, Lookups
 from kvsidecar.engines.vllm._messages import Chunks, RankLayout, Step
 from kvsidecar.engines.vllm._paging import Paging
+from kvsidecar.engines.vllm._relay import Relay
+from kvsidecar.engines.vllm._resets import WeightWatch
 from kvsidecar.engines.vllm._saves import Run, Saves
 from kvsidecar.engines.vllm._settings import ConnectorSettings
 
@@ -59,18 +62,28 @@ class Scheduler:
     _auditor: Auditor
 
     def __init__(
-        self, config: VllmConfig, cache: KVCacheConfig, settings: ConnectorSettings, paging: Paging
+        self,
+        config: VllmConfig,
+        cache: KVCacheConfig,
+        settings: ConnectorSettings,
+        paging: Paging,
+        has_siblings: bool,
     ) -> None:
         self._config = config
         self._settings = settings
         self._paging = paging
         self._retention: int | None = cache.prefix_cache_retention_interval
         self._loads: bool = config.kv_transfer_config.is_kv_consumer
+        self._has_siblings = has_siblings
         self._shares_blocks: bool = config.cache_config.enable_prefix_caching
         self.client = EngineClient(config.model_config.model, settings, populate=False)
         self._audits = Audits(self.client, settings.audit)
         self._can_audit = False
-        self._lookups = Lookups(config, self.client, paging)
+        self.relay = Relay()
+        self.nodes: list[_nodes.Node] = []
+        self._promises = _promises.Promises(self.client, settings.promise_timeout)
+        self._lookups = Lookups(config, self.client, paging, self._promises, self.relay)
+        self._weights: WeightWatch | None = None
         self._requests: dict[str, _Tracked] = {}
         # For each request that is computing its prompt: when it began, and from which token.
         self._prefills: dict[str, tuple[float, int]] = {}
@@ -93,17 +106,33 @@ class Scheduler:
         self._can_audit = is_exact and any(rank.can_audit for rank in ranks.values())
         if self._settings.audit and not self._can_audit:
             logger.info("hits are not audited, since this model's KV cannot be compared with a recomputation")
-        identity = _identity.engine_identity(self._config, self._settings, self._paging, ranks)
-        self._lookups.namespace = Namespace(self.client, identity)
+        in_order = [ranks[rank] for rank in sorted(ranks)]
+        nodes = _nodes.by_sidecar([rank.sidecar for rank in in_order])
+        self.nodes = list(nodes.values())
+        self._lookups.sidecars.learn(nodes, _nodes.sidecar_of(self._settings))
+        if self.reporter and self._lookups.sidecars.own != self.nodes[0]:
+            logger.warning(
+                "KV events leave the pool out, since the scheduler and the first rank have different sidecars"
+            )
+            self.saves.reporter = None
+        identities = _identity.engine_identities(
+            self._config, self._settings, self._paging, ranks, self.nodes
+        )
+        self._lookups.namespace = Namespace(self.client, identities)
+        self._weights = WeightWatch(self.relay, self._lookups.namespace, [rank.weights for rank in in_order])
 
     def learn_blocks(self, blocks: BlockPool) -> None:
         self.held = HeldBlocks(blocks, self._paging.ranks)
-        self._auditor = Auditor(self.client, self._audits, self.held)
+        self._auditor = Auditor(self._lookups.sidecars, self._audits, self.held)
         is_producer = self._config.kv_transfer_config.is_kv_producer
         self.saves = Saves(self._paging, self.held, self._auditor, is_producer, self._retention)
         # A router must not send requests after chunks that this engine will never load.
         if blocks.enable_kv_cache_events and self._loads:
-            self.saves.reporter = Reporter(self.client, self._paging, blocks)
+            self.saves.reporter = Reporter(self.client, self._paging, blocks, self._settings.repeat_events)
+
+    def close(self) -> None:
+        self._promises.is_closed = True
+        self.relay.close()
 
     def match(self, request: Request, local_tokens: int, may_load: bool) -> int | None:
         """How many tokens past `local_tokens` can be loaded, or None if that is not known yet."""
@@ -113,18 +142,22 @@ class Scheduler:
         tracked.local_tokens = local_tokens
         if not may_load:
             return 0
+        if self._weights and not self._weights.is_settled():
+            return None
+        # A sibling is about to get the whole prompt from a prefiller, and a shorter hit would displace that.
+        is_siblings = self._has_siblings and _promises.has_remote_prefill(request)
         lookup = tracked.lookup
         if lookup is None or (lookup.answer.done() and time.monotonic() > lookup.asked_at + _REFRESH):
             self._look_up(tracked)
         if tracked.lookup is None or not tracked.lookup.answer.done():
-            return None
+            return 0 if is_siblings else None
         found = tracked.found = tracked.lookup.answer.result()
-        if found is None:
+        if found is None or is_siblings:
             return 0
 
         size = self._paging.chunk_tokens
-        end = min(found.chunks * size, self._lookups.most_tokens(request.num_tokens)) if self._loads else 0
-        if end > local_tokens and self._waits_for_another(tracked, found.source.keys[local_tokens // size]):
+        end = min(found.tokens, self._lookups.most_tokens(request.num_tokens)) if self._loads else 0
+        if end > local_tokens and self._waits_for_another(tracked, found.key_at(local_tokens)):
             return None
         # vLLM ends a step there, and so has a state to give.
         stop = found.match.leading * size if found.match.leading > found.match.chunks else 0
@@ -154,11 +187,11 @@ class Scheduler:
             self._unpin(tracked)
             tracked.run = self._new_run(tracked, found)
             return
-        load = _load(found.source, blocks, range(start, start + external_tokens))
+        load = _load(found, blocks, range(start, start + external_tokens))
         step.loads[request.request_id] = load
         tracked.loading_tokens = external_tokens
         if self._shares_blocks:
-            self._loading.append((request, set(load[0].keys)))
+            self._loading.append((request, {key for chunks in load for key in chunks.keys}))
 
     def let_go_of_preempted(self) -> None:
         for tracked in self._requests.values():
@@ -203,11 +236,17 @@ class Scheduler:
                 self.reporter.saved(receipts)
         return loaded
 
-    def finished(self, request: Request, blocks: BlockIds, step: Step) -> None:
+    def finished(self, request: Request, blocks: BlockIds, step: Step) -> dict[str, Any] | None:
+        """Returns what a decoder is to be told, if there is one."""
         tracked = self._requests.get(request.request_id)
-        if tracked and tracked.run:
-            self._time_prefill(request)
-            self.saves.finish(tracked.run, blocks, step)
+        if not tracked or not tracked.run:
+            return None
+        self._time_prefill(request)
+        self.saves.finish(tracked.run, blocks, step)
+        if not _promises.is_wanted(request) or self._has_siblings:
+            return None
+        tokens = tracked.run.stored_tokens if self.client.is_connected() else 0
+        return _promises.make(tracked.run.chain.root, tokens)
 
     def forget(self, request: Request) -> None:
         if tracked := self._requests.pop(request.request_id, None):
@@ -222,9 +261,9 @@ class Scheduler:
         return self.reporter is not None and self.reporter.is_busy()
 
     def reset(self) -> None:
-        if self._settings.fixed_weights or self._lookups.namespace is None:
+        if self._settings.fixed_weights or self._weights is None:
             return
-        self._lookups.namespace.reset()
+        self._weights.doubt()
         for tracked in self._requests.values():
             self._unpin(tracked)
             self._end_run(tracked)
@@ -254,7 +293,8 @@ class Scheduler:
         return found.audited
 
     def _look_up(self, tracked: _Tracked) -> None:
-        earlier = tracked.found.chain if tracked.found else None
+        found = tracked.lookup.answer.result() if tracked.lookup else tracked.found
+        earlier = found.chain if found else None
         if lookup := self._lookups.start(tracked.request, tracked.local_tokens, earlier):
             self._unpin(tracked)
             tracked.lookup = lookup
@@ -262,15 +302,18 @@ class Scheduler:
 
     def _new_run(self, tracked: _Tracked, found: Found) -> Run:
         request = tracked.request
+        most_tokens = self._lookups.most_tokens(request.num_prompt_tokens)
+        is_prefiller = self._config.kv_transfer_config.is_kv_producer and _promises.is_wanted(request)
         return Run(
             request=request,
             chain=found.chain,
             local_tokens=tracked.local_tokens,
             hit=found.chain.stored,
-            prompt_end=self._lookups.most_tokens(request.num_prompt_tokens) // self._paging.chunk_tokens,
+            prompt_end=most_tokens // self._paging.chunk_tokens,
             audited=found.chunks if found.audited else None,
             passed=found.chain.stored - bool(found.audited),
             admitted_tokens=request.num_tokens,
+            owed_tokens=most_tokens if is_prefiller and not self._has_siblings else 0,
         )
 
     def _time_prefill(self, request: Request) -> None:
@@ -294,12 +337,15 @@ def _resumed(found: Found) -> int:
     return max(found.match.shorter, default=0)
 
 
-def _load(chain: Chain, blocks: BlockIds, tokens: range) -> list[Chunks]:
+def _load(found: Found, blocks: BlockIds, tokens: range) -> list[Chunks]:
+    chain = found.source
     format = chain.format
     size = format.paging.chunk_tokens
-    chunks = range(tokens.start // size, math.ceil(tokens.stop / size))
-    load = [format.of_chain(chain.keys, chunks, blocks, tokens)]
+    chunks = range(tokens.start // size, min(math.ceil(tokens.stop / size), found.chunks))
+    load = [format.of_chain(chain.keys, chunks, blocks, tokens)] if chunks else []
     load += format.of_end(chain.keys, format.end_tables(chunks.stop, blocks, tokens))
+    if found.tail and tokens.stop > found.tail.tokens.start:
+        load.append(format.of_tail(found.tail, blocks, tokens))
 
     # If vLLM ever keeps more of a window than is stored, that must be a miss and not a wrong hit.
     filled = {0, *(block for gets in load for block in gets.block_ids())}

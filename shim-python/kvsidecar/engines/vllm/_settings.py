@@ -11,3 +11,5 @@ class ConnectorSettings(Settings):
     chunk_tokens: int | None = None
     fixed_weights: bool = False
     audit: float = DEFAULT_SHARE
+    promise_timeout: float = 5.0
+    repeat_events: float = 60.0

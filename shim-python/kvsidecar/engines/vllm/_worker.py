@@ -5,8 +5,9 @@ It submits on the engine's thread, so each transfer comes after the kernels that
 
 import contextlib
 from collections.abc import Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -17,16 +18,20 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvsidecar import Transfer
 from kvsidecar.client import Buffer
+from kvsidecar.engines._layer import background
 from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines._layer.settings import Settings
-from kvsidecar.engines.vllm import _identity, _replicas
+from kvsidecar.engines.vllm import _identity, _nodes, _replicas
 from kvsidecar.engines.vllm._comparing import Comparer, Fresh, Result
 from kvsidecar.engines.vllm._messages import Chunks, RankLayout, Receipts, Step, Tables
 from kvsidecar.engines.vllm._paging import Paging
+from kvsidecar.engines.vllm._resets import LoadedWeights
+from kvsidecar.engines.vllm._settings import ConnectorSettings
 from kvsidecar.layout import Layer, PagedKV
 
 # An idle engine polls for a load with empty steps. Waiting is quicker, but a new request waits as long.
 _IDLE_WAIT = 0.01
+# As many as the scheduler has lookups under way.
+_QUESTIONS = 32
 
 
 class _Transfers:
@@ -61,7 +66,7 @@ class Worker:
         self,
         config: VllmConfig,
         cache: KVCacheConfig,
-        settings: Settings,
+        settings: ConnectorSettings,
         paging: Paging,
         tensors: Mapping[str, torch.Tensor],
     ) -> None:
@@ -74,7 +79,7 @@ class Worker:
         _check_supported(config, backends)
         width = config.parallel_config.tensor_parallel_size
         self.rank: int = get_pp_group().rank_in_group * width + get_tp_group().rank_in_group
-        self._ranks = paging.ranks
+        self._node = _nodes.Node(0, tuple(range(paging.ranks)))
         # In these cases vLLM writes to new blocks as a step begins, which must not undo a load.
         partial_hits = (cache.cache_hit_alignment_tokens or paging.alignment) < paging.alignment
         self._engine_writes_early = cache.needs_kv_cache_zeroing or partial_hits
@@ -89,7 +94,18 @@ class Worker:
         self._audit_lane = self.client.lane("audit")
         replicas = [_replicas.of_group(config, group) if group.is_cacheable else 1 for group in paging.groups]
         layout = [self._kv.layout, _identity.states(paging)] if paging.has_states else self._kv.layout
-        self.layout = RankLayout(layout, backends, replicas, can_copy, self._comparer.can_compare)
+        self._weights = LoadedWeights()
+        self.layout = RankLayout(
+            layout=layout,
+            backends=backends,
+            replicas=replicas,
+            can_copy=can_copy,
+            can_audit=self._comparer.can_compare,
+            sidecar=_nodes.sidecar_of(settings),
+            weights=None if settings.fixed_weights else self._fingerprint(),
+        )
+        self._question_lane = self.client.lane("question", _QUESTIONS)
+        self._answers: dict[int, Future[Any]] = {}
         self._loads: dict[str, _Transfers] = {}
         self._saves: dict[int, _Transfers | Future[Result]] = {}
         self._is_idle = False
@@ -101,6 +117,7 @@ class Worker:
             self.start_loads(step)
 
     def start_loads(self, step: Step) -> None:
+        self._learn_node(step)
         for request_id, gets in step.loads.items():
             if request_id not in self._loads:
                 load = self._loads[request_id] = _Transfers(self.client)
@@ -109,6 +126,7 @@ class Worker:
                     load.transfers.append(self._load(chunks))
 
     def start_saves(self, step: Step) -> None:
+        self._learn_node(step)
         for number in sorted(step.saves | step.audits):
             if number in step.audits:
                 self._saves[number] = self._audit(step.audits[number])
@@ -118,6 +136,23 @@ class Worker:
             save.wanted = len(grown.keys) if self._writes(grown) else 0
             for chunks in filter(self._writes, step.saves[number]):
                 save.transfers.append(self._save(chunks))
+
+    def start_answers(self, step: Step) -> None:
+        self._learn_node(step)
+        for number, question in step.questions.items():
+            if self.rank not in question.ranks:
+                continue
+            if question.call is None:
+                self._answers[number] = background.done(self._fingerprint())
+            else:
+                call = partial(question.call, self.client, self._node)
+                self._answers[number] = self._question_lane.submit(call, failed=None)
+
+    def take_answers(self) -> list[tuple[int, int, Any]]:
+        if self._is_idle and self._answers:
+            wait(self._answers.values(), _IDLE_WAIT)
+        ready = [number for number, answer in self._answers.items() if answer.done()]
+        return [(number, self.rank, self._answers.pop(number).result()) for number in ready]
 
     def poll_loads(self) -> tuple[set[str], set[str]]:
         """The requests whose loads are still running, and those whose loads have just worked."""
@@ -163,28 +198,39 @@ class Worker:
         buffers = [self._kv.blocks(*chunk) for chunk in tables]
         return [blocks if blocks.nbytes else bytearray(1) for blocks in buffers]
 
+    def _learn_node(self, step: Step) -> None:
+        self._node = next((node for node in step.nodes if self.rank in node.ranks), self._node)
+
+    def _fingerprint(self) -> str | None:
+        with self.client.guard:
+            return self._weights.fingerprint()
+        return None
+
     def _writes(self, chunks: Chunks) -> bool:
-        return bool(chunks.keys) and self.rank % chunks.replicas == 0
+        return bool(chunks.keys) and self._node.writes(self.rank, chunks.replicas)
+
+    def _part(self, chunks: Chunks) -> int:
+        return self._node.part(self.rank, chunks.replicas)
 
     def _load(self, chunks: Chunks) -> Transfer:
         buffers = self._buffers(chunks.tables)
-        return self.client.submit_get(chunks.keys, buffers, part=self.rank // chunks.replicas)
+        return self.client.submit_get(self._node.keys(chunks.keys), buffers, part=self._part(chunks))
 
     def _save(self, chunks: Chunks) -> Transfer:
         return self.client.submit_put(
-            chunks.keys,
+            self._node.keys(chunks.keys),
             self._buffers(chunks.tables),
-            parent=chunks.parent,
-            anchors=chunks.anchors,
-            part=self.rank // chunks.replicas,
-            parts=self._ranks // chunks.replicas,
+            parent=chunks.parent and self._node.keys([chunks.parent])[0],
+            anchors=chunks.anchors and self._node.keys(chunks.anchors),
+            part=self._part(chunks),
+            parts=self._node.parts(chunks.replicas),
         )
 
     def _audit(self, audit: list[Chunks]) -> Future[Result]:
         fresh = [
-            Fresh(key, self.rank // chunks.replicas, self._kv._gather(*tables))
+            Fresh(key, self._part(chunks), self._kv._gather(*tables))
             for chunks in audit
-            for key, tables in zip(chunks.keys, chunks.tables, strict=True)
+            for key, tables in zip(self._node.keys(chunks.keys), chunks.tables, strict=True)
         ]
         copied = (
             torch.cuda.current_stream(self._device).record_event() if self._device.type == "cuda" else None

@@ -1,0 +1,85 @@
+"""Prefill and decode in different engines. The prefiller's reply says what it is storing, a proxy hands that
+on in `kv_transfer_params`, and the decoder waits for it to come through the pool or a tier.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.request import Request
+
+from kvsidecar import keys
+from kvsidecar.engines._layer.client import EngineClient
+
+logger = logging.getLogger("kvsidecar")
+
+_PARAMETER = "kvsidecar"
+_FIRST_PAUSE = 0.002
+_LONGEST_PAUSE = 0.05
+# After a broken promise the tier or a prefiller is likely to be down, so the next wait is this much shorter.
+_WARINESS = 10
+
+
+def is_wanted(request: Request) -> bool:
+    return bool(_parameters(request).get("do_remote_decode"))
+
+
+def has_remote_prefill(request: Request) -> bool:
+    return bool(_parameters(request).get("do_remote_prefill"))
+
+
+def make(root: bytes, tokens: int) -> dict[str, Any]:
+    promise = {"identity": _identity(root), "tokens": tokens}
+    return {"do_remote_prefill": True, "do_remote_decode": False, _PARAMETER: promise}
+
+
+class Promises:
+    """The decoder's side. Any number of threads may wait."""
+
+    def __init__(self, client: EngineClient, timeout: float) -> None:
+        self._client = client
+        self._timeout = timeout
+        self._last_was_kept = True
+        self._has_met_stranger = False
+        self.is_closed = False
+
+    def tokens(self, request: Request, root: bytes) -> int:
+        """How many were promised. The parameters are whatever the engine's user has sent."""
+        promise = _parameters(request).get(_PARAMETER)
+        if not isinstance(promise, dict) or not isinstance(promise.get("tokens"), int):
+            return 0
+        if promise.get("identity") == _identity(root):
+            return max(0, int(promise["tokens"]))
+        if not self._has_met_stranger:
+            self._has_met_stranger = True
+            logger.warning("a prefiller has other keys, so its work is done again: `kvsidecar top` says why")
+        return 0
+
+    def wait(self, request: Request, count_missing: Callable[[], int]) -> None:
+        """Returns once nothing is missing, or nothing more has come for a while."""
+        patience = self._timeout if self._last_was_kept else self._timeout / _WARINESS
+        deadline = time.monotonic() + patience
+        pause = _FIRST_PAUSE
+        missing = count_missing()
+        while missing and time.monotonic() < deadline:
+            if request.is_finished() or self.is_closed or not self._client.is_connected():
+                return
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            before = missing
+            missing = count_missing()
+            if missing < before:
+                deadline = time.monotonic() + patience
+        if missing and self._last_was_kept:
+            logger.warning("what a prefiller promised has not come in %g s, so it is computed here", patience)
+        self._last_was_kept = not missing
+
+
+def _parameters(request: Request) -> dict[str, Any]:
+    parameters = request.kv_transfer_params
+    return parameters if isinstance(parameters, dict) else {}
+
+
+def _identity(root: bytes) -> str:
+    return keys.derive(root, "promise").hex()[:16]

@@ -1,0 +1,172 @@
+"""Engines of one fleet: copies of the weights, a prefiller and its decoder, and ranks with a sidecar each."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from vllm import SamplingParams
+
+from engines import tiny
+from engines.vllm_engine import OPTIONS, always_load, engine
+from rigs import stores
+from rigs.harness import eventually
+from rigs.network import own_loopback
+from rigs.tiered import holds_nothing, start_with
+
+PROMPT = tiny.prompt(0, 400)
+
+
+@pytest.fixture
+def valkey(tmp_path, monkeypatch):
+    always_load(monkeypatch)
+    with stores.make("valkey", tmp_path) as valkey:
+        yield valkey
+
+
+@pytest.mark.parametrize("size", ["small", pytest.param("over 1 GiB", marks=pytest.mark.slow)])
+def test_a_copy_of_the_weights_hits_in_another_pod_until_one_tensor_differs(
+    make_sidecar, tmp_path, valkey, size
+):
+    original, copy = tmp_path / "original", tmp_path / "a copy"
+    tiny.model(**tiny.LARGE if size != "small" else {}).save_pretrained(original)
+    shutil.copytree(original, copy, copy_function=shutil.copyfile)
+
+    def hit(model, **options):
+        sidecar = start_with(make_sidecar(), valkey.url())
+        with engine(model, sidecar, {"timeout": 30}, **options) as vllm, sidecar.client() as client:
+            eventually(vllm.scheduler.connector._scheduler._lookups.namespace.root, 120)
+            ((tokens, cached),) = vllm.run(PROMPT, tokens=2)
+            vllm.settle()
+            assert client.flush()
+        return tokens, cached
+
+    tokens, cached = hit(original)
+    assert (cached, hit(copy, served_model_name="another name")) == (0, (tokens, 384))
+    tiny.change_one_tensor(copy)
+    assert hit(copy)[1] == 0
+
+
+def test_sleep_keeps_the_cache_and_new_weights_end_the_sharing_visibly(sidecar, tmp_path, caplog):
+    tiny.model().save_pretrained(tmp_path)
+    with engine(tmp_path, sidecar) as vllm:
+        assert vllm.hit(PROMPT, tokens=1) == 0
+        vllm.llm.sleep()
+        vllm.llm.wake_up()
+        assert (vllm.hit(PROMPT, tokens=1), sidecar.stats()["isolated_models"]) == (384, [])
+
+        vllm.llm.sleep()
+        vllm.llm.wake_up()
+        vllm.change_weights()
+        assert [vllm.hit(PROMPT, tokens=1), vllm.hit(PROMPT, tokens=1)] == [0, 384]
+        assert sidecar.stats()["isolated_models"] == [str(tmp_path)]
+        assert "changed in place" in caplog.text
+        assert vllm.llm.reset_prefix_cache(reset_connector=True)
+        assert vllm.hit(PROMPT, tokens=1) == 384
+
+
+def sampling(tokens, transfer):
+    extra = {"kv_transfer_params": transfer}
+    return SamplingParams(
+        temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, extra_args=extra
+    )
+
+
+def prefill(vllm, prompts):
+    """What a proxy does first. It returns what it would hand to the decoder."""
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    outputs = vllm.llm.generate(requests, sampling(1, {"do_remote_decode": True}), use_tqdm=False)
+    vllm.settle()
+    promises = [json.loads(json.dumps(output.kv_transfer_params)) for output in outputs]
+    # With this, the decoder would report the prefiller's cached tokens in place of its own.
+    return [promise | {"remote_prefill_cached_tokens": None} for promise in promises]
+
+
+def decode(vllm, prompts, promises):
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    outputs = vllm.llm.generate(requests, [sampling(4, promise) for promise in promises], use_tqdm=False)
+    return [(list(output.outputs[0].token_ids), output.num_cached_tokens) for output in outputs]
+
+
+@pytest.mark.parametrize("kind", ["llama", "windows", "mamba 2"])
+def test_a_decoder_waits_for_all_that_was_promised_and_computes_one_block_at_most(
+    make_sidecar, tmp_path, valkey, kind
+):
+    tiny.model(**tiny.HYBRIDS.get(kind, {})).save_pretrained(model := tmp_path / "model")
+    options = OPTIONS.get(kind, {}) | ({} if kind == "mamba 2" else {"block_size": 32})
+    prompts = [tiny.prompt(length, length) for length in (20, 100, 256, 300, 370)]
+    first, second = (start_with(make_sidecar(), valkey.url()) for _ in range(2))
+    valkey.client.execute_command("CLIENT", "PAUSE", 600_000, "WRITE")
+    with engine(model, first, role="kv_producer", **options) as vllm:
+        promises = prefill(vllm, prompts)
+    with engine(model, second, {"promise_timeout": 60, "audit": 1}, role="kv_consumer", **options) as vllm:
+        expected = vllm.expect(*prompts, tokens=4)
+        before = vllm.stats()["lookups"]
+        half = vllm.scheduler.connector._scheduler
+        wait, missing = half._promises.wait, []
+
+        def let_the_writes_in(request, count_missing):
+            missing.append(count_missing())
+            valkey.client.execute_command("CLIENT", "UNPAUSE")
+            wait(request, count_missing)
+
+        half._promises.wait = let_the_writes_in
+        hits = [(len(prompt) - 1) // half._paging.alignment * half._paging.alignment for prompt in prompts]
+        assert decode(vllm, prompts, promises) == list(zip(expected, hits, strict=True))
+        assert any(missing) and vllm.stats()["engine_errors"] == 0
+        assert vllm.stats()["lookups"] - before <= 2 * len(prompts), "waiting counts as no miss"
+        eventually(lambda: holds_nothing(second))
+
+
+def test_a_decoder_computes_what_a_dead_prefiller_or_a_stranger_promised(make_sidecar, tmp_path, caplog):
+    tiny.model().save_pretrained(tmp_path)
+    with engine(tmp_path, first := make_sidecar().start(), role="kv_producer", block_size=32) as vllm:
+        (promise,) = prefill(vllm, [PROMPT])
+        ((expected, _),) = vllm.run(PROMPT, tokens=4)
+    first.stop()
+    second = make_sidecar().start()
+    with engine(tmp_path, second, {"promise_timeout": 0.5}, role="kv_consumer", block_size=32) as vllm:
+        odd = [
+            {"tokens": 384, "identity": "another"},
+            promise["kvsidecar"] | {"tokens": 10**18},
+            {"tokens": "x"},
+            7,
+        ]
+        for one in [promise, *({"kvsidecar": one} for one in odd)]:
+            vllm.llm.reset_prefix_cache()
+            assert decode(vllm, [PROMPT], [one]) == [(expected, 0)]
+        assert vllm.stats()["engine_errors"] == 0
+    assert "has not come in 0.5 s" in caplog.text and "a prefiller has other keys" in caplog.text
+
+
+def test_beside_nixl_in_either_order_it_hits_and_a_sidecar_killed_in_a_load_fails_no_request(tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    path = os.pathsep.join([*sys.path, os.environ["KVSIDECAR_DEV_NIXL"]])
+    with own_loopback():
+        command = [sys.executable, "-m", "engines.vllm_nixl", tmp_path]
+        subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True, timeout=300)
+    assert json.loads((tmp_path / "hits").read_text()) == [[0, 384, 0]] * 2
+
+
+def test_ranks_with_a_sidecar_each_hit_what_both_have(make_sidecar, tmp_path, ranks, monkeypatch):
+    tiny.model(num_key_value_heads=1).save_pretrained(tmp_path)
+    first, second = make_sidecar().start(), make_sidecar().start()
+    monkeypatch.setenv("KVSIDECAR_SOCKET", first.socket)
+    monkeypatch.setenv("SECOND_SOCKET", second.socket)
+    options = {"tensor_parallel_size": 2, "worker_cls": "engines.vllm_second_node.Worker"}
+    with engine(tmp_path, first, {"socket": None}, distributed_executor_backend="mp", **options) as vllm:
+        ((expected, _),) = vllm.run(PROMPT)
+        vllm.settle()
+        assert [one.stats()["chunks"] for one in (first, second)] == [3, 3], "each node has the one KV head"
+        assert vllm.run(PROMPT) == [(expected, 384)]
+        second.run("clear")
+        assert vllm.hit(PROMPT[:200]) == 0
+        assert vllm.run(PROMPT) == [(expected, 128)]
+        vllm.settle()
+        assert vllm.llm.reset_prefix_cache(reset_connector=True)
+        assert vllm.hit(PROMPT) == 384
+        eventually(lambda: holds_nothing(first) and holds_nothing(second))
+        second.stop()
+        assert vllm.run(PROMPT) == [(expected, 0)]
