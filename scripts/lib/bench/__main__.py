@@ -12,6 +12,7 @@ SUITES = {
     "outages": "calls while a tier is down or frozen",
     "eviction": "hit rates beside LRU's",
     "curve": "the live curve beside replay, on the trace that $KVSIDECAR_DEV_TRACE names",
+    "rollout": "pool hits after a sidecar is replaced, on the trace that $KVSIDECAR_DEV_TRACE names",
     "scale": "restart time, call cost and memory at 100,000 and 1,000,000 chunks (needs 5 GiB)",
     "audit": "what honest recomputation differs by, and what an audited hit costs",
     "vllm": "hits, misses and conversations in `vllm serve`, beside no connector and LMCache's server",

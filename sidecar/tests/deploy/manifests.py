@@ -17,9 +17,9 @@ def render(directory):
 
 
 def pods(objects):
-    """What a controller would make of each Deployment. Admission refuses only pods."""
+    """What a controller would make of each Deployment and DaemonSet. Admission refuses only pods."""
     made = {}
-    for deployment in (item for item in objects if item["kind"] == "Deployment"):
+    for deployment in (item for item in objects if item["kind"] in ("Deployment", "DaemonSet")):
         name, template = deployment["metadata"]["name"], copy.deepcopy(deployment["spec"]["template"])
         template["metadata"]["name"] = name
         made[name] = {"apiVersion": "v1", "kind": "Pod"} | template

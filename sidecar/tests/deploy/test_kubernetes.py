@@ -107,6 +107,27 @@ def test_the_sidecar_takes_its_settings_and_answers_its_probe_and_monitor(overla
             assert urllib.request.urlopen(f"http://{address}{route['path']}").status == 200
 
 
+def test_llm_d_finds_the_pod_and_its_topic_names_the_pod_and_the_model():
+    pod = pods(render(EXAMPLES / "overlays/vllm-llm-d"))["engine"]
+    arguments, _ = command_of(pod["spec"]["containers"][0], pod_ip="10.0.0.7")
+    events = json.loads(arguments[-1].removeprefix("--kv-events-config="))
+    assert events["topic"] == f"kv@10.0.0.7:{port_of(pod, 'http')}@{MODEL}"
+    assert events["endpoint"] == f"tcp://*:{port_of(pod, 'kv-events')}"
+    assert pod["metadata"]["labels"]["llm-d.ai/inference-serving"] == "true"
+
+
+def test_a_sidecar_for_the_node_is_admitted_and_lies_where_its_engines_look(kubectl, create):
+    kubectl("label", "namespace", create[2], "--overwrite", "pod-security.kubernetes.io/enforce=privileged")
+    objects = render(EXAMPLES / "per-node")
+    made = pods(objects)
+    assert "pod/kvsidecar created" in kubectl(*create, objects=[*objects, *made.values()])
+    sidecar, engine = made["kvsidecar"]["spec"], made["engine"]["spec"]
+    assert not engine.get("initContainers") and sidecar["volumes"][0] in engine["volumes"]
+    assert sidecar["containers"][0]["volumeMounts"][0] in engine["containers"][0]["volumeMounts"]
+    assert sidecar["securityContext"]["runAsGroup"] == engine["securityContext"]["runAsGroup"]
+    assert len({command_of(pod["containers"][0])[1]["KVSIDECAR_SOCKET"] for pod in (sidecar, engine)}) == 1
+
+
 PARSERS = {
     "vllm": """
 from vllm.entrypoints.cli.serve import ServeSubcommand
