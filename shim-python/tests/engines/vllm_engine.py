@@ -14,7 +14,6 @@ from vllm.model_executor.models import registry
 
 from engines import tiny
 from engines.vllm_router import Router
-from kvsidecar.engines._layer.prefill import PrefillRate
 from rigs import vllm_plugin
 from rigs.harness import Sidecar, eventually
 from rigs.vllm_server import CONNECTOR
@@ -130,7 +129,8 @@ class Engine:
 
 def always_load(monkeypatch):
     """A tiny model computes so fast that a busy machine's tier would rightly be declined."""
-    monkeypatch.setattr(PrefillRate, "seconds", lambda rate, tokens: 600.0)
+    # By name, since the released shim, which runs with this file too, has no such class.
+    monkeypatch.setattr("kvsidecar.engines._layer.prefill.PrefillRate.seconds", lambda rate, tokens: 600.0)
 
 
 def greedy(tokens):

@@ -23,7 +23,8 @@ pytestmark = pytest.mark.slow
 
 BLOCK = 32
 FLAGS = ["--enforce-eager", "--dtype=float32", "--max-model-len=1024", "--gpu-memory-utilization=0.05"]
-FLAGS += [f"--kv-cache-memory-bytes={64 << 20}", "--enable-prompt-tokens-details"]
+# vLLM's own cache has room for 1,152 tokens.
+FLAGS += [f"--kv-cache-memory-bytes={1152 << 12}", "--enable-prompt-tokens-details"]
 ENVIRONMENT = {vllm_plugin.SAMPLER: "1", "VLLM_SERVER_DEV_MODE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
@@ -77,8 +78,9 @@ def test_the_router_picks_the_replica_whose_sidecar_has_the_prefix_also_after_it
         return [sidecar.stats()["hit_tokens"] for sidecar in sidecars]
 
     def assert_routed_to_the_owners(prompts):
-        for port in (8100, 8101):
-            Server(port).reset_own_cache()
+        # These push all else out of each replica's own cache.
+        for port in (8100, 8101, 8100, 8101):
+            complete(port, model, long_prompt(800, 0), cache_salt=os.urandom(8).hex())
         for owner, prompt in prompts:
             expected = hits()
             expected[owner] += 256
