@@ -46,6 +46,7 @@ class Server:
     def __init__(
         self, port: int, process: subprocess.Popen[bytes] | None = None, log: Path | None = None
     ) -> None:
+        self.port = port
         self._url, self._process, self._log = f"http://127.0.0.1:{port}", process, log
 
     def wait_until_ready(self, seconds: float = 400) -> None:

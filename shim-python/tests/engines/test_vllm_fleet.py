@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 from vllm import SamplingParams
 
 from engines import tiny
 from engines.vllm_engine import OPTIONS, always_load, engine
+from kvsidecar.engines._layer import digests
 from rigs import stores
 from rigs.harness import eventually
 from rigs.network import own_loopback
@@ -47,6 +49,17 @@ def test_a_copy_of_the_weights_hits_in_another_pod_until_one_tensor_differs(
     assert (cached, hit(copy, served_model_name="another name")) == (0, (tokens, 384))
     tiny.change_one_tensor(copy)
     assert hit(copy)[1] == 0
+
+
+def test_an_engine_starts_and_serves_while_its_weights_are_still_being_read(sidecar, tmp_path, monkeypatch):
+    tiny.model().save_pretrained(tmp_path)
+    may_read, read = threading.Event(), digests._read
+    monkeypatch.setattr(digests, "_read", lambda file: may_read.wait() and read(file))
+    with engine(tmp_path, sidecar) as vllm:
+        assert (vllm.hit(PROMPT, tokens=1), sidecar.stats()["chunks"]) == (0, 0)
+        may_read.set()
+        eventually(vllm.scheduler.connector._scheduler._lookups.namespace.root)
+        assert [vllm.hit(PROMPT, tokens=1), vllm.hit(PROMPT, tokens=1)] == [0, 384]
 
 
 def test_sleep_keeps_the_cache_and_new_weights_end_the_sharing_visibly(sidecar, tmp_path, caplog):

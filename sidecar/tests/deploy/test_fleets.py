@@ -1,6 +1,7 @@
 """Several `vllm serve` at once: examples/fleet.sh, and one engine on two nodes. Run them with `-m slow`."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -17,7 +18,7 @@ from engines import tiny
 from rigs import vllm_plugin
 from rigs.harness import BINARY, MODEL, ROOT, eventually, running
 from rigs.network import NODES, own_loopback, two_nodes
-from rigs.vllm_server import CONNECTOR, Server, long_prompt
+from rigs.vllm_server import CONNECTOR, Server, launch_model, long_prompt
 
 pytestmark = pytest.mark.slow
 
@@ -51,9 +52,10 @@ def example(mode, model, folder, log):
             yield process, [first, second]
 
 
-def complete(port, model, prompt, **more):
+def complete(port, model, prompt, rank=None, **more):
     body = {"model": model, "prompt": prompt, "max_tokens": 3, "temperature": 0, "ignore_eos": True} | more
     url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
+    headers |= {"X-data-parallel-rank": str(rank)} if rank is not None else {}
     with urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)) as reply:
         return json.load(reply)["choices"][0]["text"]
 
@@ -74,13 +76,15 @@ def test_behind_a_proxy_the_decoder_gives_one_engines_tokens_and_computes_one_bl
 def test_the_router_picks_the_replica_whose_sidecar_has_the_prefix_also_after_it_is_restarted(
     model, make_sidecar, tmp_path
 ):
+    fresh = itertools.count(100)
+
     def hits():
         return [sidecar.stats()["hit_tokens"] for sidecar in sidecars]
 
     def assert_routed_to_the_owners(prompts):
         # These push all else out of each replica's own cache.
         for port in (8100, 8101, 8100, 8101):
-            complete(port, model, long_prompt(800, 0), cache_salt=os.urandom(8).hex())
+            complete(port, model, long_prompt(800, next(fresh)))
         for owner, prompt in prompts:
             expected = hits()
             expected[owner] += 256
@@ -92,6 +96,8 @@ def test_the_router_picks_the_replica_whose_sidecar_has_the_prefix_also_after_it
         return [one for one in children if b"router" in Path(f"/proc/{one}/cmdline").read_bytes()]
 
     with example("routed", model, make_sidecar().directory, tmp_path / "log") as (process, sidecars):
+        # The router is ready before it has subscribed, and nothing shows when it has.
+        time.sleep(5)
         # Neither taking turns nor staying with one replica gives this order.
         owners = [1, 1, 0, 1, 0, 0, 0, 1]
         prompts = [(owner, long_prompt(300, seed)) for seed, owner in enumerate(owners)]
@@ -150,3 +156,16 @@ def test_an_engine_on_two_nodes_hits_after_a_restart_and_computes_what_one_node_
                 eventually(lambda: chunks() == [3, 3])
     assert [answer.cached_tokens for answer in (cold, *answers)] == [0, 384, 0, 384]
     assert all(answer.tokens == cold.tokens for answer in answers)
+
+
+def test_data_parallel_ranks_share_their_chunks(model, sidecar, tmp_path):
+    flags = [*FLAGS, "--kv-transfer-config", json.dumps(CONNECTOR), "--data-parallel-size=2"]
+    prompt = long_prompt(300, 0)
+    with launch_model(
+        model, tmp_path / "log", flags, KVSIDECAR_SOCKET=sidecar.socket, **ENVIRONMENT
+    ) as server:
+        server.wait_until_ready()
+        first = complete(server.port, model, prompt, rank=0)
+        eventually(lambda: sidecar.stats()["chunks"] == 2)
+        assert complete(server.port, model, prompt, rank=1) == first
+        eventually(lambda: sidecar.stats()["hit_tokens"] == 256)
