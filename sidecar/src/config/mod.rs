@@ -1,6 +1,8 @@
 //! The settings of `serve`. Each comes from its flag, else its environment variable, else the TOML file.
 
 mod file;
+#[cfg(test)]
+mod tests;
 mod tier_url;
 pub mod values;
 

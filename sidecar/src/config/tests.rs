@@ -1,4 +1,4 @@
-use kvsidecar::config::{Config, Given, PoolName, values};
+use super::{Config, Given, PoolName, values};
 
 fn load(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
     Given::from_toml(bytes.as_ref(), "the file")
