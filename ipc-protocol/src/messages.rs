@@ -118,6 +118,9 @@ messages! {
         pub first_item: u32,
         /// Ends this slice with the item that brings its new bytes to this many.
         pub slice_bytes: Option<u64>,
+        /// Lets the list end early at a chunk that is worth less than what it would evict.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub optional: bool,
     }
     Reserved {
         /// From `first_item` on, with nil for what is cached already. The list ends early if the pool has no more room.
@@ -208,6 +211,14 @@ messages! {
     }
     Unpin -> Done { pub client: Option<ClientId>, pub pin: String }
 
+    /// Tells eviction what an engine knows of the request whose last chunk has this key.
+    Hint -> Done {
+        pub key: Key,
+        pub outlook: Option<Outlook>,
+        /// The same in the requests of one conversation.
+        pub session: Option<u64>,
+    }
+
     Remove -> Count { pub keys: Vec<Key>, pub wait_ms: Option<u32> }
     /// Removes every chunk, or one model's.
     Clear -> Count { pub model: Option<String>, pub wait_ms: Option<u32> }
@@ -255,6 +266,7 @@ impl Reserve {
             wait_ms: None,
             first_item: 0,
             slice_bytes: None,
+            optional: false,
         }
     }
 }
@@ -276,6 +288,29 @@ impl Group {
         let window = self.last.map_or(0, |last| prefix.saturating_sub(last as usize));
         let period = self.period.map_or(0, |period| prefix - prefix % period as usize);
         window.max(period)..prefix
+    }
+}
+
+/// Why a request ended, or what its sender expects. Eviction learns what each means for reuse.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outlook {
+    #[serde(alias = "tool_calls")]
+    ToolUse,
+    #[serde(alias = "stop")]
+    EndTurn,
+    #[serde(alias = "max_tokens")]
+    Length,
+    Keep,
+    Drop,
+    #[serde(other)]
+    Other,
+}
+
+impl Outlook {
+    pub fn named(name: &str) -> Self {
+        let name = serde::de::value::StrDeserializer::<serde::de::value::Error>::new(name);
+        Self::deserialize(name).unwrap_or(Self::Other)
     }
 }
 

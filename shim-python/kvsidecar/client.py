@@ -93,6 +93,7 @@ class Client:
         anchors: Sequence[bytes] | None = None,
         part: int = 0,
         parts: int = 1,
+        optional: bool = False,
     ) -> int:
         """Stores a chain of chunks, and returns how many leading ones are now cached.
 
@@ -101,8 +102,10 @@ class Client:
 
         A group's chunks give `anchors` instead of a parent: for each, the chunk of the chain that it belongs
         to, and with which it leaves the pool.
+
+        An `optional` put stops, with no copy, at a chunk that is worth less than what it would evict.
         """
-        return self._connection.put(keys, buffers, parent, anchors, part, parts)
+        return self._connection.put(keys, buffers, parent, anchors, part, parts, optional)
 
     def lookup(
         self, keys: Sequence[bytes], *, pin: str | None = None, recompute_seconds: float | None = None
@@ -146,6 +149,7 @@ class Client:
         anchors: Sequence[bytes] | None = None,
         part: int = 0,
         parts: int = 1,
+        optional: bool = False,
         after: Any = None,
     ) -> Transfer:
         """Starts a `put`, and does not wait. Puts run in the order in which they were submitted.
@@ -153,7 +157,7 @@ class Client:
         The buffers are read after `after`, a `torch.cuda.Event` that has been recorded, or else after the
         work that is now on the current stream. Do not change them until the transfer is done.
         """
-        return self._connection.submit_put(keys, buffers, parent, anchors, part, parts, after)
+        return self._connection.submit_put(keys, buffers, parent, anchors, part, parts, optional, after)
 
     def submit_get(
         self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0, after: Any = None

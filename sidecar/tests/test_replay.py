@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import json
 import random
@@ -50,7 +51,7 @@ def test_it_gives_the_hit_rate_of_a_real_sidecar(trace, make_sidecar, eviction):
         for ids in chats():
             keys = [hashlib.sha256(str(number).encode()).digest() for number in ids]
             hits, asked = hits + client.lookup(keys), asked + len(keys)
-            client.put(keys, [b"x"] * len(keys))
+            client.put(keys, [b"x"] * len(keys), optional=True)
     result = report(trace, "--sizes", 400)
     bounded, unbounded = (row["hit_rate"][eviction] for row in result["sizes"])
     assert bounded == pytest.approx(hits / asked, abs=0.005)
@@ -73,6 +74,37 @@ def test_a_trace_gives_the_same_however_it_was_saved(trace, tmp_path):
     ]:
         other.write_bytes(text.encode())
         assert report(other, "--sizes", 300) == expected
+    other.write_bytes(gzip.compress(trace.read_bytes()))
+    assert report(other, "--sizes", 300) == expected
+    other.write_bytes(other.read_bytes()[:-100])
+    assert "bad trace" in replay(other).stderr
+
+
+def rates(tmp_path, text, size, *flags):
+    (path := tmp_path / "made.jsonl").write_text("\n".join(text))
+    return report(path, "--sizes", size, *flags)["sizes"][0]["hit_rate"]
+
+
+def test_a_block_after_another_prefix_is_another_chunk_but_a_request_may_begin_within_a_chain(tmp_path):
+    assert rates(tmp_path, lines([[1, 2, 3], [4, 5, 6], [1, 5, 3], [2, 3, 7]]), 100)["lru"] == 3 / 12
+
+
+def test_the_optimum_keeps_what_returns_soonest_and_bounds_both_policies(trace, tmp_path):
+    in_turn = rates(tmp_path, lines([[1, 2], [3, 4]] * 3), 2)
+    assert (in_turn["lru"], in_turn["optimal"]) == (0, 4 / 12)
+    *bounded, unbounded = (row["hit_rate"] for row in report(trace)["sizes"])
+    assert all(max(row["lru"], row["learned"]) <= row["optimal"] for row in bounded)
+    assert unbounded["optimal"] == unbounded["lru"]
+
+
+def test_the_reason_for_a_stop_is_learned_from_unless_hints_are_off(tmp_path):
+    rng, text = random.Random(2), []
+    returns = [rng.random() < 0.3 for _ in range(1500)]
+    for name, will_return in enumerate(returns):
+        text += lines([[f"{name}/{at}" for at in range(10)]], stop="tool_use" if will_return else "end_turn")
+        if name >= 40 and returns[name - 40]:
+            text += lines([[f"{name - 40}/{at}" for at in range(10)]], session_id=None, stop="")
+    assert rates(tmp_path, text, 200)["learned"] > 1.5 * rates(tmp_path, text, 200, "--no-hints")["learned"]
 
 
 @pytest.mark.parametrize(
@@ -81,10 +113,11 @@ def test_a_trace_gives_the_same_however_it_was_saved(trace, tmp_path):
         ('{"hash_ids": [1, 2', "EOF"),
         ('{"ids": [1]}', "hash_ids"),
         ('{"hash_ids": [1, 2.5]}', "item 2"),
+        ('{"hash_ids": [1], "chunk_bytes": 0.5}', "chunk_bytes"),
         ("[[1, 2], 3]", "one JSON object"),
         (json.dumps({"hash_ids": [0] * 65537}), "limit"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_broken_line_is_named(tmp_path, line, cause):
     path = tmp_path / "broken.jsonl"
@@ -101,7 +134,8 @@ def test_sizes_in_bytes_need_a_size_of_chunk_from_the_trace_or_a_flag(trace, tmp
 
     recorded, text = tmp_path / "recorded", lines(chats(), chunk_bytes=1 << 20)
     recorded.mkdir()
-    (recorded / "2.jsonl").write_text("\n".join(text[700:]))
+    as_pandas_writes = "\n".join(text[700:]).replace("1048576", "1048576.0")
+    (recorded / "2.jsonl.gz").write_bytes(gzip.compress(as_pandas_writes.encode()))
     (recorded / "1.jsonl").write_text("\n".join(text[:700]))
     assert report(recorded, "--sizes", "300MiB") == expected
 
@@ -117,4 +151,4 @@ def test_the_table_and_the_plot_show_each_size(trace, tmp_path):
     plot = tmp_path / "plot.svg"
     table, rows = replay(trace, "--svg", plot).stdout, report(trace)["sizes"]
     assert len(rows) == 8 and all(f"{row['hit_rate']['learned']:.4f}" in table for row in rows)
-    assert len(list(ElementTree.parse(plot).iter("{http://www.w3.org/2000/svg}circle"))) == 2 * 7
+    assert len(list(ElementTree.parse(plot).iter("{http://www.w3.org/2000/svg}circle"))) == 3 * 7

@@ -45,6 +45,8 @@ pub enum Header {
     Requests,
     /// How eviction has lately done against LRU.
     Lead,
+    /// The version of the words that eviction keeps.
+    Policy,
 }
 
 /// Words that outlive the process. Stores must become visible in the order in which they are made.

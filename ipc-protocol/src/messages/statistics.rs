@@ -38,6 +38,7 @@ records! {
         pub written_bytes: u64,
         pub evictions: u64,
         pub refused_chunks: u64,
+        pub declined_chunks: u64,
         pub bad_requests: u64,
         pub engine_errors: u64,
         pub audits: u64,

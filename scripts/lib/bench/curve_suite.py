@@ -18,7 +18,7 @@ def live(chains: list[list[bytes]], chunks: int) -> tuple[dict[int, float], floa
     with Sidecar(size=chunks * PAGE, page_size=PAGE) as sidecar, sidecar.start().client() as client:
         for keys in chains:
             client.lookup(keys)
-            client.put(keys, keys)
+            client.put(keys, keys, optional=True)
         eventually(lambda: client.stats()["reuse"]["lookups"] == len(chains), 60)
         stats = client.stats()
     curve = {point["size_bytes"] // PAGE: point["hit_rate"] for point in stats["curve"]}

@@ -3,6 +3,7 @@
 The traffic is generated, and also read from the Mooncake trace that $KVSIDECAR_DEV_TRACE names, if it is set.
 """
 
+import gzip
 import hashlib
 import json
 import os
@@ -15,7 +16,7 @@ from bench.timing import require
 from rigs.harness import Sidecar, eventually
 
 PAGE, REQUESTS = 4096, 4000
-TRACE_POOLS = (1_000, 2_000, 5_000, 10_000, 20_000, 50_000)
+TRACE_POOLS = (1_000, 2_000, 4_000, 5_000, 10_000, 20_000, 50_000)
 POOLS = (300, 1_000, 3_000)
 
 Trace = list[list[int]]
@@ -90,7 +91,7 @@ def hit_rate(chains: Sequence[list[bytes]], blocks: int, eviction: str) -> float
             found = client.lookup(keys)
             hits += found
             if rest := keys[found:]:
-                client.put(rest, rest, parent=keys[found - 1] if found else None)
+                client.put(rest, rest, parent=keys[found - 1] if found else None, optional=True)
         require(client.stats()["hit_chunks"] == hits, "the sidecar counted other hits")
     return hits / sum(map(len, chains))
 
@@ -107,7 +108,8 @@ def compare(name: str, trace: Trace, pools: Sequence[int]) -> None:
 def main() -> None:
     print(f"\n{'traffic':24}{'blocks':>8}{'lru':>9}{'learned':>9}{'ratio':>8}{'unbounded':>11}")
     if path := os.environ.get("KVSIDECAR_DEV_TRACE"):
-        lines = Path(path).read_text().splitlines()
+        with (gzip.open if path.endswith(".gz") else open)(path, "rt") as file:
+            lines = file.read().splitlines()
         compare(Path(path).stem, [json.loads(line)["hash_ids"] for line in lines if line], TRACE_POOLS)
     for name, trace in generated().items():
         compare(name, trace, POOLS)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::messages::{
-    Call, Clear, Departed, Departures, Describe, Flush, Group, Lookup, Match, Matched, Remove, Reset,
+    Call, Clear, Departed, Departures, Describe, Flush, Group, Hint, Lookup, Match, Matched, Remove, Reset,
     Statistics, Stats, Unpin,
 };
 use kvsidecar_protocol::{ClientId, Key};
@@ -62,6 +62,11 @@ impl Session {
     pub fn unpin(&self, pin: String) -> Result<()> {
         let reply = self.ask(|attachment| Unpin { client: Some(attachment.id), pin: pin.clone() });
         reply.map(drop).inspect_err(|_| self.unpin_later(pin))
+    }
+
+    /// Tells eviction what is known of a request.
+    pub fn hint(&self, hint: &Hint) -> Result<()> {
+        self.ask(|_| hint.clone()).map(drop)
     }
 
     /// Returns how many of the chunks the pool had.

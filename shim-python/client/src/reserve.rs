@@ -69,6 +69,7 @@ impl Session {
             request.anchors = chain.anchors.clone();
             request.part = chain.part;
             request.parts = chain.parts;
+            request.optional = chain.optional;
         }
         Ok(Asked { holds, pending: self.link.send(&request, Some(attachment))? })
     }

@@ -33,6 +33,8 @@ pub struct Chain {
     pub part: u16,
     /// How many parts each chunk has.
     pub parts: u16,
+    /// Whether the sidecar may decline chunks that are worth less than what they would evict.
+    pub optional: bool,
 }
 
 impl Chain {

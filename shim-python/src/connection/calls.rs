@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kvsidecar_client::{Chain, Direction, Lease, Method, Options, Origin, Terms};
-use kvsidecar_protocol::messages::{Describe, Group};
+use kvsidecar_protocol::messages::{Describe, Group, Hint, Outlook};
 use kvsidecar_protocol::{ClientId, codec, limits};
 use pyo3::prelude::*;
 
@@ -39,7 +39,7 @@ fn chain(
     }
     let anchors = anchors.unwrap_or_default();
     codec::check_anchors(&keys, &anchors, parent).map_err(misuse)?;
-    Ok(Chain { keys, parent, anchors, part, parts })
+    Ok(Chain { keys, parent, anchors, part, parts, optional: false })
 }
 
 fn terms((pin, recompute_seconds, may_outlast_timeout, peek): TermFields) -> PyResult<Terms> {
@@ -102,6 +102,7 @@ impl Connection {
         self.release_adopted();
     }
 
+    #[allow(clippy::too_many_arguments)]
     fn put(
         &self,
         keys: &Bound<'_, PyAny>,
@@ -110,8 +111,9 @@ impl Connection {
         anchors: Option<&Bound<'_, PyAny>>,
         part: u16,
         parts: u16,
+        optional: bool,
     ) -> PyResult<u64> {
-        let chain = chain(keys, parent, anchors, part, parts)?;
+        let chain = Chain { optional, ..chain(keys, parent, anchors, part, parts)? };
         let (batch, owners) = borrow(buffers, chain.keys.len(), Direction::ToPool, None)?;
         let outcome = self.run_copy(keys.py(), owners, |session| session.put(&chain, &batch))?;
         self.conclude(keys.py(), outcome)
@@ -133,9 +135,10 @@ impl Connection {
         anchors: Option<&Bound<'_, PyAny>>,
         part: u16,
         parts: u16,
+        optional: bool,
         after: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Transfer> {
-        let chain = chain(keys, parent, anchors, part, parts)?;
+        let chain = Chain { optional, ..chain(keys, parent, anchors, part, parts)? };
         let (batch, owners) = borrow(buffers, chain.keys.len(), Direction::ToPool, after)?;
         let transfer = this.get().submit(|session| session.submit_put(chain, batch))?;
         Ok(Transfer::new(this, transfer, Direction::ToPool, owners))
@@ -251,6 +254,11 @@ impl Connection {
             return Err(misuse(format!("there are {} spans for {} chunks", leases.len(), chain.keys.len())));
         }
         self.run(keys.py(), |session| session.commit(&chain, &leases))
+    }
+
+    fn hint(&self, last: &Bound<'_, PyAny>, outlook: Option<&str>, session: Option<u64>) -> PyResult<()> {
+        let hint = Hint { key: key(last)?, outlook: outlook.map(Outlook::named), session };
+        self.run(last.py(), |session| session.hint(&hint))
     }
 
     fn remove(&self, keys: &Bound<'_, PyAny>) -> PyResult<u64> {

@@ -7,12 +7,12 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::config::values;
 use crate::replay::plot;
-use crate::replay::report::{self, Report, Size};
+use crate::replay::report::{self, HitRates, Report, Size};
 use crate::replay::trace::Trace;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// JSONL files, in Mooncake's format or as the sidecar records them, or directories of them
+    /// JSONL files, gzipped or not, in Mooncake's format or as the sidecar records them, or directories of them
     #[arg(required = true, value_name = "TRACE")]
     traces: Vec<PathBuf>,
     /// Pool sizes, each a number of chunks or a size with a unit [default: seven, up to half the trace's chunks]
@@ -21,6 +21,9 @@ pub struct Options {
     /// The bytes of one chunk, for a trace that does not say
     #[arg(long, value_name = "SIZE", value_parser = positive_size)]
     chunk_size: Option<u64>,
+    /// Ignore each request's `stop` and `session_id`
+    #[arg(long)]
+    no_hints: bool,
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
@@ -44,7 +47,7 @@ pub fn run(options: &Options) -> Result<()> {
     let trace = Trace::load(&options.traces)?;
     let progress = ProgressBar::no_length()
         .with_style(ProgressStyle::with_template("replaying {wide_bar} {percent}%, {eta} left")?);
-    let report = report::replay(&trace, &options.sizes, options.chunk_size, &progress)?;
+    let report = report::replay(&trace, &options.sizes, options.chunk_size, !options.no_hints, &progress)?;
     progress.finish_and_clear();
     // Even if nobody reads the table, and the table even if this fails.
     let plotted = options.svg.iter().try_for_each(|path| {
@@ -68,15 +71,15 @@ fn print_table(out: &mut impl Write, report: &Report) -> std::io::Result<()> {
     let width = if sizes[0].size_bytes.is_some() { 12 } else { 0 };
     writeln!(
         out,
-        "{:>10}{:>width$.width$}{:>10}{:>10}{:>14}",
-        "chunks", "size", "learned", "lru", "learned/lru"
+        "{:>10}{:>width$.width$}{:>10}{:>10}{:>14}{:>10}",
+        "chunks", "size", "learned", "lru", "learned/lru", "optimal"
     )?;
     for row in sizes {
         let chunks = row.chunks.map_or("unbounded".into(), |chunks| chunks.to_string());
         let size = row.size_bytes.map(|bytes| ByteSize(bytes).to_string()).unwrap_or_default();
-        let (learned, lru) = (row.hit_rate.learned, row.hit_rate.lru);
+        let HitRates { learned, lru, optimal } = row.hit_rate;
         let ratio = if lru > 0.0 { format!("{:.2}", learned / lru) } else { "-".into() };
-        writeln!(out, "{chunks:>10}{size:>width$}{learned:>10.4}{lru:>10.4}{ratio:>14}")?;
+        writeln!(out, "{chunks:>10}{size:>width$}{learned:>10.4}{lru:>10.4}{ratio:>14}{optimal:>10.4}")?;
     }
     Ok(())
 }

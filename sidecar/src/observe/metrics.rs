@@ -35,6 +35,7 @@ const TOTALS: &[Metric<Statistics>] = &[
     (Counter, "written_bytes", "Bytes stored in the pool.", |s| s.written_bytes),
     (Counter, "evictions", "Chunks evicted from the pool.", |s| s.evictions),
     (Counter, "refused_chunks", "Chunks that found no room.", |s| s.refused_chunks),
+    (Counter, "declined_chunks", "Chunks of optional puts that were not worth their room.", |s| s.declined_chunks),
     (Counter, "bad_requests", "Error replies.", |s| s.bad_requests),
     (Gauge, "reuse_running", "Whether reuse statistics are running.", |s| s.reuse.running.into()),
     (Counter, "reuse_unique_chunks", "Chunks looked up for the first time.", |s| s.reuse.unique_chunks),

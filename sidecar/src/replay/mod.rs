@@ -2,6 +2,7 @@
 //! of live traffic.
 
 mod curve;
+mod optimum;
 pub mod plot;
 pub mod report;
 mod simulator;

@@ -52,8 +52,9 @@ fn draw(report: &Report, area: &DrawingArea<SVGBackend<'_>, plotters::coord::Shi
 
     let series =
         |rate: fn(&HitRates) -> f64| points.iter().map(|&(size, rates)| (size, rate(rates))).collect();
-    let lines: [(&str, RGBColor, u32, Vec<_>); 3] = [
+    let lines: [(&str, RGBColor, u32, Vec<_>); 4] = [
         ("unbounded", RGBColor(110, 110, 110), 0, vec![(left, best), (right, best)]),
+        ("optimal", RGBColor(0, 158, 115), 4, series(|rates| rates.optimal)),
         ("learned", RGBColor(0, 114, 178), 4, series(|rates| rates.learned)),
         ("lru", RGBColor(230, 140, 0), 4, series(|rates| rates.lru)),
     ];

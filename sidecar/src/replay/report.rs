@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
-use super::Simulator;
 use super::trace::Trace;
+use super::{Simulator, optimum};
 use crate::config::Eviction;
 
 /// The smallest chunk's pages when sizes differ, which is how finely they are told apart.
@@ -39,6 +39,7 @@ pub struct Row {
 pub struct HitRates {
     pub learned: f64,
     pub lru: f64,
+    pub optimal: f64,
 }
 
 /// A trace's chunks, in the simulator's pages.
@@ -85,6 +86,7 @@ pub fn replay(
     trace: &Trace,
     sizes: &[Size],
     chunk_bytes: Option<u64>,
+    uses_hints: bool,
     progress: &ProgressBar,
 ) -> Result<Report> {
     let (scale, distinct_chunks) = (Scale::of(trace, chunk_bytes)?, trace.distinct_chunks());
@@ -111,13 +113,24 @@ pub fn replay(
         // A pool that holds everything is as good as any larger one.
         let mut simulator = Simulator::new(pages.unwrap_or(u64::MAX).min(scale.all_pages), eviction);
         let requests = trace.requests.iter().zip(&scale.pages_each).inspect(|_| progress.inc(1));
-        let hits: usize = requests.map(|(request, &pages)| simulator.request(&request.keys(), pages)).sum();
+        let mut hits = 0;
+        for (request, &pages) in requests {
+            hits += simulator.request(&request.keys(), pages);
+            if let Some(hint) = request.hint().filter(|_| uses_hints) {
+                simulator.hint(&hint);
+            }
+        }
         hits as f64 / total_chunks as f64
     };
     let row = |pages: Option<u64>| Row {
         chunks: pages.map(|pages| (pages as f64 / chunk_pages).round() as u64),
         size_bytes: pages.zip(scale.page_bytes).map(|(pages, page)| (pages as f64 * page) as u64),
-        hit_rate: HitRates { learned: run(pages, Eviction::Learned), lru: run(pages, Eviction::Lru) },
+        hit_rate: HitRates {
+            learned: run(pages, Eviction::Learned),
+            lru: run(pages, Eviction::Lru),
+            optimal: optimum::hits(trace, &scale.pages_each, pages.unwrap_or(u64::MAX)) as f64
+                / total_chunks as f64,
+        },
     };
     let sizes = sizes.into_iter().map(Some).chain([None]).map(row).collect();
     Ok(Report { requests: trace.requests.len() as u64, total_chunks, distinct_chunks, sizes })

@@ -1,9 +1,9 @@
-//! A store with one client, who looks each request up and then puts all of it.
+//! A store with one client, who looks each request up and then makes an optional put of all of it.
 
 use std::cell::Cell;
 
 use kvsidecar_protocol::control::{Control, Geometry, HEADER_BYTES, Memory};
-use kvsidecar_protocol::messages::{Attach, Commit, Reserve};
+use kvsidecar_protocol::messages::{Attach, Commit, Hint, Reserve};
 use kvsidecar_protocol::{ClientId, HoldId, Key, PROTOCOL_VERSION, limits};
 
 use crate::config::Eviction;
@@ -52,6 +52,10 @@ impl Simulator {
         Self { store, holds: 0 }
     }
 
+    pub fn hint(&mut self, hint: &Hint) {
+        self.store.hint(hint);
+    }
+
     /// Returns how many leading chunks were hits. There are at most `limits::BATCH` keys.
     pub fn request(&mut self, keys: &[Key], pages_each: u64) -> usize {
         const _: () = assert!(limits::BATCH <= limits::HOLDS_PER_CLIENT || cfg!(fuzzing));
@@ -61,7 +65,8 @@ impl Simulator {
         }
         let (first_hold, sizes) = (HoldId(self.holds), vec![pages_each.saturating_mul(PAGE); keys.len()]);
         self.holds += keys.len() as u64;
-        let reserve = Reserve { keys: keys.to_vec(), ..Reserve::new(CLIENT, first_hold, sizes) };
+        let reserve =
+            Reserve { keys: keys.to_vec(), optional: true, ..Reserve::new(CLIENT, first_hold, sizes) };
         let places = self.store.reserve(&reserve).expect("a batch is within the limit on holds").extents;
         let holds =
             (first_hold.0..).zip(&places).map(|(id, place)| place.as_ref().map(|_| HoldId(id))).collect();

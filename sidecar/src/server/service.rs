@@ -202,6 +202,10 @@ impl Service {
             Request::Describe(request) => self.describe(request).map(done)?,
             Request::Tally(request) => self.tally(&request).map(done)?,
             Request::Declare(request) => self.store.declare(&request).map(done)?,
+            Request::Hint(hint) => {
+                self.store.hint(&hint);
+                done(())
+            }
             Request::Remove(Remove { mut keys, wait_ms }) => {
                 let anchored = self.store.anchored_to(&keys);
                 let chunks = self.store.remove(&keys);

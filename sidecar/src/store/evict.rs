@@ -3,19 +3,22 @@
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::control::{Header, Memory, POLICY_ROWS};
 
-use super::eviction::{Call, Fingerprint, Flag, Learner, Link, Pool, Standing, Usage};
+use super::eviction::{Call, Fingerprint, Flag, Label, Learner, Link, Pool, Standing, Usage};
 use super::index::ChunkId;
 use super::{Departure, Store};
 use crate::config::Eviction;
 
 // A chunk rests until the pool's size, divided by one of these, has been written.
 /// After any call.
-const REST: u32 = 256;
+pub(super) const REST: u32 = 256;
 /// If its request has more calls to make.
 const REST_UNFINISHED: u32 = 8;
 /// Each time that it would be evicted while a tier has yet to get it, up to `REPRIEVES` times.
 const REST_OWED: u32 = 16;
 const REPRIEVES: u8 = 8;
+
+/// Of the usages and the rows in the control segment.
+const POLICY_VERSION: u64 = 1;
 
 /// The most chunks that one eviction wakes, or passes over.
 const EFFORT: usize = 32;
@@ -33,10 +36,29 @@ impl<M: Memory> Store<M> {
             Eviction::Lru => {
                 self.learner = None;
                 self.index.forget_leaves();
-                (0..POLICY_ROWS).for_each(|row| self.control.set_policy_row(row, None));
-                self.control.set(Header::Lead, 0);
+                self.forget_counts();
             }
         }
+    }
+
+    /// Of another version's words, only the time of each chunk's last use is kept. A crash just has it done again.
+    pub(super) fn migrate_policy(&mut self) {
+        if self.control.get(Header::Policy) == POLICY_VERSION {
+            return;
+        }
+        for id in self.index.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+            let usage = Usage::first(self.index[id].standing().usage.request, Call::Put, 0);
+            let heads = self.index[id].parts.iter().flatten().map(|&part| self.parts[part].head());
+            heads.for_each(|head| self.control.set_usage(head, usage.to_word()));
+            self.stand(id, Standing { usage, rests_until: 0 });
+        }
+        self.forget_counts();
+        self.control.set(Header::Policy, POLICY_VERSION);
+    }
+
+    fn forget_counts(&self) {
+        (0..POLICY_ROWS).for_each(|row| self.control.set_policy_row(row, None));
+        self.control.set(Header::Lead, 0);
     }
 
     /// `found` has the chunks of as many leading keys as the caller has looked for.
@@ -50,17 +72,16 @@ impl<M: Memory> Store<M> {
         if self.learner.as_ref().is_some_and(|learner| learner.now() == u32::MAX) {
             self.restart_time();
         }
+        if self.learner.is_none() {
+            return;
+        }
         let pool = self.pool();
-        let Some(learner) = &mut self.learner else { return };
-        let link = |key: &Key, found: Option<Option<ChunkId>>| {
-            let (chunk, key) = (found.unwrap_or_else(|| self.index.find(key)), Fingerprint::of(key));
-            let usage = chunk.map_or_else(|| learner.recall(key), |id| self.index[id].standing().usage);
-            Link { key, chunk, is_whole: chunk.is_some_and(|id| self.index[id].is_whole()), usage }
-        };
         let mut found = found.fuse();
-        let mut chain: Vec<Link> = keys.iter().map(|key| link(key, found.next())).collect();
-        let mut parent = parent.map(|key| link(&key, None));
-        learner.observe(call, holds_pin, parent.as_mut(), &mut chain, pool);
+        let link = |key| found.next().map_or_else(|| self.link(key), |chunk| self.link_of(key, chunk));
+        let mut chain: Vec<Link> = keys.iter().map(link).collect();
+        let mut parent = parent.map(|key| self.link(&key));
+        let Some(learner) = &mut self.learner else { return };
+        let left = learner.observe(call, holds_pin, parent.as_mut(), &mut chain, pool);
         learner.save(&self.control);
 
         let deepest = chain.iter().take_while(|link| link.chunk.is_some()).count().checked_sub(1);
@@ -72,13 +93,19 @@ impl<M: Memory> Store<M> {
         if let Some(parent) = parent {
             self.record(&parent, if deepest.is_some() { short } else { long }, pool);
         }
+        if let Some(request) = left {
+            self.label(request, Label::LEFT, None);
+        }
         self.index.wake(EFFORT);
     }
 
     /// For a chunk that has just entered the pool. `fetched` is for one from a tier.
     pub(super) fn welcome(&mut self, id: ChunkId, fetched: bool) {
         let Some(learner) = &mut self.learner else { return };
-        let usage = learner.hand_over(Fingerprint::of(&self.index[id].key)).with(Flag::Fetched, fetched);
+        let usage = learner
+            .hand_over(Fingerprint::of(&self.index[id].key))
+            .with(Flag::Fetched, fetched)
+            .with(Flag::Declined, false);
         self.stand(id, Standing { usage, rests_until: self.rest(REST_UNFINISHED) });
     }
 
@@ -125,7 +152,19 @@ impl<M: Memory> Store<M> {
         true
     }
 
-    fn record(&mut self, link: &Link, rests_until: u64, pool: Pool) {
+    /// What the policy knows of a key, whether or not the pool has it.
+    pub(super) fn link(&self, key: &Key) -> Link {
+        self.link_of(key, self.index.find(key))
+    }
+
+    fn link_of(&self, key: &Key, chunk: Option<ChunkId>) -> Link {
+        let key = Fingerprint::of(key);
+        let recalled = || self.learner.as_ref().map(|learner| learner.recall(key)).unwrap_or_default();
+        let usage = chunk.map_or_else(recalled, |id| self.index[id].standing().usage);
+        Link { key, chunk, is_whole: chunk.is_some_and(|id| self.index[id].is_whole()), usage }
+    }
+
+    pub(super) fn record(&mut self, link: &Link, rests_until: u64, pool: Pool) {
         match (link.chunk, &mut self.learner) {
             (Some(id), _) => self.stand(id, Standing { usage: link.usage, rests_until }),
             (None, Some(learner)) => learner.remember(link.key, link.usage, pool),
@@ -138,11 +177,11 @@ impl<M: Memory> Store<M> {
         self.control.set_usage(self.index[id].home, standing.usage.to_word());
     }
 
-    fn rest(&self, divisor: u32) -> u64 {
+    pub(super) fn rest(&self, divisor: u32) -> u64 {
         self.index.leaves().map_or(0, |leaves| leaves.written()) + u64::from(self.usable_pages / divisor)
     }
 
-    fn pool(&self) -> Pool {
+    pub(super) fn pool(&self) -> Pool {
         let (chunks, pages) = (self.index.len(), self.index.totals().pages);
         let room = (chunks as u64 * u64::from(self.usable_pages)).checked_div(pages.into());
         Pool { chunks, room: room.unwrap_or(self.usable_pages.into()) }

@@ -4,12 +4,14 @@
 //! an order that is safe to stop at any point. A page is free, or belongs to one part. A part lives while a
 //! chunk names it or a client holds it, and no timer ever ends a hold.
 
+mod admission;
 mod anchors;
 pub mod audit;
 mod clients;
 mod evict;
 mod eviction;
 mod expected;
+mod hints;
 mod holds;
 mod index;
 mod models;

@@ -62,6 +62,7 @@ impl<M: Memory> Store<M> {
             Header::ClearedAt,
             Header::Requests,
             Header::Lead,
+            Header::Policy,
         ] {
             new.set(word, old.get(word));
         }

@@ -69,6 +69,7 @@ impl<M: Memory> Store<M> {
         }
         store.free = FreePages::except(store.geometry(), &taken);
         store.restore_anchors();
+        store.migrate_policy();
         store.set_eviction(Eviction::Learned);
         store.begin_epoch();
         store

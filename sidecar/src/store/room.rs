@@ -37,7 +37,7 @@ impl Underway {
         }
     }
 
-    fn count(&self, key: &Key) -> u16 {
+    pub fn count(&self, key: &Key) -> u16 {
         self.counts.get(key).copied().unwrap_or(0)
     }
 }

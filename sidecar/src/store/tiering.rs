@@ -83,7 +83,7 @@ impl<M: Memory> Store<M> {
     /// From 0 to 3, by how often a chunk or its conversation has come back. Under LRU it is 0.
     pub fn worth(&self, key: &Key) -> u8 {
         let usage = self.index.find(key).map(|id| self.index[id].standing().usage).unwrap_or_default();
-        usage.uses.saturating_sub(1).max(usage.turn).min(3)
+        usage.uses().saturating_sub(1).max(usage.turn()).min(3)
     }
 
     pub fn owed(&self, key: &Key) -> TierSet {

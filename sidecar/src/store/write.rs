@@ -63,6 +63,7 @@ impl<M: Memory> Store<M> {
         let fitting = self.count_fitting(request, tip, &cached);
         let mut extents = Vec::with_capacity(fitting);
         let mut previous = parent;
+        let mut is_declined = false;
         for (item, &length) in request.sizes[..fitting].iter().enumerate() {
             let chunk = cached.get(item).copied().flatten();
             match chunk {
@@ -78,6 +79,10 @@ impl<M: Memory> Store<M> {
                 extents.push(None);
                 continue;
             }
+            is_declined = self.is_optional(request) && !self.admits(request, item, parent_key);
+            if is_declined {
+                break;
+            }
             let Some(part) = self.new_part(length, request.contiguous) else { break };
             if let Some(&key) = request.keys.get(item).filter(|_| request.parts > 1) {
                 self.underway.begin(part, key);
@@ -89,7 +94,9 @@ impl<M: Memory> Store<M> {
         own_chain().for_each(|chunk| self.index.unguard(chunk));
 
         let end = first + extents.len();
-        if end < slice_end {
+        if is_declined {
+            self.decline(&request.keys[end..], cached[..end].iter().rev().flatten().next().copied().or(tip));
+        } else if end < slice_end {
             self.counters.refused_chunks += (request.sizes.len() - end) as u64;
             let stored = request.keys.iter().take(end).next_back().copied();
             let stored = stored.or(tip.map(|chunk| self.index[chunk].key));

@@ -1,6 +1,7 @@
 //! Ages, in requests, sorted into bands: two for each doubling.
 
-pub const BANDS: usize = kvsidecar_protocol::control::POLICY_ROW_WORDS;
+/// A recorded row has a word for each, after that of its class.
+pub const BANDS: usize = kvsidecar_protocol::control::POLICY_ROW_WORDS - 1;
 
 pub fn band(age: u32) -> usize {
     let Some(doublings @ 1..) = age.checked_ilog2() else { return age as usize };

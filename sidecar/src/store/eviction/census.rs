@@ -3,10 +3,10 @@
 //! It counts keys whether or not the pool has them, so what it learns does not depend on what was evicted.
 //! The keys that one request put in one class come back together, so they count as one: a cohort.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::ages::{self, BANDS};
-use super::class::Class;
+use super::class::{Class, Label};
 
 /// A whole cohort, in the fixed point that keeps sums of shares exact.
 const WHOLE: u64 = 1 << 20;
@@ -39,15 +39,26 @@ impl Tally {
 
 pub type Row = [Tally; BANDS];
 
+/// About how many cohorts a row has seen, counted once for each age that they reached.
+pub fn evidence(row: &Row) -> f32 {
+    row.iter().enumerate().map(|(band, tally)| tally.waited / ages::width(band)).sum()
+}
+
 #[derive(Clone, Copy)]
 struct Cohort {
     request: u32,
+    /// Without its label.
     class: Class,
+    label: Label,
     keys: u32,
     waiting: u32,
 }
 
 impl Cohort {
+    fn row(self) -> Class {
+        self.class.labelled(self.label)
+    }
+
     fn share(self) -> u64 {
         WHOLE * u64::from(self.waiting) / u64::from(self.keys.max(1))
     }
@@ -55,7 +66,7 @@ impl Cohort {
 
 pub struct Census {
     now: u32,
-    rows: Vec<Option<Box<Row>>>,
+    rows: BTreeMap<Class, Box<Row>>,
     /// Oldest first.
     cohorts: VecDeque<Cohort>,
     /// For each band, how many cohorts have reached it.
@@ -67,8 +78,14 @@ pub struct Census {
 
 impl Census {
     pub fn new(now: u32) -> Self {
-        let (rows, cohorts) = (vec![None; Class::COUNT], VecDeque::new());
-        Self { now, rows, cohorts, reached: [0; BANDS], past_lru: 0, within_lru: 0 }
+        Self {
+            now,
+            rows: BTreeMap::new(),
+            cohorts: VecDeque::new(),
+            reached: [0; BANDS],
+            past_lru: 0,
+            within_lru: 0,
+        }
     }
 
     pub fn now(&self) -> u32 {
@@ -76,12 +93,11 @@ impl Census {
     }
 
     pub fn rows(&self) -> impl Iterator<Item = (Class, &Row)> {
-        let rows = self.rows.iter().enumerate();
-        rows.filter_map(|(index, row)| Some((Class::from_index(index)?, row.as_deref()?)))
+        self.rows.iter().map(|(&class, row)| (class, &**row))
     }
 
     pub fn row(&mut self, class: Class) -> &mut Row {
-        self.rows[class.index()].get_or_insert_with(|| Box::new([Tally::default(); BANDS]))
+        self.rows.entry(class).or_insert_with(|| Box::new([Tally::default(); BANDS]))
     }
 
     /// Begins the next request, and keeps at most `most` cohorts from before it.
@@ -94,14 +110,14 @@ impl Census {
             {
                 self.reached[band] += 1;
                 if cohort.waiting > 0 {
-                    let (share, row) = (cohort.share(), self.row(cohort.class));
+                    let (share, row) = (cohort.share(), self.row(cohort.row()));
                     row[band - 1].change(now, share, 0);
                     row[band].change(now, 0, share);
                 }
             }
         }
         // The limit falls with the number of chunks, which a clear can take to nothing at once.
-        for _ in 0..self.cohorts.len().saturating_sub(most).min(Class::COUNT) {
+        for _ in 0..self.cohorts.len().saturating_sub(most).min(256) {
             self.change(0, |cohort| cohort.waiting = 0);
             self.cohorts.pop_front();
             self.reached.iter_mut().for_each(|count| *count = count.saturating_sub(1));
@@ -115,7 +131,13 @@ impl Census {
             if self.cohorts.len() == self.cohorts.capacity() {
                 self.cohorts.reserve_exact(16 + self.cohorts.len() / 4);
             }
-            self.cohorts.push_back(Cohort { request: self.now, class, keys: 0, waiting: 0 });
+            self.cohorts.push_back(Cohort {
+                request: self.now,
+                class,
+                label: Label::NONE,
+                keys: 0,
+                waiting: 0,
+            });
         }
     }
 
@@ -131,8 +153,19 @@ impl Census {
         let Some(at) = self.find(request, class) else { return };
         let before = self.cohorts[at].share();
         self.change(at, |cohort| cohort.waiting = cohort.waiting.saturating_sub(keys));
-        let (share, band) = (before - self.cohorts[at].share(), ages::band(self.now - request));
-        self.row(class)[band].reuses += share as f32 / WHOLE as f32;
+        let cohort = self.cohorts[at];
+        let band = ages::band(self.now - request);
+        self.row(cohort.row())[band].reuses += (before - cohort.share()) as f32 / WHOLE as f32;
+    }
+
+    /// Moves what still waits of a request to the classes with this label. Returns whether anything does.
+    pub fn label(&mut self, request: u32, label: Label) -> bool {
+        let mut waits = false;
+        for at in self.of_request(request) {
+            waits |= self.cohorts[at].waiting > 0;
+            self.change(at, |cohort| (cohort.label, cohort.keys) = (label, cohort.waiting));
+        }
+        waits
     }
 
     /// The oldest request whose keys LRU would still have in a pool of `chunks`, once it would have evicted any.
@@ -154,7 +187,7 @@ impl Census {
         let kept: [f32; BANDS] = std::array::from_fn(|band| (-(requests as f32) / half_life(band)).exp2());
         // Arithmetic on subnormal numbers is slow.
         let fade = |value: f32, kept: f32| if value < 1e-6 { 0.0 } else { value * kept };
-        for row in self.rows.iter_mut().flatten() {
+        for row in self.rows.values_mut() {
             for (tally, kept) in row.iter_mut().zip(kept) {
                 tally.count_to(self.now);
                 (tally.reuses, tally.waited) = (fade(tally.reuses, kept), fade(tally.waited, kept));
@@ -162,21 +195,31 @@ impl Census {
         }
     }
 
-    fn find(&self, request: u32, class: Class) -> Option<usize> {
+    fn of_request(&self, request: u32) -> std::ops::Range<usize> {
         let first = if request == self.now {
             self.reached[1]
         } else {
             self.cohorts.partition_point(|cohort| cohort.request < request)
         };
-        let mut same = self.cohorts.range(first..).take_while(|cohort| cohort.request == request);
-        Some(first + same.position(|cohort| cohort.class == class)?)
+        first..first + self.cohorts.range(first..).take_while(|cohort| cohort.request == request).count()
+    }
+
+    fn find(&self, request: u32, class: Class) -> Option<usize> {
+        self.of_request(request).find(|&at| self.cohorts[at].class == class)
     }
 
     fn change(&mut self, at: usize, change: impl FnOnce(&mut Cohort)) {
         let before = self.cohorts[at];
         change(&mut self.cohorts[at]);
-        let (after, now) = (self.cohorts[at], self.now);
-        self.row(before.class)[ages::band(now - before.request)].change(now, before.share(), after.share());
+        let after = self.cohorts[at];
+        let now = self.now;
+        let band = ages::band(now - before.request);
+        if before.waiting > 0 {
+            self.row(before.row())[band].change(now, before.share(), 0);
+        }
+        if after.waiting > 0 {
+            self.row(after.row())[band].change(now, 0, after.share());
+        }
         if at >= self.past_lru {
             self.within_lru = self.within_lru + u64::from(after.waiting) - u64::from(before.waiting);
         }

@@ -1,98 +1,68 @@
 //! The classes that uses are sorted into. They say only what is told apart: what each is worth is learned.
 
-/// Below `Class::COUNT`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Class(u8);
+use kvsidecar_protocol::messages::Outlook;
+
+pub const FAMILIES: usize = 4;
+pub const TRAITS: usize = 5;
+pub const TRAIT_VALUES: usize = 16;
+
+const LABEL: usize = TRAITS - 1;
 
 /// Classes whose chances of reuse follow one curve of age, each scaled by its traits.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Family {
     /// A new chunk that ends its request. It is often cut short, and then never asked for again.
     End,
     /// A chunk at or before a point where requests part ways: a system prompt, a document.
     Shared,
-    /// The rest, which come back if their own conversation does.
+    /// A chunk that comes back if its own conversation does.
     Own,
+    /// What a conversation has gone on without.
+    Left,
 }
 
-pub const FAMILIES: usize = 3;
-pub const TRAITS: usize = 4;
-pub const TRAIT_VALUES: usize = 2 * ADDED;
+/// What has become known of a request since it began.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Label(pub(super) u8);
 
-// Each list has the largest value of every step but the last.
-const USE_STEPS: [u32; 7] = [2, 4, 8, 16, 32, 64, 128];
-const ADDED_STEPS: [u32; 6] = [1, 2, 4, 8, 16, 64];
-const TURN_STEPS: [u32; 4] = [1, 2, 4, 8];
-const GAP_STEPS: [u32; 5] = [32, 128, 512, 2048, 8192];
+impl Label {
+    pub const NONE: Self = Self(0);
+    /// Its conversation has gone on, so the chunks that it was the last to use have been left behind.
+    pub const LEFT: Self = Self(7);
 
-const ADDED: usize = ADDED_STEPS.len() + 1;
-const TURNS: usize = TURN_STEPS.len() + 1;
-const GAPS: usize = GAP_STEPS.len() + 1;
+    pub fn of(outlook: Outlook) -> Self {
+        Self(1 + outlook as u8)
+    }
+}
 
-const SHARED: usize = 2;
-const OPENING: usize = SHARED + USE_STEPS.len() + 1;
-const CONTINUING: usize = OPENING + 2 * ADDED;
-
-fn step(steps: &[u32], value: u32) -> usize {
-    steps.partition_point(|&largest| largest < value)
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Class {
+    pub family: Family,
+    /// Each is below `TRAIT_VALUES`. What they stand for depends on the family, but the last is the label.
+    pub traits: [u8; TRAITS],
 }
 
 impl Class {
-    pub const COUNT: usize = CONTINUING + TURNS * GAPS * ADDED;
-
-    pub fn from_index(index: usize) -> Option<Self> {
-        (index < Self::COUNT).then_some(Self(index as u8))
+    pub fn new(family: Family, [a, b, c, d]: [u8; LABEL]) -> Self {
+        Self { family, traits: [a, b, c, d, Label::NONE.0] }
     }
 
-    pub fn index(self) -> usize {
-        self.0.into()
-    }
-
-    pub fn end(continues: bool) -> Self {
-        Self(continues.into())
-    }
-
-    pub fn shared(uses: u8) -> Self {
-        Self((SHARED + step(&USE_STEPS, uses.into())) as u8)
-    }
-
-    /// Of a request that continues no conversation. It `branches` if it leaves a prefix that few others use.
-    pub fn opening(added: u32, branches: bool) -> Self {
-        Self((OPENING + usize::from(branches) * ADDED + step(&ADDED_STEPS, added)) as u8)
-    }
-
-    /// Of a request that follows `turn` others of its conversation, the last of them `gap` requests ago.
-    pub fn continuing(added: u32, turn: u8, gap: u32) -> Self {
-        let history = step(&TURN_STEPS, turn.into()) * GAPS + step(&GAP_STEPS, gap);
-        Self((CONTINUING + history * ADDED + step(&ADDED_STEPS, added)) as u8)
-    }
-
-    pub fn family(self) -> Family {
-        match self.index() {
-            ..SHARED => Family::End,
-            SHARED..OPENING => Family::Shared,
-            _ => Family::Own,
+    pub fn labelled(mut self, label: Label) -> Self {
+        if label == Label::LEFT {
+            return Self::new(Family::Left, [self.family as u8, 0, 0, 0]);
         }
+        self.traits[LABEL] = label.0;
+        self
     }
 
-    /// What it has in common with other classes of its family: its turn or uses, what its request added, the
-    /// gap before that request, and the kind of request. Each is below `TRAIT_VALUES`.
-    pub fn traits(self) -> [usize; TRAITS] {
-        let kind = |lineage: usize, added: usize| 2 * lineage + usize::from(added >= ADDED / 2);
-        match self.index() {
-            index @ ..SHARED => [index, 0, 0, 0],
-            index @ SHARED..OPENING => [index - SHARED, 0, 0, 0],
-            index @ OPENING..CONTINUING => {
-                let (branches, added) = ((index - OPENING) / ADDED, (index - OPENING) % ADDED);
-                [0, added, 0, kind(branches, added)]
-            }
-            index => {
-                let (history, added) = ((index - CONTINUING) / ADDED, (index - CONTINUING) % ADDED);
-                let (turn, gap) = (history / GAPS, history % GAPS);
-                [1 + turn, ADDED + added, 1 + gap, kind(2 + usize::from(turn >= TURNS / 2), added)]
-            }
-        }
+    pub fn to_word(self) -> u64 {
+        let [a, b, c, d, e] = self.traits;
+        u64::from_le_bytes([self.family as u8, a, b, c, d, e, 0, 0])
+    }
+
+    pub fn from_word(word: u64) -> Option<Self> {
+        let [family, traits @ .., 0, 0] = word.to_le_bytes() else { return None };
+        let family = *[Family::End, Family::Shared, Family::Own, Family::Left].get(usize::from(family))?;
+        traits.iter().all(|&value| usize::from(value) < TRAIT_VALUES).then_some(Self { family, traits })
     }
 }
-
-const _: () = assert!(Class::COUNT <= kvsidecar_protocol::control::POLICY_ROWS);

@@ -3,6 +3,8 @@
 //! A class's rate of reuse at an age is its family's rate there, times a factor for each of its traits. So a
 //! class that has seldom been seen borrows from all that resemble it, and a factor with little evidence is 1.
 
+use hashbrown::HashMap;
+
 use super::ages::{self, BANDS};
 use super::census::Census;
 use super::class::{Class, FAMILIES, TRAIT_VALUES, TRAITS};
@@ -23,12 +25,12 @@ pub struct Forecast {
     /// For each family. Empty while there is no opinion.
     factors: Vec<Factors>,
     /// For each class that has been asked about since the last fit.
-    worths: Vec<Option<Box<Curve>>>,
+    worths: HashMap<u64, Curve>,
 }
 
 impl Forecast {
     pub fn new() -> Self {
-        Self { rates: [[0.0; BANDS]; FAMILIES], factors: Vec::new(), worths: Vec::new() }
+        Self { rates: [[0.0; BANDS]; FAMILIES], factors: Vec::new(), worths: HashMap::new() }
     }
 
     pub fn has_opinion(&self) -> bool {
@@ -39,7 +41,7 @@ impl Forecast {
     pub fn fit(&mut self, census: &Census) {
         let mut totals = [[[0.0; BANDS]; 2]; FAMILIES];
         for (class, row) in census.rows() {
-            let [reuses, waited] = &mut totals[class.family() as usize];
+            let [reuses, waited] = &mut totals[class.family as usize];
             for (band, tally) in row.iter().enumerate() {
                 reuses[band] += tally.reuses;
                 waited[band] += tally.waited;
@@ -52,24 +54,24 @@ impl Forecast {
         self.rates = totals.map(|[reuses, waited]| family_rates(&reuses, &waited));
         self.factors.resize(FAMILIES, [[[1.0; BANDS]; TRAIT_VALUES]; TRAITS]);
         (0..TRAITS).for_each(|which| self.fit_trait(census, which));
-        self.worths = vec![None; Class::COUNT];
+        self.worths.clear();
     }
 
     /// Expected hits for each request that the chunk is held. There must be an opinion.
     pub fn worth(&mut self, class: Class, age: u32) -> f32 {
-        if self.worths[class.index()].is_none() {
-            self.worths[class.index()] = Some(Box::new(worths(&self.rates_of(class, None))));
+        if !self.worths.contains_key(&class.to_word()) {
+            self.worths.insert(class.to_word(), worths(&self.rates_of(class, None)));
         }
-        let (worths, band) =
-            (self.worths[class.index()].as_ref().expect("it was just made"), ages::band(age));
+        let worths = &self.worths[&class.to_word()];
+        let band = ages::band(age);
         let along = ((age - ages::start(band)) as f32 / ages::width(band)).min(1.0);
         worths[band] * (1.0 - along) + worths.get(band + 1).unwrap_or(&0.0) * along
     }
 
     fn rates_of(&self, class: Class, without: Option<usize>) -> Curve {
-        let family = class.family() as usize;
+        let family = class.family as usize;
         let mut rates = self.rates[family];
-        for (which, value) in class.traits().into_iter().enumerate() {
+        for (which, value) in class.traits.map(usize::from).into_iter().enumerate() {
             if Some(which) != without {
                 rates.iter_mut().zip(&self.factors[family][which][value]).for_each(|(rate, by)| *rate *= by);
             }
@@ -80,7 +82,7 @@ impl Forecast {
     fn fit_trait(&mut self, census: &Census, which: usize) {
         let mut totals = [[None::<[Curve; 2]>; TRAIT_VALUES]; FAMILIES];
         for (class, row) in census.rows() {
-            let total = &mut totals[class.family() as usize][class.traits()[which]];
+            let total = &mut totals[class.family as usize][usize::from(class.traits[which])];
             let [seen, expected] = total.get_or_insert([[0.0; BANDS]; 2]);
             for (band, rate) in self.rates_of(class, Some(which)).into_iter().enumerate() {
                 seen[band] += row[band].reuses;

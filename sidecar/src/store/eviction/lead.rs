@@ -8,7 +8,7 @@ const MARGIN: f32 = 0.4;
 const PER_DEVIATION: f32 = 0.2;
 const WIDEST: f32 = 0.9;
 /// The score's half-life, in the times that LRU takes to turn the pool over.
-const HALF_LIFE: f32 = 4.0;
+const HALF_LIFE: f32 = 32.0;
 
 #[derive(Clone, Copy, Default)]
 pub struct Lead {

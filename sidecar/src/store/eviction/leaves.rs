@@ -2,7 +2,7 @@
 //!
 //! Rest is measured in pages written to the pool, so the resting chunks take a bounded share of it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::class::Class;
 use super::usage::Usage;
@@ -17,14 +17,17 @@ pub struct Standing {
 }
 
 pub struct Leaves {
-    by_class: Vec<BTreeSet<(u32, ChunkId)>>,
+    /// No set is empty.
+    by_class: BTreeMap<Class, BTreeSet<(u32, ChunkId)>>,
+    /// The resting ones too.
+    by_request: BTreeSet<(u32, ChunkId)>,
     resting: BTreeSet<(u64, ChunkId)>,
     written: u64,
 }
 
 impl Leaves {
     pub fn new() -> Self {
-        Self { by_class: Vec::new(), resting: BTreeSet::new(), written: 1 }
+        Self { by_class: BTreeMap::new(), by_request: BTreeSet::new(), resting: BTreeSet::new(), written: 1 }
     }
 
     pub fn written(&self) -> u64 {
@@ -40,22 +43,29 @@ impl Leaves {
     }
 
     pub fn insert(&mut self, id: ChunkId, standing: Standing) {
+        let leaf = (standing.usage.request, id);
+        self.by_request.insert(leaf);
         if self.rests(standing) {
             self.resting.insert((standing.rests_until, id));
-            return;
+        } else {
+            self.by_class.entry(standing.usage.class()).or_default().insert(leaf);
         }
-        let class = standing.usage.class().index();
-        if class >= self.by_class.len() {
-            self.by_class.resize_with(class + 1, BTreeSet::new);
-        }
-        self.by_class[class].insert((standing.usage.request, id));
     }
 
     pub fn remove(&mut self, id: ChunkId, Standing { usage, rests_until }: Standing) {
-        let awake = self.by_class.get_mut(usage.class().index()).filter(|_| rests_until < self.written);
-        if !awake.is_some_and(|awake| awake.remove(&(usage.request, id))) {
-            self.resting.remove(&(rests_until, id));
+        let leaf = (usage.request, id);
+        if !self.by_request.remove(&leaf) || self.resting.remove(&(rests_until, id)) {
+            return;
         }
+        let class = usage.class();
+        if self.by_class.get_mut(&class).is_some_and(|awake| awake.remove(&leaf) && awake.is_empty()) {
+            self.by_class.remove(&class);
+        }
+    }
+
+    pub fn of_request(&self, request: u32) -> impl Iterator<Item = ChunkId> {
+        let first = ChunkId::from(slotmap::KeyData::from_ffi(0));
+        self.by_request.range((request, first)..).take_while(move |leaf| leaf.0 == request).map(|leaf| leaf.1)
     }
 
     /// Takes out a chunk whose rest is over, to be inserted again.
@@ -67,16 +77,15 @@ impl Leaves {
     /// The oldest and the youngest of a class, with their requests. Worth rises with age and then falls, if it
     /// rises at all, so one of these is worth least.
     pub fn ends(&self, class: Class) -> impl Iterator<Item = (u32, ChunkId)> {
-        let leaves = self.by_class.get(class.index());
+        let leaves = self.by_class.get(&class);
         leaves.into_iter().flat_map(|leaves| leaves.first().into_iter().chain(leaves.last())).copied()
     }
 
     pub fn classes(&self) -> impl Iterator<Item = Class> {
-        let occupied = self.by_class.iter().enumerate().filter(|(_, leaves)| !leaves.is_empty());
-        occupied.filter_map(|(index, _)| Class::from_index(index))
+        self.by_class.keys().copied()
     }
 
     pub fn count(&self) -> usize {
-        self.resting.len() + self.by_class.iter().map(BTreeSet::len).sum::<usize>()
+        self.resting.len() + self.by_class.values().map(BTreeSet::len).sum::<usize>()
     }
 }

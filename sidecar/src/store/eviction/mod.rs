@@ -14,10 +14,11 @@ mod lore;
 mod requests;
 mod usage;
 
-use kvsidecar_protocol::control::{Control, Header, Memory};
+use kvsidecar_protocol::control::{Control, Header, Memory, POLICY_ROWS};
 
 use self::census::Census;
 use self::class::Class;
+pub use self::class::Label;
 use self::forecast::Forecast;
 pub use self::history::Fingerprint;
 use self::history::History;
@@ -29,6 +30,8 @@ pub use self::usage::{Call, Flag, Usage};
 use super::index::ChunkId;
 
 const LEAST_COHORTS: usize = 1 << 15;
+/// A prime, so that sessions which are counted up in any steps spread over the table.
+const SESSIONS: usize = 8191;
 
 /// The pool's size, in chunks.
 #[derive(Clone, Copy)]
@@ -52,6 +55,8 @@ pub struct Learner {
     forecast: Forecast,
     fitted_at: u32,
     lead: Lead,
+    /// Sessions with their last requests. Each has one place, which a later one takes over.
+    sessions: Vec<(u64, u32)>,
     /// The last victim's class and request. Until the next request, others like it go without a search.
     evicting: Option<(Class, u32)>,
 }
@@ -61,12 +66,10 @@ impl Learner {
     pub fn load(control: &Control<impl Memory>) -> Self {
         let now = Self::saved_time(control);
         let mut census = Census::new(now);
-        for class in (0..).map_while(Class::from_index) {
-            let saved = control.policy_row(class.index()).map(|words| words.map(from_word));
-            let is_plausible = |value: &f32| (0.0..1e18).contains(value);
-            let Some(saved) = saved.filter(|saved| saved.as_flattened().iter().all(is_plausible)) else {
-                continue;
-            };
+        for [class, saved @ ..] in (0..POLICY_ROWS).filter_map(|row| control.policy_row(row)) {
+            let saved = saved.map(from_word);
+            let is_plausible = saved.as_flattened().iter().all(|value| (0.0..1e18).contains(value));
+            let Some(class) = Class::from_word(class).filter(|_| is_plausible) else { continue };
             for (tally, [reuses, waited]) in census.row(class).iter_mut().zip(saved) {
                 (tally.reuses, tally.waited) = (reuses, waited);
             }
@@ -74,7 +77,15 @@ impl Learner {
         let mut forecast = Forecast::new();
         (0..4).for_each(|_| forecast.fit(&census));
         let lead = Lead::from_word(control.get(Header::Lead));
-        Self { history: History::new(), census, forecast, fitted_at: now, lead, evicting: None }
+        Self {
+            history: History::new(),
+            census,
+            forecast,
+            fitted_at: now,
+            lead,
+            sessions: vec![(0, 0); SESSIONS],
+            evicting: None,
+        }
     }
 
     pub fn saved_time(control: &Control<impl Memory>) -> u32 {
@@ -91,9 +102,15 @@ impl Learner {
         self.fitted_at = now;
         self.census.fade(since);
         self.forecast.fit(&self.census);
-        for (class, row) in self.census.rows() {
-            control
-                .set_policy_row(class.index(), Some(&row.map(|tally| to_word([tally.reuses, tally.waited]))));
+        // There can be more classes than rows.
+        let mut rows: Vec<_> = self.census.rows().collect();
+        rows.sort_by_cached_key(|(_, row)| std::cmp::Reverse((1e3 * census::evidence(row)) as u64));
+        for (number, (class, row)) in (0..POLICY_ROWS).zip(rows) {
+            let word = |at: usize| {
+                at.checked_sub(1)
+                    .map_or(class.to_word(), |band| to_word([row[band].reuses, row[band].waited]))
+            };
+            control.set_policy_row(number, Some(&std::array::from_fn(word)));
         }
         control.set(Header::Lead, self.lead.to_word());
     }
@@ -119,6 +136,26 @@ impl Learner {
     pub fn worth(&mut self, usage: Usage) -> Option<f32> {
         let age = self.age(usage);
         self.forecast.has_opinion().then(|| self.forecast.worth(usage.class(), age))
+    }
+
+    /// Whether a chunk is clearly worth less than the one that it would replace. The margin is the narrower one,
+    /// since a policy that never departs from LRU never gains the lead that would narrow it.
+    pub fn is_worth_less(&mut self, new: Usage, old: Usage) -> bool {
+        let share = 1.0 - self.lead.margin() / 2.0;
+        self.worth(new).zip(self.worth(old)).is_some_and(|(new, old)| new < share * old)
+    }
+
+    /// Returns whether any key of the request is yet to be used again.
+    pub fn label(&mut self, request: u32, label: Label) -> bool {
+        self.evicting = None;
+        self.census.label(request, label)
+    }
+
+    /// Returns the session's request before this one.
+    pub fn follow_session(&mut self, session: u64, request: u32) -> Option<u32> {
+        let place = &mut self.sessions[session as usize % SESSIONS];
+        let (earlier_session, earlier) = std::mem::replace(place, (session, request));
+        (earlier_session == session && (1..request).contains(&earlier)).then_some(earlier)
     }
 
     /// `oldest` is the leaf that LRU would evict.

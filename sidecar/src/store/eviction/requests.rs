@@ -3,9 +3,8 @@
 //! Calls carry no request id, and the calls of one request come from different clients: a scheduler looks up,
 //! and each rank gets and puts. So a call is matched to its request by what its keys remember.
 
-use super::class::Class;
 use super::history::Fingerprint;
-use super::usage::{Call, Flag, Usage};
+use super::usage::{Call, Flag, Kind, Usage};
 use super::{Learner, Pool};
 use crate::store::index::ChunkId;
 
@@ -31,7 +30,8 @@ pub struct Link {
 
 impl Learner {
     /// Updates the usage of each key in `chain`, and of the `parent` that a put goes on from. `holds_pin` is
-    /// for a lookup under a pin that its client already has.
+    /// for a lookup under a pin that its client already has. Returns an earlier request whose other keys this one
+    /// has left behind.
     pub fn observe(
         &mut self,
         call: Call,
@@ -39,11 +39,9 @@ impl Learner {
         parent: Option<&mut Link>,
         chain: &mut [Link],
         pool: Pool,
-    ) {
-        if chain.is_empty() {
-            return;
-        }
-        if !self.belongs_to_last_use(call, holds_pin, chain) {
+    ) -> Option<u32> {
+        let mut left = None;
+        if !chain.is_empty() && !self.belongs_to_last_use(call, holds_pin, chain) {
             let known = chain.iter().rposition(|link| link.usage.is_known()).map_or(0, |last| last + 1);
             let (old, new) = chain.split_at_mut(known);
             let before = parent.as_ref().map(|parent| parent.usage).unwrap_or_default();
@@ -51,7 +49,7 @@ impl Learner {
                 Some(end) if call == Call::Put && self.goes_on(end.usage, known == 0) && !new.is_empty() => {
                     self.extend(end, new)
                 }
-                _ => self.begin(call, before, chain, known, pool),
+                _ => left = self.begin(call, before, chain, known, pool),
             }
         }
         if call != Call::Lookup {
@@ -59,6 +57,7 @@ impl Learner {
                 link.usage = link.usage.with(Flag::Open, false);
             }
         }
+        left
     }
 
     fn belongs_to_last_use(&self, call: Call, holds_pin: bool, chain: &[Link]) -> bool {
@@ -88,56 +87,69 @@ impl Learner {
 
     /// Going on from an end counts as a reuse of it, which teaches how long ends are worth keeping for that.
     fn extend(&mut self, end: &mut Link, new: &mut [Link]) {
-        let Usage { request, body, turn, .. } = end.usage;
-        if end.usage.class() != body {
-            self.census.reuse(request, end.usage.class(), 1);
-            self.census.join(request, body, 1);
+        let before = end.usage;
+        end.usage = before.with(Flag::End, false);
+        if !before.is_like(end.usage) {
+            self.census.reuse(before.request, before.unlabelled_class(), 1);
+            self.census.join(before.request, end.usage.unlabelled_class(), 1);
         }
-        end.usage = end.usage.with(Flag::End, false);
-        let (usage, count) = (Usage::first(request, body, turn, end.usage.first_call()), new.len());
+        let count = new.len();
         for (at, link) in new.iter_mut().enumerate() {
-            link.usage = placed(usage, count - at);
+            link.usage = placed(before.sibling(), count - at);
         }
         self.join_cohorts(new);
     }
 
-    fn begin(&mut self, call: Call, parent: Usage, chain: &mut [Link], known: usize, pool: Pool) {
+    fn begin(
+        &mut self,
+        call: Call,
+        parent: Usage,
+        chain: &mut [Link],
+        known: usize,
+        pool: Pool,
+    ) -> Option<u32> {
         self.advance(pool);
         if call != Call::Put {
             self.score(chain, pool);
         }
         for group in cohorts(chain).filter(|group| group[0].usage.is_known()) {
-            self.census.reuse(group[0].usage.request, group[0].usage.class(), group.len() as u32);
+            self.census.reuse(group[0].usage.request, group[0].usage.unlabelled_class(), group.len() as u32);
         }
 
-        let added = (chain.len() - known) as u32;
-        let mut last = chain[..known].last().map_or(parent, |link| link.usage);
-        if known > 0 && added > 0 && !last.is(Flag::Tip) {
-            last = last.with(Flag::Fork, true);
-            chain[known - 1].usage = last;
+        let added = chain.len() - known;
+        let last = chain[..known].last().map_or(parent, |link| link.usage);
+        let parts_ways = known > 0 && added > 0 && !last.is(Flag::Tip);
+        if parts_ways {
+            chain[known - 1].usage = last.with(Flag::Fork, true);
         }
-        let (turn, body) = if last.is_known() && !last.is(Flag::Fork) {
-            let turn = last.turn.saturating_add(1);
-            (turn, Class::continuing(added, turn, self.age(last)))
-        } else {
-            (0, Class::opening(added, (1..FEW_USES).contains(&last.uses)))
+        let continues = last.is_known() && !last.is(Flag::Fork) && !parts_ways;
+        let first = Usage::first(self.now(), call, added);
+        let own = match last.uses() {
+            _ if continues => first.after(last),
+            1..FEW_USES => first.of_kind(Kind::Branching),
+            _ => first.of_kind(Kind::Opening),
         };
 
         let shared = chain.iter().rposition(|link| link.usage.is(Flag::Fork)).map_or(0, |fork| fork + 1);
         let count = chain.len();
+        // Most keys were last used together with the key before.
+        let mut last_shared = (Usage::default(), first.of_kind(Kind::Shared));
         for (at, link) in chain.iter_mut().enumerate() {
-            let mut usage =
-                Usage::first(self.now(), body, turn, call).with(Flag::Fork, link.usage.is(Flag::Fork));
-            usage.uses = link.usage.uses.saturating_add(1);
-            if at < shared {
-                usage.body = Class::shared(usage.uses);
+            let earlier = link.usage;
+            if at < shared && earlier != last_shared.0 {
+                last_shared = (earlier, first.of_kind(Kind::Shared).paced_after(earlier));
             }
+            let usage = if at < shared { last_shared.1 } else { own };
+            let usage = usage.with_uses(earlier.uses() + 1).with(Flag::Fork, earlier.is(Flag::Fork));
             link.usage = placed(usage, count - at);
         }
         // Later puts of this request may need these two, though no key is in them yet.
-        [body, Class::end(turn > 0)].into_iter().for_each(|class| self.census.open(class));
-        cohorts(chain).for_each(|group| self.census.open(group[0].usage.class()));
+        [own, own.with(Flag::End, true)]
+            .into_iter()
+            .for_each(|usage| self.census.open(usage.unlabelled_class()));
+        cohorts(chain).for_each(|group| self.census.open(group[0].usage.unlabelled_class()));
         self.join_cohorts(chain);
+        continues.then_some(last.request)
     }
 
     fn score(&mut self, chain: &[Link], pool: Pool) {
@@ -150,13 +162,13 @@ impl Learner {
 
     fn join_cohorts(&mut self, links: &[Link]) {
         for group in cohorts(links) {
-            self.census.join(group[0].usage.request, group[0].usage.class(), group.len() as u32);
+            self.census.join(group[0].usage.request, group[0].usage.unlabelled_class(), group.len() as u32);
         }
     }
 }
 
 fn cohorts(links: &[Link]) -> impl Iterator<Item = &[Link]> {
-    links.chunk_by(|a, b| (a.usage.request, a.usage.class()) == (b.usage.request, b.usage.class()))
+    links.chunk_by(|a, b| a.usage.is_like(b.usage))
 }
 
 /// `from_end` is 1 for a request's last key.

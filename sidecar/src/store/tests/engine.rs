@@ -56,6 +56,7 @@ pub struct Engine {
     /// A part's size in pages.
     pub pages: fn(&Key) -> u64,
     pub next_hold: u64,
+    pub optional: bool,
 }
 
 impl Engine {
@@ -69,7 +70,16 @@ impl Engine {
     pub fn over((heap, control): (Heap, Control<Heap>)) -> Self {
         let mut store = open(&control, |_| false).0;
         store.attach(&attach(CLIENT)).unwrap();
-        Self { heap, control, store, style: Style::PutRest, at_once: 1, pages: |_| 1, next_hold: 0 }
+        Self {
+            heap,
+            control,
+            store,
+            style: Style::PutRest,
+            at_once: 1,
+            pages: |_| 1,
+            next_hold: 0,
+            optional: false,
+        }
     }
 
     /// Returns how many chunks were hit.
@@ -130,7 +140,13 @@ impl Engine {
         let sizes = keys.iter().map(|key| PAGE * (self.pages)(key)).collect();
         let (keys, parent) =
             if self.style == Style::ZeroCopy { (vec![], None) } else { (keys.to_vec(), parent) };
-        let request = Reserve { keys, parent, part, ..Reserve::new(CLIENT, first_hold, sizes) };
+        let request = Reserve {
+            keys,
+            parent,
+            part,
+            optional: self.optional,
+            ..Reserve::new(CLIENT, first_hold, sizes)
+        };
         let places = self.store.reserve(&request).unwrap().extents;
         (first_hold, (first_hold.0..).zip(places).map(|(id, place)| place.map(|_| HoldId(id))).collect())
     }

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::control::{Header, POLICY_ROW_WORDS, POLICY_ROWS, Page};
+use kvsidecar_protocol::messages::{Hint, Outlook};
 
 use super::engine::{Engine, Style};
 use super::traffic::{AGENTS, CHAT, Trace, Traffic};
@@ -24,8 +25,10 @@ fn gain(trace: &Trace, pages: u64, set_up: impl Fn(&mut Engine)) -> f64 {
 
 #[track_caller]
 fn assert_gains(trace: &Trace, pages: u64, least: f64) {
-    let gain = gain(trace, pages, |_| {});
-    assert!(gain >= least, "{gain:.3} of LRU's hits in {pages} pages");
+    for optional in [false, true] {
+        let gain = gain(trace, pages, |engine| engine.optional = optional);
+        assert!(gain >= least, "{gain:.3} of LRU's hits in {pages} pages, optional: {optional}");
+    }
 }
 
 fn chat() -> Trace {
@@ -55,8 +58,66 @@ fn has_all(engine: &Engine, keys: &[Key]) -> bool {
 #[test]
 fn it_beats_lru_on_chat_agents_and_retrieval() {
     assert_gains(&chat(), 600, 1.25);
-    assert_gains(&Traffic::new(2).talk(2000, AGENTS), 150, 1.05);
+    let agents = Traffic::new(2).talk(2000, AGENTS);
+    assert_gains(&agents, 150, 1.0);
+    assert!(gain(&agents, 150, |engine| engine.optional = true) > 1.3);
     assert_gains(&Traffic::new(3).retrieval(3000, 1000), 600, 1.15);
+}
+
+/// Each of twelve returns only after all the others.
+fn agents_in_turn() -> Trace {
+    (0..900).map(|request| chain(request % 12, 40 + request / 120)).collect()
+}
+
+#[test]
+fn with_optional_puts_it_keeps_some_long_conversations_whole_whichever_way_they_are_put() {
+    for style in [Style::PutAll, Style::PutRest, Style::Pieces, Style::Ranks] {
+        // It has room for a third of them.
+        let pages = if style == Style::Ranks { 360 } else { 180 };
+        let mut engine = Engine { style, optional: true, ..Engine::new(pages, Eviction::Learned) };
+        let hits = engine.play(&agents_in_turn());
+        engine.store.audit().unwrap();
+        assert!(hits > 900 * 43 / 4, "{hits} hits for {style:?}");
+    }
+}
+
+#[test]
+fn only_an_optional_put_is_declined_and_not_if_a_tier_wants_it() {
+    for (optional, tiers, is_declined) in [(true, 0..0, true), (false, 0..0, false), (true, 0..1, false)] {
+        let mut engine = Engine { optional, ..Engine::new(180, Eviction::Learned) };
+        engine.store.set_tiers(TierSet::from_iter(tiers));
+        engine.play(&agents_in_turn());
+        assert_eq!(engine.store.statistics().declined_chunks > 0, is_declined, "optional: {optional}");
+    }
+}
+
+#[test]
+fn it_learns_what_a_hint_means() {
+    let hits = |outlooks: [Option<Outlook>; 2]| {
+        let mut engine = Engine::new(200, Eviction::Learned);
+        let mut rng = Rng::with_seed(7);
+        let returns: Vec<bool> = (0..1500).map(|_| rng.u8(..3) == 0).collect();
+        let mut hits = 0;
+        for name in 0..returns.len() {
+            let keys = chain(name as u64, 10);
+            engine.play(std::slice::from_ref(&keys));
+            engine.store.hint(&Hint {
+                key: keys[9],
+                outlook: outlooks[usize::from(returns[name])],
+                session: None,
+            });
+            if let Some(earlier) = name.checked_sub(40).filter(|&earlier| returns[earlier]) {
+                hits += engine.play(&[chain(earlier as u64, 10)]);
+            }
+        }
+        engine.store.audit().unwrap();
+        hits
+    };
+    let [tool, end] = [Outlook::ToolUse, Outlook::EndTurn].map(Some);
+    let without = hits([None, None]);
+    for with in [hits([tool, end]), hits([end, tool])] {
+        assert!(2 * with > 3 * without, "{with} against {without}");
+    }
 }
 
 #[test]

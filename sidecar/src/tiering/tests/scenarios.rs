@@ -5,6 +5,7 @@ use kvsidecar_protocol::Key;
 use super::tier::{Mood, Tier};
 use super::world::Terms::{Deadline, Recompute};
 use super::world::{PAGE, World};
+use crate::config::Eviction;
 use crate::store::Query;
 use crate::store::tests::fixture::chain;
 use crate::tiering::Shortfall;
@@ -171,6 +172,8 @@ fn a_tier_that_is_outrun_loses_the_tails_of_the_least_used_chains(seed: u64) {
 /// A new pool, which is warming from one that has put these chains in order.
 fn successor(seed: u64, pages: u64, chains: &[Vec<Key>], tier: Tier) -> World {
     let mut old = World::new(seed, 2000, vec![Tier::like_a_disk()]);
+    // The world reads each chunk that it puts, and the learned policy would rank them by that.
+    old.pool.store.set_eviction(Eviction::Lru);
     chains.iter().for_each(|keys| old.put(keys, PAGE, None));
     let mut sketch = old.pool.store.begin_sketch();
     while !old.pool.store.add_to_sketch(&mut sketch) {}

@@ -99,7 +99,14 @@ impl Program {
             let parts = parts_of(keys[0]);
             let part = self.rng.u16(..parts);
             let contents: Vec<Vec<u8>> = keys.iter().map(|&key| content(key, part)).collect();
-            let chain = Chain { keys, parent: None, anchors: Vec::new(), part, parts };
+            let chain = Chain {
+                keys,
+                parent: None,
+                anchors: Vec::new(),
+                part,
+                parts,
+                optional: part.is_multiple_of(2),
+            };
             let outcome = match self.rng.u32(..26) {
                 0..7 => self.put(&chain, contents),
                 7..10 => self.fill_in_place(&chain, &contents),
