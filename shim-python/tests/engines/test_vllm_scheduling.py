@@ -283,3 +283,17 @@ def test_a_reset_under_running_requests_leaves_them_right_and_their_older_chunks
     (output,) = eventually(lambda: [output for output in core.step() if output.finished], 60)
     assert list(output.outputs[0].token_ids) == expected
     assert vllm.stats()["hit_tokens"] - before == 256, "it was computed again after the reset"
+
+
+def test_eviction_hears_how_a_request_ended_and_whose_it_was(vllm, sidecar, monkeypatch):
+    client, hints = vllm.scheduler.connector._client, []
+    send = client.hint
+    monkeypatch.setattr(client, "hint", lambda *hint: (send(*hint), hints.append(hint)))
+    prompt = {"prompt_token_ids": tiny.prompt(70, 140)}
+    ((answer, _),) = vllm.run(prompt, tokens=1)
+    stopping = SamplingParams(temperature=0, max_tokens=4, stop_token_ids=answer, detokenize=False)
+    vllm.llm.llm_engine.add_request("turn", prompt, stopping, session_id="a session")
+    eventually(lambda: any(output.finished for output in vllm.llm.llm_engine.step()))
+    eventually(lambda: len(hints) == 2)
+    assert [hint[1:] for hint in hints] == [("length", None), ("tool_use", "a session")]
+    assert hints[0][0] == hints[1][0] and sidecar.stats()["bad_requests"] == 0

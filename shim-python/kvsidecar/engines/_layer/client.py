@@ -100,6 +100,11 @@ class EngineClient(Client):
         """Lends every cached chunk, even after a gap, each with its place among the keys."""
         return self._connection.view_each(keys)
 
+    def hint(self, key: bytes, outlook: str | None, session: str | None) -> None:
+        """Tells eviction how the request that last used this key has ended, and whose it was."""
+        digest = session and hashlib.sha256(session.encode("utf-8", "surrogatepass")).digest()
+        self._connection.hint(key, outlook, int.from_bytes(digest[:8]) if digest else None)
+
     def count_loaded(self, tokens: int) -> None:
         """Only tokens that the engine did not have to compute count as hits. It never waits."""
         if tokens:

@@ -63,12 +63,15 @@ class Format:
         return row
 
     def save_chain(self, chain: list[bytes], row: Row) -> int:
-        return self._client.put(chain, self._buffers(row, self._chain, len(chain)))
+        return self._client.put(chain, self._buffers(row, self._chain, len(chain)), optional=True)
 
     def save_end(self, chain: list[bytes], row: Row) -> bool:
         """Stores what a prefix of these chunks needs beside them. The row's states must be of its end."""
         ends = self._ends(chain, row)
-        return all(self._client.put(own, data, anchors=anchors) == len(own) for own, anchors, data in ends)
+        return all(
+            self._client.put(own, data, anchors=anchors, optional=True) == len(own)
+            for own, anchors, data in ends
+        )
 
     def remove(self, chain: list[bytes]) -> None:
         for group in [Group(chain), *self._groups(chain)]:

@@ -52,6 +52,7 @@ class Chunks:
     """How many tensor-parallel ranks share a part. The first of them writes it."""
     parent: bytes | None = None
     anchors: list[bytes] | None = None
+    optional: bool = False
 
     def block_ids(self) -> list[int]:
         return [block for chunk in self.tables for table in chunk for block in table]

@@ -77,8 +77,10 @@ NEEDS: Needs = {
         "lora_request mm_features num_computed_tokens "
         "num_in_flight_tokens num_output_placeholders num_output_tokens num_prompt_tokens "
         "num_tokens prompt_embeds prompt_is_token_ids request_id "
-        "resumable session_id shared_prefix_boundary status"
+        "kv_hints resumable session_id shared_prefix_boundary status stop_reason"
     ),
+    "vllm.v1.kv_hints:KvHintsEnvelope": "actions",
+    "vllm.v1.kv_hints:KvHintAction": "action_type",
     "vllm.v1.request:RequestStatus": (
         "FINISHED_ABORTED FINISHED_LENGTH_CAPPED FINISHED_STOPPED RUNNING WAITING_FOR_REMOTE_KVS"
     ),

@@ -179,6 +179,8 @@ class Saves:
             return
         chain.stored = max(chain.stored, known)
         save = [grown, *sides]
+        for chunks in save:
+            chunks.optional = not run.owed_tokens
         number = self._held.hold([block for chunks in save for block in chunks.block_ids()])
         step.saves[number] = save
         if self.reporter and grown.keys:

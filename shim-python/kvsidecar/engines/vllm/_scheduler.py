@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -22,7 +23,7 @@ from vllm.v1.request import Request, RequestStatus
 from kvsidecar.engines._layer.audit import Audits
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
-from kvsidecar.engines.vllm import _identity, _nodes, _promises, _release
+from kvsidecar.engines.vllm import _hints, _identity, _nodes, _promises, _release
 from kvsidecar.engines.vllm._audits import Auditor
 from kvsidecar.engines.vllm._events import Position, Reporter
 from kvsidecar.engines.vllm._formats import BlockIds, best_format
@@ -85,6 +86,7 @@ class Scheduler:
         self._lookups = Lookups(config, self.client, paging, self._promises, self.relay)
         self._weights: WeightWatch | None = None
         self._requests: dict[str, _Tracked] = {}
+        self._hint_lane = self.client.lane("hints")
         # For each request that is computing its prompt: when it began, and from which token.
         self._prefills: dict[str, tuple[float, int]] = {}
         self._loading: list[tuple[Request, set[bytes]]] = []
@@ -243,6 +245,7 @@ class Scheduler:
             return None
         self._time_prefill(request)
         self.saves.finish(tracked.run, blocks, step)
+        self._hint(tracked.run)
         if not _promises.is_wanted(request) or self._has_siblings:
             return None
         tokens = tracked.run.stored_tokens if self.client.is_connected() else 0
@@ -315,6 +318,12 @@ class Scheduler:
             admitted_tokens=request.num_tokens,
             owed_tokens=most_tokens if is_prefiller and not self._has_siblings else 0,
         )
+
+    def _hint(self, run: Run) -> None:
+        """It names the prompt's last chunk, since those of the answer may not have been put yet."""
+        if prompt := run.chain.keys[: run.prompt_end]:
+            hint = partial(self.client.hint, prompt[-1], _hints.outlook(run.request), run.request.session_id)
+            self._hint_lane.submit(hint, failed=None)
 
     def _time_prefill(self, request: Request) -> None:
         """The time takes in the other requests of its steps, as another prompt's would."""

@@ -79,6 +79,7 @@ class Worker:
         _check_supported(config, backends)
         width = config.parallel_config.tensor_parallel_size
         self.rank: int = get_pp_group().rank_in_group * width + get_tp_group().rank_in_group
+        self._ranks = paging.ranks
         self._node = _nodes.Node(0, tuple(range(paging.ranks)))
         # In these cases vLLM writes to new blocks as a step begins, which must not undo a load.
         partial_hits = (cache.cache_hit_alignment_tokens or paging.alignment) < paging.alignment
@@ -224,6 +225,8 @@ class Worker:
             anchors=chunks.anchors and self._node.keys(chunks.anchors),
             part=self._part(chunks),
             parts=self._node.parts(chunks.replicas),
+            # Each node's sidecar would decline other chunks, and a hit needs them all.
+            optional=chunks.optional and len(self._node.ranks) == self._ranks,
         )
 
     def _audit(self, audit: list[Chunks]) -> Future[Result]:
