@@ -91,10 +91,6 @@ def test_the_router_picks_the_replica_whose_sidecar_has_the_prefix_also_after_it
             complete(8000, model, prompt)
             eventually(lambda: hits() == expected)  # noqa: B023
 
-    def routers():
-        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-        return [one for one in children if b"--kv-event-model" in Path(f"/proc/{one}/cmdline").read_bytes()]
-
     with example("routed", model, make_sidecar().directory, tmp_path / "log") as (process, sidecars):
         # The router is ready before it has subscribed, and nothing shows when it has.
         time.sleep(5)
@@ -105,7 +101,7 @@ def test_the_router_picks_the_replica_whose_sidecar_has_the_prefix_also_after_it
             complete(8100 + owner, model, prompt)
         assert_routed_to_the_owners(prompts)
 
-        (router,) = routers()
+        *_, router = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
         os.kill(int(router), signal.SIGKILL)
         eventually(lambda: not Server(8000).is_ready())
         Server(8000).wait_until_ready()
