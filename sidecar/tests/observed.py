@@ -5,11 +5,17 @@ import dataclasses
 import urllib.request
 
 from kvsidecar import keys
-from kvsidecar.engines._layer.namespace import Namespace
+from kvsidecar.engines._layer import description
 from rigs.harness import eventually
 
 AWKWARD = 'org/a "modèl"\\\n\r\x00\x1b]0;x\x07\x9b2J\u202e{x="1"} 2'
 IDENTITY = keys.Identity("model", "r1", "float16", [2, 8, 64], 16)
+
+
+def describe(client, identity, keys_per_chunk=1):
+    """Its lookups count as hit tokens, where an engine would tally its loads."""
+    fields = description.fields(identity)
+    client._connection.describe(identity.root(), fields, identity.chunk_tokens, keys_per_chunk, False)
 
 
 @contextlib.contextmanager
@@ -17,7 +23,7 @@ def engine(sidecar, keys_per_chunk=1, **changes):
     """A client that has described its identity, as an engine's does."""
     identity = dataclasses.replace(IDENTITY, **changes)
     with sidecar.client(model=identity.model) as client:
-        Namespace(client, identity, keys_per_chunk)
+        describe(client, identity, keys_per_chunk)
         client.lookup([])
         yield client
 

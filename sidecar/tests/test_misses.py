@@ -4,8 +4,7 @@ import contextlib
 import json
 import os
 
-from kvsidecar.engines._layer.namespace import Namespace
-from observed import IDENTITY, engine, recorded
+from observed import IDENTITY, describe, engine, recorded
 from rigs.chunks import KIB, MIB, chain, store, verified
 from rigs.harness import eventually, free_port
 from rigs.tiered import start_with
@@ -132,7 +131,7 @@ def test_the_field_in_which_two_engines_differ_is_named_even_after_a_restart(sid
 
 def test_an_engine_that_restarts_with_another_setting_is_told_apart_from_one_that_changes(sidecar):
     with engine(sidecar, revision="r0") as client:
-        Namespace(client, IDENTITY)
+        describe(client, IDENTITY)
         client.lookup([])
         assert not mismatches(sidecar)
     eventually(lambda: sidecar.stats()["clients"] == 0)

@@ -133,6 +133,7 @@ records! {
         /// False if the earlier engine has gone, or is another sidecar's.
         pub both_attached: bool,
         /// The tier through which the earlier engine is known, if it is another sidecar's.
+        #[serde(skip_serializing_if = "Option::is_none")]
         pub tier: Option<String>,
     }
 
