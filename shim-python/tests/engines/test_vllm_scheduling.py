@@ -11,7 +11,7 @@ from vllm.v1.core.sched.interface import PauseState
 
 from engines import tiny, vllm_engine
 from engines.vllm_engine import BLOCK, CHUNK, Staged, after, greedy
-from kvsidecar.engines.vllm import _identity, _lookups, _scheduler, _worker
+from kvsidecar.engines.vllm import _identity, _lookups, _release, _scheduler, _worker
 from rigs.harness import eventually
 
 sidecar, vllm, nothing_stays_held = (
@@ -178,7 +178,8 @@ def test_keys_are_derived_once_however_often_a_waiting_request_is_looked_up(vllm
         core.add_request(str(n), {"prompt_token_ids": one}, greedy(100)) for n, one in enumerate(prompts)
     ]
     eventually(lambda: core.step() is not None and sidecar.stats()["lookups"] - before > 3, 120)
-    assert len(derived) == 2 * (900 // CHUNK)
+    # Where the released shim may have stored chunks, its keys are derived too.
+    assert len(derived) == 2 * (900 // CHUNK) * (1 + _release.HAS_FIRST_FORMAT)
     core.abort_request(names, internal=True)
 
 

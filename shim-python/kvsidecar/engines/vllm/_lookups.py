@@ -38,6 +38,8 @@ class Chain:
     stored: int = 0
     """This many leading chunks need no saving, and neither does what goes with them."""
     may_save: bool = True
+    older: "Chain | None" = None
+    """Its keys of version 1, once those have been looked for."""
 
     def count_known(self, request: Request, tokens: int) -> int:
         """How many chunks of these leading tokens have all that their keys cover."""
@@ -165,6 +167,7 @@ class Lookups:
         chain = Chain(self.format, self.format.root(root))
         if earlier and earlier.root == chain.root:
             chain.keys = list(earlier.keys)
+            chain.older = earlier.older
         chain.extend(request, chain.count_known(request, tokens))
         promised = self._promised_tokens(request, chain, terms.local_tokens)
         if promised:
@@ -189,7 +192,7 @@ class Lookups:
         chunks = min(chunks, tokens // paging.chunk_tokens)
         if root is None or root == chain.root or chunks <= chain.stored:
             return None
-        older = Chain(first_format(paging), root)
+        older = chain.older = chain.older or Chain(first_format(paging), root)
         older.extend(request, chunks)
         stored = self.sidecars.find(Find(older.keys, (), None, terms.recompute_seconds)).chunks
         return older if stored > chain.stored else None
