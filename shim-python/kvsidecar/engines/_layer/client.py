@@ -63,6 +63,15 @@ class EngineClient(Client):
     def is_connected(self) -> bool:
         return self._connection.nonce() is not None
 
+    def find(
+        self, keys: Sequence[bytes], groups: Sequence[Group], pin: str | None, recompute_seconds: float | None
+    ) -> Match:
+        """A match, or a lookup if there are no groups."""
+        if groups:
+            return self.match(keys, groups, pin=pin, recompute_seconds=recompute_seconds)
+        chunks = self.lookup(keys, pin=pin, recompute_seconds=recompute_seconds)
+        return Match(chunks, chunks, list(range(1, chunks)))
+
     def peek(
         self, keys: Sequence[bytes], groups: Sequence[Group] = (), recompute_seconds: float | None = None
     ) -> Match:

@@ -122,9 +122,7 @@ class Pages:
     def _look_up(
         self, chain: list[bytes], groups: list[Group], pin: str | None, cost: float | None
     ) -> list[int]:
-        if not groups:
-            return list(range(1, self.client.lookup(chain, pin=pin, recompute_seconds=cost) + 1))
-        match = self.client.match(chain, groups, pin=pin, recompute_seconds=cost)
+        match = self.client.find(chain, groups, pin, cost)
         return [*match.shorter, match.chunks] if match.chunks else []
 
     def _copy_older(

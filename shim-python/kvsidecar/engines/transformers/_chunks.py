@@ -42,10 +42,7 @@ class Format:
 
     def match(self, chain: list[bytes]) -> Match:
         cost = self._client.prefill.seconds(len(chain) * self._size)
-        if self.sides:
-            return self._client.match(chain, self._groups(chain), recompute_seconds=cost)
-        chunks = self._client.lookup(chain, recompute_seconds=cost)
-        return Match(chunks, chunks, list(range(1, chunks)))
+        return self._client.find(chain, self._groups(chain), None, cost)
 
     def peek(self, chain: list[bytes]) -> int:
         cost = self._client.prefill.seconds(len(chain) * self._size)

@@ -28,10 +28,7 @@ class Find:
         groups = [group._replace(keys=node.keys(group.keys)) for group in self.groups]
         if self.pin is None:
             return client.peek(chain, groups, self.recompute_seconds)
-        if groups:
-            return client.match(chain, groups, pin=self.pin, recompute_seconds=self.recompute_seconds)
-        chunks = client.lookup(chain, pin=self.pin, recompute_seconds=self.recompute_seconds)
-        return Match(chunks, chunks, list(range(1, chunks)))
+        return client.find(chain, groups, self.pin, self.recompute_seconds)
 
 
 @dataclass
