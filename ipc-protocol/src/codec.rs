@@ -25,7 +25,7 @@ macro_rules! requests {
 
 requests! {
     Lookup, Match, Acquire, Reserve, Commit, Release, Unpin, LookupRequestMsg, LookupCleanupMsg,
-    Hello, Attach, Describe, Tally, Declare, Hint, Remove, Clear, Reset, Flush, Departures, Reuse, Stats
+    Hello, Attach, Describe, Tally, Declare, Hint, Remove, Clear, Erase, Reset, Flush, Departures, Reuse, Stats
 }
 
 /// The envelope comes back even for a refused request, as far as it could be read.
@@ -97,6 +97,7 @@ fn check(request: &Request) -> Result<(), Refusal> {
         Request::Describe(describe) => check_description(describe),
         Request::Reserve(reserve) => {
             check_sizes(&reserve.sizes, reserve.contiguous)?;
+            check_tenant(&reserve.tenant)?;
             // `part` is not compared with `parts`, which a client need not send.
             check_part(0, reserve.parts)?;
             if !reserve.keys.is_empty() {
@@ -115,15 +116,16 @@ fn check(request: &Request) -> Result<(), Refusal> {
             same_length(("keys", keys.len()), ("holds", holds.len()))?;
             check_part(*part, *parts)
         }
-        Request::Clear(Clear { model: Some(model), .. }) => {
-            text_within("model", model, limits::MODEL_NAME_BYTES)
-        }
+        Request::Clear(Clear { model: Some(model), .. }) => check_selection(&Selection::Model(model.clone())),
+        Request::Erase(erase) => check_selection(&erase.selection),
         Request::Acquire(acquire) => acquire.first_hold.map_or(Ok(()), hold_within),
         Request::Unpin(Unpin { pin, .. }) => text_within("pin", pin, limits::ID_BYTES),
-        Request::Lookup(Lookup { pin, recompute_seconds, .. }) => {
+        Request::Lookup(Lookup { pin, recompute_seconds, tenant, .. }) => {
+            check_tenant(tenant)?;
             check_lookup(pin.as_deref(), *recompute_seconds)
         }
-        Request::Match(Match { keys, groups, pin, recompute_seconds, .. }) => {
+        Request::Match(Match { keys, groups, pin, recompute_seconds, tenant, .. }) => {
+            check_tenant(tenant)?;
             check_groups(keys, groups)?;
             check_lookup(pin.as_deref(), *recompute_seconds)
         }
@@ -140,7 +142,10 @@ fn check(request: &Request) -> Result<(), Refusal> {
     }
 }
 
-pub fn check_description(Describe { fields, keys_per_chunk, .. }: &Describe) -> Result<(), Refusal> {
+pub fn check_description(
+    Describe { fields, keys_per_chunk, served_name, .. }: &Describe,
+) -> Result<(), Refusal> {
+    text_within("served_name", served_name, limits::MODEL_NAME_BYTES)?;
     let (count, most) = (fields.len(), limits::IDENTITY_FIELDS);
     if count > most {
         return Err(Code::Limit.because(format!("fields: {count} are past the limit of {most}")));
@@ -148,6 +153,33 @@ pub fn check_description(Describe { fields, keys_per_chunk, .. }: &Describe) -> 
     let mut texts = fields.iter().flat_map(|(name, value)| [name, value]);
     texts.try_for_each(|text| text_within("fields", text, limits::IDENTITY_TEXT_BYTES))?;
     require(*keys_per_chunk > 0, || "keys_per_chunk: must be at least 1".into())
+}
+
+pub fn check_selection(selection: &Selection) -> Result<(), Refusal> {
+    match selection {
+        Selection::All => Ok(()),
+        Selection::Model(model) => text_within("model", model, limits::MODEL_NAME_BYTES),
+        Selection::Tenant(tenant) => {
+            require(!tenant.is_empty(), || "tenant: the name is empty".into())?;
+            check_tenant(tenant)
+        }
+    }
+}
+
+/// An empty name is no tenant.
+pub fn check_tenant(tenant: &str) -> Result<(), Refusal> {
+    text_within("tenant", tenant, limits::TENANT_NAME_BYTES)?;
+    require(!tenant.contains(char::is_control), || format!("tenant: {tenant:?} has a control character"))
+}
+
+pub fn check_names(model: &str, tenant: &str) -> Result<(), Refusal> {
+    let bytes = model.len() + tenant.len();
+    let most = limits::MODEL_NAME_BYTES;
+    if bytes > most {
+        let message = format!("tenant: with the model's name it has {bytes} bytes, past the limit of {most}");
+        return Err(Code::Limit.because(message));
+    }
+    Ok(())
 }
 
 pub fn check_lookup(pin: Option<&str>, recompute_seconds: Option<f64>) -> Result<(), Refusal> {

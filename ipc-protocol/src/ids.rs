@@ -47,6 +47,19 @@ impl<'de> Deserialize<'de> for Key {
     }
 }
 
+/// What chunks are filed under. Either name may be empty, and together they fit `limits::MODEL_NAME_BYTES`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Namespace {
+    pub model: String,
+    pub tenant: String,
+}
+
+impl Namespace {
+    pub fn new(model: &str, tenant: &str) -> Self {
+        Self { model: model.to_owned(), tenant: tenant.to_owned() }
+    }
+}
+
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*

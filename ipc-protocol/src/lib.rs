@@ -9,7 +9,7 @@ pub mod lookup;
 pub mod messages;
 mod scan;
 
-pub use ids::{ClientId, Extent, Generation, HoldId, Key, LayoutId, Timestamp};
+pub use ids::{ClientId, Extent, Generation, HoldId, Key, LayoutId, Namespace, Timestamp};
 
 /// The newest version of the messages. `Hello` agrees on the one to use.
 pub const PROTOCOL_VERSION: u32 = 1;

@@ -8,7 +8,9 @@ pub const BATCH: usize = 65_536;
 pub const VALUES: usize = 4 * BATCH;
 pub const NESTING: usize = 16;
 pub const ID_BYTES: usize = 1024;
+/// A model's name, together with that of any tenant that it is used with.
 pub const MODEL_NAME_BYTES: usize = 480;
+pub const TENANT_NAME_BYTES: usize = 128;
 pub const SOCKET_PATH_BYTES: usize = 107;
 /// Parts of one chunk.
 pub const PARTS: u16 = 1024;
@@ -24,7 +26,8 @@ pub const IDENTITY_TEXT_BYTES: usize = 128;
 
 // Under a fuzzer the tables are small, since every run scans them.
 pub const CLIENTS: usize = if cfg!(fuzzing) { 4 } else { 1024 };
-pub const MODELS: usize = if cfg!(fuzzing) { 4 } else { 1024 };
+/// Pairs of a model and a tenant.
+pub const NAMESPACES: usize = if cfg!(fuzzing) { 4 } else { 1024 };
 /// Reservations and views together.
 pub const HOLDS_PER_CLIENT: usize = if cfg!(fuzzing) { 64 } else { 65_536 };
 pub const HOLDS: usize = 4 * HOLDS_PER_CLIENT;

@@ -1,4 +1,4 @@
-//! The sidecar's own requests, each beside its reply. `docs/protocol.md` describes them for client authors.
+//! The sidecar's own requests, each beside its reply. `docs/internals/protocol.md` describes them for client authors.
 
 mod statistics;
 
@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::statistics::*;
-use crate::{ClientId, Extent, Generation, HoldId, Key, LayoutId};
+use crate::{ClientId, Extent, Generation, HoldId, Key, LayoutId, Namespace};
 
 /// A request, and what answers it unless it is refused.
 pub trait Call: Serialize {
@@ -73,6 +73,9 @@ messages! {
         /// Whether the client says with `Tally` which tokens it has loaded. Its lookups then count none as hit.
         #[serde(default)]
         pub tallies_loads: bool,
+        /// What the engine's users call the model, if the engine knows.
+        #[serde(default)]
+        pub served_name: String,
     }
 
     /// Adds what only the client's engine knows to the statistics of its model.
@@ -121,6 +124,9 @@ messages! {
         /// Lets the list end early at a chunk that is worth less than what it would evict.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub optional: bool,
+        /// Whom the pages are charged to, and the chunks that they become.
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        pub tenant: String,
     }
     Reserved {
         /// From `first_item` on, with nil for what is cached already. The list ends early if the pool has no more room.
@@ -190,6 +196,9 @@ messages! {
         /// Fetches and answers as usual, but pins nothing, and counts neither in statistics nor as a use.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub peek: bool,
+        /// Whose statistics it counts in, and who makes room for what it fetches.
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        pub tenant: String,
     }
     /// Finds the longest prefix of a chain at whose end each group has what it needs, and pins all of that.
     Match -> Matched {
@@ -201,6 +210,8 @@ messages! {
         pub recompute_seconds: Option<f64>,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub peek: bool,
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        pub tenant: String,
     }
     Matched {
         pub count: u64,
@@ -222,6 +233,18 @@ messages! {
     Remove -> Count { pub keys: Vec<Key>, pub wait_ms: Option<u32> }
     /// Removes every chunk, or one model's.
     Clear -> Count { pub model: Option<String>, pub wait_ms: Option<u32> }
+    /// Like `Clear`, but it does not wait for the tiers: their `pending_erasures` tell when they have finished.
+    Erase -> Erased {
+        pub selection: Selection,
+        /// Whether it also holds for the sidecars that share a tier with this one.
+        #[serde(default)]
+        pub everywhere: bool,
+    }
+    Erased {
+        pub count: u64,
+        /// For each tier.
+        pub fates: Vec<Fate>,
+    }
     /// Sets the nonce that this client's model gives to clients that attach from now on.
     Reset -> Done { pub client: ClientId, pub nonce: u64 }
 
@@ -267,6 +290,7 @@ impl Reserve {
             first_item: 0,
             slice_bytes: None,
             optional: false,
+            tenant: String::new(),
         }
     }
 }
@@ -289,6 +313,38 @@ impl Group {
         let period = self.period.map_or(0, |period| prefix - prefix % period as usize);
         window.max(period)..prefix
     }
+}
+
+/// The chunks that an erasure is for.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Selection {
+    All,
+    Model(String),
+    Tenant(String),
+}
+
+impl Selection {
+    pub fn covers(&self, namespace: &Namespace) -> bool {
+        match self {
+            Self::All => true,
+            Self::Model(model) => *model == namespace.model,
+            Self::Tenant(tenant) => *tenant == namespace.tenant,
+        }
+    }
+}
+
+/// What an erasure does to the objects in one tier. The sidecar that was asked never serves them again.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fate {
+    Deleted,
+    /// They stay, since the store cannot list them, but no sidecar serves them.
+    Hidden,
+    /// They stay and other sidecars serve them, since the erasure was not for everywhere.
+    Kept,
+    /// They stay whatever is asked, since the tier is only read or cannot carry an erasure.
+    OutOfReach,
 }
 
 /// Why a request ended, or what its sender expects. Eviction learns what each means for reuse.

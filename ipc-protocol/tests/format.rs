@@ -1,7 +1,7 @@
 use std::cell::Cell;
 
 use kvsidecar_protocol::control::*;
-use kvsidecar_protocol::{ClientId, HoldId, Key, LayoutId, Timestamp};
+use kvsidecar_protocol::{ClientId, HoldId, Key, LayoutId, Namespace, Timestamp};
 use sha2::{Digest, Sha256};
 
 struct Words<'a>(&'a [Cell<u64>]);
@@ -18,17 +18,18 @@ impl Memory for Words<'_> {
 
 /// If this fails, users' pools no longer open: the change needs a new format version and a migration.
 #[test]
-fn format_1_never_changes() {
+fn the_formats_never_change() {
     let geometry = Geometry::new(4096, 8).unwrap();
     let words = vec![Cell::new(0); geometry.control_bytes() as usize / 8];
     let control = Control::format(Words(&words), geometry, LayoutId(1));
     let (model, client, head, key) =
-        (ModelSlot(2), ClientSlot(3), Page(4), Key(std::array::from_fn(|at| at as u8)));
-    control
-        .set_model(model, Some(&ModelEntry { name: "a model".into(), nonce: 5, cleared_at: Timestamp(11) }));
+        (NamespaceSlot(2), ClientSlot(3), Page(4), Key(std::array::from_fn(|at| at as u8)));
+    let name = Namespace::new("a model", "");
+    let mut entry = NamespaceEntry { name, quota: None, nonce: 5, cleared_at: Timestamp(11) };
+    control.set_namespace(model, Some(&entry));
     control.set_client(
         client,
-        Some(&ClientEntry { id: ClientId(6), layout: LayoutId(1), model, identity: Some(key) }),
+        Some(&ClientEntry { id: ClientId(6), layout: LayoutId(1), namespace: model, identity: Some(key) }),
     );
     control.set_hold(HoldSlot(7), Some(&HoldEntry { id: HoldId(8), client, kind: HoldKind::View, head }));
     control.set_shape(9000, &[Run { start: head, pages: 2 }, Run { start: Page(1), pages: 1 }]);
@@ -43,14 +44,29 @@ fn format_1_never_changes() {
     control.set_policy_row(18, Some(&std::array::from_fn(|at| at as u64)));
     control.publish(
         head,
-        &Name { key, part: 1, parts: 2, model, is_anchored: false },
+        &Name { key, part: 1, parts: 2, namespace: model, is_anchored: false },
         control.next_generation(),
     );
 
     assert_eq!(control.generation_offset(Page(0)), 4772 << 10);
-    let bytes: Vec<u8> = words.iter().flat_map(|word| word.get().to_le_bytes()).collect();
-    assert_eq!(
-        hex::encode(Sha256::digest(bytes)),
-        "19130446e03413d43b5c174ebb80bed351ee96057d7acc32e86fd8bdd330d067"
-    );
+    let digest = || {
+        hex::encode(Sha256::digest(
+            words.iter().flat_map(|word| word.get().to_le_bytes()).collect::<Vec<_>>(),
+        ))
+    };
+    // Format 1 differs only in its version, as long as nothing new is used.
+    control.set(Header::Version, 1 | u64::from(!1u32) << 32);
+    assert_eq!(digest(), "19130446e03413d43b5c174ebb80bed351ee96057d7acc32e86fd8bdd330d067");
+    assert_eq!(Format::of(&Words(&words)), Format::Known(geometry));
+
+    entry.name.tenant = "a tenant".into();
+    entry.quota = Some(19);
+    control.set_namespace(NamespaceSlot(20), Some(&entry));
+    control.set_birth(head, Timestamp(21 << 8));
+    control.set_owner(Page(7), NamespaceSlot(20));
+    control.set(Header::Scrubbing, 1);
+    control.set(Header::Sweeping, 1);
+    control.write_format();
+    assert_eq!(control.namespace(NamespaceSlot(20)), Ok(Some(entry)));
+    assert_eq!(digest(), "2101199d813f5d42b71e2526cafab972ec9012c82a9b97f484740b9f5c474a88");
 }

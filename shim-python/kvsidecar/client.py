@@ -3,10 +3,13 @@
 import json
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from kvsidecar import _calibration, _core
 from kvsidecar._core import Span, Transfer
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 Buffer: TypeAlias = Any
 """Anything with the buffer protocol, a torch tensor, `PagedKV.blocks(...)`, or a list of those."""
@@ -62,6 +65,7 @@ class Client:
     """
 
     _is_patient = True
+    _default_tenant = ""
 
     def __init__(
         self,
@@ -94,6 +98,7 @@ class Client:
         part: int = 0,
         parts: int = 1,
         optional: bool = False,
+        tenant: str | None = None,
     ) -> int:
         """Stores a chain of chunks, and returns how many leading ones are now cached.
 
@@ -104,11 +109,19 @@ class Client:
         to, and with which it leaves the pool.
 
         An `optional` put stops, with no copy, at a chunk that is worth less than what it would evict.
+
+        The chunks are charged to `tenant`. To hide them from others, put the name in the keys too.
         """
-        return self._connection.put(keys, buffers, parent, anchors, part, parts, optional)
+        terms = (optional, self._tenant(tenant))
+        return self._connection.put(keys, buffers, parent, anchors, part, parts, terms)
 
     def lookup(
-        self, keys: Sequence[bytes], *, pin: str | None = None, recompute_seconds: float | None = None
+        self,
+        keys: Sequence[bytes],
+        *,
+        pin: str | None = None,
+        recompute_seconds: float | None = None,
+        tenant: str | None = None,
     ) -> int:
         """Returns the length of the leading run that is cached, after bringing it into the pool.
 
@@ -117,8 +130,11 @@ class Client:
 
         `recompute_seconds` is what computing the whole chain would take. The lookup then waits for a tier for
         as long as loading is quicker, which can be not at all, or past the timeout if the sidecar is alive.
+
+        The lookup counts in the statistics of `tenant`, who also makes room for what comes from a tier.
         """
-        return self._connection.lookup(keys, (pin, recompute_seconds, self._is_patient, False))
+        terms = (pin, recompute_seconds, self._is_patient, False, self._tenant(tenant))
+        return self._connection.lookup(keys, terms)
 
     def match(
         self,
@@ -127,9 +143,10 @@ class Client:
         *,
         pin: str | None = None,
         recompute_seconds: float | None = None,
+        tenant: str | None = None,
     ) -> Match:
         """Like `lookup`, for the longest prefix at whose end each group has what it needs."""
-        terms = (pin, recompute_seconds, self._is_patient, False)
+        terms = (pin, recompute_seconds, self._is_patient, False, self._tenant(tenant))
         return Match(*self._connection.match_groups(keys, groups, terms))
 
     def unpin(self, pin: str) -> None:
@@ -150,6 +167,7 @@ class Client:
         part: int = 0,
         parts: int = 1,
         optional: bool = False,
+        tenant: str | None = None,
         after: Any = None,
     ) -> Transfer:
         """Starts a `put`, and does not wait. Puts run in the order in which they were submitted.
@@ -157,7 +175,8 @@ class Client:
         The buffers are read after `after`, a `torch.cuda.Event` that has been recorded, or else after the
         work that is now on the current stream. Do not change them until the transfer is done.
         """
-        return self._connection.submit_put(keys, buffers, parent, anchors, part, parts, optional, after)
+        terms = (optional, self._tenant(tenant))
+        return self._connection.submit_put(keys, buffers, parent, anchors, part, parts, terms, after)
 
     def submit_get(
         self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0, after: Any = None
@@ -188,12 +207,12 @@ class Client:
         """Fills each buffer from its span, starting `offset` bytes in. It works without the sidecar."""
         self._connection.read(spans, buffers, offset)
 
-    def reserve(self, sizes: Sequence[int]) -> list[Span]:
+    def reserve(self, sizes: Sequence[int], *, tenant: str | None = None) -> list[Span]:
         """Lends contiguous memory to fill and `commit`, for as many leading sizes as there is room for.
 
         A size past 1 GiB raises `ValueError`, since no contiguous span is larger.
         """
-        return self._connection.reserve(sizes)
+        return self._connection.reserve(sizes, self._tenant(tenant))
 
     def commit(
         self,
@@ -231,7 +250,10 @@ class Client:
     def close(self) -> None:
         self._connection.close()
 
-    def __enter__(self) -> Self:
+    def _tenant(self, tenant: str | None) -> str:
+        return self._default_tenant if tenant is None else tenant
+
+    def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, *exception: object) -> None:

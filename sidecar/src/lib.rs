@@ -5,6 +5,7 @@
 
 pub mod cli;
 pub mod config;
+mod cutoffs;
 pub mod fleet;
 pub mod observe;
 pub mod pool;

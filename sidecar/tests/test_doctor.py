@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import struct
@@ -75,8 +76,8 @@ def test_a_resize_is_a_warning_and_a_newer_format_a_failure(sidecar):
     assert line(accepted(sidecar, size="32MiB"), "format").startswith("warn")
     sidecar.stop()
     with sidecar.control.open("r+b") as control:
-        os.pwrite(control.fileno(), struct.pack("<Ii", 2, ~2), 8)
-    refused(sidecar, "has format 2")
+        os.pwrite(control.fileno(), struct.pack("<Ii", 3, ~3), 8)
+    refused(sidecar, "has format 3")
 
 
 def test_a_tier_that_is_down_is_a_warning_without_its_password(make_sidecar, tmp_path):
@@ -92,3 +93,40 @@ def test_a_reader_that_has_left_does_not_hide_a_failure(make_sidecar):
     command = [BINARY, "doctor", *make_sidecar(size="4TiB").command()[2:]]
     assert subprocess.run(command, stdout=writer).returncode == 1
     os.close(writer)
+
+
+LLAMA_70B = {
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "hidden_size": 8192,
+}
+DEEPSEEK_V3 = {
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+}
+HYBRID = {
+    "text_config": LLAMA_70B | {"head_dim": 64, "layer_types": ["sliding_attention", "full_attention"] * 40}
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "answer"),
+    [
+        (LLAMA_70B, "320.0 KiB at 16 bits, so 200.0 GiB hold 655360 tokens, or 1310720 at 8 bits\n"),
+        (DEEPSEEK_V3, "a token takes 68.6 KiB"),
+        (
+            HYBRID,
+            "hold 2621440 tokens, or 5242880 at 8 bits; that leaves out the windows or states of 40 layers",
+        ),
+        (LLAMA_70B | {"num_key_value_heads": 0}, "num_key_value_heads is not a whole number"),
+        ([], "it has no num_hidden_layers"),
+    ],
+)
+def test_a_models_config_gives_the_tokens_that_the_pool_holds(make_sidecar, tmp_path, config, answer):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    command = [BINARY, "doctor", "--model", tmp_path, *make_sidecar(size="200GiB").command()[2:]]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert answer in result.stdout + result.stderr

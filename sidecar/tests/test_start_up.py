@@ -200,9 +200,9 @@ def test_a_pool_on_a_disk_is_not_trusted_after_the_machine_restarts(make_sidecar
 
 def test_a_newer_format_is_refused_and_left_as_it_is(filled):
     filled.stop()
-    overwrite(filled.control, 8, struct.pack("<Ii", 2, ~2))
+    overwrite(filled.control, 8, struct.pack("<Ii", 3, ~3))
     before = filled.control.read_bytes()
-    assert "has format 2" in refusal(filled.command())
+    assert "has format 3" in refusal(filled.command())
     assert filled.control.read_bytes() == before
 
 

@@ -1,9 +1,9 @@
-//! The control segment, format 1: all that a new sidecar needs to take a pool over.
+//! The control segment, format 2: all that a new sidecar needs to take a pool over.
 //!
 //! It is an array of little-endian 64-bit words: a header, four tables of fixed size, and one record for
 //! each page. The sidecar may die between any two stores, so every entry is written first and then
 //! published by one word. That word carries a check of the entry, which tells damage from a crash.
-//! `docs/formats.md` draws the layout.
+//! `docs/internals/formats.md` draws the layout.
 
 mod policy;
 mod records;
@@ -11,13 +11,15 @@ mod tables;
 
 pub use policy::{POLICY_ROW_WORDS, POLICY_ROWS};
 pub use records::{Name, Page, ParentLink, Run};
-pub use tables::{ClientEntry, ClientSlot, HoldEntry, HoldKind, HoldSlot, ModelEntry, ModelSlot};
+pub use tables::{ClientEntry, ClientSlot, HoldEntry, HoldKind, HoldSlot, NamespaceEntry, NamespaceSlot};
 
 use smallvec::SmallVec;
 
 use crate::{Generation, LayoutId, PIECE_BYTES};
 
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
+/// Format 2 uses only bits that format 1 leaves zero, so both are read alike and clients stay mapped.
+const OLDEST_VERSION: u32 = 1;
 pub const HEADER_BYTES: u64 = 4096;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"KVSIDECR");
@@ -47,6 +49,12 @@ pub enum Header {
     Lead,
     /// The version of the words that eviction keeps.
     Policy,
+    /// Not zero while erased bytes may still be in the pool.
+    Scrubbing,
+    /// Not zero while the disk tier may still have objects that were cleared.
+    Sweeping,
+    /// The number that the pool has left in its first page, if it is on a device. Otherwise zero.
+    Claim,
 }
 
 /// Words that outlive the process. Stores must become visible in the order in which they are made.
@@ -126,7 +134,7 @@ impl Geometry {
 /// What a header says of its file.
 #[derive(Debug, PartialEq)]
 pub enum Format {
-    Current(Geometry),
+    Known(Geometry),
     /// Written by another release, which this one must not touch.
     Other(u32),
     Damaged,
@@ -139,10 +147,10 @@ impl Format {
         if header.load(Header::Magic as usize) != MAGIC || word != version_word(version) {
             return Self::Damaged;
         }
-        if version != FORMAT_VERSION {
+        if !(OLDEST_VERSION..=FORMAT_VERSION).contains(&version) {
             return Self::Other(version);
         }
-        Geometry::from_word(header.load(Header::Geometry as usize)).map_or(Self::Damaged, Self::Current)
+        Geometry::from_word(header.load(Header::Geometry as usize)).map_or(Self::Damaged, Self::Known)
     }
 }
 

@@ -1,12 +1,12 @@
 //! One record for each page. A part is described in the record of its first page, its head; the first page
 //! of each of its runs gives that run's length and the next run.
 
-use super::{
-    Control, Damaged, FORMAT_VERSION, Memory, ModelSlot, checksum, halves, pair, policy, to_key, to_words,
-};
-use crate::{Generation, Key};
+use super::{Control, Damaged, Memory, NamespaceSlot, checksum, halves, pair, policy, to_key, to_words};
+use crate::{Generation, Key, Timestamp};
 
 const RECORD_WORDS: usize = 13;
+/// The first format whose records had these words and checks.
+const RECORD_VERSION: u64 = 1;
 
 const GENERATION: usize = 0;
 const LAST_USE: usize = 1;
@@ -15,12 +15,13 @@ const RUN: usize = 3;
 const LENGTH: usize = 4;
 /// The check of the shape, and above it the check of the name.
 const CHECKS: usize = 5;
-/// Five words: the part's number, count, model and flags, then the key.
+/// Five words: the part's number, count, namespace and flags, then the key.
 const NAME: usize = 6;
 /// What eviction knows of the last use.
 const USAGE: usize = 11;
-/// A bit for each tier that has yet to get the chunk.
-const OWED: usize = 12;
+/// When the chunk was first stored. Its lowest byte has instead a bit for each tier that has yet to get it.
+const BIRTH: usize = 12;
+const OWED: u64 = 0xff;
 
 /// In the first word of a name.
 const ANCHORED: u64 = 1 << 48;
@@ -48,7 +49,7 @@ pub struct Name {
     pub key: Key,
     pub part: u16,
     pub parts: u16,
-    pub model: ModelSlot,
+    pub namespace: NamespaceSlot,
     /// Whether the chunk is of no use without its parent, and leaves the pool with it.
     pub is_anchored: bool,
 }
@@ -121,11 +122,21 @@ impl<M: Memory> Control<M> {
         if check == self.shape_check(length, runs) { Ok(length) } else { Err(Damaged) }
     }
 
+    /// The namespace that a part is charged to, committed or not. No check covers it.
+    pub fn owner(&self, head: Page) -> NamespaceSlot {
+        NamespaceSlot((self.memory.load(record(head) + NAME) >> 32) as u16)
+    }
+
+    /// For a part that is not committed.
+    pub fn set_owner(&self, head: Page, owner: NamespaceSlot) {
+        self.memory.store(record(head) + NAME, u64::from(owner.0) << 32);
+    }
+
     /// Commits a part whose shape is set. The last store makes it count.
     pub fn publish(&self, head: Page, name: &Name, generation: Generation) {
         let start = record(head);
         let [a, b, c, d] = to_words(&name.key.0);
-        let details = u64::from(name.part) | u64::from(name.parts) << 16 | u64::from(name.model.0) << 32;
+        let details = u64::from(name.part) | u64::from(name.parts) << 16 | u64::from(name.namespace.0) << 32;
         let flags = if name.is_anchored { ANCHORED } else { 0 };
         let words = [details | flags, a, b, c, d];
         let (shape, _) = halves(self.memory.load(start + CHECKS));
@@ -145,9 +156,9 @@ impl<M: Memory> Control<M> {
         if check != name_check(words, shape, generation) {
             return Err(Damaged);
         }
-        let [part, parts, model] = [0, 16, 32].map(|shift| (words[0] >> shift) as u16);
+        let [part, parts, slot] = [0, 16, 32].map(|shift| (words[0] >> shift) as u16);
         let is_anchored = words[0] & ANCHORED != 0;
-        Ok(Name { key: to_key(&words[1..]), part, parts, model: ModelSlot(model), is_anchored })
+        Ok(Name { key: to_key(&words[1..]), part, parts, namespace: NamespaceSlot(slot), is_anchored })
     }
 
     pub fn last_use(&self, head: Page) -> u64 {
@@ -167,11 +178,21 @@ impl<M: Memory> Control<M> {
     }
 
     pub fn owed(&self, head: Page) -> u64 {
-        self.memory.load(record(head) + OWED)
+        self.memory.load(record(head) + BIRTH) & OWED
     }
 
     pub fn set_owed(&self, head: Page, tiers: u64) {
-        self.memory.store(record(head) + OWED, tiers);
+        self.memory.store(record(head) + BIRTH, self.birth(head).0 | tiers & OWED);
+    }
+
+    /// It is zero in format 1.
+    pub fn birth(&self, head: Page) -> Timestamp {
+        Timestamp(self.memory.load(record(head) + BIRTH) & !OWED)
+    }
+
+    /// The time is rounded up to a multiple of 256 ns.
+    pub fn set_birth(&self, head: Page, time: Timestamp) {
+        self.memory.store(record(head) + BIRTH, time.0.saturating_add(OWED) & !OWED | self.owed(head));
     }
 
     pub fn parent(&self, head: Page) -> Option<ParentLink> {
@@ -186,7 +207,7 @@ impl<M: Memory> Control<M> {
 
     /// Covers the format and the page size too, so that a record proves itself if the header is lost.
     fn shape_check(&self, length: u64, runs: &[Run]) -> u32 {
-        let fixed = [FORMAT_VERSION.into(), self.geometry.page_bytes(), length];
+        let fixed = [RECORD_VERSION, self.geometry.page_bytes(), length];
         checksum(fixed.into_iter().chain(runs.iter().map(|run| pair(run.start.0, run.pages))))
     }
 }

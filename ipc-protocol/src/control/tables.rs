@@ -1,26 +1,26 @@
-//! The tables of clients, models and holds. An entry's first word publishes it.
+//! The tables of clients, namespaces and holds. An entry's first word publishes it.
 
 use super::{Control, Damaged, HEADER_BYTES, Memory, Page, checksum, halves, pair, to_key, to_words};
-use crate::{ClientId, HoldId, Key, LayoutId, Timestamp, limits};
+use crate::{ClientId, HoldId, Key, LayoutId, Namespace, Timestamp, limits};
 
 /// Not zero, so that a table that was wiped is seen as damaged rather than as holding nothing.
 const VACANT: u64 = u64::from_le_bytes(*b"(vacant)");
 
 const CLIENT_WORDS: usize = 8;
-const MODEL_WORDS: usize = 4 + NAME_WORDS;
+const NAMESPACE_WORDS: usize = 4 + NAME_WORDS;
 const NAME_WORDS: usize = limits::MODEL_NAME_BYTES / 8;
 const HOLD_WORDS: usize = 2;
 
 const CLIENTS: usize = HEADER_BYTES as usize / 8;
-const MODELS: usize = CLIENTS + limits::CLIENTS * CLIENT_WORDS;
-const HOLDS: usize = MODELS + limits::MODELS * MODEL_WORDS;
+const NAMESPACES: usize = CLIENTS + limits::CLIENTS * CLIENT_WORDS;
+const HOLDS: usize = NAMESPACES + limits::NAMESPACES * NAMESPACE_WORDS;
 pub(super) const END: usize = HOLDS + limits::HOLDS * HOLD_WORDS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ClientSlot(pub u16);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ModelSlot(pub u16);
+pub struct NamespaceSlot(pub u16);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HoldSlot(pub u32);
@@ -29,14 +29,19 @@ pub struct HoldSlot(pub u32);
 pub struct ClientEntry {
     pub id: ClientId,
     pub layout: LayoutId,
-    pub model: ModelSlot,
+    /// That of its model, with no tenant.
+    pub namespace: NamespaceSlot,
     pub identity: Option<Key>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct ModelEntry {
-    pub name: String,
+pub struct NamespaceEntry {
+    pub name: Namespace,
+    /// The most pages that its tenant may have, over all models.
+    pub quota: Option<u32>,
+    /// The generation of the model's weights, which each reset changes. Only an entry with no tenant has one.
     pub nonce: u64,
+    /// With no tenant, when the model was last cleared. With a tenant and no model, when the tenant was.
     pub cleared_at: Timestamp,
 }
 
@@ -58,18 +63,18 @@ pub struct HoldEntry {
 impl<M: Memory> Control<M> {
     pub(super) fn empty_tables(&self) {
         (0..limits::CLIENTS as u16).for_each(|slot| self.set_client(ClientSlot(slot), None));
-        (0..limits::MODELS as u16).for_each(|slot| self.set_model(ModelSlot(slot), None));
+        (0..limits::NAMESPACES as u16).for_each(|slot| self.set_namespace(NamespaceSlot(slot), None));
         (0..limits::HOLDS as u32).for_each(|slot| self.set_hold(HoldSlot(slot), None));
     }
 
     pub fn client(&self, slot: ClientSlot) -> Result<Option<ClientEntry>, Damaged> {
         let start = CLIENTS + usize::from(slot.0) * CLIENT_WORDS;
         let Some(words) = self.checked::<{ CLIENT_WORDS - 1 }>(start, start + 1)? else { return Ok(None) };
-        let (model, has_identity) = halves(words[2]);
+        let (namespace, has_identity) = halves(words[2]);
         Ok(Some(ClientEntry {
             id: ClientId(words[0]),
             layout: LayoutId(words[1]),
-            model: ModelSlot(model as u16),
+            namespace: NamespaceSlot(namespace as u16),
             identity: (has_identity != 0).then(|| to_key(&words[3..])),
         }))
     }
@@ -79,38 +84,39 @@ impl<M: Memory> Control<M> {
         self.memory.store(start, VACANT);
         let Some(entry) = entry else { return };
         let [a, b, c, d] = to_words(&entry.identity.map_or([0; 32], |identity| identity.0));
-        let details = pair(entry.model.0.into(), entry.identity.is_some().into());
-        self.publish_entry(start, start + 1, &[entry.id.0, entry.layout.0, details, a, b, c, d]);
+        let details = pair(entry.namespace.0.into(), entry.identity.is_some().into());
+        let words = [entry.id.0, entry.layout.0, details, a, b, c, d];
+        self.store_all(start + 1, &words);
+        self.memory.store(start, checksum(words).into());
     }
 
-    pub fn model(&self, slot: ModelSlot) -> Result<Option<ModelEntry>, Damaged> {
-        let start = model_start(slot);
+    pub fn namespace(&self, slot: NamespaceSlot) -> Result<Option<NamespaceEntry>, Damaged> {
+        let start = namespace_start(slot);
         let Some(words) = self.checked::<{ NAME_WORDS + 1 }>(start, start + 3)? else { return Ok(None) };
-        let name = words[1..].iter().flat_map(|word| word.to_le_bytes()).take(words[0] as usize).collect();
-        let name = String::from_utf8(name).map_err(|_| Damaged)?;
-        let [nonce, cleared_at] = self.load_array(start + 1);
-        Ok(Some(ModelEntry { name, nonce, cleared_at: Timestamp(cleared_at) }))
+        let (model_bytes, tenant_bytes) = halves(words[0]);
+        let mut text = words[1..].iter().flat_map(|word| word.to_le_bytes());
+        let mut take =
+            |bytes: u32| String::from_utf8(text.by_ref().take(bytes as usize).collect()).map_err(|_| Damaged);
+        let name = Namespace { model: take(model_bytes)?, tenant: take(tenant_bytes)? };
+        let [first, nonce, cleared_at] = self.load_array(start);
+        let quota = halves(first).1.checked_sub(1);
+        Ok(Some(NamespaceEntry { name, quota, nonce, cleared_at: Timestamp(cleared_at) }))
     }
 
-    pub fn set_model(&self, slot: ModelSlot, entry: Option<&ModelEntry>) {
-        let start = model_start(slot);
+    pub fn set_namespace(&self, slot: NamespaceSlot, entry: Option<&NamespaceEntry>) {
+        let start = namespace_start(slot);
         self.memory.store(start, VACANT);
         let Some(entry) = entry else { return };
-        self.set_nonce(slot, entry.nonce);
-        self.set_cleared_at(slot, entry.cleared_at);
-        let mut words = vec![entry.name.len() as u64];
-        words.extend(to_words::<NAME_WORDS>(entry.name.as_bytes()));
-        self.publish_entry(start, start + 3, &words);
+        self.store_all(start + 3, &name_words(&entry.name));
+        self.update_namespace(slot, entry);
     }
 
-    /// The nonce is outside the check, so that one store changes it.
-    pub fn set_nonce(&self, slot: ModelSlot, nonce: u64) {
-        self.memory.store(model_start(slot) + 1, nonce);
-    }
-
-    /// Outside the check, like the nonce.
-    pub fn set_cleared_at(&self, slot: ModelSlot, time: Timestamp) {
-        self.memory.store(model_start(slot) + 2, time.0);
+    /// For an entry whose name stays. The other fields are outside the check, so each changes in one store.
+    pub fn update_namespace(&self, slot: NamespaceSlot, entry: &NamespaceEntry) {
+        let start = namespace_start(slot);
+        self.store_all(start + 1, &[entry.nonce, entry.cleared_at.0]);
+        let quota = entry.quota.map_or(0, |pages| pages + 1);
+        self.memory.store(start, pair(checksum(name_words(&entry.name)), quota));
     }
 
     pub fn hold(&self, slot: HoldSlot) -> Result<Option<HoldEntry>, Damaged> {
@@ -138,6 +144,7 @@ impl<M: Memory> Control<M> {
         self.memory.store(start, entry.map_or(VACANT, hold_word));
     }
 
+    /// The check is the low half of its word.
     fn checked<const WORDS: usize>(
         &self,
         check: usize,
@@ -147,19 +154,21 @@ impl<M: Memory> Control<M> {
             VACANT => Ok(None),
             check => {
                 let words = self.load_array(body);
-                if check == u64::from(checksum(words)) { Ok(Some(words)) } else { Err(Damaged) }
+                if halves(check).0 == checksum(words) { Ok(Some(words)) } else { Err(Damaged) }
             }
         }
     }
-
-    fn publish_entry(&self, check: usize, body: usize, words: &[u64]) {
-        self.store_all(body, words);
-        self.memory.store(check, checksum(words.iter().copied()).into());
-    }
 }
 
-fn model_start(slot: ModelSlot) -> usize {
-    MODELS + usize::from(slot.0) * MODEL_WORDS
+/// The lengths of the two names, and then one after the other.
+fn name_words(Namespace { model, tenant }: &Namespace) -> Vec<u64> {
+    let mut words = vec![pair(model.len() as u32, tenant.len() as u32)];
+    words.extend(to_words::<NAME_WORDS>(format!("{model}{tenant}").as_bytes()));
+    words
+}
+
+fn namespace_start(slot: NamespaceSlot) -> usize {
+    NAMESPACES + usize::from(slot.0) * NAMESPACE_WORDS
 }
 
 /// The top bit is set, which it is not in `VACANT`.

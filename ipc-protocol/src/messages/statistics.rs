@@ -24,6 +24,8 @@ records! {
         pub used_bytes: u64,
         pub held_bytes: u64,
         pub free_bytes: u64,
+        /// Pages with erased bytes that have yet to be overwritten.
+        pub erasing_bytes: u64,
         pub chunks: u64,
         pub pinned_chunks: u64,
         pub clients: u64,
@@ -37,6 +39,7 @@ records! {
         pub read_bytes: u64,
         pub written_bytes: u64,
         pub evictions: u64,
+        pub expired_chunks: u64,
         pub refused_chunks: u64,
         pub declined_chunks: u64,
         pub bad_requests: u64,
@@ -51,6 +54,8 @@ records! {
         pub warmed_chunks: u64,
         pub warming_chunks: u64,
         pub models: Vec<ModelStatistics>,
+        /// Empty until a request has named a tenant.
+        pub tenants: Vec<TenantStatistics>,
         pub tiers: Vec<TierStatistics>,
         pub asked_tokens: u64,
         pub hit_tokens: u64,
@@ -78,6 +83,9 @@ records! {
         pub corrupt_chunks: u64,
         pub stalled_requests: u64,
         pub throttled_requests: u64,
+        /// Removals and clears that the tier has yet to finish, and those that were given up.
+        pub pending_erasures: u64,
+        pub failed_erasures: u64,
         /// As measured by reads. Nil until there has been enough of them.
         pub latency_seconds: Option<f64>,
         pub bytes_per_second: Option<u64>,
@@ -90,9 +98,23 @@ records! {
         pub chunks: u64,
     }
 
+    TenantStatistics {
+        /// Empty for what names no tenant.
+        pub name: String,
+        /// With its reservations.
+        pub used_bytes: u64,
+        pub quota_bytes: Option<u64>,
+        pub chunks: u64,
+        pub asked_chunks: u64,
+        pub hit_chunks: u64,
+    }
+
     /// What one model's clients have asked for.
     Traffic {
         pub model: String,
+        /// What its engine's users call it, if that is another name.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub served_name: Option<String>,
         pub lookups: u64,
         pub asked_chunks: u64,
         pub hit_chunks: u64,

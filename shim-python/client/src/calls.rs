@@ -28,6 +28,8 @@ pub struct Terms {
     pub may_outlast_timeout: bool,
     /// Whether it counts neither in statistics nor as a use.
     pub peek: bool,
+    /// Whose lookup it is, or empty.
+    pub tenant: String,
 }
 
 impl Session {
@@ -40,6 +42,7 @@ impl Session {
             wait_ms,
             recompute_seconds: terms.recompute_seconds,
             peek: terms.peek,
+            tenant: terms.tenant.clone(),
         };
         Ok(self.look_up(terms, request)?.count)
     }
@@ -54,6 +57,7 @@ impl Session {
             wait_ms,
             recompute_seconds: terms.recompute_seconds,
             peek: terms.peek,
+            tenant: terms.tenant.clone(),
         };
         self.look_up(terms, request)
     }

@@ -17,6 +17,7 @@ use crate::write::Chain;
 #[derive(Clone, Copy)]
 pub(crate) struct Wanted<'a> {
     pub(crate) sizes: &'a [u64],
+    pub(crate) tenant: &'a str,
     /// Without one, each item is contiguous.
     pub(crate) chain: Option<&'a Chain>,
     pub(crate) first_item: usize,
@@ -60,6 +61,7 @@ impl Session {
         let mut request = Reserve::new(attachment.id, first_hold, wanted.sizes.to_vec());
         request.first_item = wanted.first_item as u32;
         request.slice_bytes = wanted.slice_bytes;
+        request.tenant = wanted.tenant.to_owned();
         request.contiguous = wanted.chain.is_none();
         // Half, so that the commit has the other half.
         request.wait_ms = Some((deadline.saturating_duration_since(Instant::now()) / 2).as_millis() as u32);

@@ -35,6 +35,8 @@ pub struct Chain {
     pub parts: u16,
     /// Whether the sidecar may decline chunks that are worth less than what they would evict.
     pub optional: bool,
+    /// Whom a put is charged to, or empty. What was reserved beforehand has its tenant already.
+    pub tenant: String,
 }
 
 impl Chain {
@@ -75,9 +77,9 @@ impl Session {
     }
 
     /// Lends contiguous pages for as many of the leading sizes as there is room for.
-    pub fn reserve(&self, sizes: &[u64]) -> Result<Vec<Lease>> {
+    pub fn reserve(&self, sizes: &[u64], tenant: &str) -> Result<Vec<Lease>> {
         self.cuda.registrar.resume();
-        let wanted = Wanted { sizes, chain: None, first_item: 0, slice_bytes: None };
+        let wanted = Wanted { sizes, tenant, chain: None, first_item: 0, slice_bytes: None };
         let Reservation { holds, places, .. } = self.reserve_pages(wanted, None, &mut self.deadline())?;
         let leases = holds.one_by_one().into_iter().zip(places.into_iter().flatten());
         Ok(leases.map(|(hold, extents)| Lease { hold, extents }).collect())
@@ -111,7 +113,13 @@ impl Session {
         let sizes: Vec<u64> = batch.buffers.iter().map(|buffer| buffer.length()).collect();
         let total: u64 = sizes.iter().sum();
         let short = (total >= self.options.sliced_put_bytes).then(|| total.div_ceil(SHORT_SLICE));
-        let mut wanted = Wanted { sizes: &sizes, chain: Some(chain), first_item: 0, slice_bytes: short };
+        let mut wanted = Wanted {
+            sizes: &sizes,
+            tenant: &chain.tenant,
+            chain: Some(chain),
+            first_item: 0,
+            slice_bytes: short,
+        };
         let mut deadline = self.deadline();
         let mut ahead = None;
         let mut earlier = None;

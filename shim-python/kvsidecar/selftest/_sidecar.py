@@ -7,7 +7,6 @@ import sysconfig
 import tempfile
 import time
 from pathlib import Path
-from typing import Self
 
 import kvsidecar
 
@@ -57,7 +56,7 @@ class OwnSidecar:
         except kvsidecar.Unavailable:
             return False
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "CannotRun":
         try:
             self.start()
         except BaseException:

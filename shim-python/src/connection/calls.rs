@@ -22,7 +22,10 @@ type Trial = (u16, &'static str, &'static str, Option<f64>, Option<String>);
 type GroupFields<'py> = (Bound<'py, PyAny>, Option<u32>, Option<u32>);
 
 /// The fields of `Terms`, in order.
-type TermFields = (Option<String>, Option<f64>, bool, bool);
+type TermFields = (Option<String>, Option<f64>, bool, bool, String);
+
+/// Whether a put is optional, and its tenant.
+type PutFields = (bool, String);
 
 fn chain(
     keys: &Bound<'_, PyAny>,
@@ -39,16 +42,27 @@ fn chain(
     }
     let anchors = anchors.unwrap_or_default();
     codec::check_anchors(&keys, &anchors, parent).map_err(misuse)?;
-    Ok(Chain { keys, parent, anchors, part, parts, optional: false })
-}
-
-fn terms((pin, recompute_seconds, may_outlast_timeout, peek): TermFields) -> PyResult<Terms> {
-    codec::check_lookup(pin.as_deref(), recompute_seconds).map_err(misuse)?;
-    Ok(Terms { pin, recompute_seconds, may_outlast_timeout, peek })
+    Ok(Chain { keys, parent, anchors, part, parts, optional: false, tenant: String::new() })
 }
 
 fn leases<'a>(spans: &'a [Bound<'_, Span>]) -> PyResult<Vec<&'a Lease>> {
     spans.iter().map(|span| span.get().lease()).collect()
+}
+
+impl Connection {
+    fn terms(
+        &self,
+        (pin, recompute_seconds, may_outlast_timeout, peek, tenant): TermFields,
+    ) -> PyResult<Terms> {
+        codec::check_lookup(pin.as_deref(), recompute_seconds).map_err(misuse)?;
+        self.check_tenant(&tenant)?;
+        Ok(Terms { pin, recompute_seconds, may_outlast_timeout, peek, tenant })
+    }
+
+    fn for_put(&self, chain: Chain, (optional, tenant): PutFields) -> PyResult<Chain> {
+        self.check_tenant(&tenant)?;
+        Ok(Chain { optional, tenant, ..chain })
+    }
 }
 
 #[pymethods]
@@ -102,6 +116,11 @@ impl Connection {
         self.release_adopted();
     }
 
+    fn check_tenant(&self, tenant: &str) -> PyResult<()> {
+        codec::check_tenant(tenant).map_err(misuse)?;
+        codec::check_names(&self.options.model, tenant).map_err(misuse)
+    }
+
     #[allow(clippy::too_many_arguments)]
     fn put(
         &self,
@@ -111,9 +130,9 @@ impl Connection {
         anchors: Option<&Bound<'_, PyAny>>,
         part: u16,
         parts: u16,
-        optional: bool,
+        fields: PutFields,
     ) -> PyResult<u64> {
-        let chain = Chain { optional, ..chain(keys, parent, anchors, part, parts)? };
+        let chain = self.for_put(chain(keys, parent, anchors, part, parts)?, fields)?;
         let (batch, owners) = borrow(buffers, chain.keys.len(), Direction::ToPool, None)?;
         let outcome = self.run_copy(keys.py(), owners, |session| session.put(&chain, &batch))?;
         self.conclude(keys.py(), outcome)
@@ -135,10 +154,10 @@ impl Connection {
         anchors: Option<&Bound<'_, PyAny>>,
         part: u16,
         parts: u16,
-        optional: bool,
+        fields: PutFields,
         after: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Transfer> {
-        let chain = Chain { optional, ..chain(keys, parent, anchors, part, parts)? };
+        let chain = this.get().for_put(chain(keys, parent, anchors, part, parts)?, fields)?;
         let (batch, owners) = borrow(buffers, chain.keys.len(), Direction::ToPool, after)?;
         let transfer = this.get().submit(|session| session.submit_put(chain, batch))?;
         Ok(Transfer::new(this, transfer, Direction::ToPool, owners))
@@ -181,7 +200,7 @@ impl Connection {
     fn lookup(&self, keys: &Bound<'_, PyAny>, fields: TermFields) -> PyResult<u64> {
         let py = keys.py();
         let keys = crate::keys(keys)?;
-        let terms = terms(fields)?;
+        let terms = self.terms(fields)?;
         self.run(py, |session| session.lookup(&keys, &terms))
     }
 
@@ -197,7 +216,7 @@ impl Connection {
         let group = |(keys, last, period)| Ok(Group { keys: crate::keys(&keys)?, last, period });
         let groups: Vec<Group> = groups.into_iter().map(group).collect::<PyResult<_>>()?;
         codec::check_groups(&keys, &groups).map_err(misuse)?;
-        let terms = terms(fields)?;
+        let terms = self.terms(fields)?;
         self.run(py, |session| {
             let matched = session.match_groups(&keys, &groups, &terms)?;
             Ok((matched.count, matched.leading, matched.shorter))
@@ -231,12 +250,13 @@ impl Connection {
         outcome.map_err(|fault| self.exception(&fault))
     }
 
-    fn reserve(&self, sizes: &Bound<'_, PyAny>) -> PyResult<Vec<Span>> {
+    fn reserve(&self, sizes: &Bound<'_, PyAny>, tenant: &str) -> PyResult<Vec<Span>> {
+        self.check_tenant(tenant)?;
         let py = sizes.py();
         let sizes = items("sizes", sizes)?;
         let sizes: Vec<u64> = sizes.iter().map(|size| size.extract()).collect::<PyResult<_>>()?;
         codec::check_sizes(&sizes, true).map_err(misuse)?;
-        let leases = self.run(py, |session| session.reserve(&sizes))?;
+        let leases = self.run(py, |session| session.reserve(&sizes, tenant))?;
         Ok(leases.into_iter().map(|lease| Span::new(lease, true)).collect())
     }
 
@@ -296,6 +316,7 @@ impl Connection {
         chunk_tokens: u32,
         keys_per_chunk: u16,
         tallies_loads: bool,
+        served_name: String,
     ) -> PyResult<()> {
         let description = Arc::new(Describe {
             client: ClientId::default(),
@@ -304,6 +325,7 @@ impl Connection {
             chunk_tokens,
             keys_per_chunk,
             tallies_loads,
+            served_name,
         });
         codec::check_description(&description).map_err(misuse)?;
         let session = self.session()?;

@@ -1,5 +1,6 @@
 """Today's sidecar serves the released shim, and opens what the released sidecar stored."""
 
+import mmap
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from rigs.chunks import KIB, chain, store, verified
 from rigs.tiered import REMOTES, start_with
 
 KEYS = chain("a", 20)
+FIRST_RECORD = 4772 * KIB
 
 
 @pytest.fixture
@@ -44,6 +46,28 @@ def test_a_released_pool_is_taken_over_whole_with_its_clients(released_sidecar, 
         released_sidecar.restart()
         assert verified(client, KEYS, 10 * KIB, part=1) == len(KEYS)
         assert client.commit(chain("b", 1), [span]) == 1
+    assert "damaged" not in released_sidecar.log()
+
+
+def test_a_kill_while_a_released_pool_is_migrated_loses_nothing(released_sidecar, monkeypatch):
+    keys = chain("many", 16_000)
+    with released_sidecar.start().client() as client:
+        assert store(client, keys, 64) == len(keys)
+    released_sidecar.stop()
+    monkeypatch.undo()
+    original = released_sidecar.control.read_bytes()
+    with released_sidecar.control.open("r+b") as file, mmap.mmap(file.fileno(), 0) as control:
+        # The migration goes through the records in order, and gives each a birth in its last word.
+        for record in (0, 5000, 15_999):
+            control[:] = original
+            birth = slice(end := FIRST_RECORD + 104 * record + 96, end + 8)
+            process = released_sidecar.launch()
+            while control[birth] == original[birth]:
+                assert process.poll() is None
+            released_sidecar.restart()
+            with released_sidecar.client() as client:
+                assert verified(client, keys, 64) == len(keys)
+            released_sidecar.stop()
     assert "damaged" not in released_sidecar.log()
 
 

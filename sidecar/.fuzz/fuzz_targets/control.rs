@@ -8,14 +8,14 @@ use kvsidecar::store::audit::Heap;
 use kvsidecar::store::{Store, Survey};
 use kvsidecar_protocol::control::*;
 use kvsidecar_protocol::messages::{Attach, Reserve};
-use kvsidecar_protocol::{ClientId, Generation, HoldId, Key, LayoutId, Timestamp};
+use kvsidecar_protocol::{ClientId, Generation, HoldId, Key, LayoutId, Namespace, Timestamp};
 
 const PAGES: u8 = 16;
 
 fn write(control: &Control<Heap>, heap: &Heap, [kind, a, b, c, d, e]: [u8; 6]) {
     let page = |byte: u8| Page((byte % PAGES).into());
     let extreme = [0, 1, u64::from(d), u64::MAX, 1 << 62, (1 << 62) - 1][usize::from(e % 6)];
-    let (model, client) = (ModelSlot((b % 3).into()), ClientSlot((a % 3).into()));
+    let (namespace, client) = (NamespaceSlot((b % 3).into()), ClientSlot((a % 3).into()));
     match kind % 9 {
         0 => {
             let runs = [(a, b), (c, d)]
@@ -25,17 +25,22 @@ fn write(control: &Control<Heap>, heap: &Heap, [kind, a, b, c, d, e]: [u8; 6]) {
         }
         1 => {
             let (part, parts) = ((c >> 6).into(), (c >> 4 & 3).into());
-            let name = Name { key: Key([c % 4; 32]), part, parts, model, is_anchored: b >= 128 };
+            let name = Name { key: Key([c % 4; 32]), part, parts, namespace, is_anchored: b >= 128 };
             control.publish(page(a), &name, Generation(extreme));
         }
         2 => control.set_parent(page(a), Some(ParentLink::new(Page(b.into()), Generation(extreme)))),
-        3 => control.set_model(
-            model,
-            Some(&ModelEntry { name: (a % 3).to_string(), nonce: extreme, cleared_at: Timestamp(extreme) }),
+        3 => control.set_namespace(
+            namespace,
+            Some(&NamespaceEntry {
+                name: Namespace::new(&(a % 3).to_string(), ["", "a"][usize::from(c % 2)]),
+                quota: Some(d.into()),
+                nonce: extreme,
+                cleared_at: Timestamp(extreme),
+            }),
         ),
         4 => control.set_client(
             client,
-            Some(&ClientEntry { id: ClientId(c.into()), layout: LayoutId(0), model, identity: None }),
+            Some(&ClientEntry { id: ClientId(c.into()), layout: LayoutId(0), namespace, identity: None }),
         ),
         5 => {
             let kind = if c % 2 == 0 { HoldKind::View } else { HoldKind::Reservation };

@@ -1,29 +1,122 @@
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::Result;
-use kvsidecar_protocol::messages::{Clear, Stats};
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use kvsidecar_protocol::messages::{Erase, Fate, Selection, Statistics, Stats, TierStatistics};
 
 use super::remote::Remote;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
     remote: Remote,
-    /// Remove only this model's chunks; `stats` lists the names
-    #[arg(long, value_name = "NAME")]
+    /// Erase only this model's chunks; `stats` lists the names
+    #[arg(long, value_name = "NAME", conflicts_with = "tenant")]
     model: Option<String>,
+    /// Erase only this tenant's chunks, of every model
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+    /// Also erase them in the shared tiers, and in every sidecar that uses those
+    #[arg(long)]
+    everywhere: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let removed = options.remote.call(&Clear { model: options.model.clone(), wait_ms: None }, TIMEOUT)?.count;
-    writeln!(std::io::stdout(), "removed {removed} chunks")?;
-    if let Some(model) = options.model.as_ref().filter(|_| removed == 0) {
-        let models = options.remote.call(&Stats {}, TIMEOUT)?.stats.models;
-        let names: Vec<_> = models.iter().map(|model| &model.name).collect();
-        eprintln!("the pool has nothing of {model:?}; it has chunks of {names:?}");
+    let before = options.stats()?;
+    let selection = match (options.model.as_deref(), options.tenant.clone()) {
+        (Some(model), _) => Selection::Model(stored_name(model, &before)),
+        (None, Some(tenant)) => Selection::Tenant(tenant),
+        (None, None) => Selection::All,
+    };
+    let erased = options
+        .remote
+        .call(&Erase { selection: selection.clone(), everywhere: options.everywhere }, TIMEOUT)?;
+    writeln!(std::io::stdout(), "removed {} chunks", erased.count)?;
+    if erased.count == 0 {
+        suggest_names(&selection, &before);
     }
+
+    let after = options.wait_for_tiers(before.epoch)?;
+    if after.erasing_bytes > 0 {
+        let bytes = ByteSize(after.erasing_bytes);
+        eprintln!("pool: {bytes} are being overwritten, which has ended when `stats` shows no erasing_bytes");
+    }
+    let mut is_complete = true;
+    for ((fate, before), after) in erased.fates.into_iter().zip(&before.tiers).zip(&after.tiers) {
+        let failure = failure(before, after).filter(|_| matches!(fate, Fate::Deleted | Fate::Hidden));
+        is_complete &= failure.is_none() && fate != Fate::OutOfReach;
+        eprintln!("{}: {}", after.name, failure.as_deref().unwrap_or(describe(fate)));
+    }
+    ensure!(is_complete || !options.everywhere, "the erasure has not reached every tier");
     Ok(())
+}
+
+impl Options {
+    fn stats(&self) -> Result<Statistics> {
+        Ok(self.remote.call(&Stats {}, TIMEOUT)?.stats)
+    }
+
+    /// A tier that is down is not waited for.
+    fn wait_for_tiers(&self, epoch: u64) -> Result<Statistics> {
+        loop {
+            let stats = self.stats()?;
+            ensure!(
+                stats.epoch == epoch,
+                "the sidecar has restarted before its tiers had finished: clear again"
+            );
+            if stats.tiers.iter().all(|tier| tier.pending_erasures == 0 || is_down(tier)) {
+                return Ok(stats);
+            }
+            std::thread::sleep(POLL);
+        }
+    }
+}
+
+/// Chunks are filed under a model's path or hub name, but users may give the name that its engine serves it by.
+fn stored_name(name: &str, stats: &Statistics) -> String {
+    let is_stored = stats.models.iter().any(|model| model.name == name);
+    let served = stats.traffic.iter().find(|traffic| traffic.served_name.as_deref() == Some(name));
+    served.filter(|_| !is_stored).map_or(name, |traffic| &traffic.model).to_owned()
+}
+
+/// One that is still starting has had no error.
+fn is_down(tier: &TierStatistics) -> bool {
+    !tier.up && tier.last_error.is_some()
+}
+
+fn suggest_names(selection: &Selection, stats: &Statistics) {
+    let tenants = stats.tenants.iter().filter(|tenant| tenant.chunks > 0);
+    let (name, names): (_, Vec<_>) = match selection {
+        Selection::All => return,
+        Selection::Model(model) => (model, stats.models.iter().map(|model| &model.name).collect()),
+        Selection::Tenant(tenant) => (tenant, tenants.map(|tenant| &tenant.name).collect()),
+    };
+    eprintln!("the pool has nothing of {name:?}; it has chunks of {names:?}");
+}
+
+fn failure(before: &TierStatistics, after: &TierStatistics) -> Option<String> {
+    let reason = after.last_error.as_deref().unwrap_or_default();
+    if after.failed_erasures > before.failed_erasures {
+        return Some(format!("objects may remain, since it has failed with {reason:?}"));
+    }
+    let text = format!("the objects remain, since it is down with {reason:?}: clear again once it is up");
+    (after.pending_erasures > 0).then_some(text)
+}
+
+fn describe(fate: Fate) -> &'static str {
+    match fate {
+        Fate::Deleted => "the objects are deleted",
+        Fate::Hidden => {
+            "no sidecar serves the objects, but they remain until it evicts them, as it cannot list them"
+        }
+        Fate::Kept => "the objects remain, and other sidecars serve them: add --everywhere to erase them",
+        Fate::OutOfReach => {
+            "the objects remain, and other sidecars serve them: it is read-only here or cannot carry an erasure, so \
+             clear from a sidecar that writes to it, or empty it with its own tools"
+        }
+    }
 }

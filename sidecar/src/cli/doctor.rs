@@ -2,7 +2,7 @@
 //! is. It fails exactly if `serve` would.
 
 use std::io::Write;
-use std::net::TcpListener;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use kvsidecar_protocol::messages::Mismatch;
 
 use super::settings::Settings;
-use super::show;
+use super::{show, sizing};
 use crate::config::{Config, TierUrl};
 use crate::fleet::Slots;
 use crate::pool::{CHECKS, Files, Verdict};
@@ -20,9 +20,21 @@ use crate::{observe, tiers};
 
 const TIER_PATIENCE: Duration = Duration::from_secs(5);
 
-pub fn run(settings: &Settings) -> Result<()> {
-    let config = settings.resolve()?;
+#[derive(clap::Args)]
+pub struct Options {
+    /// A model's folder, or its config.json: also say how many of its tokens the pool holds
+    #[arg(long, value_name = "DIR")]
+    model: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let config = options.settings.resolve()?;
     let mut report = Report::default();
+    if let Some(model) = &options.model {
+        report.add("model", Ok(sizing::capacity(model, config.geometry)?));
+    }
     report.add("socket", socket(&config));
     report.add("http", http(&config));
     if let Some(directory) = &config.reuse.directory {
@@ -74,7 +86,7 @@ fn socket(config: &Config) -> Result<Verdict> {
 
 fn http(config: &Config) -> Result<Verdict> {
     let Some(address) = config.http else { return Ok(Verdict::Fine("--http is off".into())) };
-    match TcpListener::bind(address) {
+    match observe::listen(address) {
         Ok(_) => Ok(Verdict::Fine(format!("{address} is free"))),
         Err(error) if config.http_is_default => Ok(Verdict::Warning(format!(
             "there would be no HTTP until {address} is free: set another --http, or off ({error})"

@@ -10,6 +10,7 @@ mod reuse;
 mod serve;
 mod settings;
 mod show;
+mod sizing;
 mod stats;
 mod top;
 
@@ -30,7 +31,7 @@ enum Command {
     Serve(settings::Settings),
     /// Show what a running sidecar holds and has done
     Stats(stats::Options),
-    /// Remove every chunk, or one model's, from a running sidecar
+    /// Erase every chunk, or one model's or tenant's, and say what remains
     Clear(clear::Options),
     /// Watch a running sidecar: hits, misses and their causes, tiers, and what more memory would buy
     Top(top::Options),
@@ -39,7 +40,7 @@ enum Command {
     /// Run a trace of requests through the store at several sizes
     Replay(replay::Options),
     /// Check this machine and each tier against the settings of `serve`
-    Doctor(settings::Settings),
+    Doctor(doctor::Options),
     /// Exit with 0 if a sidecar answers on the socket, for a container's health check
     Health(health::Options),
     /// Print a shell's completion script
@@ -54,7 +55,7 @@ pub fn main() -> ExitCode {
         Command::Top(options) => top::run(&options),
         Command::Reuse(options) => reuse::run(&options),
         Command::Replay(options) => replay::run(&options),
-        Command::Doctor(settings) => doctor::run(&settings),
+        Command::Doctor(options) => doctor::run(&options),
         Command::Health(options) => health::run(&options),
         Command::Completions(options) => completions::run(&options),
     };

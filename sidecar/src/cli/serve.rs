@@ -67,7 +67,7 @@ fn serve(config: &Config, started: Instant) -> Result<()> {
         "serving"
     );
     listener.serve(&mut service, &doorbell, &health, |_| doorbell.should_stop())?;
-    service.take_leave();
+    service.begin_last_outline();
     let mark = service.mark();
     let has_written = |service: &Service| mark.as_ref().is_none_or(|mark| service.has_reached(mark));
     if !has_written(&service) {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-use crate::config::{Config, Given, SETTINGS, TIER};
+use crate::config::{Config, Given, LISTS, SETTINGS};
 
 pub struct Settings(ArgMatches);
 
@@ -41,7 +41,7 @@ impl clap::Args for Settings {
             let help = format!("{} [default: {default}] [env: {}]", setting.help, setting.variable());
             let flag = Arg::new(setting.name).long(setting.name).value_name(setting.value_name).help(help);
             match (setting.name, setting.value_name) {
-                (TIER, _) => flag.action(ArgAction::Append),
+                (name, _) if LISTS.contains(&name) => flag.action(ArgAction::Append),
                 (_, "on|off" | "on|off|NAME") => flag.num_args(0..=1).default_missing_value("on"),
                 _ => flag,
             }

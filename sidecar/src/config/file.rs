@@ -1,6 +1,9 @@
 //! Reads a TOML file into settings, whichever editor saved it.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Spanned, Value};
@@ -15,7 +18,6 @@ pub struct Entry {
 
 /// The entries by their name in `known`. Letter case is ignored in keys, and `_` is `-`.
 pub fn parse<'a>(bytes: &[u8], known: &[&'a str]) -> Result<BTreeMap<&'a str, Entry>> {
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "it is past the limit of {MAX_BYTES} bytes");
     let text = decode(bytes)?;
     let line_at = |offset: usize| 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
     let table: BTreeMap<Spanned<String>, Value> = toml::from_str(&text).map_err(|error| {
@@ -48,9 +50,15 @@ pub fn parse<'a>(bytes: &[u8], known: &[&'a str]) -> Result<BTreeMap<&'a str, En
             Value::Integer(number) => number.to_string(),
             Value::Float(number) => number.to_string(),
             Value::Boolean(flag) => flag.to_string(),
-            Value::Array(items) if name == super::TIER => {
-                let urls: Option<Vec<_>> = items.iter().map(Value::as_str).collect();
-                urls.with_context(|| format!("line {line}: {name} takes a list of quoted URLs"))?.join("\n")
+            Value::Array(items) if super::LISTS.contains(&name) => {
+                let texts: Option<Vec<_>> = items.iter().map(Value::as_str).collect();
+                let what = if name == super::TIER { "URLs" } else { "texts" };
+                texts
+                    .with_context(|| format!("line {line}: {name} takes a list of quoted {what}"))?
+                    .join("\n")
+            }
+            Value::Table(_) if name == super::QUOTA => {
+                bail!("line {line}: write quotas as a list, as in quota = [\"a=10GiB\", \"b=2GiB\"]")
             }
             other => bail!("line {line}: {name} takes one value, not this {}", other.type_str()),
         };
@@ -61,7 +69,15 @@ pub fn parse<'a>(bytes: &[u8], known: &[&'a str]) -> Result<BTreeMap<&'a str, En
     Ok(entries)
 }
 
-fn decode(bytes: &[u8]) -> Result<String> {
+/// Reads no more than `decode` needs to refuse a file that is too large.
+pub fn read(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+pub fn decode(bytes: &[u8]) -> Result<String> {
+    ensure!(bytes.len() as u64 <= MAX_BYTES, "it is past the limit of {MAX_BYTES} bytes");
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (units, odd) = rest.as_chunks();
         let text = String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>());

@@ -1,13 +1,12 @@
 //! The settings of `serve`. Each comes from its flag, else its environment variable, else the TOML file.
 
-mod file;
+pub mod file;
 #[cfg(test)]
 mod tests;
 mod tier_url;
 pub mod values;
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -42,8 +41,10 @@ const fn setting(
     Setting { name, value_name, default, help }
 }
 
-/// The one setting that takes a list.
-pub const TIER: &str = "tier";
+const TIER: &str = "tier";
+const QUOTA: &str = "quota";
+/// The settings that take several values, which are then given one a line.
+pub const LISTS: [&str; 2] = [TIER, QUOTA];
 
 pub const SETTINGS: &[Setting] = &[
     setting("socket", "PATH", DEFAULT_SOCKET, "Where clients connect"),
@@ -54,6 +55,8 @@ pub const SETTINGS: &[Setting] = &[
     setting("lock", "on|off", "off", "Whether to lock the pool in memory"),
     setting("numa", "NODE|gpu:N|nic:NAME|off", "off", "The NUMA node that the pool's memory comes from"),
     setting("eviction", "learned|lru", "learned", "How to choose the chunk to evict"),
+    setting(QUOTA, "NAME=SIZE", "", "The most of the pool that a tenant may use. Repeat it for each"),
+    setting("max-age", "DURATION|off", "off", "How long after it was computed a chunk may be served"),
     setting(
         TIER,
         "URL",
@@ -89,6 +92,9 @@ pub struct Config {
     pub lock: bool,
     pub numa: Option<Numa>,
     pub eviction: Eviction,
+    /// In bytes, by tenant.
+    pub quotas: BTreeMap<String, u64>,
+    pub max_age: Option<Duration>,
     pub tiers: Vec<TierUrl>,
     pub tier_deadline: Duration,
     pub drain: Duration,
@@ -119,10 +125,7 @@ pub struct Given(BTreeMap<&'static str, (String, String)>);
 
 impl Given {
     pub fn from_file(path: &std::path::Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(file::MAX_BYTES + 1).read_to_end(&mut bytes))
-            .with_context(|| format!("cannot read the config file {path:?}"))?;
+        let bytes = file::read(path).with_context(|| format!("cannot read the config file {path:?}"))?;
         Self::from_toml(&bytes, &format!("{path:?}"))
     }
 
@@ -168,6 +171,8 @@ impl Given {
             lock: self.get("lock", values::switch)?,
             numa: self.get("numa", values::numa)?,
             eviction: self.get("eviction", values::eviction)?,
+            quotas: self.get(QUOTA, values::quotas)?,
+            max_age: self.get("max-age", values::max_age)?,
             tiers: self.get(TIER, TierUrl::parse_list)?,
             tier_deadline: self.get("tier-deadline", values::duration)?,
             drain: self.get("drain", values::duration)?,

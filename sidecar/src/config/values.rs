@@ -1,11 +1,13 @@
 //! Settings' values, read as people write them.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
+use kvsidecar_protocol::codec::check_tenant;
 use kvsidecar_protocol::control::Geometry;
 use tracing::level_filters::LevelFilter;
 
@@ -145,6 +147,30 @@ pub fn duration(text: &str) -> Result<Duration> {
     let duration = duration.context("a duration is a number and a unit, such as 30s or 5min")?;
     ensure!(duration <= Duration::from_secs(365 * 86_400), "a duration is at most a year");
     Ok(duration)
+}
+
+/// `None` is off.
+pub fn max_age(text: &str) -> Result<Option<Duration>> {
+    if matches!(text.to_lowercase().as_str(), "off" | "false") {
+        return Ok(None);
+    }
+    let age = duration(text)?;
+    ensure!(age >= Duration::from_secs(1), "an age limit is at least 1s, or off");
+    Ok(Some(age))
+}
+
+/// Items of `NAME=SIZE`, between commas or on lines of their own.
+pub fn quotas(text: &str) -> Result<BTreeMap<String, u64>> {
+    let mut quotas = BTreeMap::new();
+    for item in text.split(['\n', ',']).map(str::trim).filter(|item| !item.is_empty()) {
+        let (name, bytes) = item.rsplit_once('=').with_context(|| format!("{item:?} is not NAME=SIZE"))?;
+        let name = name.trim();
+        ensure!(!name.is_empty(), "{item:?} names no tenant");
+        ensure!(!name.contains('='), "{item:?} has several = signs: put a comma between two quotas");
+        check_tenant(name)?;
+        ensure!(quotas.insert(name.to_owned(), size(bytes.trim())?).is_none(), "{name:?} has two quotas");
+    }
+    Ok(quotas)
 }
 
 /// `None` is off. A bare `:PORT` listens on every interface.

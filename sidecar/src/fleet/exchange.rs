@@ -10,7 +10,7 @@ use tracing::debug;
 
 use super::{Card, Slots};
 use crate::observe::Description;
-use crate::store::{Outline, Sketch};
+use crate::store::{Outline, OutlineDraft};
 use crate::tiers::{Fault, Monitored, Notes, time};
 
 const RETRY: Duration = Duration::from_millis(250);
@@ -79,10 +79,10 @@ impl Exchange {
     }
 
     /// It takes the place of any that is under way.
-    pub fn publish(&mut self, card: Card, sketch: Sketch) {
+    pub fn publish(&mut self, card: Card, draft: OutlineDraft) {
         let posts = self.posts.clone();
         let task = tokio::spawn(async move {
-            let Ok(outline) = tokio::task::spawn_blocking(|| sketch.finish()).await else { return };
+            let Ok(outline) = tokio::task::spawn_blocking(|| draft.finish()).await else { return };
             let outcomes =
                 join_all(posts.iter().map(|post| post.tier.run(post.publish(&card, &outline)))).await;
             let failures = outcomes.iter().filter(|outcome| outcome.is_err()).count();

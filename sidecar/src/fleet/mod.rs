@@ -3,6 +3,7 @@
 //! A group has a fixed number of slots, since not every tier can list its keys. A slot has a card, which says who
 //! wrote it and which engines it served, and that pool's outline. In a larger fleet the sidecars take turns.
 
+mod erasures;
 mod exchange;
 
 use std::time::Duration;
@@ -11,6 +12,7 @@ use futures_util::future::try_join_all;
 use kvsidecar_protocol::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use self::erasures::ErasureLog;
 pub use self::exchange::{Exchange, News};
 use crate::observe::Description;
 use crate::store::Outline;

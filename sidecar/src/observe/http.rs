@@ -1,7 +1,7 @@
 //! The HTTP routes. They run on tokio, and answer even if the thread that owns the store is stuck.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -11,6 +11,7 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use nix::libc::EAFNOSUPPORT;
 use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use tracing::warn;
 
@@ -53,9 +54,7 @@ pub fn start_http(config: &Config, health: Arc<Health>, board: Arc<Board>) -> Re
         .route("/healthz", get(healthz).with_state(health))
         .route("/metrics", get(scrape).with_state(board));
     let bound = if config.http_is_default {
-        TcpListener::bind(address)
-            .inspect_err(|error| warn!(%address, %error, "no HTTP until the address is free"))
-            .ok()
+        listen(address).inspect_err(|error| warn!(%address, %error, "no HTTP until the address is free")).ok()
     } else {
         Some(bind_after_predecessor(address).with_context(|| format!("cannot listen on --http {address}"))?)
     };
@@ -63,11 +62,21 @@ pub fn start_http(config: &Config, health: Arc<Health>, board: Arc<Board>) -> Re
     Ok(())
 }
 
+/// `[::]` is every address of both families, also under a kernel that has no IPv6.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    match TcpListener::bind(address) {
+        Err(error) if error.raw_os_error() == Some(EAFNOSUPPORT) && address.ip().is_unspecified() => {
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port()))
+        }
+        outcome => outcome,
+    }
+}
+
 /// A sidecar that is just stopping may still have the address.
 fn bind_after_predecessor(address: SocketAddr) -> io::Result<TcpListener> {
     let deadline = Instant::now() + RETRY;
     loop {
-        match TcpListener::bind(address) {
+        match listen(address) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
                 std::thread::sleep(Duration::from_millis(10));
             }
@@ -82,7 +91,7 @@ async fn serve(mut bound: Option<TcpListener>, address: SocketAddr, routes: Rout
             break listener;
         }
         tokio::time::sleep(RETRY).await;
-        bound = TcpListener::bind(address).ok();
+        bound = listen(address).ok();
     };
     listener.set_nonblocking(true)?;
     axum::serve(tokio::net::TcpListener::from_std(listener)?, routes).await

@@ -103,7 +103,7 @@ impl Identities {
     }
 
     pub fn describe(&mut self, model: &str, request: Describe) {
-        let Describe { client, identity: root, fields, chunk_tokens, keys_per_chunk, tallies_loads } =
+        let Describe { client, identity: root, fields, chunk_tokens, keys_per_chunk, tallies_loads, .. } =
             request;
         let scale =
             Scale { chunk_tokens: chunk_tokens.into(), keys_per_chunk: keys_per_chunk.into(), tallies_loads };

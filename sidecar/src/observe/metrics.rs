@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::fmt::Result;
 use std::sync::Arc;
 
-use kvsidecar_protocol::messages::{Source, Statistics, TierStatistics, Traffic};
+use kvsidecar_protocol::messages::{Source, Statistics, TenantStatistics, TierStatistics, Traffic};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
 use prometheus_client::registry::Registry;
 
 use super::board::Posted;
+use super::tenants::labelled;
 
 /// A metric's type, name and help, and where its value is in a `T`.
 type Metric<T> = (MetricType, &'static str, &'static str, fn(&T) -> u64);
@@ -22,6 +23,7 @@ const TOTALS: &[Metric<Statistics>] = &[
     (Gauge, "capacity_bytes", "How much of the pool is usable so far.", |s| s.capacity_bytes),
     (Gauge, "used_bytes", "Pages that are in use.", |s| s.used_bytes),
     (Gauge, "held_bytes", "Pages that only reservations and views keep.", |s| s.held_bytes),
+    (Gauge, "erasing_bytes", "Pages with erased bytes that have yet to be overwritten.", |s| s.erasing_bytes),
     (Gauge, "chunks", "Chunks in the pool that have all their parts.", |s| s.chunks),
     (Gauge, "pinned_chunks", "Chunks that a pin or a view keeps from eviction.", |s| s.pinned_chunks),
     (Gauge, "clients", "Attached clients.", |s| s.clients),
@@ -34,6 +36,7 @@ const TOTALS: &[Metric<Statistics>] = &[
     (Counter, "read_bytes", "Bytes that clients were given to read.", |s| s.read_bytes),
     (Counter, "written_bytes", "Bytes stored in the pool.", |s| s.written_bytes),
     (Counter, "evictions", "Chunks evicted from the pool.", |s| s.evictions),
+    (Counter, "expired_chunks", "Chunks that left the pool for their age.", |s| s.expired_chunks),
     (Counter, "refused_chunks", "Chunks that found no room.", |s| s.refused_chunks),
     (Counter, "declined_chunks", "Chunks of optional puts that were not worth their room.", |s| s.declined_chunks),
     (Counter, "bad_requests", "Error replies.", |s| s.bad_requests),
@@ -57,6 +60,12 @@ const BY_MODEL: &[Metric<Traffic>] = &[
     (Counter, "audit_mismatches", "Audits in which the stored part differed.", |t| t.audit_mismatches),
 ];
 
+const BY_TENANT: &[Metric<TenantStatistics>] = &[
+    (Gauge, "tenant_used_bytes", "Pages that are charged to the tenant.", |t| t.used_bytes),
+    (Counter, "tenant_asked_chunks", "Chunks that the tenant's lookups asked for.", |t| t.asked_chunks),
+    (Counter, "tenant_hit_chunks", "Chunks that the tenant's lookups found.", |t| t.hit_chunks),
+];
+
 const BY_SOURCE: &[Metric<Source>] = &[
     (Counter, "hit_chunks", "Chunks that lookups found, by where they were.", |s| s.hit_chunks),
     (Counter, "hit_tokens", "Tokens that engines loaded, by where they were.", |s| s.hit_tokens),
@@ -78,6 +87,8 @@ const BY_TIER: &[Metric<TierStatistics>] = &[
     (Counter, "tier_throttled_requests", "Requests that the tier told to slow down.", |t| {
         t.throttled_requests
     }),
+    (Gauge, "tier_pending_erasures", "Removals and clears that are under way.", |t| t.pending_erasures),
+    (Counter, "tier_failed_erasures", "Removals and clears that were given up.", |t| t.failed_erasures),
     (Counter, "tier_errors", "Calls and probes that failed.", |t| t.errors),
 ];
 
@@ -137,12 +148,21 @@ impl Collector for Scrape {
         )?;
         let reuse = [(vec![], stats.reuse.reuse_rate)];
         gauges(out, "reuse_ratio", "The share of looked-up chunks that were looked up before.", reuse)?;
+        tenants(out, stats)?;
         savings(out, stats)?;
         links(out, stats)?;
         mismatches(out, stats)?;
         curve(out, stats)?;
         latencies(out, stats)
     }
+}
+
+fn tenants(out: &mut DescriptorEncoder, stats: &Statistics) -> Result {
+    let tenants = labelled(&stats.tenants);
+    let rows = || tenants.iter().map(|tenant| (vec![("tenant", &*tenant.name)], tenant));
+    table(out, BY_TENANT, rows())?;
+    let quotas = rows().filter_map(|(labels, tenant)| Some((labels, tenant.quota_bytes? as f64)));
+    gauges(out, "tenant_quota_bytes", "The most that the tenant may use.", quotas)
 }
 
 fn savings(out: &mut DescriptorEncoder, stats: &Statistics) -> Result {

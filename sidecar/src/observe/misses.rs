@@ -11,6 +11,7 @@ pub enum Miss {
     Evicted,
     Cleared,
     NoRoom,
+    Expired,
     RankMissing,
     TierSlow,
     TierDown,
@@ -22,11 +23,12 @@ pub enum Miss {
 
 impl Miss {
     /// In the order of the variants.
-    pub const NAMES: [&str; 11] = [
+    pub const NAMES: [&str; 12] = [
         "never_seen",
         "evicted",
         "cleared",
         "no_room",
+        "expired",
         "rank_missing",
         "tier_slow",
         "tier_down",
@@ -41,9 +43,9 @@ impl Miss {
     }
 }
 
-/// What the low two bits of an entry stand for. An empty entry is zero.
-const REMEMBERED: [Miss; 4] = [Miss::NeverSeen, Miss::Evicted, Miss::Cleared, Miss::NoRoom];
-const REASON: u32 = 0b11;
+/// What the low three bits of an entry stand for. An empty entry is zero.
+const REMEMBERED: [Miss; 5] = [Miss::NeverSeen, Miss::Evicted, Miss::Cleared, Miss::NoRoom, Miss::Expired];
+const REASON: u32 = 0b111;
 const WAYS: usize = 8;
 
 /// Four bytes for a key: a fingerprint and a reason, in a bucket that forgets its oldest when it is full.
@@ -62,7 +64,7 @@ impl Absences {
         Self { buckets: vec![[0; WAYS]; keys / WAYS], hasher: DefaultHashBuilder::default() }
     }
 
-    /// `miss` is `Evicted`, `Cleared` or `NoRoom`.
+    /// `miss` is `Evicted`, `Cleared`, `NoRoom` or `Expired`.
     pub fn remember(&mut self, key: &Key, miss: Miss) {
         debug_assert!(REMEMBERED.contains(&miss));
         let (bucket, fingerprint) = self.place(key);

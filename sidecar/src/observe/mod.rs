@@ -9,12 +9,13 @@ mod misses;
 mod observer;
 mod recording;
 mod repeats;
+mod tenants;
 mod traffic;
 
 use std::io::IsTerminal;
 
 pub use self::board::Board;
-pub use self::http::{Health, start_http};
+pub use self::http::{Health, listen, start_http};
 pub use self::identities::{Description, values};
 pub use self::latency::Timed;
 pub use self::misses::Miss;

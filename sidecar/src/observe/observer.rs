@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use kvsidecar_protocol::messages::{Statistics, Tally};
+use kvsidecar_protocol::messages::{Describe, Statistics, Tally};
 use kvsidecar_protocol::{ClientId, Key};
 use tracing::debug;
 
@@ -14,6 +14,7 @@ use super::latency::Latencies;
 use super::misses::Absences;
 use super::recording::Recorder;
 use super::repeats::Repeats;
+use super::tenants::TenantRows;
 use super::traffic::{Amount, Rows};
 use super::{Board, Miss};
 use crate::config::Config;
@@ -47,6 +48,7 @@ pub struct Observer {
     pub latencies: Latencies,
     pub recorder: Recorder,
     pub repeats: Repeats,
+    pub tenants: TenantRows,
     rows: Rows,
 }
 
@@ -59,6 +61,7 @@ impl Observer {
             latencies: Latencies::default(),
             recorder: Recorder::start(config)?,
             repeats: Repeats::default(),
+            tenants: TenantRows::default(),
             rows: Rows::default(),
         })
     }
@@ -99,6 +102,15 @@ impl Observer {
         }
     }
 
+    pub fn describe(&mut self, model: &str, request: Describe) {
+        if !request.served_name.is_empty() {
+            let row = self.rows.of(model);
+            let is_another = *row.model == *model && request.served_name != model;
+            row.served_name = is_another.then(|| request.served_name.clone());
+        }
+        self.identities.describe(model, request);
+    }
+
     pub fn tally(&mut self, model: &str, tally: &Tally) {
         let row = self.rows.of(model);
         row.add_loaded(tally.loaded_tokens);
@@ -121,7 +133,8 @@ impl Observer {
     }
 
     /// Adds to statistics that have their tiers already.
-    pub fn report(&self, statistics: &mut Statistics) {
+    pub fn report(&mut self, statistics: &mut Statistics) {
+        statistics.tenants = self.tenants.statistics(&statistics.tenants);
         let tiers: Vec<_> = statistics.tiers.iter().map(|tier| tier.name.as_str()).collect();
         statistics.traffic = self.rows.statistics(&tiers);
         statistics.misses = Miss::NAMES.map(|name| (name.to_owned(), 0)).into();

@@ -30,6 +30,7 @@ pub struct Amount {
 #[derive(Default)]
 pub struct Row {
     pub model: Arc<str>,
+    pub served_name: Option<String>,
     /// The room that its chunks take: a moving average, since a chain's last chunk may be short.
     pub chunk_bytes: Option<f64>,
     pub engine_errors: u64,
@@ -132,6 +133,7 @@ impl Row {
             .collect();
         Traffic {
             model: self.model.to_string(),
+            served_name: self.served_name.clone(),
             lookups: self.lookups,
             asked_chunks: self.asked_chunks,
             hit_chunks: sources.iter().map(|source| source.hit_chunks).sum(),

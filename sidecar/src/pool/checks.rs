@@ -52,7 +52,7 @@ fn pool(config: &Config, files: &Files) -> Result<Verdict> {
         Medium::Device(device) => {
             ranges::check(files, bytes)?;
             Verdict::Fine(format!(
-                "{} at offset {} of {path:?}, which has {} in units of {}; no overlap can be seen from here",
+                "{} at offset {} of {path:?}, which has {} in units of {}, and no other sidecar is using that range",
                 ByteSize(bytes),
                 ByteSize(files.offset),
                 ByteSize(device.size_bytes),

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use kvsidecar_protocol::control::{Control, FORMAT_VERSION, Format, Geometry, HEADER_BYTES, Memory};
+use kvsidecar_protocol::control::{Control, FORMAT_VERSION, Format, Geometry, HEADER_BYTES, Header, Memory};
 use kvsidecar_protocol::{ClientId, LayoutId};
 
 use super::locks;
@@ -43,11 +43,11 @@ impl Found {
             return Ok(if file.metadata()?.len() == 0 { Self::Nothing } else { Self::Damaged });
         }
         match Format::of(&header) {
-            Format::Current(geometry) => Ok(Self::Pool(geometry)),
+            Format::Known(geometry) => Ok(Self::Pool(geometry)),
             Format::Damaged => Ok(Self::Damaged),
             Format::Other(version) => bail!(
-                "{path:?} has format {version}, and this release reads format {FORMAT_VERSION}: run the release \
-                 that wrote it, or remove the pool's files"
+                "{path:?} has format {version}, and this release reads formats up to {FORMAT_VERSION}: run the \
+                 release that wrote it, or remove the pool's files"
             ),
         }
     }
@@ -57,6 +57,13 @@ impl Found {
         let Self::Pool(found) = self else { return None };
         (found.page_bytes() != wanted.page_bytes() || found.pages() > wanted.pages()).then_some(found)
     }
+}
+
+/// The pool's claim on its device, as a look at its control file finds it. Zero is none.
+pub fn recorded_claim(path: &Path) -> u64 {
+    let mut word = [0; 8];
+    let read = File::open(path).and_then(|file| file.read_exact_at(&mut word, 8 * Header::Claim as u64));
+    read.map_or(0, |()| u64::from_le_bytes(word))
 }
 
 struct HeaderCopy([[u8; 8]; HEADER_BYTES as usize / 8]);

@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use kvsidecar_protocol::Extent;
 use nix::sys::statvfs::fstatvfs;
 
 use super::files::Files;
@@ -16,6 +17,7 @@ use super::placement::{self, Node};
 use super::sparse;
 
 const STEP: u64 = 64 << 20;
+const SMALL_PAGE: u64 = 4096;
 
 pub struct Data {
     pub mapping: Arc<Mapping>,
@@ -94,15 +96,28 @@ impl Data {
         if self.stays_mapped || self.node.is_some() { self.populate(range) } else { Ok(()) }
     }
 
+    /// For a range that has memory, ends with a page, and that nobody else is using.
+    pub fn zero(&self, extent: Extent) {
+        let pages = extent.offset - extent.offset % SMALL_PAGE..extent.offset + extent.length;
+        // One call is several times quicker than a fault for each page.
+        let _ = self.mapping.populate(pages.clone());
+        self.mapping.zero(extent);
+        self.unmap_if_idle(pages);
+    }
+
     fn populate(&self, range: Range<u64>) -> io::Result<()> {
         self.mapping.populate(range.clone())?;
         if let Some(node) = self.node {
             node.bind(&self.mapping, range.clone())?;
         }
+        self.unmap_if_idle(range);
+        Ok(())
+    }
+
+    fn unmap_if_idle(&self, range: Range<u64>) {
         if !self.stays_mapped && self.medium.is_plain_file() {
             self.mapping.depopulate(range);
         }
-        Ok(())
     }
 
     /// Collapsing works whatever the tmpfs's `huge` option is, and around one small page it is several times

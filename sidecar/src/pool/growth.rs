@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
+use kvsidecar_protocol::Extent;
 use tracing::{info, warn};
 
 use super::data::Data;
@@ -49,6 +50,11 @@ impl Growth {
 
     pub fn mapping(&self) -> Arc<Mapping> {
         self.data.mapping.clone()
+    }
+
+    /// For a range that is ready, ends with a page, and that nobody else is using.
+    pub fn zero(&self, extent: Extent) {
+        self.data.zero(extent);
     }
 
     pub fn ready_bytes(&self) -> u64 {

@@ -73,6 +73,12 @@ impl Mapping {
         }
     }
 
+    /// Nobody else may be using the range.
+    pub fn zero(&self, Extent { offset, length }: Extent) {
+        // SAFETY: the range is mapped, and no reference to it exists.
+        unsafe { self.address(offset, length).write_bytes(0, length as usize) };
+    }
+
     /// The address of a range, which must be within the mapping.
     pub fn address(&self, offset: u64, length: u64) -> *mut u8 {
         assert!(offset.checked_add(length).is_some_and(|end| end <= self.bytes));

@@ -4,6 +4,7 @@
 mod access;
 mod cgroup;
 mod checks;
+mod claim;
 mod control_file;
 mod data;
 mod dax;
@@ -28,13 +29,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kvsidecar_protocol::ClientId;
+use kvsidecar_protocol::control::Header;
 use kvsidecar_protocol::messages::Reserve;
 use tracing::warn;
 
 pub use self::access::{Access, Pages};
 pub use self::checks::{CHECKS, Verdict};
-use self::control_file::ControlFile;
 pub use self::control_file::Segment;
+use self::control_file::{ControlFile, recorded_claim};
 use self::data::Data;
 pub use self::files::{Files, resolve};
 use self::growth::Growth;
@@ -68,6 +70,9 @@ impl Pool {
         }
         let node = Node::of(config, files.medium)?;
         let mut control = ControlFile::lock(&files.control)?;
+        if !files.owns_data() {
+            claim::end_rivals(&files, wanted.data_bytes(), recorded_claim(&files.control))?;
+        }
         let (mut store, file) =
             Takeover { files: &files, control: &mut control, wanted, node, should_stop }.run()?;
         if !files.owns_data() {
@@ -84,6 +89,9 @@ impl Pool {
         }
         let growth = Growth::start(data, control.records(wanted)?, store.usable_bytes())?;
         store.grow_to(growth.ready_bytes());
+        if !files.owns_data() {
+            claim_range(&files, &mut store)?;
+        }
         Ok((Self { files, control, growth }, store))
     }
 
@@ -119,4 +127,19 @@ impl Pool {
             mapping: self.growth.mapping(),
         })
     }
+}
+
+fn claim_range(files: &Files, store: &mut Store<Segment>) -> Result<()> {
+    if !claim::is_possible(files) || !store.set_first_page_aside() {
+        warn!(
+            "sidecars in other containers cannot see that this range of the device is in use: for that, start with \
+             an empty pool at a multiple of 2MiB"
+        );
+        return Ok(());
+    }
+    let control = store.control();
+    let id = Some(control.get(Header::Claim)).filter(|&id| id != 0).unwrap_or(getrandom::u64()? | 1);
+    claim::hold(files, control.geometry(), id)?;
+    control.set(Header::Claim, id);
+    Ok(())
 }

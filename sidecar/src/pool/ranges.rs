@@ -1,5 +1,5 @@
-//! Keeps sidecars that share a device off each other's ranges, as far as they can be seen from here: by their
-//! control files beside our socket, and by the mappings of the processes in our PID namespace.
+//! Keeps sidecars that share a device off each other's ranges: by their control files beside our socket, by the
+//! mappings of the processes in our PID namespace, and by their claims in the device.
 
 use std::fs;
 use std::ops::Range;
@@ -10,7 +10,8 @@ use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use nix::sys::stat::{major, minor};
 
-use super::control_file::Found;
+use super::claim;
+use super::control_file::{Found, recorded_claim};
 use super::files::{Files, directory};
 use super::locks::after_predecessor;
 
@@ -29,7 +30,7 @@ pub fn check(files: &Files, bytes: u64) -> Result<()> {
             files.control
         );
     }
-    Ok(())
+    claim::check(files, bytes, recorded_claim(&files.control))
 }
 
 /// A stopped neighbour counts too: its successor would serve our bytes as its chunks.

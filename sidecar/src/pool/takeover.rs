@@ -10,6 +10,7 @@ use kvsidecar_protocol::Extent;
 use kvsidecar_protocol::control::{Control, Geometry, Header};
 use tracing::{info, warn};
 
+use super::claim;
 use super::control_file::{ControlFile, Found, Segment, new_layout};
 use super::data::Data;
 use super::files::Files;
@@ -107,11 +108,19 @@ impl Takeover<'_> {
         records.cover(records.covered_bytes()?, geometry.bytes(survey.end()))?;
         let store = Store::restore(control, survey);
         store.control().write_format();
+        if data_bytes == 0 {
+            store.control().set(Header::Claim, 0);
+        }
         Ok(store)
     }
 
     /// How much of the data is what the records describe.
     fn trusted_bytes(&self, control: &Control<Segment>) -> Result<u64> {
+        let id = control.get(Header::Claim);
+        if id != 0 && !self.files.owns_data() && !claim::is_intact(self.files, id)? {
+            warn!("another sidecar has used this range of the device since this pool was last served");
+            return Ok(0);
+        }
         match self.files.medium {
             Medium::Tmpfs => return Ok(self.files.data_bytes()),
             _ if control.get(Header::Boot) == self.files.stamp() => return Ok(self.files.data_bytes()),

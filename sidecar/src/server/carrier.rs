@@ -4,17 +4,23 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use futures_util::FutureExt;
 use hashbrown::HashMap;
-use kvsidecar_protocol::messages::{Attach, TierStatistics};
+use kvsidecar_protocol::messages::{Attach, Fate, TierStatistics};
 use kvsidecar_protocol::{HoldId, Key, PROTOCOL_VERSION};
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
+use tracing::info;
 
 use super::Doorbell;
+use crate::cutoffs::Cutoff;
+use crate::fleet::ErasureLog;
 use crate::pool::{Access, Pages, Pool, Segment};
 use crate::store::{Query, Store};
-use crate::tiering::{Answer, Command, Event, FlightId, Loan, Moment, Provenance, Received, Tiering, Work};
-use crate::tiers::{Arrival, Fault, Header, Monitored, Object, Planned, Progress, Traits, time};
+use crate::tiering::{
+    Answer, Command, Erasure, Event, FlightId, Loan, Moment, Provenance, Received, Tiering, Work,
+};
+use crate::tiers::{Arrival, Fault, Header, Monitored, Object, Planned, Progress, Traits};
 
 /// The most events in one turn, so that a busy tier cannot keep requests waiting.
 const EVENTS: usize = 1024;
@@ -22,6 +28,8 @@ const EVENTS: usize = 1024;
 enum Message {
     /// A tier has gone down or come up.
     Health(usize),
+    /// All that a shared tier says has been erased.
+    Cutoffs(Vec<Cutoff>),
     /// The objects' pages stay held until the event has been handled.
     Event(Event, Vec<Object>),
 }
@@ -53,6 +61,9 @@ impl Drop for Lent {
 pub struct Carrier<T> {
     pub tiering: Tiering<T>,
     pub tiers: Vec<Arc<Monitored>>,
+    /// For each tier that can carry erasures.
+    erasure_logs: Vec<Option<Arc<ErasureLog>>>,
+    traits: Vec<Traits>,
     tasks: HashMap<FlightId, AbortHandle>,
     access: Arc<Access>,
     mailbox: Mailbox,
@@ -63,6 +74,7 @@ impl<T> Carrier<T> {
     /// Call it, and every method, within a tokio runtime.
     pub fn start(
         plans: &[Planned],
+        max_age: Option<Duration>,
         pool: &Pool,
         store: &mut Store<Segment>,
         doorbell: Arc<Doorbell>,
@@ -79,18 +91,48 @@ impl<T> Carrier<T> {
         let (sender, messages) = mpsc::channel();
         let mailbox = Mailbox { sender, doorbell };
         let (mut tiers, mut traits) = (Vec::new(), Vec::new());
+        let mut erasure_logs = Vec::new();
         for (index, Planned { name, plan, is_read_only }) in plans.iter().enumerate() {
-            let tier = plan.open(&access).with_context(|| format!("cannot use the tier {name}"))?;
+            let mut tier = plan.open(&access).with_context(|| format!("cannot use the tier {name}"))?;
+            if let Some(max_age) = max_age {
+                tier.set_max_age(max_age);
+            }
             traits.push(Traits { is_read_only: *is_read_only, ..tier.traits() });
-            let mailbox = mailbox.clone();
-            tiers.push(Monitored::start(name.clone(), tier, move || mailbox.send(Message::Health(index))));
+            let health = mailbox.clone();
+            let tier = Monitored::start(name.clone(), tier, move || health.send(Message::Health(index)));
+            let news = mailbox.clone();
+            erasure_logs.push(ErasureLog::start(tier.clone(), *is_read_only, move |cutoffs| {
+                news.send(Message::Cutoffs(cutoffs))
+            }));
+            tiers.push(tier);
         }
         let tiering = Tiering::new(&traits, client, store);
-        Ok(Self { tiering, tiers, tasks: HashMap::new(), access, mailbox, messages })
+        Ok(Self { tiering, tiers, erasure_logs, traits, tasks: HashMap::new(), access, mailbox, messages })
     }
 
     pub fn statistics(&self) -> Vec<TierStatistics> {
-        self.tiers.iter().zip(self.tiering.statistics()).map(|(tier, counts)| tier.describe(counts)).collect()
+        let mut all = self.tiering.statistics();
+        for (counts, log) in all.iter_mut().zip(&self.erasure_logs) {
+            log.iter().for_each(|log| log.add_counts(counts));
+        }
+        self.tiers.iter().zip(all).map(|(tier, counts)| tier.describe(counts)).collect()
+    }
+
+    /// Makes a cutoff hold for the sidecars that share a tier with this one.
+    pub fn announce(&self, cutoff: &Cutoff) {
+        self.erasure_logs.iter().flatten().for_each(|log| log.announce(cutoff.clone()));
+    }
+
+    /// What an erasure does to each tier's objects.
+    pub fn fates(&self, is_announced: bool) -> Vec<Fate> {
+        let fate = |(traits, log): (&Traits, &Option<Arc<ErasureLog>>)| match log {
+            _ if traits.is_read_only => Fate::OutOfReach,
+            _ if !traits.is_shared => Fate::Deleted,
+            Some(log) if is_announced => log.fate(),
+            Some(_) => Fate::Kept,
+            None => Fate::OutOfReach,
+        };
+        self.traits.iter().zip(&self.erasure_logs).map(fate).collect()
     }
 
     /// Acts on what has happened, and returns the lookups to answer now.
@@ -102,13 +144,18 @@ impl<T> Carrier<T> {
     ) -> Vec<(T, Query, Provenance)> {
         let is_growing_for =
             &|store: &mut _, request: &_, waited| pool.is_growing_for(store, request, waited);
-        let mut moment = Moment { store, now, time: time(), is_growing_for };
+        let mut moment = Moment { store, now, is_growing_for };
         for (count, message) in (1..=EVENTS).zip(self.messages.try_iter()) {
             let (event, _objects) = match message {
                 Message::Health(tier) => {
                     (Event::Health { tier, is_up: !self.tiers[tier].is_down() }, Vec::new())
                 }
                 Message::Event(event, objects) => (event, objects),
+                Message::Cutoffs(cutoffs) => {
+                    apply_cutoffs(&mut self.tiering, moment.store, cutoffs);
+                    self.mailbox.doorbell.ring();
+                    continue;
+                }
             };
             if let Event::Ended { flight, .. } = &event {
                 self.tasks.remove(flight);
@@ -134,9 +181,17 @@ impl<T> Carrier<T> {
             Command::Start { flight, tier, work } => {
                 let (work, mailbox) = (self.prepare(flight, tier, work), self.mailbox.clone());
                 let monitored = self.tiers[tier].clone();
+                let is_reading = matches!(work, Work::Peek(_) | Work::Read(_));
+                let log = self.erasure_logs[tier].clone().filter(|_| is_reading);
                 let task = tokio::spawn(async move {
                     let mut objects = Vec::new();
-                    let outcome = run(&monitored, work, &mut objects).await;
+                    let outcome = async {
+                        if let Some(log) = log {
+                            monitored.run(log.until_read().map(Ok)).await?;
+                        }
+                        run(&monitored, work, &mut objects).await
+                    };
+                    let outcome = outcome.await;
                     mailbox.send(Message::Event(Event::Ended { flight, tier, outcome }, objects));
                 });
                 self.tasks.insert(flight, task.abort_handle());
@@ -165,7 +220,7 @@ impl<T> Carrier<T> {
             Work::Contains(keys) => Work::Contains(keys),
             Work::Peek(keys) => Work::Peek(keys),
             Work::Remove(keys) => Work::Remove(keys),
-            Work::Clear(model) => Work::Clear(model),
+            Work::Clear(cutoffs) => Work::Clear(cutoffs),
             Work::Read(chunks) => {
                 let empty = |(key, loan)| Object::empty(key, pages(loan, true), progress.clone());
                 Work::Read(chunks.into_iter().map(empty).collect())
@@ -176,6 +231,20 @@ impl<T> Carrier<T> {
             }
         }
     }
+}
+
+/// Carries out those of other sidecars' cutoffs that are new. They are recorded last, so that a crash repeats them.
+fn apply_cutoffs<T>(tiering: &mut Tiering<T>, store: &mut Store<Segment>, mut cutoffs: Vec<Cutoff>) {
+    cutoffs.retain(|cutoff| cutoff.time > store.time_of_clear(&cutoff.selection));
+    if cutoffs.is_empty() {
+        return;
+    }
+    let chunks = store.clear(&cutoffs);
+    tiering.erase(store, &Erasure::Clear(cutoffs.clone()));
+    for cutoff in &cutoffs {
+        store.record_clear(cutoff);
+    }
+    info!(erasures = cutoffs.len(), chunks, "cleared what other sidecars have erased everywhere");
 }
 
 /// What was read is left in `filled`.
@@ -211,6 +280,6 @@ async fn run(
             Answer::Written { lacking: lacking.unwrap_or_default() }
         }
         Work::Remove(keys) => monitored.run(tier.remove(&keys)).await.map(|()| Answer::Erased)?,
-        Work::Clear(model) => monitored.run(tier.clear(model.as_deref())).await.map(|()| Answer::Erased)?,
+        Work::Clear(cutoffs) => monitored.run(tier.clear(&cutoffs)).await.map(|()| Answer::Erased)?,
     })
 }

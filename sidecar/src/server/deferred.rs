@@ -9,6 +9,7 @@ use kvsidecar_protocol::messages::{Code, Count, Flushed, Refusal};
 use super::{Caller, Service};
 use crate::pool::GROWTH_POLL;
 use crate::tiering::{Erasure, Mark};
+use crate::tiers::time;
 
 const DEFERRED: usize = 4096;
 
@@ -25,6 +26,8 @@ impl Service {
     /// The replies that are ready. Call it after each request, each ring of the doorbell and `next_deadline`.
     pub fn advance(&mut self) -> Vec<(Caller, Vec<u8>)> {
         let now = Instant::now();
+        self.store.set_time(time());
+        self.scrub_and_sweep(now);
         let mut replies = Vec::new();
         if now >= self.next_retry {
             self.next_retry = now + GROWTH_POLL;
@@ -61,8 +64,8 @@ impl Service {
         let deferred = self.deferred.iter().map(|deferred| deferred.deadline);
         let fetches = self.carrier.as_ref().and_then(|carrier| carrier.tiering.next_deadline());
         let writes = (!self.waiting_writes.is_empty()).then_some(self.next_retry);
-        let sketch = self.membership.as_ref().filter(|it| it.is_sketching()).map(|_| Instant::now());
-        deferred.chain(fetches).chain(writes).chain(sketch).min()
+        let draft = self.membership.as_ref().filter(|it| it.is_drafting()).map(|_| Instant::now());
+        deferred.chain(fetches).chain(writes).chain(draft).chain(self.next_scrub()).min()
     }
 
     /// The end of the writes that are queued now, if there are tiers.
@@ -102,7 +105,7 @@ impl Service {
     }
 
     /// Does in the tiers what the store has just done. The reply waits for them, up to their deadline.
-    pub(super) fn erase(
+    pub(super) fn erase_in_tiers(
         &mut self,
         caller: &Caller,
         seq: Option<u64>,

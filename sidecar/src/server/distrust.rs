@@ -3,7 +3,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use kvsidecar_protocol::messages::Tally;
+use kvsidecar_protocol::Namespace;
+use kvsidecar_protocol::messages::{Selection, Tally};
 use tracing::{error, warn};
 
 /// A model is stopped by this many mismatches within `AUDITS` audits.
@@ -53,8 +54,8 @@ impl Distrust {
         self.0.keys().filter(|model| self.is_stopped(model)).cloned().collect()
     }
 
-    /// For every model, or one.
-    pub fn forget(&mut self, model: Option<&str>) {
-        self.0.retain(|name, _| model.is_some_and(|model| model != name));
+    /// For the models of which nothing is left.
+    pub fn forget(&mut self, cleared: &Selection) {
+        self.0.retain(|model, _| !cleared.covers(&Namespace::new(model, "")));
     }
 }

@@ -7,7 +7,7 @@ use tracing::info;
 
 use super::Service;
 use crate::fleet::{Card, Exchange, News};
-use crate::store::Sketch;
+use crate::store::OutlineDraft;
 use crate::tiers::time;
 
 const REFRESH: Duration = Duration::from_secs(60);
@@ -15,7 +15,7 @@ const REFRESH: Duration = Duration::from_secs(60);
 pub struct Membership {
     exchange: Exchange,
     due: Instant,
-    sketch: Option<Sketch>,
+    draft: Option<OutlineDraft>,
     /// The engines on the last card.
     engines: Vec<Key>,
     has_stopped: bool,
@@ -24,24 +24,24 @@ pub struct Membership {
 impl Membership {
     pub fn new(exchange: Exchange) -> Self {
         let due = Instant::now() + REFRESH;
-        Self { exchange, due, sketch: None, engines: Vec::new(), has_stopped: false }
+        Self { exchange, due, draft: None, engines: Vec::new(), has_stopped: false }
     }
 
-    pub fn is_sketching(&self) -> bool {
-        self.sketch.is_some()
+    pub fn is_drafting(&self) -> bool {
+        self.draft.is_some()
     }
 }
 
 impl Service {
     /// Begins the last outline, which `is_publishing` then waits for.
-    pub fn take_leave(&mut self) {
+    pub fn begin_last_outline(&mut self) {
         let Some(membership) = &mut self.membership else { return };
         membership.has_stopped = true;
-        membership.sketch = (self.store.statistics().chunks > 0).then(|| self.store.begin_sketch());
+        membership.draft = (self.store.statistics().chunks > 0).then(|| self.store.begin_outline());
     }
 
     pub fn is_publishing(&self) -> bool {
-        self.membership.as_ref().is_some_and(|it| it.is_sketching() || it.exchange.is_publishing())
+        self.membership.as_ref().is_some_and(|it| it.is_drafting() || it.exchange.is_publishing())
     }
 
     /// Begins an outline when the last is old, or an engine has come that other pods should be compared with.
@@ -54,7 +54,7 @@ impl Service {
             self.observer.identities.in_use().any(|it| !membership.engines.contains(&it.root));
         if has_new_engine || now >= membership.due {
             membership.due = now + REFRESH;
-            membership.sketch = Some(self.store.begin_sketch());
+            membership.draft = Some(self.store.begin_outline());
         }
     }
 
@@ -70,7 +70,7 @@ impl Service {
                 }
             }
         }
-        if let Some(sketch) = membership.sketch.take_if(|sketch| self.store.add_to_sketch(sketch)) {
+        if let Some(draft) = membership.draft.take_if(|draft| self.store.add_to_outline(draft)) {
             let card = Card {
                 pool: self.store.control().layout().0,
                 time: time(),
@@ -78,7 +78,7 @@ impl Service {
                 engines: self.observer.identities.in_use().cloned().collect(),
             };
             membership.engines = card.engines.iter().map(|engine| engine.root).collect();
-            membership.exchange.publish(card, sketch);
+            membership.exchange.publish(card, draft);
         }
     }
 }

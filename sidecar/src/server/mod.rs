@@ -5,6 +5,7 @@ mod deferred;
 mod departures;
 mod distrust;
 mod doorbell;
+mod erasing;
 mod listener;
 mod membership;
 mod observing;

@@ -27,6 +27,7 @@ impl Service {
             _ if self.distrust.is_stopped(model) => Some(Miss::Stopped),
             _ if self.store.lacks_parts(next) => Some(Miss::RankMissing),
             None | Some(Shortfall::Absent) => (matched.leading > matched.count).then_some(Miss::StateMissing),
+            Some(Shortfall::Expired) => Some(Miss::Expired),
             Some(Shortfall::Cleared) => Some(Miss::Cleared),
             Some(Shortfall::Declined) => Some(Miss::Declined),
             Some(Shortfall::NoRoom) => Some(Miss::NoRoom),
@@ -52,7 +53,7 @@ impl Service {
     pub(super) fn describe(&mut self, request: Describe) -> Result<(), Refusal> {
         self.store.identity(request.client)?;
         let model = self.store.model_of(request.client).unwrap_or_default();
-        self.observer.identities.describe(model, request);
+        self.observer.describe(model, request);
         Ok(())
     }
 

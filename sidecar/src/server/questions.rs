@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use kvsidecar_protocol::Namespace;
 use kvsidecar_protocol::codec::{self, Envelope};
 use kvsidecar_protocol::lookup::LookupResponseMsg;
 use kvsidecar_protocol::messages::{Acquire, Count, Matched, Refusal};
@@ -24,6 +25,7 @@ pub struct Question {
     pub recompute: Option<Duration>,
     /// Whether it leaves no trace in the store or the statistics.
     pub is_peek: bool,
+    pub tenant: String,
 }
 
 pub enum Form {
@@ -66,7 +68,8 @@ impl Service {
         }
         let model =
             question.owner.client().and_then(|client| self.store.model_of(client)).unwrap_or_default();
-        let request = Request { query, model: model.to_owned(), deadline, recompute: question.recompute };
+        let namespace = Namespace::new(model, &question.tenant);
+        let request = Request { query, namespace, deadline, recompute: question.recompute };
         let arrived = question.arrived;
         carrier.tiering.fetch(&mut self.store, question, request, arrived);
         None
@@ -124,6 +127,7 @@ impl Service {
         if question.is_peek {
             return Ok(matched);
         }
+        self.observer.tenants.add_lookup(&question.tenant, query.keys.len() as u64, matched.count);
         let offsets = if let Form::Tokens { offsets, .. } = form { Some(offsets.as_slice()) } else { None };
         let waited = question.arrived.elapsed();
         let timing = question.recompute.map(|recompute| Timing { recompute, waited });

@@ -11,12 +11,13 @@ use kvsidecar_protocol::control::Header;
 use kvsidecar_protocol::lookup::{Hash, LookupRequestMsg, Scope};
 use kvsidecar_protocol::messages::*;
 use kvsidecar_protocol::{ClientId, Key, PROTOCOL_VERSION};
-use tracing::{debug, info, warn};
+use tracing::{debug, warn};
 
 use super::carrier::Carrier;
 use super::deferred::Deferred;
 use super::departures::Recent;
 use super::distrust::Distrust;
+use super::erasing::Timers;
 use super::membership::Membership;
 use super::questions::{Form, Question};
 use super::writes::Write;
@@ -42,6 +43,7 @@ pub struct Service {
     pub(super) tier_deadline: Duration,
     pub(super) observer: Observer,
     pub(super) distrust: Distrust,
+    pub(super) timers: Timers,
     departures: Recent,
     locations: Vec<Location>,
     /// The connection that each client last attached on, for messages that name no client.
@@ -59,7 +61,14 @@ impl Service {
     ) -> Self {
         store.set_eviction(config.eviction);
         store.take_departures();
+        store.track_leftovers(pool.files.owns_data() && store.control().get(Header::Epoch) == 1);
+        if let Some(max_age) = config.max_age {
+            store.set_max_age(max_age);
+        }
+        store.set_time(time());
+        store.set_quotas(&config.quotas);
         Self {
+            timers: Timers::new(config.max_age),
             locations: pool.files.locations(socket),
             pool,
             store,
@@ -89,13 +98,14 @@ impl Service {
             return Ok(());
         }
         self.detach_dead_clients();
-        let carrier = Carrier::start(plans, &self.pool, &mut self.store, doorbell.clone())?;
+        let carrier =
+            Carrier::start(plans, self.timers.max_age, &self.pool, &mut self.store, doorbell.clone())?;
         let tiers = carrier.tiers.iter().cloned().zip(plans.iter().map(|plan| plan.is_read_only));
         if let Some(exchange) =
             group.and_then(|group| Exchange::new(tiers, group, Arc::new(move || doorbell.ring())))
         {
             if self.store.statistics().chunks == 0 {
-                exchange.gather(self.store.cleared_at(None));
+                exchange.gather(self.store.time_of_clear(&Selection::All));
             }
             self.membership = Some(Membership::new(exchange));
         }
@@ -114,6 +124,7 @@ impl Service {
     /// Returns the reply, unless there is none or `advance` will give it.
     pub fn handle(&mut self, caller: &Caller, message: &[u8]) -> Option<Vec<u8>> {
         let arrived = Instant::now();
+        self.store.set_time(time());
         let (envelope, request) = codec::decode_request(message);
         let timed = request.as_ref().ok().and_then(Timed::of);
         let reply = request.and_then(|request| self.dispatch(caller, request, envelope.seq, arrived));
@@ -152,18 +163,21 @@ impl Service {
             form,
             recompute: None,
             is_peek: false,
+            tenant: String::new(),
         };
         Ok(Some(match request {
-            Request::Lookup(Lookup { client, keys, pin, wait_ms, recompute_seconds, peek }) => {
+            Request::Lookup(Lookup { client, keys, pin, wait_ms, recompute_seconds, peek, tenant }) => {
                 let mut question = question(self.owner(peer, client), pin, Form::Chunks);
                 question.recompute = recompute_seconds.map(Duration::from_secs_f64);
                 question.is_peek = peek;
+                question.tenant = tenant;
                 return Ok(self.ask(question, Query::of_chain(keys), wait_ms));
             }
-            Request::Match(Match { client, keys, groups, pin, wait_ms, recompute_seconds, peek }) => {
+            Request::Match(Match { client, keys, groups, pin, wait_ms, recompute_seconds, peek, tenant }) => {
                 let mut question = question(self.owner(peer, client), pin, Form::Match);
                 question.recompute = recompute_seconds.map(Duration::from_secs_f64);
                 question.is_peek = peek;
+                question.tenant = tenant;
                 return Ok(self.ask(question, Query { groups, ..Query::of_chain(keys) }, wait_ms));
             }
             Request::Acquire(mut request) => {
@@ -210,12 +224,13 @@ impl Service {
                 let anchored = self.store.anchored_to(&keys);
                 let chunks = self.store.remove(&keys);
                 keys.extend(anchored);
-                return Ok(self.erase(caller, seq, Erasure::Remove(keys), chunks, wait_ms));
+                return Ok(self.erase_in_tiers(caller, seq, Erasure::Remove(keys), chunks, wait_ms));
             }
             Request::Clear(Clear { model, wait_ms }) => {
-                let chunks = self.clear(model.as_deref())?;
-                return Ok(self.erase(caller, seq, Erasure::Clear(model), chunks, wait_ms));
+                let (chunks, erasure) = self.clear(&model.map_or(Selection::All, Selection::Model));
+                return Ok(self.erase_in_tiers(caller, seq, erasure, chunks, wait_ms));
             }
+            Request::Erase(request) => codec::encode(&self.erase(request), seq),
             Request::Flush(flush) => {
                 return self.flush(caller, seq, Duration::from_millis(flush.wait_ms.into()));
             }
@@ -271,7 +286,11 @@ impl Service {
 
     pub(super) fn note_departures(&mut self) {
         for (key, departure) in self.store.take_departures() {
-            let miss = if departure == Departure::Evicted { Miss::Evicted } else { Miss::Cleared };
+            let miss = match departure {
+                Departure::Evicted => Miss::Evicted,
+                Departure::Removed => Miss::Cleared,
+                Departure::Expired => Miss::Expired,
+            };
             self.observer.absences.remember(&key, miss);
             self.departures.push(key);
         }
@@ -281,18 +300,6 @@ impl Service {
         if let Some(carrier) = &mut self.carrier {
             carrier.tiering.write_behind(&self.store, keys);
         }
-    }
-
-    fn clear(&mut self, model: Option<&str>) -> Result<u64, Refusal> {
-        // A model's time takes an entry in the table of names, so it is kept only if there is a use for it.
-        if model.is_none() || self.carrier.is_some() {
-            self.store.record_clear(model, time())?;
-        }
-        let chunks = self.store.clear(model);
-        self.store.end_isolation(model);
-        self.distrust.forget(model);
-        info!(?model, chunks, "cleared");
-        Ok(chunks)
     }
 
     /// The keys of the leading hashes that have one.

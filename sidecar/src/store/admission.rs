@@ -3,7 +3,7 @@
 //! The keys remember it, so that the other ranks and the later pieces of the request are declined too.
 
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::control::Memory;
+use kvsidecar_protocol::control::{Memory, NamespaceSlot};
 use kvsidecar_protocol::messages::Reserve;
 
 use super::Store;
@@ -18,7 +18,13 @@ impl<M: Memory> Store<M> {
     }
 
     /// Whether an optional request's item is worth its room. `parent` is the key before the request's first.
-    pub(super) fn admits(&mut self, request: &Reserve, item: usize, parent: Option<Key>) -> bool {
+    pub(super) fn admits(
+        &mut self,
+        request: &Reserve,
+        namespace: NamespaceSlot,
+        item: usize,
+        parent: Option<Key>,
+    ) -> bool {
         let key = request.keys[item];
         if let Some(anchor) = request.anchors.get(item) {
             return !self.was_declined(anchor);
@@ -30,12 +36,16 @@ impl<M: Memory> Store<M> {
             return false;
         }
         let pages = self.geometry().pages_for(request.sizes[item]).saturating_mul(request.parts.into());
-        if pages <= self.free.count().into() {
+        let demand = self.demand(namespace, pages);
+        let has_room =
+            pages <= self.free.count().into() && !demand.exceeds_quota(self.pages_of(demand.tenant));
+        // A tenant is entitled to what another must give up, whatever that is worth.
+        if has_room || self.next_donor(Some(demand)) != Some(demand.tenant) {
             return true;
         }
         // A put in pieces ends many times, so a last chunk is judged as one that will be followed.
         let usage = self.link(&key).usage.with(Flag::End, false);
-        let victim = self.next_victim().map(|victim| self.index[victim].standing().usage);
+        let victim = self.next_victim(demand.tenant).map(|victim| self.index[victim].standing().usage);
         !self
             .learner
             .as_mut()

@@ -54,7 +54,7 @@ impl<M: Memory> Store<M> {
     }
 
     /// Makes an anchored chunk its anchor's child, if that is here.
-    pub(super) fn moor(&mut self, id: ChunkId) {
+    pub(super) fn link_to_anchor(&mut self, id: ChunkId) {
         if let Some(anchor) = self.anchors.anchor_of(id).and_then(|key| self.index.find(key)) {
             self.index.link(id, anchor);
         }
@@ -63,7 +63,7 @@ impl<M: Memory> Store<M> {
     /// For a chunk of a chain that has just entered the pool.
     pub(super) fn adopt_early_arrivals(&mut self, anchor: ChunkId) {
         for id in self.anchors.anchored_to(&self.index[anchor].key) {
-            self.moor(id);
+            self.link_to_anchor(id);
             self.control.set_parent(self.index[id].home, Some(self.link_to(anchor)));
             self.visit_anchored(id);
         }

@@ -25,6 +25,10 @@ impl Heap {
         self.words.len()
     }
 
+    pub fn has_crashed(&self) -> bool {
+        self.stores_left.load(Relaxed) == 0
+    }
+
     /// Later stores are lost, as if the process had been killed.
     pub fn crash_after(&self, stores: u64) {
         self.stores_left.store(stores, Relaxed);
@@ -62,12 +66,23 @@ impl<M: Memory> Store<M> {
             chunk.is_anchored && self.index.parent(id) != anchor.filter(|&id| !self.index[id].is_anchored)
         });
         let [evictable, by_age, by_class] = self.index.count_evictable().map(|count| count as u64);
+        let used = u64::from(self.usable_pages - self.free.count());
         for (what, kept, counted) in [
             ("free pages", self.free.count().into(), self.free.runs().map(|run| u64::from(run.pages)).sum()),
             (
                 "cached pages",
                 self.index.totals().pages.into(),
                 cached.clone().map(|part| u64::from(part.pages())).sum(),
+            ),
+            (
+                "pages of namespaces",
+                self.namespaces.iter().map(|(_, record)| u64::from(record.pages)).sum(),
+                used,
+            ),
+            (
+                "pages of tenants",
+                self.namespaces.tenants.ids().map(|tenant| self.pages_of(tenant)).sum(),
+                used,
             ),
             ("leaves by age", by_age, evictable),
             ("leaves by class", by_class, evictable),

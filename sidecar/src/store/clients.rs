@@ -1,9 +1,9 @@
 //! Attached clients: their arrival, their model, and their end.
 
 use hashbrown::{HashMap, HashSet};
-use kvsidecar_protocol::control::{ClientEntry, ClientSlot, HoldKind, Memory, ModelEntry, ModelSlot};
-use kvsidecar_protocol::messages::{Attach, Attached, Code, Refusal, Reset};
-use kvsidecar_protocol::{ClientId, HoldId, Key, Timestamp, limits};
+use kvsidecar_protocol::control::{ClientEntry, ClientSlot, HoldKind, Memory, NamespaceSlot};
+use kvsidecar_protocol::messages::{Attach, Attached, Code, Refusal, Reset, Selection};
+use kvsidecar_protocol::{ClientId, HoldId, Key, Namespace, limits};
 
 use super::holds::{Hold, HoldSlots};
 use super::{PinOwner, Store};
@@ -47,6 +47,10 @@ impl Clients {
         (count(HoldKind::Reservation), count(HoldKind::View))
     }
 
+    pub fn namespaces(&self) -> impl Iterator<Item = NamespaceSlot> {
+        self.by_id.values().map(|client| client.entry.namespace)
+    }
+
     fn spare_slot(&self) -> Option<ClientSlot> {
         let taken: HashSet<_> = self.by_id.values().map(|client| client.slot).collect();
         (0..limits::CLIENTS as u16).map(ClientSlot).find(|slot| !taken.contains(slot))
@@ -67,7 +71,7 @@ impl<M: Memory> Store<M> {
     }
 
     pub fn model_of(&self, client: ClientId) -> Option<&str> {
-        Some(&self.models.get(self.clients.get(client).ok()?.entry.model).name)
+        Some(&self.namespaces.name(self.clients.get(client).ok()?.entry.namespace).model)
     }
 
     /// The caller has seen that the client's lock is held. Attaching twice is attaching once.
@@ -79,14 +83,18 @@ impl<M: Memory> Store<M> {
             let slot = self.clients.spare_slot().ok_or_else(|| {
                 Code::Exhausted.because(format!("the limit of {} clients is reached", limits::CLIENTS))
             })?;
-            let model = self.model_named(&request.model)?;
-            let entry =
-                ClientEntry { id: request.client, layout: request.layout, model, identity: request.identity };
+            let namespace = self.namespace_named(&Namespace::new(&request.model, ""))?;
+            let entry = ClientEntry {
+                id: request.client,
+                layout: request.layout,
+                namespace,
+                identity: request.identity,
+            };
             self.control.set_client(slot, Some(&entry));
             self.clients.add(slot, entry);
         }
-        let model = self.clients.get(request.client)?.entry.model;
-        Ok(Attached { nonce: self.models.entry(model).nonce })
+        let namespace = self.clients.get(request.client)?.entry.namespace;
+        Ok(Attached { nonce: self.namespaces[namespace].entry.nonce })
     }
 
     /// Frees all that a client held. Call it only once the client can no longer touch the pool.
@@ -98,24 +106,22 @@ impl<M: Memory> Store<M> {
     }
 
     pub fn reset(&mut self, request: &Reset) -> Result<(), Refusal> {
-        let model = self.clients.get(request.client)?.entry.model;
-        self.control.set_nonce(model, request.nonce);
-        self.models.entry(model).nonce = request.nonce;
+        let namespace = self.clients.get(request.client)?.entry.namespace;
+        self.change_namespace(namespace, |entry| entry.nonce = request.nonce);
         Ok(())
     }
 
     /// The models that have been reset, whose keys no other pool has.
     pub fn isolated_models(&self) -> Vec<String> {
-        self.models.reset().map(|slot| self.models.get(slot).name.clone()).collect()
+        let reset = self.namespaces.iter().filter(|(_, record)| record.entry.nonce != 0);
+        reset.map(|(_, record)| record.entry.name.model.clone()).collect()
     }
 
-    /// For every model or one, once nothing is left that its reset was to hide.
-    pub fn end_isolation(&mut self, model: Option<&str>) {
-        for slot in self.models.reset().collect::<Vec<_>>() {
-            if model.is_none_or(|name| name == self.models.get(slot).name) {
-                self.control.set_nonce(slot, 0);
-                self.models.entry(slot).nonce = 0;
-            }
+    /// For the models of which nothing is left that their resets were to hide.
+    pub fn end_isolation(&mut self, cleared: &Selection) {
+        let covered = self.namespaces.iter().filter(|(_, record)| cleared.covers(&record.entry.name));
+        for slot in covered.map(|(slot, _)| slot).collect::<Vec<_>>() {
+            self.change_namespace(slot, |entry| entry.nonce = 0);
         }
     }
 
@@ -125,19 +131,5 @@ impl<M: Memory> Store<M> {
             return Err(Code::NotAttached.because("the pool has been resized: map it and attach anew"));
         }
         Ok(())
-    }
-
-    pub(super) fn model_named(&mut self, name: &str) -> Result<ModelSlot, Refusal> {
-        if let Some(slot) = self.models.find(name) {
-            return Ok(slot);
-        }
-        let has_clients = |slot| self.clients.by_id.values().any(|client| client.entry.model == slot);
-        let slot = self.models.spare(has_clients, self.cleared_at(None)).ok_or_else(|| {
-            Code::Exhausted.because(format!("the limit of {} model names is reached", limits::MODELS))
-        })?;
-        let entry = ModelEntry { name: name.to_owned(), nonce: 0, cleared_at: Timestamp(0) };
-        self.control.set_model(slot, Some(&entry));
-        self.models.set(slot, entry);
-        Ok(slot)
     }
 }

@@ -5,6 +5,7 @@ use kvsidecar_protocol::control::{Header, Memory, POLICY_ROWS};
 
 use super::eviction::{Call, Fingerprint, Flag, Label, Learner, Link, Pool, Standing, Usage};
 use super::index::ChunkId;
+use super::tenants::TenantId;
 use super::{Departure, Store};
 use crate::config::Eviction;
 
@@ -46,14 +47,18 @@ impl<M: Memory> Store<M> {
         if self.control.get(Header::Policy) == POLICY_VERSION {
             return;
         }
+        self.replace_usages(|old| Usage::first(old.request, Call::Put, 0));
+        self.forget_counts();
+        self.control.set(Header::Policy, POLICY_VERSION);
+    }
+
+    fn replace_usages(&mut self, replace: impl Fn(Usage) -> Usage) {
         for id in self.index.iter().map(|(id, _)| id).collect::<Vec<_>>() {
-            let usage = Usage::first(self.index[id].standing().usage.request, Call::Put, 0);
+            let usage = replace(self.index[id].standing().usage);
             let heads = self.index[id].parts.iter().flatten().map(|&part| self.parts[part].head());
             heads.for_each(|head| self.control.set_usage(head, usage.to_word()));
             self.stand(id, Standing { usage, rests_until: 0 });
         }
-        self.forget_counts();
-        self.control.set(Header::Policy, POLICY_VERSION);
     }
 
     fn forget_counts(&self) {
@@ -118,12 +123,12 @@ impl<M: Memory> Store<M> {
         }
     }
 
-    pub(super) fn next_victim(&mut self) -> Option<ChunkId> {
-        let oldest = self.index.oldest_leaf()?;
+    pub(super) fn next_victim(&mut self, tenant: TenantId) -> Option<ChunkId> {
+        let oldest = self.index.oldest_leaf(tenant)?;
         self.index.wake(EFFORT);
         for _ in 0..EFFORT {
             let Some((learner, leaves)) = self.learner.as_mut().zip(self.index.leaves()) else { break };
-            let victim = learner.choose(leaves, (oldest, self.index[oldest].standing()));
+            let victim = learner.choose(leaves, tenant, (oldest, self.index[oldest].standing()));
             if victim == oldest
                 || self.owed_of(victim).is_empty()
                 || !self.index.reprieve(victim, self.rest(REST_OWED), REPRIEVES)
@@ -134,8 +139,8 @@ impl<M: Memory> Store<M> {
         Some(oldest)
     }
 
-    pub(super) fn evict_one(&mut self) -> bool {
-        let Some(victim) = self.next_victim() else { return false };
+    pub(super) fn evict_from(&mut self, tenant: TenantId) -> bool {
+        let Some(victim) = self.next_victim(tenant) else { return false };
         if !self.owed_of(victim).is_empty() {
             self.count_loss();
         }
@@ -190,9 +195,7 @@ impl<M: Memory> Store<M> {
     /// Once in 2^32 requests, every chunk's usage is forgotten. What was learned from them is kept.
     fn restart_time(&mut self) {
         self.index.forget_leaves();
-        for id in self.index.iter().map(|(id, _)| id).collect::<Vec<_>>() {
-            self.stand(id, Standing { usage: Usage::default(), rests_until: 0 });
-        }
+        self.replace_usages(|_| Usage::default());
         self.control.set(Header::Requests, 0);
         self.learner = None;
         self.set_eviction(Eviction::Learned);

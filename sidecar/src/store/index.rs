@@ -8,13 +8,14 @@ use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashMap};
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::control::{ModelSlot, Name, Page};
+use kvsidecar_protocol::control::{Name, NamespaceSlot, Page};
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
 use super::PartId;
 use super::eviction::{Leaves, Standing};
 use super::shards::Shards;
+use super::tenants::TenantId;
 
 slotmap::new_key_type! {
     /// Goes stale when its chunk is removed, even if the key is stored again.
@@ -27,7 +28,8 @@ pub struct Tick(pub u64);
 
 pub struct Chunk {
     pub key: Key,
-    pub model: ModelSlot,
+    pub namespace: NamespaceSlot,
+    pub tenant: TenantId,
     pub parts: SmallVec<[Option<PartId>; 2]>,
     /// The head of the part whose record keeps the chunk's parent and last use.
     pub home: Page,
@@ -78,7 +80,8 @@ pub struct Index {
     chunks: SlotMap<ChunkId, Chunk>,
     by_key: Shards<ChunkId>,
     hasher: DefaultHashBuilder,
-    evictable: BTreeSet<(Tick, ChunkId)>,
+    /// For each tenant.
+    evictable: Vec<BTreeSet<(Tick, ChunkId)>>,
     /// The same chunks, as the learned policy sorts them.
     leaves: Option<Leaves>,
     arriving: Vec<ChunkId>,
@@ -100,7 +103,7 @@ impl Index {
             chunks: SlotMap::with_capacity_and_key(expected),
             by_key: Shards::new(most, expected),
             hasher: DefaultHashBuilder::default(),
-            evictable: BTreeSet::new(),
+            evictable: Vec::new(),
             leaves: None,
             arriving: Vec::new(),
             totals: Totals::default(),
@@ -128,14 +131,16 @@ impl Index {
         self.by_key.of(hash).find(hash, |&id| self.chunks[id].key == *key).copied()
     }
 
-    /// Every chunk that eviction could remove, each after its children. A guard keeps a chunk's ancestors too.
-    pub fn removable(&self) -> impl Iterator<Item = &Chunk> {
-        let mut leaves = self.evictable.iter().map(|&(_, id)| id);
+    /// Every chunk that a tenant could be made to give up, each after its children. A guard keeps a chunk's
+    /// ancestors too, and so does another tenant's chunk.
+    pub fn removable(&self, tenant: TenantId) -> impl Iterator<Item = &Chunk> {
+        let mut leaves = self.leaves_of(tenant);
         let mut removed_children: HashMap<ChunkId, u32> = HashMap::new();
         let mut new_leaf = None;
         std::iter::from_fn(move || {
             let id = new_leaf.take().or_else(|| leaves.next())?;
-            if let Some(parent) = self.parent(id).filter(|&parent| self.chunks[parent].guards == 0) {
+            let is_free = |parent: &Chunk| parent.guards == 0 && parent.tenant == tenant;
+            if let Some(parent) = self.parent(id).filter(|&parent| is_free(&self.chunks[parent])) {
                 // Most chunks are an only child, and need no counting.
                 let children = self.chunks[parent].children;
                 let removed = if children == 1 { 1 } else { count_up(&mut removed_children, parent) };
@@ -145,8 +150,8 @@ impl Index {
         })
     }
 
-    pub fn oldest_leaf(&self) -> Option<ChunkId> {
-        self.evictable.first().map(|&(_, id)| id)
+    pub fn oldest_leaf(&self, tenant: TenantId) -> Option<ChunkId> {
+        self.leaves_of(tenant).next()
     }
 
     pub fn leaves(&self) -> Option<&Leaves> {
@@ -155,7 +160,9 @@ impl Index {
 
     pub fn sort_leaves(&mut self) {
         let leaves = self.leaves.insert(Leaves::new());
-        self.evictable.iter().for_each(|&(_, id)| leaves.insert(id, self.chunks[id].standing));
+        for &(_, id) in self.evictable.iter().flatten() {
+            leaves.insert(id, self.chunks[id].tenant, self.chunks[id].standing);
+        }
     }
 
     pub fn forget_leaves(&mut self) {
@@ -167,23 +174,29 @@ impl Index {
         let Some(leaves) = &mut self.leaves else { return };
         for _ in 0..most {
             let Some(id) = leaves.take_rested() else { return };
-            leaves.insert(id, self.chunks[id].standing);
+            leaves.insert(id, self.chunks[id].tenant, self.chunks[id].standing);
         }
     }
 
     /// How many chunks can be evicted: counted, and by each order.
     pub fn count_evictable(&self) -> [usize; 3] {
         let counted = self.chunks.values().filter(|chunk| chunk.is_evictable()).count();
-        [counted, self.evictable.len(), self.leaves.as_ref().map_or(counted, Leaves::count)]
+        [
+            counted,
+            self.evictable.iter().map(BTreeSet::len).sum(),
+            self.leaves.as_ref().map_or(counted, Leaves::count),
+        ]
     }
 
     /// Adds a chunk that has none of its parts yet. It is guarded until `finish_arrivals`, by when most of a
     /// chain have a child, and need never be sorted among the leaves.
-    pub fn insert(&mut self, name: &Name, home: Page, now: Tick) -> ChunkId {
-        let &Name { key, model, parts, is_anchored, .. } = name;
+    pub fn insert(&mut self, name: &Name, tenant: TenantId, home: Page, now: Tick) -> ChunkId {
+        let &Name { key, namespace, parts, is_anchored, .. } = name;
+        self.evictable.resize_with(self.evictable.len().max(usize::from(tenant.0) + 1), BTreeSet::new);
         let id = self.chunks.insert(Chunk {
             key,
-            model,
+            namespace,
+            tenant,
             parts: SmallVec::from_elem(None, parts.into()),
             home,
             is_anchored,
@@ -230,9 +243,9 @@ impl Index {
         if let Ok(entry) = self.by_key.of_mut(hash).find_entry(hash, |&other| other == id) {
             entry.remove();
         }
-        self.evictable.remove(&(chunk.last_use, id));
+        self.evictable[usize::from(chunk.tenant.0)].remove(&(chunk.last_use, id));
         if let Some(leaves) = &mut self.leaves {
-            leaves.remove(id, chunk.standing);
+            leaves.remove(id, chunk.tenant, chunk.standing);
         }
         self.totals.pages -= chunk.pages;
         self.totals.whole_chunks -= u64::from(chunk.is_whole());
@@ -292,6 +305,11 @@ impl Index {
         self.chunks[id].parent.filter(|&parent| self.chunks.contains_key(parent))
     }
 
+    /// The least recently used first.
+    fn leaves_of(&self, tenant: TenantId) -> impl Iterator<Item = ChunkId> {
+        self.evictable.get(usize::from(tenant.0)).into_iter().flatten().map(|&(_, id)| id)
+    }
+
     /// Every change to what eviction depends on goes through here, which keeps the order and totals right.
     fn change(&mut self, id: ChunkId, change: impl FnOnce(&mut Chunk)) {
         let Some(chunk) = self.chunks.get_mut(id) else { return };
@@ -300,12 +318,13 @@ impl Index {
         change(chunk);
         let (new_use, new_standing) = places(chunk);
         if old_use != new_use {
-            old_use.map(|last_use| self.evictable.remove(&(last_use, id)));
-            self.evictable.extend(new_use.map(|last_use| (last_use, id)));
+            let evictable = &mut self.evictable[usize::from(chunk.tenant.0)];
+            old_use.map(|last_use| evictable.remove(&(last_use, id)));
+            evictable.extend(new_use.map(|last_use| (last_use, id)));
         }
         if let Some(leaves) = self.leaves.as_mut().filter(|_| old_standing != new_standing) {
-            old_standing.into_iter().for_each(|standing| leaves.remove(id, standing));
-            new_standing.into_iter().for_each(|standing| leaves.insert(id, standing));
+            old_standing.into_iter().for_each(|standing| leaves.remove(id, chunk.tenant, standing));
+            new_standing.into_iter().for_each(|standing| leaves.insert(id, chunk.tenant, standing));
         }
         match (was_guarded, chunk.guards > 0) {
             (false, true) => {

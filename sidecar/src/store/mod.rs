@@ -14,7 +14,8 @@ mod expected;
 mod hints;
 mod holds;
 mod index;
-mod models;
+mod lifetime;
+mod namespaces;
 mod outline;
 mod pages;
 mod pins;
@@ -23,18 +24,21 @@ mod read;
 mod relayout;
 mod restore;
 mod room;
+mod scrub;
 mod shards;
 mod survey;
+mod tenants;
 #[cfg(test)]
 pub mod tests;
 mod tiering;
 mod write;
 
+use hashbrown::HashMap;
 use kvsidecar_protocol::control::{
-    Control, Geometry, Header, Memory, ModelSlot, Name, Page, ParentLink, Run,
+    Control, Geometry, Header, Memory, Name, NamespaceSlot, Page, ParentLink, Run,
 };
 use kvsidecar_protocol::messages::Statistics;
-use kvsidecar_protocol::{Extent, Generation, Key};
+use kvsidecar_protocol::{Extent, Generation, Key, Timestamp};
 use slotmap::SlotMap;
 
 use self::anchors::Anchors;
@@ -42,8 +46,8 @@ use self::clients::Clients;
 use self::eviction::Learner;
 use self::expected::Expected;
 use self::index::{ChunkId, Index, Tick};
-use self::models::Models;
-pub use self::outline::{Inheritance, Outline, Sketch};
+use self::namespaces::Namespaces;
+pub use self::outline::{Inheritance, Outline, OutlineDraft};
 use self::pages::{FreePages, Runs};
 use self::pins::Pins;
 pub use self::pins::{Pin, PinOwner};
@@ -58,6 +62,8 @@ slotmap::new_key_type! {
 struct Part {
     runs: Runs,
     length: u64,
+    /// What its pages are charged to.
+    namespace: NamespaceSlot,
     /// The chunk that names it, and its generation there. A reservation has neither.
     chunk: Option<ChunkId>,
     generation: Generation,
@@ -90,6 +96,7 @@ pub enum Departure {
     Evicted,
     /// By `remove` or `clear`.
     Removed,
+    Expired,
 }
 
 pub struct Store<M> {
@@ -101,7 +108,12 @@ pub struct Store<M> {
     index: Index,
     anchors: Anchors,
     clients: Clients,
-    models: Models,
+    namespaces: Namespaces,
+    /// In pages, by tenant.
+    quotas: HashMap<String, u32>,
+    /// `None` if chunks have no age limit.
+    expiry: Option<lifetime::Expiry>,
+    scrub: scrub::Scrub,
     pins: Pins,
     cuts: write::Cuts,
     underway: room::Underway,
@@ -113,6 +125,11 @@ pub struct Store<M> {
     /// Kept from the first `take_departures` on.
     departures: Option<Vec<(Key, Departure)>>,
     now: Tick,
+    /// What the clock said last, and what it said first.
+    time: Timestamp,
+    started_at: Timestamp,
+    /// Among the chunks that clients have stored.
+    newest_birth: Timestamp,
     /// Only the running totals in here are kept up to date.
     counters: Statistics,
 }
@@ -132,8 +149,15 @@ impl<M: Memory> Store<M> {
         if pages > self.usable_pages {
             self.free.give(Run { start: Page(self.usable_pages), pages: pages - self.usable_pages });
             self.usable_pages = pages;
+            self.scrub.grow_to(pages as usize);
+            self.note_scrubbing();
             self.control.set(Header::UsableBytes, self.usable_bytes());
         }
+    }
+
+    /// Keeps chunks out of the pool's first page, unless it is in use. Returns whether it does.
+    pub fn set_first_page_aside(&mut self) -> bool {
+        self.free.take_first()
     }
 
     /// Returns how many of these the pool had. What is anchored to them goes too.
@@ -141,15 +165,6 @@ impl<M: Memory> Store<M> {
         let removed = self.remove_all(keys.iter().filter_map(|key| self.index.find(key)).collect());
         self.remove_all(keys.iter().flat_map(|key| self.anchors.anchored_to(key)).collect());
         removed
-    }
-
-    /// Removes every chunk, or one model's. Views keep their bytes.
-    pub fn clear(&mut self, model: Option<&str>) -> u64 {
-        let wanted = model.map(|name| self.models.find(name));
-        let chosen = |slot: ModelSlot| wanted.is_none_or(|wanted| wanted == Some(slot));
-        self.remove_all(
-            self.index.iter().filter(|(_, chunk)| chosen(chunk.model)).map(|(id, _)| id).collect(),
-        )
     }
 
     /// The chunks that have left since the last call.
@@ -179,13 +194,15 @@ impl<M: Memory> Store<M> {
             used_bytes: geometry.bytes(self.usable_pages - self.free.count()),
             held_bytes: geometry.bytes(self.usable_pages - self.free.count() - totals.pages),
             free_bytes: geometry.bytes(self.free.count()),
+            erasing_bytes: geometry.bytes(self.scrub.condemned_pages()),
             chunks: totals.whole_chunks,
             pinned_chunks: totals.guarded_chunks,
             clients: self.clients().count() as u64,
             reservations,
             views,
             pins: self.pins.len() as u64,
-            models: self.models.statistics(),
+            models: self.namespaces.model_statistics(),
+            tenants: self.tenant_statistics(),
             ..self.counters.clone()
         }
     }
@@ -202,17 +219,34 @@ impl<M: Memory> Store<M> {
         extents(self.geometry(), &self.parts[part].runs, self.parts[part].length)
     }
 
-    /// The chunk that a part with this name would join, which is made if need be. `None` if it has that part.
+    /// The chunk that a part with this name would join, which is made if need be. `None` if it has that part,
+    /// or is another tenant's.
     fn chunk_lacking(&mut self, name: &Name, head: Page, last_use: Tick) -> Option<ChunkId> {
+        let tenant = self.namespaces[name.namespace].tenant;
         let Some(id) = self.index.find(&name.key) else {
-            self.models.add_chunk(name.model);
-            return Some(self.index.insert(name, head, last_use));
+            self.namespaces[name.namespace].chunks += 1;
+            return Some(self.index.insert(name, tenant, head, last_use));
         };
         let chunk = &self.index[id];
-        (chunk.parts.len() == usize::from(name.parts) && chunk.part(name.part).is_none()).then_some(id)
+        let is_alike = chunk.tenant == tenant && chunk.parts.len() == usize::from(name.parts);
+        (is_alike && chunk.part(name.part).is_none()).then_some(id)
+    }
+
+    fn add_part(&mut self, runs: Runs, length: u64, namespace: NamespaceSlot) -> PartId {
+        let part = Part { runs, length, namespace, chunk: None, generation: Generation(0), holds: 0 };
+        self.namespaces.charge(namespace, part.pages());
+        self.parts.insert(part)
+    }
+
+    fn recharge(&mut self, id: PartId, namespace: NamespaceSlot) {
+        let part = &mut self.parts[id];
+        self.namespaces.refund(part.namespace, part.pages());
+        self.namespaces.charge(namespace, part.pages());
+        part.namespace = namespace;
     }
 
     fn join_chunk(&mut self, id: PartId, chunk: ChunkId, number: u16, generation: Generation) {
+        self.recharge(id, self.index[chunk].namespace);
         let part = &mut self.parts[id];
         (part.chunk, part.generation) = (Some(chunk), generation);
         self.index.add_part(chunk, number, id, part.pages());
@@ -228,6 +262,7 @@ impl<M: Memory> Store<M> {
             self.control.set_parent(home, Some(self.link_to(parent)));
         }
         self.index.touch(id, self.now);
+        self.namespaces.tenants[self.index[id].tenant].used_at = self.time;
         self.control.set_last_use(home, self.now.0);
     }
 
@@ -252,12 +287,17 @@ impl<M: Memory> Store<M> {
                 self.remove_chunk(anchored, reason);
             }
         }
+        if let Some(expiry) = &mut self.expiry {
+            expiry.by_birth.remove(&(self.control.birth(self.index[id].home), id));
+        }
+        self.counters.expired_chunks += u64::from(reason == Departure::Expired);
         let chunk = self.index.remove(id);
         if let Some(departures) = &mut self.departures {
             departures.push((chunk.key, reason));
         }
-        self.models.remove_chunk(chunk.model);
+        self.namespaces[chunk.namespace].chunks -= 1;
         for part in chunk.parts.into_iter().flatten() {
+            self.note_leftovers(part, Some(reason));
             self.control.withdraw(self.parts[part].head());
             self.parts[part].chunk = None;
             self.free_if_unused(part);
@@ -268,6 +308,7 @@ impl<M: Memory> Store<M> {
         let part = &self.parts[id];
         if part.chunk.is_none() && part.holds == 0 {
             part.runs.iter().for_each(|&run| self.free.give(run));
+            self.namespaces.refund(part.namespace, part.pages());
             self.parts.remove(id);
             self.underway.end(id);
         }

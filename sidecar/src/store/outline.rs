@@ -6,7 +6,7 @@ use kvsidecar_protocol::Key;
 use kvsidecar_protocol::control::Memory;
 use serde::{Deserialize, Serialize};
 
-use super::eviction::{Flag, Learner, Lore, Standing, Usage};
+use super::eviction::{Flag, Learner, Snapshot, Standing, Usage};
 use super::index::{ChunkId, Tick};
 use super::{Place, Store};
 
@@ -18,7 +18,7 @@ const STEP: usize = 2048;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Outline {
     /// `None` under LRU.
-    lore: Option<Lore>,
+    snapshot: Option<Snapshot>,
     /// Each way in which a chunk is cut: the lengths of its parts.
     shapes: Vec<Vec<u64>>,
     /// Each after its parent.
@@ -62,21 +62,21 @@ impl Outline {
             .shapes
             .get(entry.shape as usize)
             .filter(|lengths| crate::tiers::Header::can_have(lengths))?;
-        let usage = self.lore.as_ref().and_then(|lore| lore.usage(entry.usage));
+        let usage = self.snapshot.as_ref().and_then(|snapshot| snapshot.usage(entry.usage));
         Some((entry.key, place, lengths, Inheritance { idle: entry.idle, usage }))
     }
 }
 
 /// An outline in the making.
-pub struct Sketch {
+pub struct OutlineDraft {
     left: Vec<ChunkId>,
-    lore: Option<Lore>,
+    snapshot: Option<Snapshot>,
     shapes: HashMap<Vec<u64>, u32>,
     /// Each with its worth and its parent.
     chunks: Vec<(f32, Option<Key>, Entry)>,
 }
 
-impl Sketch {
+impl OutlineDraft {
     /// It sorts, so call it away from the store's thread.
     pub fn finish(mut self) -> Outline {
         self.chunks.sort_by(|one, other| other.0.total_cmp(&one.0).then(one.2.idle.cmp(&other.2.idle)));
@@ -101,48 +101,48 @@ impl Sketch {
         for (lengths, number) in self.shapes {
             shapes[number as usize] = lengths;
         }
-        Outline { lore: self.lore, shapes, chunks }
+        Outline { snapshot: self.snapshot, shapes, chunks }
     }
 }
 
 impl<M: Memory> Store<M> {
-    pub fn begin_sketch(&self) -> Sketch {
-        Sketch {
+    pub fn begin_outline(&self) -> OutlineDraft {
+        OutlineDraft {
             left: self.index.iter().map(|(id, _)| id).collect(),
-            lore: self.learner.as_ref().map(|_| Lore::of(&self.control)),
+            snapshot: self.learner.as_ref().map(|_| Snapshot::of(&self.control)),
             shapes: HashMap::new(),
             chunks: Vec::with_capacity(self.index.len()),
         }
     }
 
-    /// Adds some more chunks, and returns whether the sketch now has them all.
-    pub fn add_to_sketch(&mut self, sketch: &mut Sketch) -> bool {
-        for id in sketch.left.split_off(sketch.left.len().saturating_sub(STEP)) {
+    /// Adds some more chunks, and returns whether the draft now has them all.
+    pub fn add_to_outline(&mut self, draft: &mut OutlineDraft) -> bool {
+        for id in draft.left.split_off(draft.left.len().saturating_sub(STEP)) {
             let Some(chunk) = self.index.get(id) else { continue };
             let Some(lengths) = self.lengths(&chunk.key) else { continue };
-            let shapes = sketch.shapes.len() as u32;
+            let shapes = draft.shapes.len() as u32;
             let usage = chunk.standing().usage;
             let entry = Entry {
                 key: chunk.key,
                 parent: None,
                 is_anchored: chunk.is_anchored,
-                shape: *sketch.shapes.entry(lengths).or_insert(shapes),
+                shape: *draft.shapes.entry(lengths).or_insert(shapes),
                 idle: (self.now.0 - chunk.last_use().0).try_into().unwrap_or(u32::MAX),
                 usage: usage.to_word(),
             };
             let worth = self.learner.as_mut().and_then(|learner| learner.worth(usage));
             let parent = self.index.parent(id).map(|parent| self.index[parent].key);
-            sketch.chunks.push((worth.unwrap_or(0.0), parent, entry));
+            draft.chunks.push((worth.unwrap_or(0.0), parent, entry));
         }
-        sketch.left.is_empty()
+        draft.left.is_empty()
     }
 
     /// Call it before any of the outline's chunks is fetched. A store that has seen requests keeps what it has learned.
     pub fn adopt(&mut self, outline: &Outline) {
         self.now = self.now.max(PRESENT);
         let is_blank = self.learner.as_ref().is_some_and(|learner| learner.now() == 0);
-        if let Some(lore) = outline.lore.as_ref().filter(|_| is_blank) {
-            lore.record(&self.control);
+        if let Some(snapshot) = outline.snapshot.as_ref().filter(|_| is_blank) {
+            snapshot.record(&self.control);
             self.learner = Some(Learner::load(&self.control));
         }
     }

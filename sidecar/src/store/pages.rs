@@ -40,6 +40,10 @@ impl FreePages {
         self.count
     }
 
+    pub fn has(&self, page: Page) -> bool {
+        self.by_start.range(..=page.0).next_back().is_some_and(|(&start, &pages)| page.0 < start + pages)
+    }
+
     pub fn longest_run(&self) -> u32 {
         self.by_length.last().map_or(0, |&(length, _)| length)
     }
@@ -72,6 +76,17 @@ impl FreePages {
         }
         self.count -= pages;
         Some(runs)
+    }
+
+    /// Takes the pool's first page, if that is free.
+    pub fn take_first(&mut self) -> bool {
+        let Some(&length) = self.by_start.get(&0) else { return false };
+        self.remove(0, length);
+        if length > 1 {
+            self.insert(1, length - 1);
+        }
+        self.count -= 1;
+        true
     }
 
     pub fn runs(&self) -> impl Iterator<Item = Run> {

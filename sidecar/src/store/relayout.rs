@@ -5,7 +5,7 @@
 
 use hashbrown::HashMap;
 use kvsidecar_protocol::control::{
-    Control, Geometry, Header, Memory, ModelSlot, POLICY_ROWS, Page, ParentLink, Run,
+    Control, Geometry, Header, Memory, NamespaceSlot, POLICY_ROWS, Page, ParentLink, Run,
 };
 use kvsidecar_protocol::{Extent, Generation, PIECE_BYTES};
 
@@ -30,10 +30,11 @@ impl<M: Memory> Store<M> {
             let pages = extent.offset / to.page_bytes()..to.pages_for(extent.offset + extent.length);
             pages.take_while(|&page| page < to.pages().into()).for_each(|page| taken[page as usize] = true);
         }
+        taken[0] |= old.get(Header::Claim) != 0;
         let mut free = FreePages::except(to, &taken);
 
-        for (slot, model) in (0..).map(ModelSlot).zip(&survey.models) {
-            new.set_model(slot, model.as_ref());
+        for (slot, entry) in (0..).map(NamespaceSlot).zip(&survey.namespaces) {
+            new.set_namespace(slot, entry.as_ref());
         }
         let mut moved: HashMap<Page, (Page, Generation)> = HashMap::new();
         for part in &survey.parts {
@@ -45,6 +46,7 @@ impl<M: Memory> Store<M> {
             new.set_last_use(head, old.last_use(part.head()));
             new.set_usage(head, old.usage(part.head()));
             new.set_owed(head, old.owed(part.head()));
+            new.set_birth(head, old.birth(part.head()));
             new.publish(head, &name, generation);
             moved.insert(part.head(), (head, generation));
         }
@@ -63,6 +65,9 @@ impl<M: Memory> Store<M> {
             Header::Requests,
             Header::Lead,
             Header::Policy,
+            Header::Scrubbing,
+            Header::Sweeping,
+            Header::Claim,
         ] {
             new.set(word, old.get(word));
         }
@@ -74,7 +79,7 @@ impl<M: Memory> Store<M> {
     fn evict_to_fit(&mut self, geometry: Geometry) {
         let mut pages: u64 = self.parts.values().map(|part| geometry.pages_for(part.length)).sum();
         while pages > geometry.pages().into()
-            && let Some(victim) = self.next_victim()
+            && let Some(victim) = self.next_donor(None).and_then(|tenant| self.next_victim(tenant))
         {
             let parts = self.index[victim].parts.iter().flatten();
             pages -= parts.map(|&part| geometry.pages_for(self.parts[part].length)).sum::<u64>();

@@ -2,19 +2,19 @@
 
 use hashbrown::HashSet;
 use kvsidecar_protocol::control::{
-    ClientSlot, Control, Header, HoldKind, HoldSlot, Memory, ModelSlot, ParentLink,
+    ClientSlot, Control, Header, HoldKind, HoldSlot, Memory, NamespaceSlot, ParentLink,
 };
-use kvsidecar_protocol::{Generation, limits};
+use kvsidecar_protocol::{Timestamp, limits};
 use slotmap::SlotMap;
 
 use super::clients::Clients;
 use super::eviction::{Learner, Standing, Usage};
 use super::holds::{Hold, HoldSlots};
 use super::index::{Index, Tick};
-use super::models::Models;
+use super::namespaces::Namespaces;
 use super::pages::FreePages;
 use super::survey::{FoundPart, Survey};
-use super::{Part, PartId, Store};
+use super::{PartId, Store};
 use crate::config::Eviction;
 
 /// A counter at or past this has been damaged: no pool lives that long.
@@ -31,7 +31,10 @@ impl<M: Memory> Store<M> {
             parts: SlotMap::with_capacity_and_key(survey.parts.len()),
             index: Index::new(control.geometry().pages() as usize, survey.parts.len()),
             clients: Clients::new(HoldSlots::except(survey.holds.iter().map(|&(slot, _)| slot))),
-            models: Models::new(survey.models),
+            namespaces: Namespaces::new(survey.namespaces),
+            quotas: Default::default(),
+            expiry: None,
+            scrub: Default::default(),
             anchors: Default::default(),
             pins: Default::default(),
             cuts: Default::default(),
@@ -41,6 +44,9 @@ impl<M: Memory> Store<M> {
             tiers: Default::default(),
             departures: None,
             now: Tick(0),
+            time: Timestamp(0),
+            started_at: Timestamp(0),
+            newest_birth: Timestamp(0),
             counters: Default::default(),
             control,
         };
@@ -62,13 +68,20 @@ impl<M: Memory> Store<M> {
             store.record_hold(survey.clients[&entry.client].id, entry.id, Hold { slot, part, kind });
         }
 
-        store.parts.retain(|_, part| part.chunk.is_some() || part.holds > 0);
+        store.parts.retain(|_, part| {
+            let is_used = part.chunk.is_some() || part.holds > 0;
+            if !is_used {
+                store.namespaces.refund(part.namespace, part.pages());
+            }
+            is_used
+        });
         let mut taken = vec![false; usable_pages as usize];
         for run in store.parts.values().flat_map(|part| &part.runs) {
             taken[run.start.0 as usize..][..run.pages as usize].fill(true);
         }
         store.free = FreePages::except(store.geometry(), &taken);
         store.restore_anchors();
+        store.migrate_births();
         store.migrate_policy();
         store.set_eviction(Eviction::Learned);
         store.begin_epoch();
@@ -76,8 +89,9 @@ impl<M: Memory> Store<M> {
     }
 
     fn restore_part(&mut self, found: FoundPart) -> PartId {
-        let (head, FoundPart { runs, length, commit }) = (found.head(), found);
-        let id = self.parts.insert(Part { runs, length, chunk: None, generation: Generation(0), holds: 0 });
+        let head = found.head();
+        let FoundPart { runs, length, namespace, commit } = found;
+        let id = self.add_part(runs, length, namespace);
         let Some((name, generation)) = commit else { return id };
         let last_use = Tick(self.control.last_use(head) % IMPLAUSIBLE);
         match self.chunk_lacking(&name, head, last_use) {
@@ -126,9 +140,14 @@ fn erase_the_rest<M: Memory>(control: &Control<M>, survey: &Survey) {
         }
     }
     survey.dropped.iter().for_each(|&head| control.withdraw(head));
-    let vacant =
-        (0..limits::CLIENTS as u16).map(ClientSlot).filter(|slot| !survey.clients.contains_key(slot));
-    vacant.for_each(|slot| control.set_client(slot, None));
-    let vacant = (0..).map(ModelSlot).zip(&survey.models).filter(|(_, model)| model.is_none());
-    vacant.for_each(|(slot, _)| control.set_model(slot, None));
+    for slot in (0..limits::CLIENTS as u16).map(ClientSlot) {
+        if control.client(slot) != Ok(None) && !survey.clients.contains_key(&slot) {
+            control.set_client(slot, None);
+        }
+    }
+    for (slot, entry) in (0..).map(NamespaceSlot).zip(&survey.namespaces) {
+        if entry.is_none() && control.namespace(slot) != Ok(None) {
+            control.set_namespace(slot, None);
+        }
+    }
 }

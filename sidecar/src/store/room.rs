@@ -6,10 +6,11 @@
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::control::Memory;
+use kvsidecar_protocol::control::{Memory, NamespaceSlot};
 use kvsidecar_protocol::messages::Reserve;
 
-use super::index::ChunkId;
+use super::index::{Chunk, ChunkId};
+use super::tenants::{Demand, TenantId};
 use super::{PartId, Store};
 
 /// The parts of chunks with several that are reserved, and not yet committed. A restart forgets them, which for
@@ -39,6 +40,42 @@ impl Underway {
 
     pub fn count(&self, key: &Key) -> u16 {
         self.counts.get(key).copied().unwrap_or(0)
+    }
+}
+
+/// Evictions that are only thought through.
+struct DryRun<'a, M, I> {
+    store: &'a Store<M>,
+    /// For each tenant.
+    accounts: Vec<Account<I>>,
+}
+
+struct Account<I> {
+    pages: u64,
+    removable: I,
+    is_spent: bool,
+}
+
+impl<'a, M: Memory, I: Iterator<Item = &'a Chunk>> DryRun<'a, M, I> {
+    fn pages_of(&self, tenant: TenantId) -> u64 {
+        self.accounts[usize::from(tenant.0)].pages
+    }
+
+    fn grant(&mut self, demand: Demand) {
+        self.accounts[usize::from(demand.tenant.0)].pages += demand.pages;
+    }
+
+    fn evict(&mut self, demand: Demand) -> Option<&'a Chunk> {
+        loop {
+            let can_give = |tenant: TenantId| !self.accounts[usize::from(tenant.0)].is_spent;
+            let donor = self.store.choose_donor(Some(demand), |tenant| self.pages_of(tenant), can_give)?;
+            let account = &mut self.accounts[usize::from(donor.0)];
+            if let Some(chunk) = account.removable.next() {
+                account.pages -= u64::from(chunk.pages());
+                return Some(chunk);
+            }
+            account.is_spent = true;
+        }
     }
 }
 
@@ -86,10 +123,11 @@ impl<M: Memory> Store<M> {
     pub(super) fn count_fitting(
         &self,
         request: &Reserve,
+        namespace: NamespaceSlot,
         parent: Option<ChunkId>,
         cached: &[Option<ChunkId>],
     ) -> usize {
-        let mut removable = self.index.removable();
+        let mut dry_run = self.dry_run();
         let mut room = u64::from(self.free.count());
         let needs = self.needs(request, parent, cached);
         for (item, &pages) in needs.iter().enumerate() {
@@ -97,22 +135,26 @@ impl<M: Memory> Store<M> {
             if pages > self.usable_pages.into() {
                 return item;
             }
-            while room < pages {
-                let Some(chunk) = removable.next() else { return item };
+            let demand = self.demand(namespace, pages);
+            while room < pages || pages > 0 && demand.exceeds_quota(dry_run.pages_of(demand.tenant)) {
+                let Some(chunk) = dry_run.evict(demand) else { return item };
                 room += u64::from(chunk.pages());
             }
             room -= pages;
+            dry_run.grant(demand);
         }
         needs.len()
     }
 
-    /// Whether eviction can free this many pages in one run.
-    pub(super) fn can_free_run(&self, pages: u32) -> bool {
+    /// Whether eviction can free a demand's pages in one run.
+    pub(super) fn can_free_run(&self, demand: Demand) -> bool {
+        let pages = demand.pages as u32;
         if self.free.longest_run() >= pages {
             return true;
         }
         let mut free = self.free.clone();
-        for chunk in self.index.removable() {
+        let mut dry_run = self.dry_run();
+        while let Some(chunk) = dry_run.evict(demand) {
             for &part in chunk.parts.iter().flatten() {
                 self.parts[part].runs.iter().for_each(|&run| free.give(run));
             }
@@ -123,8 +165,17 @@ impl<M: Memory> Store<M> {
         false
     }
 
-    /// For each item up to the end of the slice, the pages that must be found for it and for the other ranks, whose parts are taken to be as
-    /// large. What the chunks before the request lack counts with its first new item.
+    fn dry_run(&self) -> DryRun<'_, M, impl Iterator<Item = &Chunk>> {
+        let account = |tenant| Account {
+            pages: self.pages_of(tenant),
+            removable: self.index.removable(tenant),
+            is_spent: false,
+        };
+        DryRun { store: self, accounts: self.namespaces.tenants.ids().map(account).collect() }
+    }
+
+    /// For each item up to the end of the slice, the pages that must be found for it and for the other ranks, whose
+    /// parts are taken to be as large. What the chunks before the request lack counts with its first new item.
     fn needs(&self, request: &Reserve, parent: Option<ChunkId>, cached: &[Option<ChunkId>]) -> Vec<u64> {
         let mut earlier_parts = if request.parts > 1 { self.parts_lacking_up_to(parent) } else { 0 };
         let mut needs = Vec::with_capacity(request.sizes.len());

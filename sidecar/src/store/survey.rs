@@ -3,7 +3,8 @@
 
 use hashbrown::{HashMap, HashSet};
 use kvsidecar_protocol::control::{
-    ClientEntry, ClientSlot, Control, Damaged, HoldEntry, HoldSlot, Memory, ModelEntry, ModelSlot, Name, Page,
+    ClientEntry, ClientSlot, Control, Damaged, HoldEntry, HoldSlot, Memory, Name, NamespaceEntry,
+    NamespaceSlot, Page,
 };
 use kvsidecar_protocol::{ClientId, Generation, limits};
 
@@ -12,6 +13,8 @@ use super::pages::Runs;
 pub struct FoundPart {
     pub runs: Runs,
     pub length: u64,
+    /// What its pages are charged to.
+    pub namespace: NamespaceSlot,
     /// `None` for a part that only a hold keeps.
     pub commit: Option<(Name, Generation)>,
 }
@@ -24,7 +27,7 @@ impl FoundPart {
 
 #[derive(Default)]
 pub struct Survey {
-    pub(super) models: Vec<Option<ModelEntry>>,
+    pub(super) namespaces: Vec<Option<NamespaceEntry>>,
     pub(super) clients: HashMap<ClientSlot, ClientEntry>,
     pub(super) holds: Vec<(HoldSlot, HoldEntry)>,
     pub(super) parts: Vec<FoundPart>,
@@ -42,7 +45,7 @@ impl Survey {
     ) -> Self {
         let mut survey = Self::default();
         let data_pages = data_bytes / control.geometry().page_bytes();
-        survey.read_models(control);
+        survey.read_namespaces(control);
         survey.read_clients(control, is_alive);
         survey.read_commits(control, data_pages);
         survey.read_holds(control, data_pages);
@@ -73,15 +76,15 @@ impl Survey {
         entry.ok().flatten()
     }
 
-    fn has_model(&self, slot: ModelSlot) -> bool {
-        self.models.get(usize::from(slot.0)).is_some_and(Option::is_some)
+    fn has_namespace(&self, slot: NamespaceSlot) -> bool {
+        self.namespaces.get(usize::from(slot.0)).is_some_and(Option::is_some)
     }
 
-    fn read_models<M: Memory>(&mut self, control: &Control<M>) {
+    fn read_namespaces<M: Memory>(&mut self, control: &Control<M>) {
         let mut names = HashSet::new();
-        for slot in (0..limits::MODELS as u16).map(ModelSlot) {
-            let model = self.intact(control.model(slot)).filter(|model| names.insert(model.name.clone()));
-            self.models.push(model);
+        for slot in (0..limits::NAMESPACES as u16).map(NamespaceSlot) {
+            let entry = self.intact(control.namespace(slot)).filter(|entry| names.insert(entry.name.clone()));
+            self.namespaces.push(entry);
         }
     }
 
@@ -89,7 +92,7 @@ impl Survey {
         let mut ids = HashSet::new();
         for slot in (0..limits::CLIENTS as u16).map(ClientSlot) {
             let Some(client) = self.intact(control.client(slot)) else { continue };
-            if !self.has_model(client.model) || !ids.insert(client.id) {
+            if !self.has_namespace(client.namespace) || !ids.insert(client.id) {
                 self.damaged_entries += 1;
             } else if is_alive(client.id) {
                 self.clients.insert(slot, client);
@@ -101,9 +104,11 @@ impl Survey {
         for head in (0..control.geometry().pages()).map(Page) {
             let Some(generation) = control.generation(head) else { continue };
             let name = control.name(head, generation).ok().filter(|name| {
-                self.has_model(name.model) && name.part < name.parts && name.parts <= limits::PARTS
+                self.has_namespace(name.namespace) && name.part < name.parts && name.parts <= limits::PARTS
             });
-            match name.and_then(|name| read_part(control, head, data_pages, Some((name, generation)))) {
+            match name.and_then(|name| {
+                read_part(control, head, data_pages, name.namespace, Some((name, generation)))
+            }) {
                 Some(part) => self.parts.push(part),
                 None => self.dropped.push(head),
             }
@@ -118,7 +123,10 @@ impl Survey {
             let Some(hold) = hold.filter(|hold| self.clients.contains_key(&hold.client)) else { continue };
             let mut has_part = uncommitted.contains(&hold.head)
                 || self.parts[..committed].binary_search_by_key(&hold.head, FoundPart::head).is_ok();
-            if !has_part && let Some(part) = read_part(control, hold.head, data_pages, None) {
+            if !has_part
+                && let Some(part) =
+                    read_part(control, hold.head, data_pages, self.owner(control, &hold), None)
+            {
                 self.parts.push(part);
                 has_part = uncommitted.insert(hold.head);
             }
@@ -128,6 +136,17 @@ impl Survey {
                 self.damaged_entries += 1;
             }
         }
+    }
+
+    /// Format 1 records no owner for a reservation, but has no tenants either.
+    fn owner<M: Memory>(&self, control: &Control<M>, hold: &HoldEntry) -> NamespaceSlot {
+        let client = self.clients[&hold.client].namespace;
+        if hold.head.0 >= control.geometry().pages() {
+            return client;
+        }
+        let recorded = control.owner(hold.head);
+        let entry = self.namespaces.get(usize::from(recorded.0)).and_then(Option::as_ref);
+        if entry.is_some_and(|entry| !entry.name.tenant.is_empty()) { recorded } else { client }
     }
 
     /// Nothing says which of two claims on a page is right, so both go.
@@ -148,10 +167,11 @@ fn read_part<M: Memory>(
     control: &Control<M>,
     head: Page,
     data_pages: u64,
+    namespace: NamespaceSlot,
     commit: Option<(Name, Generation)>,
 ) -> Option<FoundPart> {
     let mut runs = Runs::new();
     let length = control.shape(head, &mut runs).ok()?;
     let exists = runs.iter().all(|run| u64::from(run.range().end) <= data_pages);
-    exists.then_some(FoundPart { runs, length, commit })
+    exists.then_some(FoundPart { runs, length, namespace, commit })
 }

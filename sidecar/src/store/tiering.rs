@@ -1,10 +1,10 @@
-//! What the store keeps for the tiers: which of them each chunk has yet to reach, and when things were cleared.
-//! Both are in the control segment, so a restart finishes the writes that its predecessor had queued.
+//! What the store keeps for the tiers: which of them each chunk has yet to reach.
+//! That is in the control segment, so a restart finishes the writes that its predecessor had queued.
 
 use hashbrown::HashSet;
-use kvsidecar_protocol::control::{Header, HoldKind, Memory, Name};
-use kvsidecar_protocol::messages::{Refusal, Reserve};
-use kvsidecar_protocol::{ClientId, Extent, Generation, HoldId, Key, Timestamp, limits};
+use kvsidecar_protocol::control::{Header, HoldKind, Memory, Name, NamespaceSlot};
+use kvsidecar_protocol::messages::{Code, Refusal, Reserve};
+use kvsidecar_protocol::{ClientId, Extent, Generation, HoldId, Key, Namespace, Timestamp, limits};
 use smallvec::SmallVec;
 
 use super::holds::Hold;
@@ -46,7 +46,8 @@ impl FromIterator<usize> for TierSet {
 
 /// A whole chunk, with a view of each part.
 pub struct Lent {
-    pub model: String,
+    pub namespace: Namespace,
+    pub birth: Timestamp,
     pub lengths: Vec<u64>,
     pub extents: Vec<Extent>,
     /// Tells this chunk from a later one under the same key.
@@ -111,7 +112,8 @@ impl<M: Memory> Store<M> {
             self.new_hold(client, hold, part, HoldKind::View);
         }
         Ok(Some(Lent {
-            model: self.models.get(self.index[id].model).name.clone(),
+            namespace: self.namespaces.name(self.index[id].namespace).clone(),
+            birth: self.birth_of(id),
             lengths: parts.iter().map(|&part| self.parts[part].length).collect(),
             extents: parts.iter().flat_map(|&part| self.extents(part)).collect(),
             generation: self.generation_of(id),
@@ -124,14 +126,16 @@ impl<M: Memory> Store<M> {
         client: ClientId,
         holds: &[HoldId],
         (key, place): (Key, Place),
-        model: &str,
+        (namespace, birth): (&Namespace, Timestamp),
     ) -> Result<(), Refusal> {
-        let (model, parts) = (self.model_named(model)?, holds.len() as u16);
+        let namespace = self.namespace_named(namespace)?;
+        self.take_over(client, holds, namespace)?;
+        let parts = holds.len() as u16;
         let anchor = place.parent().filter(|_| matches!(place, Place::Anchored(_)));
         for (part, &id) in (0..).zip(holds) {
             let hold = self.clients.get(client)?.holds[&id];
-            let name = Name { key, part, parts, model, is_anchored: anchor.is_some() };
-            self.bind(hold.part, &name, anchor.as_ref(), Source::Tier);
+            let name = Name { key, part, parts, namespace, is_anchored: anchor.is_some() };
+            self.bind(hold.part, &name, anchor.as_ref(), Source::Tier { birth });
             self.record_hold(client, id, Hold { kind: HoldKind::View, ..hold });
         }
         self.follow(&key, place);
@@ -151,13 +155,22 @@ impl<M: Memory> Store<M> {
         &mut self,
         client: ClientId,
         first_hold: HoldId,
+        tenant: &str,
         lengths: &[u64],
     ) -> Option<Vec<Extent>> {
-        let request = Reserve::new(client, first_hold, lengths.to_vec());
-        if self.count_fitting(&request, None, &[]) < lengths.len() {
+        let request =
+            Reserve { tenant: tenant.to_owned(), ..Reserve::new(client, first_hold, lengths.to_vec()) };
+        let namespace = self.namespace_of(client, tenant).ok()?;
+        if self.count_fitting(&request, namespace, None, &[]) < lengths.len() {
             return None;
         }
-        Some(self.reserve(&request).ok()?.extents.into_iter().flatten().flatten().collect())
+        let places = self.reserve(&request).ok()?.extents;
+        // Among tenants, the count can be a chunk too high.
+        if places.len() < lengths.len() {
+            (first_hold.0..).take(places.len()).for_each(|hold| self.release_one(client, HoldId(hold)));
+            return None;
+        }
+        Some(places.into_iter().flatten().flatten().collect())
     }
 
     /// The keys and their ancestors, each once, and each before its parent.
@@ -186,29 +199,6 @@ impl<M: Memory> Store<M> {
         guarded.0.into_iter().for_each(|id| self.index.unguard(id));
     }
 
-    /// What a tier holds from this time or before is ignored.
-    pub fn cleared_at(&self, model: Option<&str>) -> Timestamp {
-        let own = model.and_then(|name| self.models.find(name)).map(|slot| self.models.get(slot).cleared_at);
-        Timestamp(self.control.get(Header::ClearedAt)).max(own.unwrap_or_default())
-    }
-
-    pub fn record_clear(&mut self, model: Option<&str>, now: Timestamp) -> Result<(), Refusal> {
-        let time = self.timestamp(model, now);
-        let Some(name) = model else {
-            self.control.set(Header::ClearedAt, time.0);
-            return Ok(());
-        };
-        let slot = self.model_named(name)?;
-        self.control.set_cleared_at(slot, time);
-        self.models.entry(slot).cleared_at = time;
-        Ok(())
-    }
-
-    /// After the last clear, even if the clock has been set back since.
-    pub fn timestamp(&self, model: Option<&str>, now: Timestamp) -> Timestamp {
-        now.max(Timestamp(self.cleared_at(model).0.saturating_add(1)))
-    }
-
     pub(super) fn owed_of(&self, id: ChunkId) -> TierSet {
         if self.tiers.is_empty() {
             return self.tiers;
@@ -219,6 +209,25 @@ impl<M: Memory> Store<M> {
 
     pub(super) fn whole(&self, key: &Key) -> Option<ChunkId> {
         self.index.find(key).filter(|&id| self.index[id].is_whole())
+    }
+
+    /// Charges reservations to the namespace of the chunk that has arrived in them, which may be another tenant's.
+    fn take_over(
+        &mut self,
+        client: ClientId,
+        holds: &[HoldId],
+        namespace: NamespaceSlot,
+    ) -> Result<(), Refusal> {
+        for hold in holds {
+            let part = self.clients.get(client)?.holds[hold].part;
+            let demand = self.demand(namespace, self.parts[part].pages().into());
+            if self.namespaces[self.parts[part].namespace].tenant != demand.tenant && !self.meet_quota(demand)
+            {
+                return Err(Code::Exhausted.because("the tenant's quota is reached"));
+            }
+            self.recharge(part, namespace);
+        }
+        Ok(())
     }
 
     fn parts_of(&self, id: ChunkId) -> impl Iterator<Item = PartId> {

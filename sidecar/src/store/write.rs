@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 
-use kvsidecar_protocol::control::{HoldKind, Memory, Name};
+use kvsidecar_protocol::control::{HoldKind, Memory, Name, NamespaceSlot};
 use kvsidecar_protocol::messages::{Commit, Refusal, Reserve, Reserved};
-use kvsidecar_protocol::{Generation, HoldId, Key};
+use kvsidecar_protocol::{ClientId, HoldId, Key, Namespace, Timestamp};
 
 use super::eviction::Call;
 use super::holds::Hold;
-use super::index::ChunkId;
+use super::index::{Chunk, ChunkId};
 use super::pages::Runs;
-use super::{Part, PartId, Store, TierSet};
+use super::tenants::Demand;
+use super::{PartId, Store, TierSet};
 
 /// Chains that were lately cut short for lack of room: the last key that was asked for, and the last that was
 /// stored. A put that continues such a chain names a parent that is not here, and would otherwise evict the
@@ -36,7 +37,7 @@ impl Cuts {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Source {
     Client,
-    Tier,
+    Tier { birth: Timestamp },
 }
 
 impl<M: Memory> Store<M> {
@@ -44,6 +45,7 @@ impl<M: Memory> Store<M> {
         self.check_layout(request.client)?;
         let first = request.first_item as usize;
         self.check_new_holds(request.client, request.first_hold, request.sizes.len() - first)?;
+        let namespace = self.namespace_of(request.client, &request.tenant)?;
         self.tick();
 
         // A chain never evicts itself.
@@ -60,7 +62,7 @@ impl<M: Memory> Store<M> {
         }
 
         let slice_end = self.slice_end(request, &cached);
-        let fitting = self.count_fitting(request, tip, &cached);
+        let fitting = self.count_fitting(request, namespace, tip, &cached);
         let mut extents = Vec::with_capacity(fitting);
         let mut previous = parent;
         let mut is_declined = false;
@@ -79,11 +81,11 @@ impl<M: Memory> Store<M> {
                 extents.push(None);
                 continue;
             }
-            is_declined = self.is_optional(request) && !self.admits(request, item, parent_key);
+            is_declined = self.is_optional(request) && !self.admits(request, namespace, item, parent_key);
             if is_declined {
                 break;
             }
-            let Some(part) = self.new_part(length, request.contiguous) else { break };
+            let Some(part) = self.new_part(namespace, length, request.contiguous) else { break };
             if let Some(&key) = request.keys.get(item).filter(|_| request.parts > 1) {
                 self.underway.begin(part, key);
             }
@@ -109,7 +111,7 @@ impl<M: Memory> Store<M> {
 
     /// Returns how many leading keys now have this part. Committing twice is committing once.
     pub fn commit(&mut self, request: &Commit) -> Result<u64, Refusal> {
-        let model = self.clients.get(request.client)?.entry.model;
+        self.clients.get(request.client)?;
         self.tick();
         let parent = self.expected.parent(request.parent, &request.keys);
         let mut previous = parent.and_then(|key| self.index.find(&key));
@@ -120,8 +122,14 @@ impl<M: Memory> Store<M> {
             let holds = &self.clients.get(request.client)?.holds;
             if let Some((id, &hold)) = id.and_then(|id| Some((id, holds.get(&id)?))) {
                 if hold.kind == HoldKind::Reservation {
-                    let name =
-                        Name { key, part: request.part, parts: request.parts, model, is_anchored: !is_chain };
+                    let namespace = self.parts[hold.part].namespace;
+                    let name = Name {
+                        key,
+                        part: request.part,
+                        parts: request.parts,
+                        namespace,
+                        is_anchored: !is_chain,
+                    };
                     self.bind(hold.part, &name, request.anchors.get(item), Source::Client);
                 }
                 // It is a view already if a sidecar died in this very commit, after it had bound the part.
@@ -155,10 +163,15 @@ impl<M: Memory> Store<M> {
         let head = self.parts[part].head();
         let Some(chunk) = self.chunk_lacking(name, head, self.now) else { return };
         // The first part decides these for the chunk.
-        let (model, is_anchored) = (self.index[chunk].model, self.index[chunk].is_anchored);
+        let &Chunk { namespace, is_anchored, home, .. } = &self.index[chunk];
+        let birth = match source {
+            _ if home != head => self.birth_of(chunk),
+            Source::Client => self.birth_in(namespace),
+            Source::Tier { birth } => birth,
+        };
         if let Some(&anchor) = anchor.filter(|_| is_anchored) {
             self.anchors.add(chunk, anchor);
-            self.moor(chunk);
+            self.link_to_anchor(chunk);
         }
         let anchor = self.index.parent(chunk).filter(|_| is_anchored);
         let owed = if source == Source::Client { self.tiers } else { TierSet::default() };
@@ -167,10 +180,18 @@ impl<M: Memory> Store<M> {
         self.control.set_last_use(head, self.now.0);
         self.control.set_usage(head, 0);
         self.control.set_owed(head, owed.0);
-        self.control.publish(head, &Name { model, is_anchored, ..*name }, generation);
+        self.control.set_birth(head, birth);
+        self.control.publish(head, &Name { namespace, is_anchored, ..*name }, generation);
         self.join_chunk(part, chunk, name.part, generation);
-        if self.index[chunk].home == head {
-            self.welcome(chunk, source == Source::Tier);
+        self.note_filled(part);
+        if source == Source::Client {
+            self.newest_birth = self.newest_birth.max(self.control.birth(head));
+        }
+        if home == head {
+            if let Some(expiry) = &mut self.expiry {
+                expiry.by_birth.insert((self.control.birth(head), chunk));
+            }
+            self.welcome(chunk, source != Source::Client);
             if !is_anchored {
                 self.adopt_early_arrivals(chunk);
             }
@@ -178,23 +199,34 @@ impl<M: Memory> Store<M> {
         self.counters.written_bytes += self.parts[part].length;
     }
 
-    fn new_part(&mut self, length: u64, contiguous: bool) -> Option<PartId> {
-        let runs = self.make_room(self.geometry().pages_for(length).try_into().ok()?, contiguous)?;
-        self.control.set_shape(length, &runs);
-        Some(self.parts.insert(Part { runs, length, chunk: None, generation: Generation(0), holds: 0 }))
+    /// That of a client's model and this tenant.
+    pub(super) fn namespace_of(&mut self, client: ClientId, tenant: &str) -> Result<NamespaceSlot, Refusal> {
+        let own = self.clients.get(client)?.entry.namespace;
+        if tenant.is_empty() {
+            return Ok(own);
+        }
+        self.namespace_named(&Namespace::new(&self.namespaces.name(own).model, tenant))
     }
 
-    fn make_room(&mut self, pages: u32, contiguous: bool) -> Option<Runs> {
-        if contiguous && !self.can_free_run(pages) {
+    fn new_part(&mut self, namespace: NamespaceSlot, length: u64, contiguous: bool) -> Option<PartId> {
+        let runs = self.make_room(self.demand(namespace, self.geometry().pages_for(length)), contiguous)?;
+        self.control.set_shape(length, &runs);
+        self.control.set_owner(runs[0].start, namespace);
+        let part = self.add_part(runs, length, namespace);
+        self.note_leftovers(part, None);
+        Some(part)
+    }
+
+    fn make_room(&mut self, demand: Demand, contiguous: bool) -> Option<Runs> {
+        let pages = demand.pages.try_into().ok()?;
+        if contiguous && !self.can_free_run(demand) || !self.meet_quota(demand) {
             return None;
         }
         loop {
             if let Some(runs) = self.free.take(pages, contiguous) {
                 return Some(runs);
             }
-            if !self.evict_one() {
-                return None;
-            }
+            self.evict_from(self.next_donor(Some(demand))?);
         }
     }
 }

@@ -11,7 +11,7 @@ use std::time::Instant;
 use hashbrown::HashMap;
 use kvsidecar_protocol::control::Memory;
 use kvsidecar_protocol::messages::TierStatistics;
-use kvsidecar_protocol::{Generation, Key, Timestamp};
+use kvsidecar_protocol::{Generation, Key};
 
 use super::flaws::Flaw;
 use super::freshness::Freshness;
@@ -30,8 +30,8 @@ const POOL_SHARE: u64 = 4;
 pub enum Cause {
     /// A client has put it, and `flush` waits for it.
     Put,
-    /// It came from a slower tier, and keeps its time so that a clear still covers it.
-    Promoted(Timestamp),
+    /// It came from a slower tier.
+    Promoted,
     /// The tier has chunks that are useless without it.
     Repair,
 }
@@ -231,16 +231,10 @@ impl Backlog {
             && let Some((_, key)) = self.queue.pop_first()
         {
             let fits = store.lengths(&key).is_some_and(|lengths| lengths.len() <= Header::MAX_PARTS);
-            let Some((loan, model, lengths, generation)) = fits.then(|| port.lend(store, &key)).flatten()
-            else {
+            let Some((loan, header, generation)) = fits.then(|| port.lend(store, &key)).flatten() else {
                 self.give_up(store, &key, counts);
                 continue;
             };
-            let time = match self.entries[&key].cause {
-                Cause::Promoted(time) if !store.owed(&key).has(self.tier) => time,
-                _ => store.timestamp(Some(&model), moment.time),
-            };
-            let header = Header { key, time, model, lengths };
             batch.bytes += header.payload_bytes();
             batch.chunks.push((key, generation));
             chunks.push((header, loan));

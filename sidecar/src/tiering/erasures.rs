@@ -7,6 +7,7 @@ use hashbrown::hash_map::Entry;
 use kvsidecar_protocol::Key;
 
 use super::port::{Answer, FlightId, Port, Work};
+use crate::cutoffs::Cutoff;
 use crate::tiers::Fault;
 
 /// The most keys in one flight.
@@ -17,7 +18,7 @@ const ATTEMPTS: u8 = 8;
 #[derive(Clone)]
 pub enum Erasure {
     Remove(Vec<Key>),
-    Clear(Option<String>),
+    Clear(Vec<Cutoff>),
 }
 
 #[derive(Default)]
@@ -33,6 +34,10 @@ pub struct Erasures {
 impl Erasures {
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty()
+    }
+
+    pub fn count(&self) -> usize {
+        self.queue.len()
     }
 
     pub fn hides(&self, key: &Key) -> bool {
@@ -65,21 +70,28 @@ impl Erasures {
     pub fn pump(&mut self, port: &mut Port, tier: usize) {
         let work = match self.queue.front().filter(|_| self.flight.is_none()) {
             Some(Erasure::Remove(keys)) => Work::Remove(keys.clone()),
-            Some(Erasure::Clear(model)) => Work::Clear(model.clone()),
+            Some(Erasure::Clear(cutoffs)) => Work::Clear(cutoffs.clone()),
             None => return,
         };
         self.flight = Some(port.start(tier, work));
     }
 
     /// One that a tier refuses is given up. Any other failure has it sent again, once the tier is up.
-    pub fn land(&mut self, outcome: &Result<Answer, Fault>) {
+    /// Returns whether it has been given up.
+    pub fn land(&mut self, outcome: &Result<Answer, Fault>) -> bool {
         self.flight = None;
         self.attempts += u8::from(!matches!(outcome, Err(Fault::Down | Fault::Throttled(_))));
         if !matches!(outcome, Ok(_) | Err(Fault::Refused(_))) && self.attempts < ATTEMPTS {
-            return;
+            return false;
         }
         (self.attempts, self.ended) = (0, self.ended + 1);
-        let Some(Erasure::Remove(keys)) = self.queue.pop_front() else { return };
+        if let Some(Erasure::Remove(keys)) = self.queue.pop_front() {
+            self.reveal(keys);
+        }
+        outcome.is_err()
+    }
+
+    fn reveal(&mut self, keys: Vec<Key>) {
         for key in keys {
             let Entry::Occupied(mut count) = self.hidden.entry(key) else { continue };
             *count.get_mut() -= 1;

@@ -11,9 +11,9 @@ use kvsidecar_protocol::messages::Reserve;
 use kvsidecar_protocol::{HoldId, Key};
 
 use super::flaws::Flaw;
-use super::flights::{Airfield, Reading};
+use super::flights::{Dispatcher, Reading};
 use super::wants::{Shape, Want, Wants};
-use super::{Moment, Shortfall, Station};
+use super::{Moment, Shortfall, TierState};
 use crate::store::{Store, TierSet};
 
 /// After this many chunks of an unexpected size, each header is read before its chunk.
@@ -34,6 +34,8 @@ pub struct Fetch {
     pub source: Option<usize>,
     /// The lengths to expect, for the chain and for each group.
     pub shapes: Vec<Option<Vec<u64>>>,
+    /// Who makes room for the chunks.
+    pub tenant: String,
     surprises: u8,
     /// Since when it has been waiting for the pool to grow.
     pub growing_since: Option<Instant>,
@@ -49,7 +51,16 @@ struct Walk {
 
 impl Fetch {
     pub fn new(items: Vec<Item>, shapes: Vec<Option<Vec<u64>>>, tiers: TierSet) -> Self {
-        Self { items, done: 0, tiers, source: None, shapes, surprises: 0, growing_since: None }
+        Self {
+            items,
+            done: 0,
+            tiers,
+            source: None,
+            shapes,
+            tenant: String::new(),
+            surprises: 0,
+            growing_since: None,
+        }
     }
 
     pub fn left(&self) -> &[Item] {
@@ -79,11 +90,11 @@ impl Fetch {
     pub fn send<M: Memory>(
         &mut self,
         moment: &mut Moment<'_, M>,
-        field: &mut Airfield<'_>,
+        dispatcher: &mut Dispatcher<'_>,
     ) -> Result<(), Shortfall> {
         let mut walk = Walk { at: self.done, source: self.source, has_flights: false };
         while let Some(&(key, role)) = self.items.get(walk.at) {
-            let want = field.wants.of(&key);
+            let want = dispatcher.wants.of(&key);
             self.learn_shape(role, want);
             if moment.store.has(&key) {
                 walk.source = want.from.or(walk.source);
@@ -96,7 +107,7 @@ impl Fetch {
                 (walk.at, walk.source, walk.has_flights) = (walk.at + 1, Some(tier), true);
             } else {
                 let is_next = walk.at == self.done;
-                match self.send_from(moment, field, &mut walk) {
+                match self.send_from(moment, dispatcher, &mut walk) {
                     Ok(true) => {}
                     Err(shortfall) if is_next => return Err(shortfall),
                     Ok(false) | Err(_) => break,
@@ -107,7 +118,7 @@ impl Fetch {
     }
 
     /// The tiers that may still have a key.
-    pub fn candidates(&self, stations: &[Station], key: &Key, want: &Want) -> TierSet {
+    pub fn candidates(&self, stations: &[TierState], key: &Key, want: &Want) -> TierSet {
         let may_have = |&tier: &usize| {
             let station = &stations[tier];
             !want.lacks.has(tier) && !station.is_down && !station.erasures.hides(key)
@@ -115,7 +126,7 @@ impl Fetch {
         self.tiers.iter().filter(may_have).collect()
     }
 
-    pub fn why_not(&self, stations: &[Station], key: &Key, want: &Want) -> Shortfall {
+    pub fn why_not(&self, stations: &[TierState], key: &Key, want: &Want) -> Shortfall {
         let unasked = (0..stations.len()).filter(|&tier| !want.lacks.has(tier));
         let reason = |tier: usize| match () {
             () if stations[tier].erasures.hides(key) => Shortfall::Cleared,
@@ -130,35 +141,35 @@ impl Fetch {
     fn send_from<M: Memory>(
         &mut self,
         moment: &mut Moment<'_, M>,
-        field: &mut Airfield<'_>,
+        dispatcher: &mut Dispatcher<'_>,
         walk: &mut Walk,
     ) -> Result<bool, Shortfall> {
         let (key, _) = self.items[walk.at];
-        let want = &*field.wants.of(&key);
-        let candidates = self.candidates(field.stations, &key, want);
-        let first = candidates.iter().next().ok_or_else(|| self.why_not(field.stations, &key, want))?;
+        let want = &*dispatcher.wants.of(&key);
+        let candidates = self.candidates(dispatcher.stations, &key, want);
+        let first = candidates.iter().next().ok_or_else(|| self.why_not(dispatcher.stations, &key, want))?;
         let (asking, confirmed) = (want.asking, confirmed(candidates, want, walk.source));
         let tier = confirmed.unwrap_or(first);
         if confirmed.is_none() {
             // A miss then costs the slowest tier's round trip, and not the sum of all.
             for other in candidates.iter().filter(|&other| other != tier && !asking.has(other)) {
-                if field.has_room(other, true) {
-                    field.ask(other, vec![key]);
+                if dispatcher.has_room(other, true) {
+                    dispatcher.ask(other, vec![key]);
                 }
             }
         }
-        if confirmed.is_none() && asking.has(tier) || !field.has_room(tier, !walk.has_flights) {
+        if confirmed.is_none() && asking.has(tier) || !dispatcher.has_room(tier, !walk.has_flights) {
             return Ok(false);
         }
         walk.has_flights = true;
-        let run = self.run(moment.store, field, walk.at, tier);
+        let run = self.run(moment.store, dispatcher, walk.at, tier);
         let is_guessable = self.shapes[run[0].1].is_some();
-        if self.lengths(field.wants.of(&key), run[0].1, tier).is_some() {
-            self.read(moment, field, tier, &run)
+        if self.lengths(dispatcher.wants.of(&key), run[0].1, tier).is_some() {
+            self.read(moment, dispatcher, tier, &run)
         } else {
             // With no size to go by, one header is enough to give it.
             let count = if is_guessable && confirmed.is_some() { run.len() } else { 1 };
-            field.peek(tier, run[..count].iter().map(|&(key, _)| key).collect());
+            dispatcher.peek(tier, run[..count].iter().map(|&(key, _)| key).collect());
             Ok(is_guessable || Flaw::HeadersComeFirst.is_planted())
         }
     }
@@ -167,19 +178,19 @@ impl Fetch {
     fn run(
         &self,
         store: &Store<impl Memory>,
-        field: &mut Airfield<'_>,
+        dispatcher: &mut Dispatcher<'_>,
         start: usize,
         tier: usize,
     ) -> Vec<Item> {
-        let traits = field.stations[tier].traits;
+        let traits = dispatcher.stations[tier].traits;
         let (mut run, mut bytes, mut is_read) = (Vec::<Item>::new(), 0, None);
         for &(key, role) in &self.items[start..] {
-            let want = &*field.wants.of(&key);
+            let want = &*dispatcher.wants.of(&key);
             let lengths = self.lengths(want, role, tier);
             bytes += lengths.iter().copied().flatten().sum::<u64>();
             let most = if lengths.is_some() { traits.chunks } else { traits.asked_keys.min(PEEKED_KEYS) };
             let is_alike = *is_read.get_or_insert(lengths.is_some()) == lengths.is_some();
-            let candidates = self.candidates(field.stations, &key, want);
+            let candidates = self.candidates(dispatcher.stations, &key, want);
             let is_free = want.flying.is_none() && !store.has(&key) && run.iter().all(|item| item.0 != key);
             let fits = is_alike && is_free && run.len() < most && bytes <= traits.bytes;
             let can_join = fits && confirmed(candidates, want, Some(tier)) == Some(tier);
@@ -194,33 +205,38 @@ impl Fetch {
     fn read<M: Memory>(
         &mut self,
         moment: &mut Moment<'_, M>,
-        field: &mut Airfield<'_>,
+        dispatcher: &mut Dispatcher<'_>,
         tier: usize,
         run: &[Item],
     ) -> Result<bool, Shortfall> {
-        let lengths = |&(key, role): &Item| Some(self.lengths(field.wants.get(&key)?, role, tier)?.to_vec());
+        let lengths =
+            |&(key, role): &Item| Some(self.lengths(dispatcher.wants.get(&key)?, role, tier)?.to_vec());
         let shapes: Vec<Vec<u64>> = run.iter().map_while(lengths).collect();
         let waited = moment.now - *self.growing_since.get_or_insert(moment.now);
-        let all = Reserve::new(field.port.client, HoldId(0), shapes.concat());
+        let all = Reserve::new(dispatcher.port.client, HoldId(0), shapes.concat());
         if (moment.is_growing_for)(moment.store, &all, waited) {
             return Ok(false);
         }
         self.growing_since = None;
 
         let reserve = |(&(key, _), lengths): (&Item, Vec<u64>)| {
-            Some(Reading { key, loan: field.port.reserve(moment.store, &lengths)?, lengths })
+            Some(Reading {
+                key,
+                loan: dispatcher.port.reserve(moment.store, &self.tenant, &lengths)?,
+                lengths,
+            })
         };
         let chunks: Vec<Reading> = run.iter().zip(shapes).map_while(reserve).collect();
         if !chunks.is_empty() {
             let is_whole = chunks.len() == run.len();
-            field.read(tier, chunks);
+            dispatcher.read(tier, chunks);
             return Ok(is_whole);
         }
         // The room may be with flights for chunks that turn out to be absent.
-        if field.port.has_reservations() {
+        if dispatcher.port.has_reservations() {
             return Ok(false);
         }
-        let want = field.wants.of(&run[0].0);
+        let want = dispatcher.wants.of(&run[0].0);
         if matches!(want.shape, Shape::Known(known, _) if known == tier) {
             return Err(Shortfall::NoRoom);
         }

@@ -12,7 +12,7 @@ use super::backlog::Cause;
 use super::flaws::Flaw;
 use super::port::{Answer, FlightId, Loan, Port, Received, Work};
 use super::wants::{Shape, Want, Wants};
-use super::{Erasure, Moment, Shortfall, Station};
+use super::{Erasure, Moment, Shortfall, TierState};
 use crate::store::Store;
 use crate::tiers::{Fault, Header};
 
@@ -55,15 +55,15 @@ struct Flight {
 pub struct Flights(BTreeMap<FlightId, Flight>);
 
 /// All that starting a flight changes.
-pub struct Airfield<'a> {
+pub struct Dispatcher<'a> {
     pub flights: &'a mut Flights,
     pub wants: &'a mut Wants,
-    pub stations: &'a mut [Station],
+    pub stations: &'a mut [TierState],
     pub port: &'a mut Port,
     pub now: Instant,
 }
 
-impl Airfield<'_> {
+impl Dispatcher<'_> {
     pub fn has_room(&mut self, tier: usize, is_urgent: bool) -> bool {
         let station = &mut self.stations[tier];
         station.link.has_room(station.traits, is_urgent, self.now)
@@ -159,7 +159,7 @@ impl Flights {
 
     pub fn hear(
         &mut self,
-        stations: &mut [Station],
+        stations: &mut [TierState],
         wants: &mut Wants,
         id: FlightId,
         bytes: u64,
@@ -181,7 +181,7 @@ impl Flights {
     pub fn land<M: Memory>(
         &mut self,
         moment: &mut Moment<'_, M>,
-        stations: &mut [Station],
+        stations: &mut [TierState],
         wants: &mut Wants,
         port: &Port,
         (id, outcome): (FlightId, Result<Answer, Fault>),
@@ -210,14 +210,18 @@ impl Flights {
             }
             (Answer::Read(answers), Purpose::Read(expected)) if answers.len() == expected.len() => {
                 for ((key, received), (lengths, holds)) in keys.zip(answers).zip(expected) {
+                    let is_filled = !matches!(received, Received::Absent);
                     landing.chunk(key, received, lengths, holds);
+                    if is_filled {
+                        landing.store.condemn_unless_committed(port.client, holds);
+                    }
                 }
             }
             _ => flight.fail(wants),
         }
     }
 
-    fn take(&mut self, id: FlightId, stations: &mut [Station], wants: &mut Wants) -> Option<Flight> {
+    fn take(&mut self, id: FlightId, stations: &mut [TierState], wants: &mut Wants) -> Option<Flight> {
         let flight = self.0.remove(&id)?;
         let link = &mut stations[flight.tier].link;
         link.flights -= 1;
@@ -234,7 +238,7 @@ impl Flights {
 }
 
 impl Flight {
-    fn deliver(&mut self, station: &mut Station, bytes: u64, now: Instant) {
+    fn deliver(&mut self, station: &mut TierState, bytes: u64, now: Instant) {
         let new = bytes.min(self.bytes).saturating_sub(self.received);
         if new > 0 {
             station.link.note_delivery(station.traits, self.sent, self.received > 0, new, now);
@@ -244,7 +248,7 @@ impl Flight {
         (self.heard, self.queued) = (now, station.link.bytes_in_air);
     }
 
-    fn measure(&mut self, station: &mut Station, answer: &Answer, now: Instant) {
+    fn measure(&mut self, station: &mut TierState, answer: &Answer, now: Instant) {
         let bytes_of = |received: &Received| match received {
             Received::Intact(header) => header.payload_bytes(),
             Received::Absent | Received::Wrong => 0,
@@ -268,7 +272,7 @@ impl Flight {
 /// Takes in one tier's answers. A key of `None` is one that has been removed since it was asked for.
 struct Landing<'a, M> {
     store: &'a mut Store<M>,
-    stations: &'a mut [Station],
+    stations: &'a mut [TierState],
     wants: &'a mut Wants,
     port: &'a Port,
     tier: usize,
@@ -289,10 +293,10 @@ impl<M: Memory> Landing<'_, M> {
         match header {
             None => want.rule_out(self.tier, Shortfall::Absent),
             Some(None) => discard(&mut self.stations[self.tier], self.tier, key, want),
-            Some(Some(header)) if is_cleared(self.store, &header) => {
-                want.rule_out(self.tier, Shortfall::Cleared)
-            }
             Some(Some(header)) => {
+                if let Some(why) = why_unserved(self.store, &header) {
+                    return want.rule_out(self.tier, why);
+                }
                 want.has.insert(self.tier);
                 want.shape = Shape::Known(self.tier, header.lengths);
             }
@@ -317,25 +321,29 @@ impl<M: Memory> Landing<'_, M> {
         counts.read_chunks += 1;
         counts.read_bytes += header.payload_bytes();
         // A clear may have come while it was on its way.
-        if is_cleared(self.store, &header) {
-            return want.rule_out(self.tier, Shortfall::Cleared);
+        if let Some(why) = why_unserved(self.store, &header) {
+            return want.rule_out(self.tier, why);
         }
-        let admitted = self.store.admit(self.port.client, holds, (*key, want.place), &header.model);
+        let admitted =
+            self.store.admit(self.port.client, holds, (*key, want.place), (&header.namespace, header.birth));
         if admitted.is_err() || !want.keep(self.store, key) {
             return want.rule_out(self.tier, Shortfall::NoRoom);
         }
         want.from = Some(self.tier);
         for faster in self.stations[..self.tier].iter_mut().filter(|station| !station.traits.is_read_only) {
-            faster.backlog.push(self.store, *key, Cause::Promoted(header.time), &mut faster.counts);
+            faster.backlog.push(self.store, *key, Cause::Promoted, &mut faster.counts);
         }
     }
 }
 
-fn is_cleared(store: &Store<impl Memory>, header: &Header) -> bool {
-    header.time <= store.cleared_at(Some(&header.model))
+fn why_unserved(store: &Store<impl Memory>, header: &Header) -> Option<Shortfall> {
+    if header.birth <= store.cleared_at(&header.namespace) {
+        return Some(Shortfall::Cleared);
+    }
+    (header.birth <= store.expired_at()).then_some(Shortfall::Expired)
 }
 
-fn discard(station: &mut Station, tier: usize, key: &Key, want: &mut Want) {
+fn discard(station: &mut TierState, tier: usize, key: &Key, want: &mut Want) {
     warn!(tier = tier + 1, ?key, "removing a corrupt chunk");
     station.counts.corrupt_chunks += 1;
     station.erase(&Erasure::Remove(vec![*key]));

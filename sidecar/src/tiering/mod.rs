@@ -22,9 +22,9 @@ mod worth;
 
 use std::time::{Duration, Instant};
 
-use kvsidecar_protocol::control::Memory;
-use kvsidecar_protocol::messages::{Reserve, TierStatistics};
-use kvsidecar_protocol::{ClientId, Key, Timestamp, limits};
+use kvsidecar_protocol::control::{Header, Memory};
+use kvsidecar_protocol::messages::{Reserve, Selection, TierStatistics};
+use kvsidecar_protocol::{ClientId, Key, Namespace, limits};
 
 use self::backlog::{Backlog, Cause};
 pub use self::erasures::Erasure;
@@ -33,6 +33,7 @@ use self::link::Link;
 use self::port::Port;
 pub use self::port::{Answer, Command, Event, FlightId, Loan, Received, Work};
 use self::reads::Reads;
+use crate::cutoffs::Cutoff;
 use crate::store::{Outline, Query, Store, TierSet};
 use crate::tiers::Traits;
 
@@ -44,6 +45,7 @@ pub enum Shortfall {
     Unreachable,
     /// Computing it is quicker.
     Declined,
+    Expired,
     Cleared,
     Corrupt,
     NoRoom,
@@ -63,8 +65,8 @@ pub struct Provenance {
 /// A lookup that the pool cannot answer whole.
 pub struct Request {
     pub query: Query,
-    /// Its chunks are taken to be as large as this model's last.
-    pub model: String,
+    /// Its chunks are taken to be as large as this model's last, and this tenant makes room for them.
+    pub namespace: Namespace,
     pub deadline: Option<Instant>,
     /// What computing the whole chain would take. The lookup then waits only while loading is quicker.
     pub recompute: Option<Duration>,
@@ -80,13 +82,12 @@ pub enum Mark {
 pub struct Moment<'a, M> {
     pub store: &'a mut Store<M>,
     pub now: Instant,
-    pub time: Timestamp,
     /// Whether a reservation that has waited so long should wait on for the pool to grow.
     pub is_growing_for: &'a dyn Fn(&mut Store<M>, &Reserve, Duration) -> bool,
 }
 
 /// What is kept for one tier.
-struct Station {
+struct TierState {
     traits: Traits,
     is_down: bool,
     link: Link,
@@ -97,7 +98,7 @@ struct Station {
 
 /// `T` is whoever waits for a lookup's answer.
 pub struct Tiering<T> {
-    stations: Vec<Station>,
+    stations: Vec<TierState>,
     reads: Reads<T>,
     port: Port,
 }
@@ -105,7 +106,7 @@ pub struct Tiering<T> {
 impl<T> Tiering<T> {
     /// `client` must be attached to the store. Each tier is taken to be up until an event says otherwise.
     pub fn new(tiers: &[Traits], client: ClientId, store: &mut Store<impl Memory>) -> Self {
-        let station = |(index, &traits): (usize, &Traits)| Station {
+        let station = |(index, &traits): (usize, &Traits)| TierState {
             traits,
             is_down: false,
             link: Link::default(),
@@ -118,6 +119,9 @@ impl<T> Tiering<T> {
         let written: TierSet = (0..tiers.len()).filter(|&tier| !tiers[tier].is_read_only).collect();
         let owed = store.set_tiers(written);
         tiering.write_behind(store, &owed);
+        if store.control().get(Header::Sweeping) != 0 {
+            tiering.erase(store, &Erasure::Clear(store.cutoffs()));
+        }
         tiering
     }
 
@@ -137,8 +141,9 @@ impl<T> Tiering<T> {
 
     /// Without the names and the health, which are the carrier's.
     pub fn statistics(&self) -> Vec<TierStatistics> {
-        let of = |station: &Station| TierStatistics {
+        let of = |station: &TierState| TierStatistics {
             queued_chunks: station.backlog.count() as u64,
+            pending_erasures: station.erasures.count() as u64,
             latency_seconds: station.link.latency().map(|latency| latency.as_secs_f64()),
             bytes_per_second: station.link.bandwidth().map(|bandwidth| bandwidth as u64),
             ..station.counts.clone()
@@ -193,13 +198,25 @@ impl<T> Tiering<T> {
     pub fn erase(&mut self, store: &Store<impl Memory>, erasure: &Erasure) -> Mark {
         match erasure {
             Erasure::Remove(keys) => self.reads.void(keys),
-            Erasure::Clear(_) => self.reads.warming.end(),
+            Erasure::Clear(_) => store.control().set(Header::Sweeping, 1),
         }
-        let erase = |station: &mut Station| {
+        let erase = |station: &mut TierState| {
             station.backlog.forget(erasure, |key| !store.has(key));
             station.erase(erasure)
         };
         Mark::Erased(self.stations.iter_mut().map(erase).collect())
+    }
+
+    pub fn stop_warming(&mut self) {
+        self.reads.warming.end();
+    }
+
+    /// Has each tier of our own delete what is past the store's age limit, unless it is busy deleting.
+    pub fn sweep(&mut self, store: &Store<impl Memory>) {
+        let expired = Erasure::Clear(vec![Cutoff { selection: Selection::All, time: store.expired_at() }]);
+        for station in self.stations.iter_mut().filter(|station| station.erasures.is_empty()) {
+            station.erase(&expired);
+        }
     }
 
     /// The end of the writes that are queued now.
@@ -237,7 +254,10 @@ impl<T> Tiering<T> {
                 if station.backlog.is_flying(flight) {
                     station.backlog.land(moment, flight, outcome, &mut station.counts);
                 } else if station.erasures.is_flying(flight) {
-                    station.erasures.land(&outcome);
+                    station.counts.failed_erasures += u64::from(station.erasures.land(&outcome));
+                    if stations.iter().all(|station| station.erasures.is_empty()) {
+                        moment.store.control().set(Header::Sweeping, 0);
+                    }
                 } else {
                     reads.land(moment, stations, port, flight, outcome);
                 }
@@ -267,14 +287,15 @@ impl<T> Tiering<T> {
     }
 }
 
-impl Station {
+impl TierState {
     /// Returns a mark for `Erasures::has_passed`.
     fn erase(&mut self, erasure: &Erasure) -> u64 {
-        if self.traits.is_read_only {
+        if self.traits.is_read_only || self.traits.is_shared && matches!(erasure, Erasure::Clear(_)) {
             return 0;
         }
         let mark = self.erasures.push(erasure);
         self.counts.errors += u64::from(mark.is_none());
+        self.counts.failed_erasures += u64::from(mark.is_none());
         mark.unwrap_or(0)
     }
 }

@@ -5,6 +5,7 @@ use kvsidecar_protocol::control::Memory;
 use kvsidecar_protocol::messages::Release;
 use kvsidecar_protocol::{ClientId, Extent, Generation, HoldId, Key};
 
+use crate::cutoffs::Cutoff;
 use crate::store::Store;
 use crate::tiers::{Fault, Header};
 
@@ -31,7 +32,7 @@ pub enum Work<Lent = Loan, Empty = (Key, Loan)> {
         touch: Vec<Key>,
     },
     Remove(Vec<Key>),
-    Clear(Option<String>),
+    Clear(Vec<Cutoff>),
 }
 
 #[derive(Debug)]
@@ -119,8 +120,8 @@ impl Port {
     }
 
     /// Pages for a chunk with parts of these lengths, if eviction can make room for all of them.
-    pub fn reserve(&mut self, store: &mut Store<impl Memory>, lengths: &[u64]) -> Option<Loan> {
-        let extents = store.reserve_chunk(self.client, HoldId(self.next_hold), lengths)?;
+    pub fn reserve(&mut self, store: &mut Store<impl Memory>, tenant: &str, lengths: &[u64]) -> Option<Loan> {
+        let extents = store.reserve_chunk(self.client, HoldId(self.next_hold), tenant, lengths)?;
         let loan = self.loan(lengths.len(), extents);
         self.reserved.extend(&loan.holds);
         Some(loan)
@@ -131,14 +132,13 @@ impl Port {
         !self.reserved.is_empty()
     }
 
-    /// A view of a chunk, with its model, its parts' lengths and its generation. `None` if it is gone.
-    pub fn lend(
-        &mut self,
-        store: &mut Store<impl Memory>,
-        key: &Key,
-    ) -> Option<(Loan, String, Vec<u64>, Generation)> {
+    /// A view of a chunk, with its header and its generation. `None` if it is gone.
+    pub fn lend(&mut self, store: &mut Store<impl Memory>, key: &Key) -> Option<(Loan, Header, Generation)> {
         let lent = store.lend(self.client, HoldId(self.next_hold), key).ok()??;
-        Some((self.loan(lent.lengths.len(), lent.extents), lent.model, lent.lengths, lent.generation))
+        let loan = self.loan(lent.lengths.len(), lent.extents);
+        let header =
+            Header { key: *key, birth: lent.birth, namespace: lent.namespace, lengths: lent.lengths };
+        Some((loan, header, lent.generation))
     }
 
     pub fn release(&mut self, store: &mut Store<impl Memory>, holds: Vec<HoldId>) {

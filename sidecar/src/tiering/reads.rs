@@ -7,12 +7,12 @@ use kvsidecar_protocol::control::Memory;
 use kvsidecar_protocol::{Key, limits};
 
 use super::fetch::{Fetch, Item};
-use super::flights::{Airfield, Flights};
+use super::flights::{Dispatcher, Flights};
 use super::port::{Answer, FlightId, Port};
 use super::wants::Wants;
 use super::warming::Warming;
 use super::worth::Load;
-use super::{Moment, Provenance, Request, Shortfall, Station, search};
+use super::{Moment, Provenance, Request, Shortfall, TierState, search};
 use crate::pool::GROWTH_POLL;
 use crate::store::{Guarded, Place, Query, Store, TierSet};
 use crate::tiers::Fault;
@@ -89,7 +89,7 @@ impl<T> Reads<T> {
         let mut items = search::possible(query, in_pool);
         items.retain(|((key, _), _)| !store.guard(&mut guarded, key));
 
-        let mut shapes = self.shapes.get(&request.model).cloned().unwrap_or_default();
+        let mut shapes = self.shapes.get(&request.namespace.model).cloned().unwrap_or_default();
         shapes.resize(1 + query.groups.len(), None);
         let last_in_pool = query.keys[..query.leading(|key| store.has(key))].last();
         shapes[0] = last_in_pool.and_then(|key| store.lengths(key)).or(shapes[0].take());
@@ -97,9 +97,11 @@ impl<T> Reads<T> {
         // However it goes, waiting for longer than computing takes cannot pay.
         let missing = (query.keys.len() - in_pool) as f64 / query.keys.len() as f64;
         let pays_until = request.recompute.map(|whole| now + whole.mul_f64(missing));
+        let mut fetch = Fetch::new(self.wants.add_all(items), shapes, TierSet::default());
+        fetch.tenant = request.namespace.tenant.clone();
         self.lookups.push(Lookup {
             asker: Some(asker),
-            fetch: Fetch::new(self.wants.add_all(items), shapes, TierSet::default()),
+            fetch,
             is_searching: query.is_scattered || !query.groups.is_empty(),
             guarded,
             in_pool,
@@ -117,14 +119,14 @@ impl<T> Reads<T> {
         self.stir();
     }
 
-    pub fn hear(&mut self, stations: &mut [Station], flight: FlightId, bytes: u64, now: Instant) {
+    pub fn hear(&mut self, stations: &mut [TierState], flight: FlightId, bytes: u64, now: Instant) {
         self.flights.hear(stations, &mut self.wants, flight, bytes, now);
     }
 
     pub fn land<M: Memory>(
         &mut self,
         moment: &mut Moment<'_, M>,
-        stations: &mut [Station],
+        stations: &mut [TierState],
         port: &Port,
         flight: FlightId,
         outcome: Result<Answer, Fault>,
@@ -135,7 +137,7 @@ impl<T> Reads<T> {
     pub fn advance<M: Memory>(
         &mut self,
         moment: &mut Moment<'_, M>,
-        stations: &mut [Station],
+        stations: &mut [TierState],
         port: &mut Port,
     ) -> Vec<(T, Query, Provenance)> {
         let now = moment.now;
@@ -143,33 +145,33 @@ impl<T> Reads<T> {
             return Vec::new();
         }
         let Self { lookups, warming, wants, flights, shapes, .. } = self;
-        let mut field = Airfield { flights, wants, stations, port, now };
-        field.cancel_hopeless();
+        let mut dispatcher = Dispatcher { flights, wants, stations, port, now };
+        dispatcher.cancel_hopeless();
 
         // The shortest goes first, which gives the least waiting in all.
         lookups.sort_by_key(|lookup| (lookup.asker.is_none(), lookup.fetch.left().len()));
         let (mut answers, mut ahead) = (Vec::new(), 0);
         lookups.retain_mut(|lookup| {
-            let end = lookup.advance(moment, &mut field, &mut ahead);
+            let end = lookup.advance(moment, &mut dispatcher, &mut ahead);
             let is_late = now >= lookup.deadline;
             let shortfall = end.unwrap_or(Some(Shortfall::TooSlow));
             if end.is_none() && !is_late {
                 return true;
             }
             let was_awaited = lookup.asker.is_some();
-            answers.extend(lookup.answer(field.wants, shortfall));
-            if was_awaited && lookup.goes_on(moment.store, &mut field, shortfall) {
+            answers.extend(lookup.answer(dispatcher.wants, shortfall));
+            if was_awaited && lookup.goes_on(moment.store, &mut dispatcher, shortfall) {
                 return true;
             }
-            lookup.end(moment.store, field.wants, shapes);
+            lookup.end(moment.store, dispatcher.wants, shapes);
             false
         });
-        sound(&mut field);
-        warming.advance(moment, &mut field, lookups.iter().all(|lookup| lookup.asker.is_none()));
+        sound(&mut dispatcher);
+        warming.advance(moment, &mut dispatcher, lookups.iter().all(|lookup| lookup.asker.is_none()));
         // A retrial has yet to be sent, and a lookup may have been waiting for room that another held.
         self.is_stirred = !answers.is_empty() && !lookups.is_empty();
 
-        let stall = field.cancel_hopeless();
+        let stall = dispatcher.cancel_hopeless();
         let pauses =
             stations.iter().filter_map(|station| station.link.pace.paused_until()).filter(|&at| at > now);
         let is_growing = lookups.iter().any(|lookup| lookup.fetch.growing_since.is_some());
@@ -186,42 +188,44 @@ impl<T> Lookup<T> {
     fn advance<M: Memory>(
         &mut self,
         moment: &mut Moment<'_, M>,
-        field: &mut Airfield<'_>,
+        dispatcher: &mut Dispatcher<'_>,
         ahead: &mut u64,
     ) -> Option<Option<Shortfall>> {
         if self.is_searching {
-            self.choose_tiers(field.stations, &Load::of_search());
-            let plan = search::advance(moment.store, field, &self.fetch, &self.request.query, self.in_pool)?;
+            self.choose_tiers(dispatcher.stations, &Load::of_search());
+            let plan =
+                search::advance(moment.store, dispatcher, &self.fetch, &self.request.query, self.in_pool)?;
             let end = self
                 .fetch
                 .items
                 .first()
                 .filter(|_| plan.prefix == self.in_pool && !self.request.query.is_scattered);
-            let shortfall = end.map(|(key, _)| self.fetch.why_not(field.stations, key, field.wants.of(key)));
+            let shortfall =
+                end.map(|(key, _)| self.fetch.why_not(dispatcher.stations, key, dispatcher.wants.of(key)));
             (self.is_searching, self.prefix, self.leading) = (false, plan.prefix, plan.leading);
-            self.fetch_only(moment.store, field.wants, plan.items);
+            self.fetch_only(moment.store, dispatcher.wants, plan.items);
             if shortfall.is_some() {
                 return Some(shortfall);
             }
         }
-        if self.fetch.catch_up(moment.store, field.wants) && self.asker.is_none() {
+        if self.fetch.catch_up(moment.store, dispatcher.wants) && self.asker.is_none() {
             self.deadline = moment.now + ABANDON_AFTER;
         }
         if self.fetch.left().is_empty() {
             return Some(None);
         }
-        let load = Load::of(&self.fetch, field.wants, *ahead);
-        self.choose_tiers(field.stations, &load);
+        let load = Load::of(&self.fetch, dispatcher.wants, *ahead);
+        self.choose_tiers(dispatcher.stations, &load);
         if self.fetch.tiers.is_empty() {
             return Some(Some(Shortfall::Declined));
         }
-        let outcome = self.fetch.send(moment, field);
+        let outcome = self.fetch.send(moment, dispatcher);
         // One that has yet to find anything is most likely a miss.
         *ahead += if self.fetch.source.is_some() { load.bytes } else { 0 };
         outcome.err().map(Some)
     }
 
-    fn choose_tiers(&mut self, stations: &[Station], load: &Load) {
+    fn choose_tiers(&mut self, stations: &[TierState], load: &Load) {
         let query = &self.request.query;
         // A prefix with groups is of no use until all of it is there.
         let chunks = if query.groups.is_empty() {
@@ -247,26 +251,32 @@ impl<T> Lookup<T> {
     fn goes_on(
         &mut self,
         store: &mut Store<impl Memory>,
-        field: &mut Airfield<'_>,
+        dispatcher: &mut Dispatcher<'_>,
         why: Option<Shortfall>,
     ) -> bool {
-        self.deadline = field.now;
+        self.deadline = dispatcher.now;
         if self.request.recompute.is_none() {
             self.deadline += ABANDON_AFTER;
             return why == Some(Shortfall::TooSlow);
         }
-        let now = field.now;
-        if why != Some(Shortfall::Declined) || !field.stations.iter_mut().any(|it| it.link.take_retrial(now))
+        let now = dispatcher.now;
+        if why != Some(Shortfall::Declined)
+            || !dispatcher.stations.iter_mut().any(|it| it.link.take_retrial(now))
         {
             return false;
         }
         let each = self.fetch.shapes[0].iter().flatten().sum::<u64>().max(1);
         let count = RETRIAL_CHUNKS.min(RETRIAL_BYTES.div_ceil(each) as usize);
-        let trial =
-            self.fetch.left().iter().take(count).map(|&item| (item, field.wants.of(&item.0).place)).collect();
-        self.fetch_only(store, field.wants, trial);
+        let trial = self
+            .fetch
+            .left()
+            .iter()
+            .take(count)
+            .map(|&item| (item, dispatcher.wants.of(&item.0).place))
+            .collect();
+        self.fetch_only(store, dispatcher.wants, trial);
         self.deadline += ABANDON_AFTER;
-        self.choose_tiers(field.stations, &Load::of_search());
+        self.choose_tiers(dispatcher.stations, &Load::of_search());
         true
     }
 
@@ -293,22 +303,22 @@ impl<T> Lookup<T> {
             self.fetch.shapes[role] = store.lengths(&key);
         }
         if self.fetch.done > 0 {
-            if shapes.len() >= limits::MODELS {
+            if shapes.len() >= limits::NAMESPACES {
                 shapes.clear();
             }
-            shapes.insert(self.request.model.clone(), self.fetch.shapes.clone());
+            shapes.insert(self.request.namespace.model.clone(), self.fetch.shapes.clone());
         }
         self.fetch.items.drain(..).for_each(|(key, _)| wants.drop_one(store, key));
         store.unguard(std::mem::take(&mut self.guarded));
     }
 }
 
-fn sound(field: &mut Airfield<'_>) {
-    for tier in 0..field.stations.len() {
-        let Station { link, is_down, .. } = &mut field.stations[tier];
+fn sound(dispatcher: &mut Dispatcher<'_>) {
+    for tier in 0..dispatcher.stations.len() {
+        let TierState { link, is_down, .. } = &mut dispatcher.stations[tier];
         if link.soundings > 0 && link.flights == 0 && !*is_down {
             link.soundings -= 1;
-            field.ask(tier, vec![SOUNDING]);
+            dispatcher.ask(tier, vec![SOUNDING]);
         }
     }
 }

@@ -4,7 +4,7 @@ use kvsidecar_protocol::Key;
 use kvsidecar_protocol::control::Memory;
 
 use super::fetch::{Fetch, Item};
-use super::flights::Airfield;
+use super::flights::Dispatcher;
 use crate::store::{Place, Query, Store};
 
 /// What a search has settled on.
@@ -28,15 +28,15 @@ pub fn possible(query: &Query, in_pool: usize) -> Vec<(Item, Place)> {
 /// Asks for what is not known yet of `fetch`, which has the possible keys. Returns the plan once all is.
 pub fn advance(
     store: &Store<impl Memory>,
-    field: &mut Airfield<'_>,
+    dispatcher: &mut Dispatcher<'_>,
     fetch: &Fetch,
     query: &Query,
     in_pool: usize,
 ) -> Option<Plan> {
     let has = |key: &Key| {
         let offered =
-            |want| fetch.candidates(field.stations, key, want).iter().any(|tier| want.has.has(tier));
-        store.has(key) || field.wants.get(key).is_some_and(offered)
+            |want| fetch.candidates(dispatcher.stations, key, want).iter().any(|tier| want.has.has(tier));
+        store.has(key) || dispatcher.wants.get(key).is_some_and(offered)
     };
     let leading = query.leading(has);
     // Past the pool's part of the chain only the next key is asked for at first, so that a miss costs little.
@@ -55,7 +55,7 @@ pub fn advance(
             group.needed(prefix).map(|chunk| ((group.keys[chunk], role), Place::Anchored(query.keys[chunk]))),
         );
     }
-    (!ask(field, fetch, &unknown)).then_some(Plan { items, leading, prefix })
+    (!ask(dispatcher, fetch, &unknown)).then_some(Plan { items, leading, prefix })
 }
 
 pub fn of_chain(query: &Query, length: usize) -> Vec<(Item, Place)> {
@@ -64,22 +64,22 @@ pub fn of_chain(query: &Query, length: usize) -> Vec<(Item, Place)> {
 }
 
 /// Asks every tier at once. Returns whether any has yet to answer for one of the keys.
-fn ask(field: &mut Airfield<'_>, fetch: &Fetch, keys: &[Key]) -> bool {
+fn ask(dispatcher: &mut Dispatcher<'_>, fetch: &Fetch, keys: &[Key]) -> bool {
     let mut is_awaited = false;
     for tier in fetch.tiers.iter() {
         let mut unasked = Vec::new();
         for key in keys {
-            let Some(want) = field.wants.get(key) else { continue };
-            if fetch.candidates(field.stations, key, want).has(tier) {
+            let Some(want) = dispatcher.wants.get(key) else { continue };
+            if fetch.candidates(dispatcher.stations, key, want).has(tier) {
                 is_awaited = true;
                 unasked.extend((!want.asking.has(tier)).then_some(*key));
             }
         }
-        for keys in unasked.chunks(field.stations[tier].traits.asked_keys) {
-            if !field.has_room(tier, true) {
+        for keys in unasked.chunks(dispatcher.stations[tier].traits.asked_keys) {
+            if !dispatcher.has_room(tier, true) {
                 break;
             }
-            field.ask(tier, keys.to_vec());
+            dispatcher.ask(tier, keys.to_vec());
         }
     }
     is_awaited

@@ -8,7 +8,7 @@ use kvsidecar_protocol::control::Memory;
 
 use super::Moment;
 use super::fetch::Fetch;
-use super::flights::Airfield;
+use super::flights::Dispatcher;
 use super::wants::Wants;
 use crate::store::{Inheritance, Outline, Store};
 
@@ -63,19 +63,21 @@ impl Warming {
     pub fn advance<M: Memory>(
         &mut self,
         moment: &mut Moment<'_, M>,
-        field: &mut Airfield<'_>,
+        dispatcher: &mut Dispatcher<'_>,
         may_send: bool,
     ) {
         if moment.store.evictions() > 0 {
             self.end();
         }
-        while let Some(mut batch) = self.batch.take().or_else(|| self.next_batch(moment.store, field)) {
+        while let Some(mut batch) = self.batch.take().or_else(|| self.next_batch(moment.store, dispatcher)) {
             loop {
-                self.fetched += batch.catch_up(moment.store, field.wants);
+                self.fetched += batch.catch_up(moment.store, dispatcher.wants);
                 if self.has_ended || batch.fetch.left().is_empty() {
                     break;
                 }
-                if !may_send || field.stations[batch.tier].is_down || batch.fetch.send(moment, field).is_ok()
+                if !may_send
+                    || dispatcher.stations[batch.tier].is_down
+                    || batch.fetch.send(moment, dispatcher).is_ok()
                 {
                     self.batch = Some(batch);
                     return;
@@ -83,11 +85,11 @@ impl Warming {
                 // No tier has it any more.
                 batch.fetch.done += 1;
             }
-            batch.fetch.items.into_iter().for_each(|(key, _)| field.wants.drop_one(moment.store, key));
+            batch.fetch.items.into_iter().for_each(|(key, _)| dispatcher.wants.drop_one(moment.store, key));
         }
     }
 
-    fn next_batch(&mut self, store: &Store<impl Memory>, field: &mut Airfield<'_>) -> Option<Batch> {
+    fn next_batch(&mut self, store: &Store<impl Memory>, dispatcher: &mut Dispatcher<'_>) -> Option<Batch> {
         let &(tier, ref outline) = self.outlines.front()?;
         let geometry = store.control().geometry();
         let share = u64::from(geometry.pages()) / POOL_SHARE;
@@ -119,7 +121,8 @@ impl Warming {
             self.outlines.pop_front();
             self.taken = 0;
         }
-        let mut fetch = Fetch::new(field.wants.add_all(items), shapes, (0..field.stations.len()).collect());
+        let mut fetch =
+            Fetch::new(dispatcher.wants.add_all(items), shapes, (0..dispatcher.stations.len()).collect());
         fetch.source = Some(tier);
         Some(Batch { tier, fetch, inheritances })
     }

@@ -1,6 +1,6 @@
 //! Whether loading the rest of a fetch from a tier is quicker than computing it.
 
-use super::Station;
+use super::TierState;
 use super::fetch::Fetch;
 use super::wants::Wants;
 use crate::store::TierSet;
@@ -36,11 +36,11 @@ impl Load {
     }
 
     /// The tiers that can deliver it in less than `computing` seconds. What is not measured yet counts as free.
-    pub fn quicker_tiers(&self, stations: &[Station], computing: f64) -> TierSet {
+    pub fn quicker_tiers(&self, stations: &[TierState], computing: f64) -> TierSet {
         (0..stations.len()).filter(|&tier| self.seconds(&stations[tier]) < computing).collect()
     }
 
-    fn seconds(&self, Station { traits, link, .. }: &Station) -> f64 {
+    fn seconds(&self, TierState { traits, link, .. }: &TierState) -> f64 {
         let is_opened_first =
             !self.is_confirmed && (self.chunks > traits.chunks || self.bytes > traits.bytes);
         let rounds =

@@ -11,16 +11,19 @@ mod s3;
 mod valkey;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
+use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use kvsidecar_protocol::Key;
 
 pub use self::monitor::Monitored;
-pub use self::notes::{NOTE_BYTES, Notes, read_note, write_note};
-pub use self::object::{HEADER_BYTES, Header, Object, Progress, object_name, time};
+pub use self::notes::{NOTE_BYTES, Notes, keep_note, read_note, write_note};
+pub use self::object::{HEADER_BYTES, Header, Object, Progress, object_name, object_prefix, parse_key, time};
 use crate::config::TierUrl;
+use crate::cutoffs::Cutoff;
 use crate::pool::Access;
 
 /// Its text reaches logs and statistics, so it must hold no secret.
@@ -63,6 +66,8 @@ pub struct Traits {
     /// Whether reads report their progress, and so are sent again when they fall silent.
     pub is_streamed: bool,
     pub is_read_only: bool,
+    /// Whether other sidecars may be using the same objects.
+    pub is_shared: bool,
 }
 
 impl Traits {
@@ -76,9 +81,12 @@ impl Traits {
             asked_keys: 64,
             is_streamed: false,
             is_read_only: false,
+            is_shared: true,
         }
     }
 }
+
+pub type Listing<'a> = BoxStream<'a, Result<Vec<Key>, Fault>>;
 
 /// Any call may be dropped at any await. Work that goes on regardless, on a thread or in another process, must
 /// own its objects until it ends.
@@ -110,10 +118,18 @@ pub trait Tier: Send + Sync {
         Ok(Vec::new())
     }
 
-    /// For a tier that no other sidecar shares: removes every object, or one model's.
-    async fn clear(&self, _model: Option<&str>) -> Result<(), Fault> {
+    /// For a tier that no other sidecar shares: removes the objects that the cutoffs cover.
+    async fn clear(&self, _cutoffs: &[Cutoff]) -> Result<(), Fault> {
         Ok(())
     }
+
+    /// For a shared tier that can list its objects: their keys, some at a time.
+    fn list(&self) -> Option<Listing<'_>> {
+        None
+    }
+
+    /// For a store that can expire objects: has it delete each that is written from now on at this age.
+    fn set_max_age(&mut self, _max_age: Duration) {}
 
     /// Comes last, after the drain, and is dropped after two seconds.
     async fn close(&self) {}

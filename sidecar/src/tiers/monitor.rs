@@ -80,6 +80,10 @@ impl Monitored {
         self.is_flowing.store(true, Ordering::Relaxed);
     }
 
+    pub async fn until_up(&self) {
+        let _ = self.state.subscribe().wait_for(|&state| state == State::Up).await;
+    }
+
     /// Runs one of the tier's calls.
     pub async fn run<T>(&self, call: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
         let mut state = self.state.subscribe();

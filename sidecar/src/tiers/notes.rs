@@ -16,6 +16,11 @@ pub trait Notes: Send + Sync {
 
     /// Stores it in place of any that has the name.
     async fn set(&self, name: &str, bytes: Vec<u8>) -> Result<(), Fault>;
+
+    /// The same, for a note that must not expire.
+    async fn keep(&self, name: &str, bytes: Vec<u8>) -> Result<(), Fault> {
+        self.set(name, bytes).await
+    }
 }
 
 /// `None` if there is none, or it is damaged.
@@ -24,9 +29,17 @@ pub async fn read_note<T: DeserializeOwned>(notes: &dyn Notes, name: &str) -> Re
 }
 
 pub async fn write_note(notes: &dyn Notes, name: &str, note: &(impl Serialize + Sync)) -> Result<(), Fault> {
+    notes.set(&full_name(name), encode(note)).await
+}
+
+pub async fn keep_note(notes: &dyn Notes, name: &str, note: &(impl Serialize + Sync)) -> Result<(), Fault> {
+    notes.keep(&full_name(name), encode(note)).await
+}
+
+fn encode(note: &impl Serialize) -> Vec<u8> {
     let mut bytes = rmp_serde::to_vec(note).expect("a note is plain data");
     bytes.extend(crc32_iscsi(&bytes).to_le_bytes());
-    notes.set(&full_name(name), bytes).await
+    bytes
 }
 
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {

@@ -1,12 +1,12 @@
 //! A chunk as a tier keeps it, format 1: a header of 4 KiB, then its parts one after another.
-//! `docs/formats.md` draws the header.
+//! `docs/internals/formats.md` draws the header.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::{Buf, BufMut};
 use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi};
-use kvsidecar_protocol::{Key, Timestamp, limits};
+use kvsidecar_protocol::{Key, Namespace, Timestamp, limits};
 
 use crate::pool::Pages;
 
@@ -14,6 +14,7 @@ pub const HEADER_BYTES: usize = 4096;
 
 const MAGIC: [u8; 8] = *b"KVSIDECO";
 const VERSION: u32 = 1;
+const BIRTH_AT: usize = 16;
 const NAME_AT: usize = 64;
 const LENGTHS_AT: usize = NAME_AT + limits::MODEL_NAME_BYTES;
 /// The header's own check is its last four bytes.
@@ -21,7 +22,16 @@ const CHECKED: usize = HEADER_BYTES - 4;
 
 /// What a store with flat names calls an object. Each format has names of its own, so that releases can share it.
 pub fn object_name(key: &Key) -> String {
-    format!("kvsidecar/{VERSION}/{key:?}")
+    format!("{}{key:?}", object_prefix())
+}
+
+pub fn object_prefix() -> String {
+    format!("kvsidecar/{VERSION}/")
+}
+
+/// The key that the last part of an object's name spells.
+pub fn parse_key(digits: &[u8]) -> Option<Key> {
+    Key::try_from(&hex::decode(digits).ok()?[..]).ok()
 }
 
 /// The present, as objects and notes record it.
@@ -32,8 +42,9 @@ pub fn time() -> Timestamp {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Header {
     pub key: Key,
-    pub time: Timestamp,
-    pub model: String,
+    /// When an engine stored the chunk, however often it has been copied since.
+    pub birth: Timestamp,
+    pub namespace: Namespace,
     /// Of each part.
     pub lengths: Vec<u64>,
 }
@@ -62,15 +73,17 @@ impl Header {
         if check != crc32_iscsi(checked).to_le_bytes() || fields.get_u32_le() != VERSION {
             return None;
         }
-        let (payload_check, time) = (fields.get_u32_le(), Timestamp(fields.get_u64_le()));
+        let (payload_check, birth) = (fields.get_u32_le(), Timestamp(fields.get_u64_le()));
         let (parts, name_bytes) = (fields.get_u32_le() as usize, fields.get_u32_le() as usize);
         if !fields.starts_with(&key.0) || !(1..=Self::MAX_PARTS).contains(&parts) {
             return None;
         }
-        let model = str::from_utf8(checked[NAME_AT..LENGTHS_AT].get(..name_bytes)?).ok()?.to_owned();
+        let (model, rest) = checked[NAME_AT..LENGTHS_AT].split_at_checked(name_bytes)?;
+        let tenant = str::from_utf8(rest).ok()?.trim_end_matches('\0');
+        let namespace = Namespace::new(str::from_utf8(model).ok()?, tenant);
         let mut rest = &checked[LENGTHS_AT..];
         let lengths: Vec<u64> = (0..parts).map(|_| rest.get_u64_le()).collect();
-        Self::can_have(&lengths).then_some((Self { key: *key, time, model, lengths }, payload_check))
+        Self::can_have(&lengths).then_some((Self { key: *key, birth, namespace, lengths }, payload_check))
     }
 
     fn encode(&self, payload_check: u32, bytes: &mut [u8; HEADER_BYTES]) {
@@ -78,11 +91,12 @@ impl Header {
         fields.put_slice(&MAGIC);
         fields.put_u32_le(VERSION);
         fields.put_u32_le(payload_check);
-        fields.put_u64_le(self.time.0);
+        fields.put_u64_le(self.birth.0);
         fields.put_u32_le(self.lengths.len() as u32);
-        fields.put_u32_le(self.model.len() as u32);
+        fields.put_u32_le(self.namespace.model.len() as u32);
         fields.put_slice(&self.key.0);
-        fields.put_slice(self.model.as_bytes());
+        fields.put_slice(self.namespace.model.as_bytes());
+        fields.put_slice(self.namespace.tenant.as_bytes());
         let mut rest = &mut bytes[LENGTHS_AT..CHECKED];
         self.lengths.iter().for_each(|&length| rest.put_u64_le(length));
         let check = crc32_iscsi(&bytes[..CHECKED]);
@@ -143,6 +157,11 @@ impl Object {
             .then_some(header)
     }
 
+    /// That of a sealed object.
+    pub fn birth(&self) -> Timestamp {
+        Timestamp((&self.header[BIRTH_AT..]).get_u64_le())
+    }
+
     /// With the header.
     pub fn bytes(&self) -> u64 {
         self.slices().map(|slice| slice.len() as u64).sum()
@@ -170,8 +189,8 @@ mod tests {
     fn encoded() -> (Header, [u8; HEADER_BYTES]) {
         let header = Header {
             key: Key([7; 32]),
-            time: Timestamp(3),
-            model: "é".repeat(240),
+            birth: Timestamp(3),
+            namespace: Namespace::new(&"é".repeat(200), &"ü".repeat(40)),
             lengths: vec![5; Header::MAX_PARTS],
         };
         let mut bytes = [0; HEADER_BYTES];

@@ -198,6 +198,21 @@ def test_a_range_that_is_misaligned_too_long_or_taken_is_refused(device, make_si
     accepted(other, pool_offset="64MiB", socket=owner.directory / "other")
 
 
+def test_sidecars_that_share_only_the_device_refuse_each_others_ranges(device, make_sidecar):
+    alone = ["unshare", "--pid", "--kill-child", "--mount-proc"]
+    owner = make_sidecar(pool=device, pool_offset="32MiB", size="32MiB").start()
+    fill(owner)
+    other = make_sidecar(pool=device, size="32MiB")
+    for offset in ("2MiB", "32MiB", "62MiB"):
+        refused(other, "that another sidecar is serving", alone, pool_offset=offset)
+    assert served(owner.restart()) == 8
+
+    owner.stop()
+    fill(other.start(pool_offset="34MiB"), chain("b", 8))
+    other.stop()
+    assert served(owner.start()) == 0, "its range has been another's"
+
+
 def test_a_range_without_its_control_file_starts_empty_once_the_old_clients_have_gone(device, make_sidecar):
     sidecar = make_sidecar(pool=device, pool_offset="2MiB").start()
     fill(sidecar)

@@ -31,7 +31,7 @@ def crc32c(data):
 
 
 def test_a_file_of_format_1_is_read(disk, make_sidecar):
-    """It is built from docs/formats.md. If this fails, users' files no longer open."""
+    """It is built from docs/internals/formats.md. If this fails, users' files no longer open."""
     key, parts = bytes(range(32)), [b"rank 0", b"rank 1" * 1000]
     header = b"KVSIDECO" + struct.pack("<IIQII32s480s", 1, crc32c(b"".join(parts)), 1, 2, 1, key, b"m")
     header = (header + struct.pack("<QQ", *map(len, parts))).ljust(4092, b"\0")

@@ -26,8 +26,12 @@ class EngineClient(Client):
     def __init__(self, model: str, settings: Settings, patient: bool = True, **options: Any) -> None:
         self._is_patient = patient
         self.prefill = PrefillRate()
-        self.model = _label(model)
+        self.model = label(model)
         super().__init__(settings.socket, model=self.model, timeout=settings.timeout, **options)
+        self._default_tenant = settings.tenant or ""
+        self._connection.check_tenant(self._default_tenant)
+        self.served_name = ""
+        """What the engine's users call the model. Set it before making a `Namespace`."""
         self.guard = Guard(lambda: self._tally(errors=1))
         self.timeout = settings.timeout
         self.reads_older_keys = settings.older_keys
@@ -64,19 +68,28 @@ class EngineClient(Client):
         return self._connection.nonce() is not None
 
     def find(
-        self, keys: Sequence[bytes], groups: Sequence[Group], pin: str | None, recompute_seconds: float | None
+        self,
+        keys: Sequence[bytes],
+        groups: Sequence[Group],
+        pin: str | None,
+        recompute_seconds: float | None,
+        tenant: str | None = None,
     ) -> Match:
         """A match, or a lookup if there are no groups."""
         if groups:
-            return self.match(keys, groups, pin=pin, recompute_seconds=recompute_seconds)
-        chunks = self.lookup(keys, pin=pin, recompute_seconds=recompute_seconds)
+            return self.match(keys, groups, pin=pin, recompute_seconds=recompute_seconds, tenant=tenant)
+        chunks = self.lookup(keys, pin=pin, recompute_seconds=recompute_seconds, tenant=tenant)
         return Match(chunks, chunks, list(range(1, chunks)))
 
     def peek(
-        self, keys: Sequence[bytes], groups: Sequence[Group] = (), recompute_seconds: float | None = None
+        self,
+        keys: Sequence[bytes],
+        groups: Sequence[Group] = (),
+        recompute_seconds: float | None = None,
+        tenant: str | None = None,
     ) -> Match:
         """A lookup or a match that pins nothing, and counts neither in statistics nor as a use."""
-        terms = (None, recompute_seconds, self._is_patient, True)
+        terms = (None, recompute_seconds, self._is_patient, True, self._tenant(tenant))
         if groups:
             return Match(*self._connection.match_groups(keys, groups, terms))
         chunks = self._connection.lookup(keys, terms)
@@ -112,7 +125,7 @@ class EngineClient(Client):
     def hint(self, key: bytes, outlook: str | None, session: str | None) -> None:
         """Tells eviction how the request that last used this key has ended, and whose it was."""
         digest = session and hashlib.sha256(session.encode("utf-8", "surrogatepass")).digest()
-        self._connection.hint(key, outlook, int.from_bytes(digest[:8]) if digest else None)
+        self._connection.hint(key, outlook, int.from_bytes(digest[:8], "big") if digest else None)
 
     def count_loaded(self, tokens: int) -> None:
         """Only tokens that the engine did not have to compute count as hits. It never waits."""
@@ -145,7 +158,7 @@ def pin_name(request_id: str) -> str:
     return hashlib.sha256(request_id.encode("utf-8", "surrogatepass")).hexdigest()
 
 
-def _label(model: str) -> str:
+def label(model: str) -> str:
     """A model's name, shortened if it is past the sidecar's limit."""
     encoded = model.encode("utf-8", "replace")
     if len(encoded) <= _core.MODEL_NAME_BYTES:

@@ -32,13 +32,13 @@ def of_file(file: Path, memory: Path) -> bytes:
         return known
     status = file.stat()
     if status.st_size < _REMEMBERED_BYTES or time.time() < status.st_ctime + _TICK_SECONDS:
-        return _read(file)
+        return read(file)
     with _entry(memory / hashlib.sha256(keys.encode(stamp(file))).hexdigest()) as entry:
         if entry is None:
-            return _read(file)
+            return read(file)
         digest = os.pread(entry, 32, 0)
         if len(digest) < 32:
-            digest = _read(file)
+            digest = read(file)
             with contextlib.suppress(OSError):
                 os.pwrite(entry, digest, 0)
         return digest
@@ -59,7 +59,7 @@ def _from_hub(file: Path) -> bytes | None:
     return None
 
 
-def _read(file: Path) -> bytes:
+def read(file: Path) -> bytes:
     digest = hashlib.sha256()
     with file.open("rb", buffering=0) as stream:
         while data := stream.read(_READ_BYTES):

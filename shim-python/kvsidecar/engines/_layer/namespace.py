@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from kvsidecar import keys
 from kvsidecar.engines._layer import description
-from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.client import EngineClient, label
 
 logger = logging.getLogger("kvsidecar")
 
@@ -97,23 +97,21 @@ class Namespace:
         self._resets.namespaces.add(self)
         identities.add_done_callback(self._describe)
 
-    def root(self) -> bytes | None:
-        """None while the weights change, and until they are identified and the sidecar has been reached.
+    def root(self, tenant: str | None = None) -> bytes | None:
+        """The root of a request's tenant, or else of the one in the settings.
 
+        It is None while the weights change, and until they are identified and the sidecar has been reached.
         It may wait for the sidecar, and within the first timeout of its life for the weights.
         """
-        if self._first_root is None:
-            self._find_roots()
-        if self._resets.is_changing or self._identity is None:
-            return None
-        if self._resets.generation:
-            return keys.derive(self._identity, self._resets.launch, self._resets.generation)
-        return self._first_root
+        root = self._shared_root()
+        tenant = self._client._tenant(tenant)
+        return keys.derive(root, "tenant", tenant) if root and tenant else root
 
-    def older_root(self) -> bytes | None:
+    def older_root(self, tenant: str | None = None) -> bytes | None:
         """The root of version 1, if a miss should be looked for under that too. Call `root` first."""
         has_changed = self._resets.is_changing or self._resets.generation
-        return self._older_root if self._client.reads_older_keys and not has_changed else None
+        is_read = self._client.reads_older_keys and not self._client._tenant(tenant)
+        return self._older_root if is_read and not has_changed else None
 
     def reset(self) -> None:
         """For an engine that says only afterwards that its weights may have changed."""
@@ -126,6 +124,15 @@ class Namespace:
     def close(self) -> None:
         """Call it before closing the client, if the `Resets` live on."""
         self._resets.namespaces.discard(self)
+
+    def _shared_root(self) -> bytes | None:
+        if self._first_root is None:
+            self._find_roots()
+        if self._resets.is_changing or self._identity is None:
+            return None
+        if self._resets.generation:
+            return keys.derive(self._identity, self._resets.launch, self._resets.generation)
+        return self._first_root
 
     def _find_roots(self) -> None:
         if not wait([self._identities], max(0.0, self._patient_until - time.monotonic())).done:
@@ -153,5 +160,12 @@ class Namespace:
         fields = description.fields(identity)
         # The client may have been closed meanwhile.
         with contextlib.suppress(ValueError):
-            self._client._connection.describe(root, fields, identity.chunk_tokens, self._keys_per_chunk, True)
+            self._client._connection.describe(
+                root,
+                fields,
+                identity.chunk_tokens,
+                self._keys_per_chunk,
+                True,
+                label(self._client.served_name),
+            )
         self._identity = root

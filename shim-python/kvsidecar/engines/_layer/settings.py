@@ -6,7 +6,10 @@ import os
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _KINDS = {str: "text", float: "a number", int: "a whole number", bool: "true or false"}
 _BOOLEANS = {"true": True, "false": False}
@@ -23,9 +26,10 @@ class Settings:
     weights_version: str | None = None
     copy_method: str | None = None
     older_keys: bool = True
+    tenant: str | None = None
 
     @classmethod
-    def read(cls, given: Mapping[str, Any], *, prefix: str = "", shared: bool = False) -> Self:
+    def read(cls, given: Mapping[str, Any], *, prefix: str = "", shared: bool = False) -> "Self":
         """Takes the entries that start with `prefix`, and refuses a name or a value that it does not know.
 
         In a `shared` mapping the engine keeps settings of its own, so only a misspelt name is refused.

@@ -163,8 +163,7 @@ def _hash_files(path: Path) -> str | None:
         entries: list[keys.Value] = []
         for file in files:
             if whole:
-                with file.open("rb") as stream:
-                    entries.append([file.name, hashlib.file_digest(stream, "sha256").digest()])
+                entries.append([file.name, digests.read(file)])
             else:
                 status = file.stat()
                 digest = hashlib.sha256(b"".join(_samples(file))).digest()

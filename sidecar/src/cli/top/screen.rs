@@ -73,6 +73,7 @@ fn bands(watch: &Watch, width: u16) -> Vec<Band> {
         vec![panels::pool(watch, half), panels::lookups(watch, half)],
         vec![panels::misses(watch, half), panels::curve(watch, half)],
         vec![tables::models(stats, width)],
+        vec![tables::tenants(stats, width)],
         vec![tables::tiers(stats, width)],
         vec![tables::mismatches(stats, width)],
     ];

@@ -1,9 +1,9 @@
-//! The parts of the screen that take its whole width: a heading, and a line for each model, tier or mismatch.
+//! The parts of the screen that take its whole width: a heading, and a line for each model, tenant, tier or mismatch.
 
 use std::cmp::Reverse;
 
 use bytesize::ByteSize;
-use kvsidecar_protocol::messages::{Statistics, Traffic};
+use kvsidecar_protocol::messages::{Statistics, TenantStatistics, Traffic};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
@@ -27,9 +27,31 @@ pub fn models(stats: &Statistics, width: usize) -> Lines {
         let hits = [traffic.hit_chunks, traffic.hit_chunks.saturating_sub(from_tiers), from_tiers];
         let counts = [stored, traffic.lookups, traffic.asked_tokens].map(count);
         let cells = counts.into_iter().chain(hits.map(|hits| share(hits, traffic.asked_chunks)));
-        row(name(&traffic.model), cells.map(Span::from), &columns, width)
+        row(
+            name(traffic.served_name.as_ref().unwrap_or(&traffic.model)),
+            cells.map(Span::from),
+            &columns,
+            width,
+        )
     };
     headed(heading("Models", &columns, width), models.iter().map(row).collect())
+}
+
+pub fn tenants(stats: &Statistics, width: usize) -> Lines {
+    let mut tenants: Vec<_> = stats.tenants.iter().collect();
+    tenants.sort_by_key(|tenant| Reverse(tenant.used_bytes));
+    let columns = [("used", 11), ("quota", 11), ("chunks", 8), ("asked", 8), ("hit", 8)];
+    let row = |tenant: &TenantStatistics| {
+        let cells = [
+            ByteSize(tenant.used_bytes).to_string(),
+            tenant.quota_bytes.map_or("none".into(), |bytes| ByteSize(bytes).to_string()),
+            count(tenant.chunks),
+            count(tenant.asked_chunks),
+            share(tenant.hit_chunks, tenant.asked_chunks),
+        ];
+        row(name(&tenant.name), cells.map(Span::from), &columns, width)
+    };
+    headed(heading("Tenants", &columns, width), tenants.into_iter().map(row).collect())
 }
 
 pub fn tiers(stats: &Statistics, width: usize) -> Lines {

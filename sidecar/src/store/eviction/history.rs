@@ -60,8 +60,8 @@ impl History {
             self.split();
         }
         let place = self.place(key);
-        let claim = |entry: &&mut (Fingerprint, Usage)| (entry.0 != key, entry.1.request);
-        let entry = self.sets[place].iter_mut().min_by_key(claim).expect("a set has ways");
+        let demand = |entry: &&mut (Fingerprint, Usage)| (entry.0 != key, entry.1.request);
+        let entry = self.sets[place].iter_mut().min_by_key(demand).expect("a set has ways");
         self.entries += usize::from(!entry.1.is_known());
         *entry = (key, usage);
     }

@@ -1,4 +1,4 @@
-//! The chunks that could be evicted, by class and age. Those that a request may still need rest apart.
+//! The chunks that could be evicted, by tenant, class and age. Those that a request may still need rest apart.
 //!
 //! Rest is measured in pages written to the pool, so the resting chunks take a bounded share of it.
 
@@ -7,6 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::class::Class;
 use super::usage::Usage;
 use crate::store::index::ChunkId;
+use crate::store::tenants::TenantId;
+
+/// No set is empty.
+type Classes = BTreeMap<Class, BTreeSet<(u32, ChunkId)>>;
 
 /// What a chunk's place among the leaves depends on.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -17,8 +21,8 @@ pub struct Standing {
 }
 
 pub struct Leaves {
-    /// No set is empty.
-    by_class: BTreeMap<Class, BTreeSet<(u32, ChunkId)>>,
+    /// For each tenant.
+    by_class: Vec<Classes>,
     /// The resting ones too.
     by_request: BTreeSet<(u32, ChunkId)>,
     resting: BTreeSet<(u64, ChunkId)>,
@@ -27,7 +31,7 @@ pub struct Leaves {
 
 impl Leaves {
     pub fn new() -> Self {
-        Self { by_class: BTreeMap::new(), by_request: BTreeSet::new(), resting: BTreeSet::new(), written: 1 }
+        Self { by_class: Vec::new(), by_request: BTreeSet::new(), resting: BTreeSet::new(), written: 1 }
     }
 
     pub fn written(&self) -> u64 {
@@ -42,24 +46,27 @@ impl Leaves {
         standing.rests_until >= self.written
     }
 
-    pub fn insert(&mut self, id: ChunkId, standing: Standing) {
+    pub fn insert(&mut self, id: ChunkId, tenant: TenantId, standing: Standing) {
+        let tenant = usize::from(tenant.0);
+        self.by_class.resize_with(self.by_class.len().max(tenant + 1), Classes::new);
         let leaf = (standing.usage.request, id);
         self.by_request.insert(leaf);
         if self.rests(standing) {
             self.resting.insert((standing.rests_until, id));
         } else {
-            self.by_class.entry(standing.usage.class()).or_default().insert(leaf);
+            self.by_class[tenant].entry(standing.usage.class()).or_default().insert(leaf);
         }
     }
 
-    pub fn remove(&mut self, id: ChunkId, Standing { usage, rests_until }: Standing) {
+    pub fn remove(&mut self, id: ChunkId, tenant: TenantId, Standing { usage, rests_until }: Standing) {
         let leaf = (usage.request, id);
         if !self.by_request.remove(&leaf) || self.resting.remove(&(rests_until, id)) {
             return;
         }
         let class = usage.class();
-        if self.by_class.get_mut(&class).is_some_and(|awake| awake.remove(&leaf) && awake.is_empty()) {
-            self.by_class.remove(&class);
+        let classes = &mut self.by_class[usize::from(tenant.0)];
+        if classes.get_mut(&class).is_some_and(|awake| awake.remove(&leaf) && awake.is_empty()) {
+            classes.remove(&class);
         }
     }
 
@@ -76,16 +83,16 @@ impl Leaves {
 
     /// The oldest and the youngest of a class, with their requests. Worth rises with age and then falls, if it
     /// rises at all, so one of these is worth least.
-    pub fn ends(&self, class: Class) -> impl Iterator<Item = (u32, ChunkId)> {
-        let leaves = self.by_class.get(&class);
+    pub fn ends(&self, tenant: TenantId, class: Class) -> impl Iterator<Item = (u32, ChunkId)> {
+        let leaves = self.by_class.get(usize::from(tenant.0)).and_then(|classes| classes.get(&class));
         leaves.into_iter().flat_map(|leaves| leaves.first().into_iter().chain(leaves.last())).copied()
     }
 
-    pub fn classes(&self) -> impl Iterator<Item = Class> {
-        self.by_class.keys().copied()
+    pub fn classes(&self, tenant: TenantId) -> impl Iterator<Item = Class> {
+        self.by_class.get(usize::from(tenant.0)).into_iter().flat_map(Classes::keys).copied()
     }
 
     pub fn count(&self) -> usize {
-        self.resting.len() + self.by_class.values().map(BTreeSet::len).sum::<usize>()
+        self.resting.len() + self.by_class.iter().flat_map(Classes::values).map(BTreeSet::len).sum::<usize>()
     }
 }

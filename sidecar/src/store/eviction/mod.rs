@@ -10,8 +10,8 @@ mod forecast;
 mod history;
 mod lead;
 mod leaves;
-mod lore;
 mod requests;
+mod snapshot;
 mod usage;
 
 use kvsidecar_protocol::control::{Control, Header, Memory, POLICY_ROWS};
@@ -24,10 +24,11 @@ pub use self::history::Fingerprint;
 use self::history::History;
 use self::lead::Lead;
 pub use self::leaves::{Leaves, Standing};
-pub use self::lore::Lore;
 pub use self::requests::Link;
+pub use self::snapshot::Snapshot;
 pub use self::usage::{Call, Flag, Usage};
 use super::index::ChunkId;
+use super::tenants::TenantId;
 
 const LEAST_COHORTS: usize = 1 << 15;
 /// A prime, so that sessions which are counted up in any steps spread over the table.
@@ -158,13 +159,18 @@ impl Learner {
         (earlier_session == session && (1..request).contains(&earlier)).then_some(earlier)
     }
 
-    /// `oldest` is the leaf that LRU would evict.
-    pub fn choose(&mut self, leaves: &Leaves, (oldest, standing): (ChunkId, Standing)) -> ChunkId {
+    /// Picks among one tenant's leaves. `oldest` is the one that LRU would evict.
+    pub fn choose(
+        &mut self,
+        leaves: &Leaves,
+        tenant: TenantId,
+        (oldest, standing): (ChunkId, Standing),
+    ) -> ChunkId {
         if !self.forecast.has_opinion() {
             return oldest;
         }
         if let Some((class, request)) = self.evicting
-            && let Some((_, id)) = leaves.ends(class).find(|leaf| leaf.0 == request)
+            && let Some((_, id)) = leaves.ends(tenant, class).find(|leaf| leaf.0 == request)
         {
             return id;
         }
@@ -175,8 +181,8 @@ impl Learner {
             least *= 1.0 - self.lead.margin();
         }
         let mut choice = (standing.usage.class(), standing.usage.request, oldest);
-        for class in leaves.classes() {
-            for (request, id) in leaves.ends(class) {
+        for class in leaves.classes(tenant) {
+            for (request, id) in leaves.ends(tenant, class) {
                 let worth = self.forecast.worth(class, now - request);
                 if worth < least {
                     (least, choice) = (worth, (class, request, id));

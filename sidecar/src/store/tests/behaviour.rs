@@ -120,11 +120,11 @@ fn the_names_of_models_that_left_nothing_are_forgotten() {
     let mut pool = Fixture::new(8);
     pool.put(&chain(1, 1), PAGE, None);
     pool.store.detach(CLIENT);
-    for name in 0..2 * limits::MODELS {
+    for name in 0..2 * limits::NAMESPACES {
         pool.store.attach(&Attach { model: name.to_string(), ..attach(CLIENT) }).unwrap();
         pool.store.detach(CLIENT);
     }
-    assert_eq!(pool.store.clear(Some("model")), 1);
+    assert_eq!(pool.clear(Selection::Model("model".into())), 1);
 }
 
 /// Chunks of mixed sizes, some of them in several runs, with where each is.

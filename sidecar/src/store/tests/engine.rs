@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use kvsidecar_protocol::control::Control;
 use kvsidecar_protocol::messages::{Acquire, Commit, Release, Reserve};
-use kvsidecar_protocol::{ClientId, HoldId, Key};
+use kvsidecar_protocol::{ClientId, HoldId, Key, Namespace, Timestamp};
 
 use super::{Heap, PAGE, attach, empty_pool, open};
 use crate::config::Eviction;
@@ -130,7 +130,14 @@ impl Engine {
     /// As a tier would for a lookup that waits.
     pub fn fetch(&mut self, key: Key, parent: Option<Key>) {
         let (first_hold, _) = self.reserve(&[key], parent, 0);
-        self.store.admit(CLIENT, &[first_hold], (key, Place::After(parent)), "model").unwrap();
+        self.store
+            .admit(
+                CLIENT,
+                &[first_hold],
+                (key, Place::After(parent)),
+                (&Namespace::new("model", ""), Timestamp(1)),
+            )
+            .unwrap();
         self.release(first_hold);
     }
 

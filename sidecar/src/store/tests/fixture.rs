@@ -5,6 +5,7 @@ use kvsidecar_protocol::messages::*;
 use kvsidecar_protocol::{ClientId, Extent, HoldId, Key};
 
 use super::{Heap, PAGE, attach, empty_pool, key, open};
+use crate::cutoffs::Cutoff;
 use crate::store::Store;
 
 pub const CLIENT: ClientId = ClientId(1);
@@ -66,7 +67,7 @@ impl Fixture {
         self.store.commit(&commit).unwrap()
     }
 
-    fn commit_after(&mut self, request: Reserve) -> Commit {
+    pub fn commit_after(&mut self, request: Reserve) -> Commit {
         let places = self.store.reserve(&request).unwrap().extents;
         let Reserve { first_hold, mut keys, parent, mut anchors, part, parts, .. } = request;
         let holds =
@@ -88,6 +89,10 @@ impl Fixture {
             skip_missing: false,
         };
         assert_eq!(self.store.acquire(&request).unwrap().parts.len(), 1);
+    }
+
+    pub fn clear(&mut self, selection: Selection) -> u64 {
+        self.store.clear(&[Cutoff::at_any_time(selection)])
     }
 
     pub fn hits(&mut self, keys: &[Key]) -> usize {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::messages::Group;
+use kvsidecar_protocol::messages::{Group, Selection};
 
 use super::fixture::{CLIENT, Fixture, chain};
 use super::{PAGE, key};
@@ -106,7 +106,7 @@ fn anchored_chunks_leave_with_their_anchor_even_after_a_restart() {
     assert_eq!(matched(&mut pool, 4).0, 4);
     assert_eq!(pool.store.remove(&[key(KV, 3), key(STATE, 3)]), 2);
     assert_eq!([key(WINDOW, 2), key(WINDOW, 3)].map(|key| pool.store.has(&key)), [true, false]);
-    assert_eq!(pool.store.clear(None), 4);
+    assert_eq!(pool.clear(Selection::All), 4);
     pool.store.audit().unwrap();
 }
 

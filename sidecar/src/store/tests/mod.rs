@@ -3,8 +3,10 @@ mod engine;
 pub mod fixture;
 mod groups;
 mod learning;
+mod lifetime;
 mod room;
 mod simulation;
+mod tenants;
 mod traffic;
 
 use kvsidecar_protocol::control::{Control, Geometry};

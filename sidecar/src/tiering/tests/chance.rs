@@ -53,7 +53,7 @@ pub fn run(seed: u64) {
     world.tiers.push(last.with(&keys, PAGE));
     // Another sidecar has written them since any clear.
     for key in &keys {
-        world.tiers.last_mut().unwrap().objects.get_mut(key).unwrap().time.0 = u64::MAX;
+        world.tiers.last_mut().unwrap().objects.get_mut(key).unwrap().birth.0 = u64::MAX;
     }
     assert_eq!(world.look_up(&keys, Terms::Deadline(5000)).hits, 8, "the tiers are of use again");
     world.settle();

@@ -175,10 +175,10 @@ fn successor(seed: u64, pages: u64, chains: &[Vec<Key>], tier: Tier) -> World {
     // The world reads each chunk that it puts, and the learned policy would rank them by that.
     old.pool.store.set_eviction(Eviction::Lru);
     chains.iter().for_each(|keys| old.put(keys, PAGE, None));
-    let mut sketch = old.pool.store.begin_sketch();
-    while !old.pool.store.add_to_sketch(&mut sketch) {}
+    let mut draft = old.pool.store.begin_outline();
+    while !old.pool.store.add_to_outline(&mut draft) {}
     let mut new = World::new(seed, pages, vec![tier]);
-    new.tiering.warm(&mut new.pool.store, 0, sketch.finish());
+    new.tiering.warm(&mut new.pool.store, 0, draft.finish());
     new.step(Vec::new());
     new
 }

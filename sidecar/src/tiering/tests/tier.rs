@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use hashbrown::HashMap;
-use kvsidecar_protocol::{Key, Timestamp};
+use kvsidecar_protocol::{Key, Namespace, Timestamp};
 
 use crate::tiering::{Answer, Event, FlightId, Loan, Received, Work};
 use crate::tiers::{Fault, Header, Traits};
@@ -67,7 +67,7 @@ impl Tier {
     }
 
     pub fn like_a_disk() -> Self {
-        Self::new(Traits::local(8, 4 << 20, 8), 1, 2_000_000)
+        Self::new(Traits { is_shared: false, ..Traits::local(8, 4 << 20, 8) }, 1, 2_000_000)
     }
 
     fn new(traits: Traits, latency: u64, bandwidth: u64) -> Self {
@@ -76,8 +76,17 @@ impl Tier {
     }
 
     pub fn with(mut self, keys: &[Key], size: u64) -> Self {
-        let header =
-            |&key| (key, Header { key, time: Timestamp(1), model: "model".into(), lengths: vec![size] });
+        let header = |&key| {
+            (
+                key,
+                Header {
+                    key,
+                    birth: Timestamp(1),
+                    namespace: Namespace::new("model", ""),
+                    lengths: vec![size],
+                },
+            )
+        };
         self.objects.extend(keys.iter().map(header));
         self
     }

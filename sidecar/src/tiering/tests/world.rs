@@ -4,9 +4,11 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use hashbrown::HashSet;
-use kvsidecar_protocol::{ClientId, Extent, Key, Timestamp};
+use kvsidecar_protocol::messages::Selection;
+use kvsidecar_protocol::{ClientId, Extent, Key, Namespace, Timestamp};
 
 use super::tier::{Contents, Mood, Tier};
+use crate::cutoffs::Cutoff;
 use crate::store::Query;
 use crate::store::tests::fixture::Fixture;
 use crate::store::tests::{attach, empty_pool};
@@ -109,10 +111,9 @@ impl World {
 
     /// `keys` are all that there can be.
     pub fn clear(&mut self, keys: &[Key]) {
-        let time = self.time();
-        self.pool.store.record_clear(None, time).unwrap();
-        self.pool.store.clear(None);
-        self.tiering.erase(&self.pool.store, &Erasure::Clear(None));
+        self.pool.store.record_clear(&self.pool.store.cutoff_now(Selection::All));
+        self.pool.clear(Selection::All);
+        self.tiering.erase(&self.pool.store, &Erasure::Clear(vec![Cutoff::at_any_time(Selection::All)]));
         self.erased.extend(keys);
         self.step(Vec::new());
     }
@@ -130,7 +131,7 @@ impl World {
             Terms::Deadline(_) => (Some(now + span), None),
             Terms::Recompute(_) => (None, Some(span)),
         };
-        let request = Request { query, model: "model".into(), deadline, recompute };
+        let request = Request { query, namespace: Namespace::new("model", ""), deadline, recompute };
         self.tiering.fetch(&mut self.pool.store, number, request, now);
         self.step(Vec::new());
         number
@@ -187,8 +188,9 @@ impl World {
     }
 
     pub fn step(&mut self, events: Vec<Event>) {
-        let (now, time) = (self.now(), self.time());
-        let mut moment = Moment { store: &mut self.pool.store, now, time, is_growing_for: &|_, _, _| false };
+        let now = self.now();
+        self.pool.store.set_time(self.time());
+        let mut moment = Moment { store: &mut self.pool.store, now, is_growing_for: &|_, _, _| false };
         events.into_iter().for_each(|event| self.tiering.handle(&mut moment, event));
         for (number, query, provenance) in self.tiering.advance(&mut moment) {
             self.answer(number, &query, provenance);

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use hashbrown::HashMap;
-use kvsidecar_protocol::Key;
+use kvsidecar_protocol::{Key, Timestamp};
 
 struct Entry {
     bytes: u64,
     turn: u64,
+    /// Not known of a file that was there at the start, until its header has been read.
+    birth: Option<Timestamp>,
 }
 
 #[derive(Default)]
@@ -35,7 +37,7 @@ impl Catalogue {
     pub fn insert(&mut self, key: Key, bytes: u64) {
         self.remove(&key);
         self.turns += 1;
-        self.entries.insert(key, Entry { bytes, turn: self.turns });
+        self.entries.insert(key, Entry { bytes, turn: self.turns, birth: None });
         self.by_turn.insert(self.turns, key);
         self.bytes += bytes;
     }
@@ -48,6 +50,23 @@ impl Catalogue {
     }
 
     pub fn touch(&mut self, key: &Key) -> bool {
-        self.remove(key).map(|bytes| self.insert(*key, bytes)).is_some()
+        let Some(entry) = self.entries.get_mut(key) else { return false };
+        self.by_turn.remove(&entry.turn);
+        self.turns += 1;
+        entry.turn = self.turns;
+        self.by_turn.insert(self.turns, *key);
+        true
+    }
+
+    pub fn set_birth(&mut self, key: &Key, birth: Timestamp) {
+        if let Some(entry) = self.entries.get_mut(key) {
+            entry.birth = Some(birth);
+        }
+    }
+
+    /// Those that may have been born at this time or before, each with its birth if that is known.
+    pub fn born_by(&self, time: Timestamp) -> Vec<(Key, Option<Timestamp>)> {
+        let old = self.entries.iter().filter(|(_, entry)| entry.birth <= Some(time));
+        old.map(|(&key, entry)| (key, entry.birth)).collect()
     }
 }

@@ -11,15 +11,17 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use kvsidecar_protocol::Key;
+use kvsidecar_protocol::messages::Selection;
+use kvsidecar_protocol::{Key, Timestamp};
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{AccessFlags, access};
 use tracing::info;
 
 use super::catalogue::Catalogue;
 use super::transfer;
+use crate::cutoffs::Cutoff;
 use crate::pool::MODE;
-use crate::tiers::{Arrival, Header, Object};
+use crate::tiers::{Arrival, Header, Object, parse_key};
 
 const FORMAT: &str = "1";
 const PROBE: &str = "probe";
@@ -100,7 +102,10 @@ impl Directory {
             .and_then(|()| fs::rename(&draft, &path));
         let mut catalogue = self.catalogue();
         self.draft_bytes.fetch_sub(bytes, Ordering::SeqCst);
-        outcome.inspect(|()| catalogue.insert(object.key, bytes)).map_err(|error| at(&self.root, error))
+        outcome.map_err(|error| at(&self.root, error))?;
+        catalogue.insert(object.key, bytes);
+        catalogue.set_birth(&object.key, object.birth());
+        Ok(())
     }
 
     pub fn remove(&self, key: &Key) -> io::Result<()> {
@@ -123,18 +128,27 @@ impl Directory {
         is_there
     }
 
-    pub fn clear(&self, model: Option<&str>) -> io::Result<()> {
-        let keys: Vec<Key> = self.catalogue().keys().copied().collect();
-        for key in keys {
-            let header = model.map(|_| self.header(&key)).transpose()?.flatten();
-            if header
-                .and_then(|bytes| Header::decode(&bytes, &key))
-                .is_none_or(|header| Some(&*header.model) == model)
-            {
+    /// It reads a file's header only if its birth does not decide.
+    pub fn clear(&self, cutoffs: &[Cutoff]) -> io::Result<()> {
+        let latest = cutoffs.iter().map(|cutoff| cutoff.time).max().unwrap_or_default();
+        let of_all = cutoffs.iter().filter(|cutoff| cutoff.selection == Selection::All);
+        let certain = of_all.map(|cutoff| cutoff.time).max().unwrap_or_default();
+        let suspects = self.catalogue().born_by(latest);
+        for (key, birth) in suspects {
+            if birth.unwrap_or(Timestamp(u64::MAX)) <= certain || self.is_covered(&key, cutoffs)? {
                 self.remove(&key)?;
             }
         }
         Ok(())
+    }
+
+    /// A damaged file may be anyone's.
+    fn is_covered(&self, key: &Key, cutoffs: &[Cutoff]) -> io::Result<bool> {
+        let Some(header) = self.header(key)?.and_then(|bytes| Header::decode(&bytes, key)) else {
+            return Ok(true);
+        };
+        self.catalogue().set_birth(key, header.birth);
+        Ok(cutoffs.iter().any(|cutoff| cutoff.covers(&header.namespace, header.birth)))
     }
 
     /// Reads a block and writes one, both around the page cache.
@@ -218,9 +232,7 @@ impl Directory {
         {
             for entry in shard {
                 let path = entry?.path();
-                let key = path
-                    .file_stem()
-                    .and_then(|stem| Key::try_from(&hex::decode(stem.to_str()?).ok()?[..]).ok());
+                let key = path.file_stem().and_then(|stem| parse_key(stem.as_encoded_bytes()));
                 if let Some(key) = key.filter(|key| self.path(key) == path) {
                     let metadata = fs::metadata(&path)?;
                     found.push((metadata.modified()?, key, metadata.len()));

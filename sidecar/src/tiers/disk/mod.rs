@@ -20,6 +20,7 @@ use kvsidecar_protocol::Key;
 use self::directory::Directory;
 use super::{Arrival, Fault, Object, Plan, Tier, Traits};
 use crate::config::{TierUrl, values};
+use crate::cutoffs::Cutoff;
 use crate::pool::Access;
 
 /// Reading a header is one wait for the disk, so several threads share a long chain's.
@@ -114,12 +115,12 @@ impl Tier for Disk {
             .await
     }
 
-    async fn clear(&self, model: Option<&str>) -> Result<(), Fault> {
-        let model = model.map(str::to_owned);
-        self.blocking(move |directory| directory.clear(model.as_deref())).await
+    async fn clear(&self, cutoffs: &[Cutoff]) -> Result<(), Fault> {
+        let cutoffs = cutoffs.to_vec();
+        self.blocking(move |directory| directory.clear(&cutoffs)).await
     }
 
     fn traits(&self) -> Traits {
-        Traits { asked_keys: 4096, ..Traits::local(8, 4 << 20, 8) }
+        Traits { asked_keys: 4096, is_shared: false, ..Traits::local(8, 4 << 20, 8) }
     }
 }

@@ -16,14 +16,20 @@ use object_store::aws::AmazonS3;
 use object_store::path::Path;
 use object_store::{GetOptions, ObjectStore, ObjectStoreExt, PutPayload};
 use tokio::time::{Duration, timeout};
+use tracing::warn;
 
 use self::settings::Settings;
-use super::{Arrival, Fault, HEADER_BYTES, NOTE_BYTES, Notes, Object, Plan, Tier, Traits, object_name};
+use super::{
+    Arrival, Fault, HEADER_BYTES, Listing, NOTE_BYTES, Notes, Object, Plan, Tier, Traits, object_name,
+    object_prefix, parse_key,
+};
 use crate::config::TierUrl;
 use crate::pool::Access;
 
 /// It need not exist: its absence is an answer too.
 const PROBE: &str = "kvsidecar/probe";
+/// As many as one request lists.
+const LISTED_KEYS: usize = 1000;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
@@ -174,6 +180,20 @@ impl Tier for Bucket {
             }
         }
         Ok(())
+    }
+
+    fn list(&self) -> Option<Listing<'_>> {
+        let objects = self.transfers.list(Some(&self.path(&object_prefix())));
+        let keys = objects.try_filter_map(async |object| {
+            Ok(object.location.filename().and_then(|name| parse_key(name.as_bytes())))
+        });
+        Some(keys.try_chunks(LISTED_KEYS).map_err(|error| fault::of(&error.1)).boxed())
+    }
+
+    fn set_max_age(&mut self, _: Duration) {
+        warn!(
+            "objects past --max-age are not served from S3, but only a lifecycle rule on the bucket deletes them"
+        );
     }
 
     fn notes(&self) -> Option<&dyn Notes> {

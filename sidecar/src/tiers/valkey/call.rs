@@ -1,6 +1,7 @@
 //! One command on one key, and what has come of it so far. Each can be repeated without harm.
 
 use std::io;
+use std::time::Duration;
 
 use kvsidecar_protocol::Key;
 
@@ -12,10 +13,10 @@ pub enum Command<'a> {
     Header,
     Get(&'a mut Object),
     GetNote,
-    /// With the milliseconds that it is to live, as is `Touch`.
-    Set(Vec<&'a [u8]>, Option<&'a str>),
+    /// With how long it is to live, as is `Touch`.
+    Set(Vec<&'a [u8]>, Option<Duration>),
     Remove,
-    Touch(Option<&'a str>),
+    Touch(Option<Duration>),
     TouchAll(&'a [String]),
 }
 
@@ -49,10 +50,12 @@ impl<'a> Call<'a> {
             Command::Get(_) => connection.send(&["GET", name], &[]).await,
             Command::GetNote => connection.send(&["GETRANGE", name, "0", &NOTE_BYTES.to_string()], &[]).await,
             Command::Set(value, None) => connection.send(&["SET", name], value).await,
-            Command::Set(value, Some(ttl)) => connection.send(&["PSETEX", name, ttl], value).await,
+            Command::Set(value, Some(ttl)) => {
+                connection.send(&["PSETEX", name, &milliseconds(*ttl)], value).await
+            }
             Command::Remove => connection.send(&["UNLINK", name], &[]).await,
             Command::Contains | Command::Touch(None) => connection.send(&["TOUCH", name], &[]).await,
-            Command::Touch(Some(ttl)) => connection.send(&["PEXPIRE", name, ttl], &[]).await,
+            Command::Touch(Some(ttl)) => connection.send(&["PEXPIRE", name, &milliseconds(*ttl)], &[]).await,
             Command::TouchAll(names) => {
                 let words: Vec<&str> =
                     ["TOUCH"].into_iter().chain(names.iter().map(String::as_str)).collect();
@@ -95,4 +98,9 @@ impl<'a> Call<'a> {
         let Ok(Reply::Error(text)) = &self.outcome else { return None };
         Some(text.split_once(' ').unwrap_or((text, "")))
     }
+}
+
+/// The server refuses zero.
+fn milliseconds(ttl: Duration) -> String {
+    ttl.as_millis().max(1).to_string()
 }

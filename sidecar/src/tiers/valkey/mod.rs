@@ -3,12 +3,14 @@
 mod call;
 mod diagnosis;
 mod layout;
+mod listing;
 mod node;
 mod resp;
 mod router;
 mod settings;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -19,7 +21,7 @@ use self::call::{Call, Command};
 use self::resp::Reply;
 use self::router::Router;
 use self::settings::Settings;
-use super::{Arrival, Fault, Notes, Object, Plan, Tier, Traits, object_name};
+use super::{Arrival, Fault, Listing, Notes, Object, Plan, Tier, Traits, object_name, time};
 use crate::config::TierUrl;
 use crate::pool::Access;
 
@@ -47,7 +49,8 @@ impl Plan for Settings {
 struct Valkey {
     router: Arc<Router>,
     watcher: AbortHandle,
-    ttl_ms: Option<String>,
+    ttl: Option<Duration>,
+    max_age: Option<Duration>,
 }
 
 impl Drop for Valkey {
@@ -59,8 +62,14 @@ impl Drop for Valkey {
 impl Valkey {
     fn new(settings: &Settings) -> Self {
         let router = Arc::new(Router::new(settings.clone()));
-        let ttl_ms = settings.ttl.map(|ttl| ttl.as_millis().to_string());
-        Self { watcher: tokio::spawn(router.clone().watch()).abort_handle(), router, ttl_ms }
+        let watcher = tokio::spawn(router.clone().watch()).abort_handle();
+        Self { router, watcher, ttl: settings.ttl, max_age: None }
+    }
+
+    /// How long a value of this age is to live.
+    fn lifetime(&self, age: Duration) -> Option<Duration> {
+        let left = self.max_age.map(|max_age| max_age.saturating_sub(age));
+        left.into_iter().chain(self.ttl).min()
     }
 
     /// Each call's reply, or else why its part of a cluster gave none.
@@ -124,10 +133,12 @@ impl Tier for Valkey {
     }
 
     async fn write(&self, objects: Vec<Object>) -> Result<(), Fault> {
-        let ttl = self.ttl_ms.as_deref();
-        let calls =
-            objects.iter().map(|object| Call::new(object.key, Command::Set(object.slices().collect(), ttl)));
-        self.change(calls.collect()).await
+        let mut calls = Vec::new();
+        for object in &objects {
+            let age = Duration::from_nanos(time().0.saturating_sub(object.birth().0));
+            calls.push(Call::new(object.key, Command::Set(object.slices().collect(), self.lifetime(age))));
+        }
+        self.change(calls).await
     }
 
     async fn remove(&self, keys: &[Key]) -> Result<(), Fault> {
@@ -135,18 +146,28 @@ impl Tier for Valkey {
     }
 
     async fn touch(&self, keys: &[Key]) -> Result<Vec<Key>, Fault> {
+        // A new lease could take an object past the age limit.
+        let lease = self.ttl.filter(|_| self.max_age.is_none());
         // One command does it if they are all there, and all on one server.
-        if self.ttl_ms.is_none() && !self.router.layout().is_cluster() {
+        if lease.is_none() && !self.router.layout().is_cluster() {
             let names: Vec<String> = keys.iter().map(object_name).collect();
             let replies = self.run(vec![Call::new(keys[0], Command::TouchAll(&names))]).await;
             if replies.is_ok_and(|replies| replies == [Ok(Reply::Number(keys.len() as i64))]) {
                 return Ok(Vec::new());
             }
         }
-        let touch = |&key| Call::new(key, Command::Touch(self.ttl_ms.as_deref()));
+        let touch = |&key| Call::new(key, Command::Touch(lease));
         let replies = self.run(keys.iter().map(touch).collect()).await?;
         let lacking = keys.iter().zip(replies).filter(|(_, reply)| *reply == Ok(Reply::Number(0)));
         Ok(lacking.map(|(&key, _)| key).collect())
+    }
+
+    fn list(&self) -> Option<Listing<'_>> {
+        Some(listing::of(self.router.layout().nodes()))
+    }
+
+    fn set_max_age(&mut self, max_age: Duration) {
+        self.max_age = Some(max_age);
     }
 
     fn drop_idle_connections(&self) {
@@ -174,7 +195,11 @@ impl Notes for Valkey {
     }
 
     async fn set(&self, name: &str, bytes: Vec<u8>) -> Result<(), Fault> {
-        let set = Command::Set(vec![&bytes], self.ttl_ms.as_deref());
+        let set = Command::Set(vec![&bytes], self.lifetime(Duration::ZERO));
         self.change(vec![Call::named(name.into(), set)]).await
+    }
+
+    async fn keep(&self, name: &str, bytes: Vec<u8>) -> Result<(), Fault> {
+        self.change(vec![Call::named(name.into(), Command::Set(vec![&bytes], None))]).await
     }
 }

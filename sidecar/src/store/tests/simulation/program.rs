@@ -106,6 +106,7 @@ impl Program {
                 part,
                 parts,
                 optional: part.is_multiple_of(2),
+                tenant: ["", "a"][usize::from(parts % 2)].into(),
             };
             let outcome = match self.rng.u32(..26) {
                 0..7 => self.put(&chain, contents),
@@ -139,7 +140,7 @@ impl Program {
             needed.start += usize::from(needed.len() > 1 && self.rng.u32(..3) == 0);
             let (keys, anchors) = (group.keys[needed.clone()].to_vec(), chain.keys[needed].to_vec());
             let contents = keys.iter().map(|&key| content(key, chain.part)).collect();
-            self.put(&Chain { keys, anchors, ..*chain }, contents)?;
+            self.put(&Chain { keys, anchors, tenant: chain.tenant.clone(), ..*chain }, contents)?;
         }
         Ok(())
     }
@@ -151,14 +152,14 @@ impl Program {
         for group in groups.iter().filter(|_| hits > 0) {
             let keys = group.keys[group.needed(hits)].to_vec();
             let contents: Vec<Vec<u8>> = keys.iter().map(|&key| content(key, chain.part)).collect();
-            self.get(&Chain { keys, anchors: Vec::new(), ..*chain }, &contents)?;
+            self.get(&Chain { keys, anchors: Vec::new(), tenant: String::new(), ..*chain }, &contents)?;
         }
         Ok(())
     }
 
     fn fill_in_place(&mut self, chain: &Chain, contents: &[Vec<u8>]) -> Result<(), Fault> {
         let sizes: Vec<u64> = contents.iter().map(|content| content.len() as u64).collect();
-        let leases = self.session.reserve(&sizes)?;
+        let leases = self.session.reserve(&sizes, &chain.tenant)?;
         for (lease, content) in leases.iter().zip(contents) {
             pause()?;
             let address = lease.pieces()?[0].address;

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use kvsidecar_protocol::codec::{self, Request};
 use kvsidecar_protocol::control::{Control, Header, HoldSlot};
 use kvsidecar_protocol::messages::*;
-use kvsidecar_protocol::{ClientId, Generation, HoldId, Key};
+use kvsidecar_protocol::{ClientId, Generation, HoldId, Key, Timestamp};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::process::Process;
@@ -348,6 +348,9 @@ impl World {
         self.detach_the_dead();
         self.expire_pins();
 
+        // Only idle tenants give up the whole of their shares.
+        self.store.set_time(Timestamp(1));
+        self.store.set_time(Timestamp(u64::MAX / 2));
         let client = ClientId(u64::from(u32::MAX));
         self.store.attach(&attach(client)).unwrap();
         let sizes = vec![self.control.geometry().data_bytes()];

@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 use super::{Learner, Usage};
 
 #[derive(Serialize, Deserialize)]
-pub struct Lore {
+pub struct Snapshot {
     requests: u32,
     lead: u64,
     rows: Vec<Option<Vec<u64>>>,
 }
 
-impl Lore {
+impl Snapshot {
     pub fn of(control: &Control<impl Memory>) -> Self {
         Self {
             requests: Learner::saved_time(control),

@@ -1,0 +1,129 @@
+//! Keeps sidecars that share nothing but a device off each other's ranges. Containers have device nodes of their
+//! own, so no file lock reaches from one to another.
+//!
+//! A pool's first page says how long the pool is, and has a pulse while its sidecar runs. A range with a pulse is
+//! refused. One without is taken over and loses its claim, by which its owner later knows that its chunks are gone.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use bytesize::ByteSize;
+use kvsidecar_protocol::Extent;
+use kvsidecar_protocol::control::{Geometry, Memory};
+use tracing::error;
+
+use super::files::Files;
+use super::mapping::{HUGE_PAGE, Mapping};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"KVSIDEC1");
+const PULSE: Duration = Duration::from_millis(100);
+/// A claim with no pulse for this long is abandoned.
+const SILENCE: Duration = Duration::from_secs(3);
+
+// The words of a claim.
+const MARK: usize = 0;
+const ID: usize = 1;
+const BYTES: usize = 2;
+const BEATS: usize = 3;
+
+#[derive(Clone, Copy, PartialEq)]
+struct Claim {
+    offset: u64,
+    id: u64,
+    bytes: u64,
+    beats: u64,
+}
+
+/// Whether other sidecars would look for a claim where this pool starts.
+pub fn is_possible(files: &Files) -> bool {
+    files.offset.is_multiple_of(step(files))
+}
+
+/// Whether the pool's first page still has this claim.
+pub fn is_intact(files: &Files, id: u64) -> Result<bool> {
+    Ok(read(&map_unit(files, files.offset)?, 0).is_some_and(|claim| claim.id == id))
+}
+
+/// Fails if a running sidecar has any of the range. `own` is the claim that the pool had before, or zero.
+pub fn check(files: &Files, bytes: u64, own: u64) -> Result<()> {
+    let first = rivals(files, bytes, own)?;
+    let deadline = Instant::now() + SILENCE;
+    while !first.is_empty() && Instant::now() < deadline {
+        std::thread::sleep(PULSE);
+        if let Some(rival) = rivals(files, bytes, own)?.iter().find(|rival| !first.contains(rival)) {
+            return refuse(files, rival);
+        }
+    }
+    Ok(())
+}
+
+/// Ends the claims that `check` has found abandoned.
+pub fn end_rivals(files: &Files, bytes: u64, own: u64) -> Result<()> {
+    for rival in rivals(files, bytes, own)? {
+        map_unit(files, rival.offset)?.store(MARK, 0);
+    }
+    Ok(())
+}
+
+/// Claims the range for as long as this process lives, which ends if another takes it. No chunk may have the page.
+pub fn hold(files: &Files, geometry: Geometry, id: u64) -> Result<()> {
+    let page = Mapping::new(
+        &files.open_device()?,
+        files.offset,
+        geometry.page_bytes().max(files.medium.alignment()),
+    )?;
+    let header = 8 * (BEATS as u64 + 1);
+    page.zero(Extent { offset: header, length: geometry.page_bytes() - header });
+    page.store(ID, id);
+    page.store(BYTES, geometry.data_bytes());
+    page.store(MARK, MAGIC);
+    // Of two that start at once, at least one now sees the other.
+    std::thread::sleep(PULSE);
+    if let Some(rival) = rivals(files, geometry.data_bytes(), id)?.first() {
+        return refuse(files, rival);
+    }
+    let beat = move || {
+        while read(&page, 0).is_some_and(|claim| claim.id == id) {
+            page.store(BEATS, page.load(BEATS).wrapping_add(1));
+            std::thread::sleep(PULSE);
+        }
+        error!("another sidecar has taken this range of the device: give each its own --pool-offset");
+        std::process::exit(1);
+    };
+    std::thread::Builder::new().name("claim".into()).spawn(beat)?;
+    Ok(())
+}
+
+fn rivals(files: &Files, bytes: u64, own: u64) -> Result<Vec<Claim>> {
+    let end = files.offset + bytes;
+    let device = Mapping::new(&files.open_device()?, 0, end)
+        .with_context(|| format!("cannot map {:?}", files.data))?;
+    let claims = (0..end).step_by(step(files) as usize).filter_map(|offset| read(&device, offset));
+    Ok(claims
+        .filter(|claim| claim.id != own && claim.offset.saturating_add(claim.bytes) > files.offset)
+        .collect())
+}
+
+fn read(mapping: &Mapping, offset: u64) -> Option<Claim> {
+    let word = |index: usize| mapping.load(offset as usize / 8 + index);
+    (word(MARK) == MAGIC).then(|| Claim { offset, id: word(ID), bytes: word(BYTES), beats: word(BEATS) })
+}
+
+fn map_unit(files: &Files, offset: u64) -> Result<Mapping> {
+    Ok(Mapping::new(&files.open_device()?, offset, files.medium.alignment())?)
+}
+
+/// To look at each small page of a large device would take minutes.
+fn step(files: &Files) -> u64 {
+    files.medium.alignment().max(HUGE_PAGE)
+}
+
+fn refuse(files: &Files, rival: &Claim) -> Result<()> {
+    bail!(
+        "the pool would overlap the {} of {:?} at offset {} that another sidecar is serving: stop that, or change \
+         --pool-offset or --size",
+        ByteSize(rival.bytes),
+        files.data,
+        ByteSize(rival.offset)
+    )
+}

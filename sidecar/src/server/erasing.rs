@@ -1,0 +1,77 @@
+//! Clears, and the work that goes on after them and under an age limit: overwriting the pool, and sweeping the disk.
+
+use std::time::{Duration, Instant};
+
+use kvsidecar_protocol::messages::{Erase, Erased, Selection};
+use tracing::info;
+
+use super::Service;
+use crate::cutoffs::Cutoff;
+use crate::tiering::Erasure;
+
+/// The loop overwrites this much at a time, and then only serves requests for a pause.
+const SCRUBBED_BYTES: u64 = 2 << 20;
+const SCRUB_PAUSE: Duration = Duration::from_micros(500);
+/// Between two passes over the pool.
+const SCRUB_REST: Duration = Duration::from_millis(500);
+const LONGEST_SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+
+/// When each kind of work is next due.
+pub struct Timers {
+    pub max_age: Option<Duration>,
+    scrub: Instant,
+    sweep: Instant,
+}
+
+impl Timers {
+    pub fn new(max_age: Option<Duration>) -> Self {
+        Self { max_age, scrub: Instant::now(), sweep: Instant::now() }
+    }
+}
+
+impl Service {
+    pub(super) fn erase(&mut self, Erase { selection, everywhere }: Erase) -> Erased {
+        let (count, erasure) = self.clear(&selection);
+        let Some(carrier) = &mut self.carrier else { return Erased { count, fates: Vec::new() } };
+        carrier.tiering.erase(&self.store, &erasure);
+        if everywhere {
+            let time = self.store.time_of_clear(&selection);
+            carrier.announce(&Cutoff { selection, time });
+        }
+        Erased { count, fates: carrier.fates(everywhere) }
+    }
+
+    /// Returns how many chunks the pool had, and what the tiers are to do.
+    pub(super) fn clear(&mut self, selection: &Selection) -> (u64, Erasure) {
+        // A name's time takes an entry in the table of namespaces, so it is kept only if there is a use for it.
+        if *selection == Selection::All || self.carrier.is_some() {
+            self.store.record_clear(&self.store.cutoff_now(selection.clone()));
+        }
+        let cutoffs = vec![Cutoff::at_any_time(selection.clone())];
+        let chunks = self.store.clear(&cutoffs);
+        self.store.end_isolation(selection);
+        self.distrust.forget(selection);
+        if let Some(carrier) = &mut self.carrier {
+            carrier.tiering.stop_warming();
+        }
+        info!(?selection, chunks, "cleared");
+        (chunks, Erasure::Clear(cutoffs))
+    }
+
+    pub(super) fn scrub_and_sweep(&mut self, now: Instant) {
+        if self.next_scrub().is_some_and(|due| now >= due) {
+            let goes_on = self.store.scrub(SCRUBBED_BYTES, |extent| self.pool.growth.zero(extent));
+            self.timers.scrub = Instant::now() + if goes_on { SCRUB_PAUSE } else { SCRUB_REST };
+        }
+        if let Some((max_age, carrier)) = self.timers.max_age.zip(self.carrier.as_mut())
+            && now >= self.timers.sweep
+        {
+            self.timers.sweep = now + LONGEST_SWEEP_INTERVAL.min(max_age / 4);
+            carrier.tiering.sweep(&self.store);
+        }
+    }
+
+    pub(super) fn next_scrub(&self) -> Option<Instant> {
+        self.store.has_condemned_pages().then_some(self.timers.scrub)
+    }
+}

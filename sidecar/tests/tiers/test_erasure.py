@@ -1,0 +1,192 @@
+"""`clear` and `--max-age`: what they erase in the pool and in each tier, and what they say remains."""
+
+import subprocess
+import time
+import uuid
+
+import pytest
+
+from rigs import stores
+from rigs.chunks import KIB, MIB, chain, store, verified
+from rigs.harness import BINARY, eventually
+from rigs.stores import object_name, valkey
+from rigs.tiered import start_with, tier
+
+SIZE = 100 * KIB + 7
+SECRET = b"what tenant a said"
+
+
+@pytest.fixture(scope="module")
+def rig(request, tmp_path_factory):
+    with stores.make(request.param, tmp_path_factory.mktemp(request.param)) as rig:
+        yield rig
+
+
+def on(*kinds):
+    return pytest.mark.parametrize("rig", kinds, indirect=True)
+
+
+def fresh(count):
+    return chain(uuid.uuid4(), count)
+
+
+def clear(sidecar, *flags):
+    command = [BINARY, "clear", "--socket", sidecar.socket, *flags]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def put_secrets(client, keys, **options):
+    assert client.put(keys, [(SECRET * SIZE)[:SIZE]] * len(keys), **options) == len(keys)
+    assert client.flush()
+
+
+def has_secrets(sidecar):
+    eventually(lambda: sidecar.stats()["erasing_bytes"] == 0)
+    return SECRET in sidecar.pool.read_bytes()
+
+
+@on("valkey", "s3", "mooncake")
+def test_a_tenant_is_erased_for_running_stopped_and_new_sidecars(rig, make_sidecar, tmp_path):
+    disk = stores.make("disk", tmp_path / "disk")
+    first = start_with(make_sidecar(), rig.url())
+    second = start_with(make_sidecar(), disk.url(), rig.url())
+    stopped = start_with(make_sidecar(), rig.url())
+    of_a, of_b = fresh(40), fresh(40)
+    with first.client(model="one") as client, first.client(model="other") as other:
+        put_secrets(client, of_a[:20], tenant="a")
+        put_secrets(other, of_a[20:], tenant="a", parent=of_a[19])
+        assert store(client, of_b, SIZE, tenant="b") == 40 and client.flush()
+    for sidecar in (second, stopped):
+        with sidecar.client() as client:
+            assert (client.lookup(of_a), client.lookup(of_b)) == (40, 40) and has_secrets(sidecar)
+    eventually(lambda: all(map(disk.read, of_a + of_b)))
+    stopped.stop()
+
+    result = clear(first, "--tenant", "a", "--everywhere")
+    can_list = "mooncake" not in rig.url()
+    assert (result.returncode, result.stdout) == (0, "removed 40 chunks\n")
+    assert ("are deleted" if can_list else "they remain until it evicts them") in result.stderr
+    assert [rig.read(key) is None for key in of_a] == [can_list] * 40
+    # A new sidecar is asked at once, before its tier is known to be up.
+    new = make_sidecar(tier=rig.url(), tier_deadline="7s").start()
+    with new.client() as client:
+        assert client.lookup(of_a) == 0
+    eventually(lambda: tier(new)["up"], 60)
+    for sidecar in (new, first, second, stopped.start()):
+        eventually(lambda sidecar=sidecar: sidecar.stats()["chunks"] <= 40)
+        with sidecar.client() as client:
+            assert not any(client.lookup([key]) for key in of_a)
+            assert verified(client, of_b, SIZE) == 40
+        assert not has_secrets(sidecar)
+    eventually(lambda: not any(map(disk.read, of_a)))
+    assert all(map(disk.read, of_b))
+
+    with second.client() as client, new.client() as other:
+        assert store(client, of_a, SIZE, tenant="a") == 40 and client.flush()
+        assert verified(other, of_a, SIZE) == 40, "what is stored afterwards is shared again"
+
+
+def test_bytes_of_evicted_chunks_and_of_views_are_overwritten_too_even_after_a_kill(make_sidecar):
+    sidecar = make_sidecar(size="8MiB").start()
+    with sidecar.client() as client:
+        put_secrets(client, fresh(32), tenant="a")
+        short = fresh(16)
+        assert store(client, short, KIB, tenant="b") == 16
+        put_secrets(client, viewed := fresh(1), tenant="a")
+        (view,) = client.view(viewed)
+        assert "are being overwritten" in clear(sidecar, "--tenant", "a").stderr
+        sidecar.restart()
+        eventually(lambda: sidecar.stats()["erasing_bytes"] == 256 * KIB)
+        assert bytes(view).startswith(SECRET)
+        del view
+        assert not has_secrets(sidecar) and verified(client, short, KIB) == 16
+
+
+@on("valkey")
+def test_clear_says_what_remains_and_fails_if_it_cannot_reach_everywhere(rig, make_sidecar):
+    sidecar = start_with(make_sidecar(), rig.url())
+    with sidecar.client() as client:
+        put_secrets(client, keys := fresh(8))
+    assert "other sidecars serve them: add --everywhere" in clear(sidecar).stderr and all(map(rig.read, keys))
+
+    reader = start_with(make_sidecar(), rig.url() + "?mode=read")
+    result = clear(reader, "--everywhere")
+    assert result.returncode == 1 and "read-only" in result.stderr
+
+    rig.client.execute_command("ACL", "SETUSER", "default", "-scan")
+    result = clear(sidecar, "--everywhere")
+    rig.client.execute_command("ACL", "SETUSER", "default", "+scan")
+    assert result.returncode == 1 and "cannot list the objects" in result.stderr
+
+    with stores.outage(rig, "frozen"):
+        result = clear(sidecar, "--everywhere")
+    assert result.returncode == 1 and "since it is down" in result.stderr
+    eventually(lambda: not any(map(rig.read, keys)))
+
+
+@on("valkey")
+def test_an_erased_prefix_is_not_written_back_and_the_erasure_outlasts_its_note(rig, make_sidecar):
+    first, second = (start_with(make_sidecar(), rig.url()) for _ in range(2))
+    keys = fresh(9)
+    with second.client(model="m") as client:
+        put_secrets(client, keys[:8])
+        old = rig.read(keys[0])
+        assert clear(first, "--model", "m", "--everywhere").returncode == 0
+        put_secrets(client, keys[8:], parent=keys[7])
+    assert [bool(rig.read(key)) for key in keys] == [False] * 8 + [True]
+
+    rig.client.flushall()
+    rig.write(keys[0], old)
+    eventually(lambda: rig.client.exists("kvsidecar/notes-1/erasures"))
+    with start_with(make_sidecar(), rig.url()).client() as client:
+        assert client.lookup(keys) == 0
+
+
+def test_each_node_of_a_valkey_cluster_is_erased(make_sidecar, tmp_path):
+    with valkey.cluster_node(tmp_path / "0") as one, valkey.cluster_node(tmp_path / "1") as other:
+        valkey.form_cluster([one, other])
+        sidecar = start_with(make_sidecar(page_size="4KiB"), one.url())
+        with sidecar.client() as client:
+            assert store(client, fresh(3000), KIB, tenant="a") + store(client, fresh(50), KIB) == 3050
+            assert client.flush()
+        assert clear(sidecar, "--tenant", "a", "--everywhere").returncode == 0
+        assert sum(len(node.client.keys("kvsidecar/1/*")) for node in (one, other)) == 50
+
+
+@on("disk", "valkey", "s3", "mooncake")
+def test_a_chunk_past_its_age_is_a_miss_however_often_it_was_hit_or_copied(rig, make_sidecar):
+    first = start_with(make_sidecar(), rig.url(), max_age="6s")
+    keys = fresh(8)
+    with first.client() as client:
+        put_secrets(client, keys)
+    expired_by = time.monotonic() + 6
+    first.stop()
+
+    # This pool gets them later than they were stored, and must not count from then.
+    second = start_with(make_sidecar(size=4 * MIB), rig.url(), max_age="6s")
+    with second.client() as client:
+        while True:
+            is_expired = time.monotonic() > expired_by
+            hits = client.lookup(keys)
+            if is_expired:
+                break
+            time.sleep(0.1)
+        assert hits == 0 and not any(client.lookup([key]) for key in keys)
+    stats = second.stats()
+    assert stats["hit_chunks"] > 0 and stats["misses"]["expired"] > 0 and stats["chunks"] == 0
+    assert not has_secrets(second)
+    if rig.url().startswith(("file", "valkey")):
+        eventually(lambda: not any(map(rig.read, keys)))
+    second.stop()
+    assert first.start().stats()["chunks"] == 0 and not has_secrets(first)
+
+
+@on("valkey")
+def test_valkey_is_told_the_age_that_is_left_and_no_touch_extends_it(rig, make_sidecar):
+    keys = fresh(3)
+    with start_with(make_sidecar(), rig.url() + "?ttl=2h", max_age="1h").client() as client:
+        put_secrets(client, keys[:1])
+        expires = rig.client.pexpiretime(object_name(keys[0]))
+        assert 3000 < rig.client.ttl(object_name(keys[0])) <= 3600
+        put_secrets(client, keys)
+    assert rig.client.pexpiretime(object_name(keys[0])) == expires
