@@ -131,3 +131,17 @@ def test_lmcaches_own_client_stays_where_ours_cannot_work(make_connector, caplog
     connector = make_connector(configure(**settings))
     assert type(connector._lmcache_engine.lookup_client).__name__ == "LMCacheLookupClient"
     assert reason in caplog.text
+
+
+def test_a_requests_tenant_keeps_it_apart_and_is_charged(make_connector, make_worker, sidecar):
+    connector = make_connector(configure())
+    metadata = connector._lmcache_engine.lmcache_engine_metadata
+    worker = make_worker(configure(), dataclasses.replace(metadata, role="worker"))
+    hits = []
+    for number, tenant in enumerate(["a@b%c", "b", None] * 2):
+        parameters = SamplingParams(extra_args={"kv_transfer_params": {"tenant": tenant}})
+        request = Request(str(number), PROMPT, parameters, None)
+        hits.append(connector.get_num_new_matched_tokens(request, 0)[0] > 0)
+        worker.store(request_configs=adapter.extract_request_configs(request.sampling_params))
+    assert hits == [False] * 3 + [True] * 3
+    assert {row["name"]: row["chunks"] for row in sidecar.stats()["tenants"]} == {"a@b%c": 5, "b": 5, "": 5}

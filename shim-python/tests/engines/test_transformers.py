@@ -8,7 +8,7 @@ from transformers import DynamicCache
 import kvsidecar
 from engines import tiny
 from kvsidecar.engines.transformers import PrefixCache
-from rigs.harness import ROOT, eventually
+from rigs.harness import BINARY, ROOT, eventually
 
 PROMPT = torch.tensor([tiny.prompt(0, 128)])
 OPTIONS = {"do_sample": False, "max_new_tokens": 40, "min_new_tokens": 40}
@@ -194,3 +194,20 @@ def test_the_demo_answers_from_the_cache_in_a_new_process(tmp_path):
     command = [sys.executable, ROOT / "examples/demo.py", "--prompt-file", prompt, "--size", "64MiB"]
     output = subprocess.check_output(command, text=True)
     assert (output.count(": yes"), output.count("time to first token")) == (3, 2)
+
+
+def test_tenants_share_nothing(sidecar):
+    model = tiny.model()
+    caches = [PrefixCache(model, socket=sidecar.socket, tenant=tenant) for tenant in ("a", "b", None)]
+    assert [answer(model, cache)[0] for cache in caches * 2] == [0] * 3 + [96] * 3
+    assert sidecar.run("clear", "--tenant", "a") == "removed 5 chunks\n"
+    assert [answer(model, cache)[0] for cache in caches] == [0, 96, 96]
+
+
+def test_doctor_knows_how_much_room_a_token_takes(sidecar, tmp_path):
+    model = tiny.model().to(torch.bfloat16)
+    model.config.save_pretrained(tmp_path)
+    answer(model, PrefixCache(model, socket=sidecar.socket))
+    tokens = sidecar.stats()["size_bytes"] * 160 // sidecar.stats()["used_bytes"]
+    doctor = [BINARY, "doctor", "--model", tmp_path, *sidecar.command()[2:]]
+    assert f"hold {tokens} tokens" in subprocess.run(doctor, capture_output=True, text=True).stdout

@@ -252,6 +252,23 @@ def test_another_salt_misses(vllm):
     assert [vllm.hit(prompt) for prompt in [*prompts, tiny.prompt(40, 200)]] == [0, 0, 128, 0]
 
 
+def test_a_requests_tenant_is_in_its_keys_and_is_charged_and_its_salt_is_never_shown(vllm, sidecar):
+    def hit(tenant):
+        prompt = {"prompt_token_ids": tiny.prompt(41, 200), "cache_salt": "a secret salt"}
+        parameters = greedy(2)
+        parameters.extra_args = {"kv_transfer_params": {"tenant": tenant}}
+        assert vllm.llm.reset_prefix_cache()
+        (output,) = vllm.llm.generate([prompt], parameters, use_tqdm=False)
+        vllm.settle()
+        return output.num_cached_tokens
+
+    assert [hit(tenant) for tenant in ["a", 7, None, "a", "7", ""]] == [0, 0, 0, 128, 128, 128]
+    assert [hit(tenant) for tenant in [["a"], "a" * 200] * 2] == [0] * 4
+    rows = {row["name"]: (row["chunks"], row["hit_chunks"]) for row in sidecar.stats()["tenants"]}
+    assert (rows["a"], rows["7"], len(rows)) == ((1, 1), (1, 1), 3)
+    assert "secret" not in sidecar.run("stats") + sidecar.run("top") + sidecar.log()
+
+
 def test_other_prompt_embeddings_miss_from_the_change_on(vllm):
     embeddings = torch.randn(300, 128)
     changed = embeddings.clone()

@@ -2,11 +2,13 @@
 
 import json
 from types import SimpleNamespace
+from unittest.mock import call, patch
 
 import pytest
 import torch
 from sglang.srt import runtime_context
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
+from sglang.srt.managers.kv_hints import KvHintAction, KvHintsEnvelope
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorageConfig,
     HiCacheStorageExtraInfo,
@@ -382,3 +384,22 @@ def test_without_a_sidecar_everything_misses(attach, sidecar):
     backend = attach(host_pool(), {"timeout": 0.1})
     assert backend.batch_set_v1(KEYS, SOURCE) == backend.batch_get_v1(KEYS, TARGET) == [False] * 5
     assert backend.batch_exists(KEYS) == backend.batch_exists_v2(KEYS).kv_hit_pages == 0
+
+
+def test_the_tenant_in_the_settings_is_in_the_keys_and_is_charged(attach, sidecar):
+    pool = host_pool()
+    assert attach(pool, {"tenant": "a"}).batch_set_v1(KEYS, SOURCE) == [True] * 5
+    assert [attach(pool, {"tenant": name}).batch_exists(KEYS) for name in ("a", "b", None)] == [5, 0, 0]
+    assert sidecar.run("clear", "--tenant", "a") == "removed 5 chunks\n"
+
+
+def test_an_orchestrators_hint_reaches_the_sidecar_once_the_pages_are_there(attach):
+    backend = attach(host_pool())
+    action = KvHintAction(action_id="1", action_type="evict", action_version="1")
+    hints = KvHintsEnvelope(protocol_version="1", message_id="1", actions=[action])
+    info = HiCacheStorageExtraInfo(extra_info={"kv_hints": hints})
+    with patch.object(backend._pages.client, "hint", wraps=backend._pages.client.hint) as hint:
+        assert backend.consumes_kv_hints() and backend.batch_exists(KEYS, info) == hint.call_count == 0
+        backend.batch_set_v1(KEYS, SOURCE)
+        assert backend.batch_exists(KEYS, info) == backend.batch_exists(KEYS) == 5
+    assert hint.call_args_list == [call(backend._pages.keys(PoolName.KV, KEYS)[-1], "drop", None)] * 2

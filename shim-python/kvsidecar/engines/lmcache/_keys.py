@@ -18,7 +18,7 @@ from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Identities, Namespace, by_content
 from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines.lmcache._release import Config, Metadata
-from kvsidecar.engines.lmcache._settings import EngineSettings
+from kvsidecar.engines.lmcache._settings import TENANT_TAG, EngineSettings
 
 logger = logging.getLogger("kvsidecar")
 
@@ -35,6 +35,12 @@ def identify(identity: keys.Identity, settings: Settings) -> Future[Identities]:
         return by_content(dataclasses.replace(identity, revision=older), content)
 
     return background.start(complete)
+
+
+def tenant_of(engine_keys: Sequence[CacheEngineKey]) -> str | None:
+    """That of one request's keys, if our connector has named it."""
+    tags = dict(engine_keys[0].tags or ()) if engine_keys else {}
+    return bytes.fromhex(tags[TENANT_TAG]).decode() if TENANT_TAG in tags else None
 
 
 class EngineKeys:
@@ -93,7 +99,7 @@ class EngineKeys:
 
     def look_up(self, engine_keys: Sequence[CacheEngineKey], pin: str | None = None) -> int:
         chain = self.of(engine_keys[:BATCH])
-        count = self._client.lookup(chain, pin=pin)
+        count = self._client.lookup(chain, pin=pin, tenant=tenant_of(engine_keys))
         older = self.older(engine_keys[:BATCH]) if count < len(chain) else []
         if older and self._client.copy_chain(older, chain, count):
             return self._client.lookup(chain, pin=pin)

@@ -13,7 +13,7 @@ from lmcache.v1.memory_management import MemoryFormat, MemoryObj
 from kvsidecar import Span, Unavailable
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines.lmcache import _needs, _release
-from kvsidecar.engines.lmcache._keys import BATCH, EngineKeys
+from kvsidecar.engines.lmcache._keys import BATCH, EngineKeys, tenant_of
 from kvsidecar.engines.lmcache._memory import Form, PoolAllocator, PoolObject
 from kvsidecar.engines.lmcache._pins import Pins
 from kvsidecar.engines.lmcache._puts import Callback, Puts
@@ -259,9 +259,15 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
             torch.cuda.synchronize(self._cuda_device)
         taken = [memory.take_reservation() if isinstance(memory, PoolObject) else None for memory in objects]
         reservations = [span for span in taken if span is not None]
-        if len(reservations) == len(keys):
+        # LMCache allocates before it says for which request, so reservations are the default tenant's.
+        tenant = tenant_of(engine_keys)
+        if len(reservations) == len(keys) and tenant is None:
             return self._client.commit(keys, reservations)
-        return self._client.put(keys, list(map(self._allocator.pieces, objects)))
+        # Ranks and layers have chains of their own, which would be declined apart.
+        optional = len(self._keys.ranks) * self._keys.per_chunk == 1
+        return self._client.put(
+            keys, list(map(self._allocator.pieces, objects)), optional=optional, tenant=tenant
+        )
 
     def _copy_to_local_cpu(self, view: Span) -> MemoryObj | None:
         """LMCache's CPU cache keeps what we return, and evicts only when its own memory is full."""

@@ -8,8 +8,9 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kvsidecar import keys
+from kvsidecar.engines._layer.requests import named_tenant
 from kvsidecar.engines.lmcache import _needs, _release
-from kvsidecar.engines.lmcache._settings import TAGS_REQUESTS
+from kvsidecar.engines.lmcache._settings import TAGS_REQUESTS, TENANT_TAG
 from kvsidecar.engines.lmcache.lookup import KVSidecarLookupClient
 
 logger = logging.getLogger("kvsidecar")
@@ -57,11 +58,22 @@ def _request_configs(request: Any) -> dict[str, Any]:
     if request.sampling_params is None:
         return {}
     if request.lora_request is not None or request.prompt_embeds is not None:
-        alone = keys.derive(b"", request.request_id, request.arrival_time)
-        return {"lmcache.tag.kvsidecar": alone.hex(), "lmcache.skip_save": True}
+        return _uncached(request)
+    configs = {}
+    try:
+        if tenant := named_tenant(request.kv_transfer_params):
+            configs[f"lmcache.tag.{TENANT_TAG}"] = tenant.encode().hex()
+    except ValueError as error:
+        logger.warning("a request is not cached: %s", error)
+        return _uncached(request)
     if request.cache_salt is not None:
-        return {"lmcache.tag.kvsidecar": keys.derive(b"", request.cache_salt).hex()}
-    return {}
+        configs["lmcache.tag.kvsidecar"] = keys.derive(b"", request.cache_salt).hex()
+    return configs
+
+
+def _uncached(request: Any) -> dict[str, Any]:
+    alone = keys.derive(b"", request.request_id, request.arrival_time)
+    return {"lmcache.tag.kvsidecar": alone.hex(), "lmcache.skip_save": True}
 
 
 def _obstacle(config: Any, parallel: Any) -> str | None:

@@ -54,10 +54,15 @@ class Pages:
                 self._page_tokens,
             )
         self.client = EngineClient(_identity.option("model_path"), settings, **client_options)
+        self.client.served_name = _identity.option("served_model_name") or ""
+        # Each rank has a chain of its own. They would be declined apart, and a hit needs them all.
+        self._is_optional = _identity.option("tp_size") * _identity.option("pp_size") == 1
         self.auditor = Auditor(self.client, settings.audit, runtime_context.process_model_config().dtype)
         self._namespace = Namespace(self.client, identities, resets=_updates.watch())
         # By the last key of each lookup that fell short: when it did, and by how many tokens.
         self._prefills: dict[bytes, tuple[float, int]] = {}
+        # By the same keys: what an orchestrator expects of the request, to be told once that page is stored.
+        self._outlooks: dict[bytes, str] = {}
         self._formats: dict[str, bytes] = {}
 
     def add_pool(self, pool: PoolName, layout: keys.Value, split: keys.Value) -> None:
@@ -71,14 +76,21 @@ class Pages:
         self.client.count_loaded(pages * self._page_tokens)
 
     def put(self, pool: PoolName, pages: PageKeys, buffers: Sequence[Buffer], parent: bytes | None) -> int:
+        """Returns how many leading pages SGLang is to take for stored."""
         if not pages.own:
             return 0
         if pool == PoolName.KV:
             # SGLang stores a prompt's last page as soon as it has computed it.
             for began, tokens in filter(None, (self._prefills.pop(key, None) for key in pages.own)):
                 self.client.prefill.record(tokens, time.monotonic() - began)
-            return self.client.put(pages.own, buffers[: len(pages.own)], parent=parent)
-        return self.client.put(pages.own, buffers[: len(pages.own)], anchors=pages.anchors)
+        place: dict[str, Any] = {"parent": parent} if pool == PoolName.KV else {"anchors": pages.anchors}
+        count = self.client.put(pages.own, buffers[: len(pages.own)], optional=self._is_optional, **place)
+        for key in pages.own:
+            if outlook := self._outlooks.pop(key, None):
+                self.client.hint(key, outlook, None)
+        # SGLang warns of each page that is not stored, but to decline one is only to evict it early.
+        is_declined = count < len(pages.own) and self._is_optional and self.client.is_connected()
+        return len(pages.own) if is_declined else count
 
     def keys_to_put(self, pool: PoolName, hashes: Sequence[str]) -> PageKeys:
         own = self.keys(pool, hashes)
@@ -92,6 +104,7 @@ class Pages:
         others: Sequence[PoolTransfer],
         pin: str | None = None,
         audit: bool = True,
+        outlook: str | None = None,
     ) -> list[int]:
         """The prefix lengths, in pages, at which every pool has what it needs. The longest is pinned."""
         hashes = hashes[: _MOST_KEYS // (1 + len(others))]
@@ -105,8 +118,12 @@ class Pages:
             lengths = self._look_up(chain, groups, pin, cost)
         if missing := len(chain) - max(lengths, default=0):
             self._prefills[chain[-1]] = time.monotonic(), missing * self._page_tokens
-            for key in list(self._prefills)[:-_MOST_PREFILLS]:
-                self._prefills.pop(key, None)
+            _keep_latest(self._prefills)
+        if outlook and missing:
+            self._outlooks[chain[-1]] = outlook
+            _keep_latest(self._outlooks)
+        elif outlook:
+            self.client.hint(chain[-1], outlook, None)
         return self.auditor.shorten(chain, lengths) if audit else lengths
 
     def close(self) -> None:
@@ -146,6 +163,11 @@ class Pages:
             for page in Group(own, _last(other)).needed(end):
                 self.client.copy_chunk(older[page], own[page], anchors=[chain[page]])
         return True
+
+
+def _keep_latest(by_key: dict[bytes, Any]) -> None:
+    for key in list(by_key)[:-_MOST_PREFILLS]:
+        by_key.pop(key, None)
 
 
 def _last(pool: PoolTransfer) -> int | None:

@@ -21,6 +21,7 @@ from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.observability.metrics_collector import StorageMetrics
 
 from kvsidecar.client import Buffer
+from kvsidecar.engines._layer.requests import hinted_outlook
 from kvsidecar.engines.sglang import _needs, _release
 from kvsidecar.engines.sglang._audits import PageFormat
 from kvsidecar.engines.sglang._pages import Pages
@@ -79,10 +80,14 @@ class KVSidecarStorage(HiCacheStorage):
         if host_pool_name == PoolName.KV and type(host_pool) in (MHATokenToKVPoolHost, MLATokenToKVPoolHost):
             self._pages.auditor.format = PageFormat(host_pool.dtype, host_pool.layer_num)
 
+    def consumes_kv_hints(self) -> bool:
+        return self._zero_copy
+
     def batch_exists(self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None) -> int:
         with self._guard:
             # SGLang asks in batches, and would take a hit that is cut short here for the end of all.
-            return max(self._pages.restorable(keys, (), audit=len(keys) < STORAGE_BATCH_SIZE), default=0)
+            audit = len(keys) < STORAGE_BATCH_SIZE
+            return max(self._pages.restorable(keys, (), audit=audit, outlook=_outlook(extra_info)), default=0)
         return 0
 
     def batch_exists_v2(
@@ -92,7 +97,7 @@ class KVSidecarStorage(HiCacheStorage):
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> PoolTransferResult:
         with self._guard:
-            lengths = self._pages.restorable(keys, pool_transfers or ())
+            lengths = self._pages.restorable(keys, pool_transfers or (), outlook=_outlook(extra_info))
             longest = max(lengths, default=0)
             pools = [PoolName.KV, *(other.name for other in pool_transfers or ())]
             return PoolTransferResult(longest, dict.fromkeys(pools, longest), lengths)
@@ -246,6 +251,10 @@ class KVSidecarStorage(HiCacheStorage):
         count = self._pages.put(pool, pages, buffers, parent)
         _record(self._writes, buffers[:count], started)
         return count
+
+
+def _outlook(extra_info: HiCacheStorageExtraInfo | None) -> str | None:
+    return hinted_outlook(extra_info and (extra_info.extra_info or {}).get("kv_hints"))
 
 
 def _pieces(pool: Any, slots: torch.Tensor) -> list[memoryview]:

@@ -78,6 +78,7 @@ class PrefixCache:
         socket: str | None = None,
         chunk_tokens: int = 32,
         audit: float = DEFAULT_SHARE,
+        tenant: str | None = None,
     ) -> None:
         _RELEASE.check(_NEEDS)
         if chunk_tokens < 1:
@@ -85,7 +86,7 @@ class PrefixCache:
         self._model = model
         self._size = chunk_tokens
         self._runner = Runner(model)
-        self._settings = Settings.read({"socket": socket})
+        self._settings = Settings.read({"socket": socket, "tenant": tenant})
         self._client = EngineClient(model.name_or_path, self._settings)
         self._audits = Audits(self._client, audit)
         self._identify()

@@ -1,17 +1,13 @@
 """What vLLM knows of a finished request's future. Eviction learns what each outlook means."""
 
-import re
-
 from vllm.v1.request import Request, RequestStatus
 
-# The kinds of action are the orchestrator's own words.
-_DROPPING = re.compile("drop|evict|free|release|discard", re.IGNORECASE)
+from kvsidecar.engines._layer.requests import hinted_outlook
 
 
 def outlook(request: Request) -> str:
-    if request.kv_hints and request.kv_hints.actions:
-        drops = any(_DROPPING.search(action.action_type) for action in request.kv_hints.actions)
-        return "drop" if drops else "keep"
+    if hinted := hinted_outlook(request.kv_hints):
+        return hinted
     if request.status == RequestStatus.FINISHED_LENGTH_CAPPED:
         return "length"
     if request.status != RequestStatus.FINISHED_STOPPED:

@@ -15,6 +15,7 @@ from vllm.v1.request import Request
 from kvsidecar import Match, keys
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
+from kvsidecar.engines._layer.requests import named_tenant
 from kvsidecar.engines.vllm import _identity
 from kvsidecar.engines.vllm._formats import Format, Tail, first_format
 from kvsidecar.engines.vllm._paging import Paging
@@ -34,6 +35,7 @@ class Chain:
 
     format: Format
     root: bytes
+    tenant: str | None = None
     keys: list[bytes] = field(default_factory=list)
     stored: int = 0
     """This many leading chunks need no saving, and neither does what goes with them."""
@@ -162,9 +164,12 @@ class Lookups:
         return max(0, tokens - max(computed, self.format.lookahead)) // paging.alignment * paging.alignment
 
     def _look_up(self, request: Request, tokens: int, earlier: Chain | None, terms: _Terms) -> Found | None:
-        if (root := self._root(request)) is None:
+        # A name that cannot be used raises, so that the request is not cached under another.
+        tenant = named_tenant(request.kv_transfer_params)
+        self._client._connection.check_tenant(tenant or "")
+        if (root := self._root(request, tenant)) is None:
             return None
-        chain = Chain(self.format, self.format.root(root))
+        chain = Chain(self.format, self.format.root(root), tenant)
         if earlier and earlier.root == chain.root:
             chain.keys = list(earlier.keys)
             chain.older = earlier.older
@@ -174,20 +179,22 @@ class Lookups:
             return self._take_promised(request, chain, promised, terms.pin, may_wait=earlier is None)
         # A chain's last chunk can be loaded in part, but a state or a window serves only where it was stored.
         usable = self.most_tokens(tokens) // self.format.paging.chunk_tokens if self.format.sides else None
-        match = self._find(chain.keys[:usable], terms.pin, terms.recompute_seconds)
+        match = self._find(chain.keys[:usable], tenant, terms.pin, terms.recompute_seconds)
         chain.stored = match.chunks
         if older := self._older(request, tokens, chain, terms):
             chunks = self.sidecars.find(Find(older.keys, (), terms.pin, terms.recompute_seconds)).chunks
             return Found(chain, match, older, chunks)
         return Found(chain, match, chain, match.chunks)
 
-    def _find(self, chain: list[bytes], pin: str | None, recompute_seconds: float | None = None) -> Match:
-        return self.sidecars.find(Find(chain, self.format.groups(chain), pin, recompute_seconds))
+    def _find(
+        self, chain: list[bytes], tenant: str | None, pin: str | None, recompute_seconds: float | None = None
+    ) -> Match:
+        return self.sidecars.find(Find(chain, self.format.groups(chain), pin, recompute_seconds, tenant))
 
     def _older(self, request: Request, tokens: int, chain: Chain, terms: _Terms) -> Chain | None:
         """The request's keys of version 1, if more is stored under those."""
         paging = self.format.paging
-        root = self._scoped(self.namespace.older_root(), request) if self.namespace else None
+        root = self._scoped(self.namespace.older_root(chain.tenant), request) if self.namespace else None
         chunks = math.ceil(self.most_tokens(tokens) / paging.chunk_tokens)
         chunks = min(chunks, tokens // paging.chunk_tokens)
         if root is None or root == chain.root or chunks <= chain.stored:
@@ -208,25 +215,25 @@ class Lookups:
         tail = chain.tail(request, tokens)
 
         def count_tail(pin: str | None) -> int:
-            return self.sidecars.find(Find([tail.key], (), pin)).chunks if tail else 1
+            return self.sidecars.find(Find([tail.key], (), pin, None, chain.tenant)).chunks if tail else 1
 
         def count_missing() -> int:
-            match = self._find(whole, None)
+            match = self._find(whole, chain.tenant, None)
             return len(whole) - match.leading + 2 if match.chunks < len(whole) else 1 - count_tail(None)
 
         if may_wait:
             self._promises.wait(request, count_missing)
-        match = self._find(whole, pin)
+        match = self._find(whole, chain.tenant, pin)
         chain.stored = match.chunks
         has_tail = match.chunks == len(whole) and count_tail(_tail_pin(pin))
         # An audit would compute a whole chunk again.
         return Found(chain, match, chain, match.chunks, audited=False, tail=tail if has_tail else None)
 
-    def _root(self, request: Request) -> bytes | None:
+    def _root(self, request: Request, tenant: str | None) -> bytes | None:
         # A resumable request's tokens can be taken back.
         if request.resumable or (request.mm_features and not self._media_is_hashed):
             return None
-        return self._scoped(self.namespace.root(), request) if self.namespace else None
+        return self._scoped(self.namespace.root(tenant), request) if self.namespace else None
 
     def _scoped(self, root: bytes | None, request: Request) -> bytes | None:
         adapter = request.lora_request and self.adapters.fingerprint(request.lora_request)

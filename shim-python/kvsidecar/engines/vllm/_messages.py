@@ -53,6 +53,7 @@ class Chunks:
     parent: bytes | None = None
     anchors: list[bytes] | None = None
     optional: bool = False
+    tenant: str | None = None
 
     def block_ids(self) -> list[int]:
         return [block for chunk in self.tables for table in chunk for block in table]

@@ -87,6 +87,7 @@ class Saves:
         run.stored_tokens = run.prompt_end * self._paging.chunk_tokens
         if tail := chain.tail(run.request, run.owed_tokens):
             chunks = chain.format.of_tail(tail, blocks, tail.tokens)
+            chunks.tenant = chain.tenant
             if -1 not in chunks.block_ids():
                 step.saves[self._held.hold(chunks.block_ids())] = [chunks]
                 run.stored_tokens = run.owed_tokens
@@ -181,6 +182,7 @@ class Saves:
         save = [grown, *sides]
         for chunks in save:
             chunks.optional = not run.owed_tokens
+            chunks.tenant = chain.tenant
         number = self._held.hold([block for chunks in save for block in chunks.block_ids()])
         step.saves[number] = save
         if self.reporter and grown.keys:

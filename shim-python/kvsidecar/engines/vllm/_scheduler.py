@@ -78,6 +78,7 @@ class Scheduler:
         self._has_siblings = has_siblings
         self._shares_blocks: bool = config.cache_config.enable_prefix_caching
         self.client = EngineClient(config.model_config.model, settings, populate=False)
+        self.client.served_name = config.model_config.served_model_name
         self._audits = Audits(self.client, settings.audit)
         self._can_audit = False
         self.relay = Relay()

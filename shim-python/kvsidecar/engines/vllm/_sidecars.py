@@ -22,13 +22,14 @@ class Find:
     pin: str | None
     """Without one it is only a peek."""
     recompute_seconds: float | None = None
+    tenant: str | None = None
 
     def __call__(self, client: EngineClient, node: Node) -> Match:
         chain = node.keys(self.chain)
         groups = [group._replace(keys=node.keys(group.keys)) for group in self.groups]
         if self.pin is None:
-            return client.peek(chain, groups, self.recompute_seconds)
-        return client.find(chain, groups, self.pin, self.recompute_seconds)
+            return client.peek(chain, groups, self.recompute_seconds, self.tenant)
+        return client.find(chain, groups, self.pin, self.recompute_seconds, self.tenant)
 
 
 @dataclass

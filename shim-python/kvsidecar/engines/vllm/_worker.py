@@ -227,6 +227,7 @@ class Worker:
             parts=self._node.parts(chunks.replicas),
             # Each node's sidecar would decline other chunks, and a hit needs them all.
             optional=chunks.optional and len(self._node.ranks) == self._ranks,
+            tenant=chunks.tenant,
         )
 
     def _audit(self, audit: list[Chunks]) -> Future[Result]:
