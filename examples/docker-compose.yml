@@ -1,4 +1,4 @@
-# vLLM on the CPU and its sidecar, which share one tmpfs volume and nothing else. See docs/containers.md.
+# vLLM on the CPU and its sidecar, which share one tmpfs volume. vLLM's image is unchanged. See docs/containers.md.
 #
 #   docker compose up                     one pair, on port 8000
 #   docker compose --profile shared up    also a second pair, on port 8001, and a Valkey between the two
@@ -23,13 +23,15 @@ x-sidecar: &sidecar
 
 x-engine: &engine
   <<: *confined
-  image: kvsidecar-vllm-cpu
-  pull_policy: never
+  image: ${ENGINE_IMAGE:-vllm/vllm-openai-cpu:v0.36.0}
+  depends_on:
+    shim: {condition: service_completed_successfully}
   # Any user will do. The sidecar's group is what opens the socket and the pool.
   user: "1000:65532"
   environment:
     HOME: /tmp
     USER: engine
+    PYTHONPATH: /opt/kvsidecar
     VLLM_NO_USAGE_STATS: "1"
   entrypoint: [vllm, serve]
   command:
@@ -60,15 +62,20 @@ services:
       target: sidecar
     volumes: ["memory:/dev/shm"]
 
+  # It copies the Python package from the sidecar's image to where the engines find it, and exits.
+  shim:
+    <<: *confined
+    image: kvsidecar
+    pull_policy: never
+    restart: "no"
+    network_mode: none
+    healthcheck: {disable: true}
+    entrypoint: [cp, -R, --remove-destination, /opt/kvsidecar/., /shim]
+    volumes: ["shim:/shim"]
+
   engine:
     <<: *engine
-    build:
-      context: ..
-      dockerfile: sidecar/Dockerfile
-      target: engine
-      args:
-        ENGINE_IMAGE: ${ENGINE_IMAGE:-vllm/vllm-openai-cpu:v0.36.0}
-    volumes: ["memory:/dev/shm"]
+    volumes: ["memory:/dev/shm", "shim:/opt/kvsidecar:ro"]
     ports: ["127.0.0.1:${PORT:-8000}:8000"]
 
   sidecar-2:
@@ -79,7 +86,7 @@ services:
   engine-2:
     <<: *engine
     profiles: [shared]
-    volumes: ["memory-2:/dev/shm"]
+    volumes: ["memory-2:/dev/shm", "shim:/opt/kvsidecar:ro"]
     ports: ["127.0.0.1:${PORT_2:-8001}:8000"]
 
   valkey:
@@ -95,6 +102,7 @@ services:
 volumes:
   memory: *memory
   memory-2: *memory
+  shim:
 
 networks:
   stores:

@@ -5,11 +5,13 @@ maturin packs a module or a command, never both, and its source distribution wou
 
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,7 @@ def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
 
 def prepare_metadata_for_build_wheel(metadata_directory: str, config_settings: Settings = None) -> str:
     directory = str(Path(metadata_directory).resolve())
-    with contextlib.chdir(ROOT):
+    with _in_root():
         return str(maturin.prepare_metadata_for_build_wheel(directory, config_settings))
 
 
@@ -40,9 +42,9 @@ def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
     directory = Path(wheel_directory).resolve()
-    with contextlib.chdir(ROOT), tempfile.TemporaryDirectory() as work:
+    with _in_root(), tempfile.TemporaryDirectory() as work:
         command = _build_command()
-        name = str(maturin.build_wheel(work, config_settings))
+        name = str(maturin.build_wheel(work, _for_this_python(config_settings)))
         release = "-".join(name.split("-")[:2])
         _wheel("unpack", Path(work, name), "--dest", work)
         scripts = Path(work, release, f"{release}.data", "scripts")
@@ -61,6 +63,21 @@ def build_sdist(sdist_directory: str, config_settings: Settings = None) -> str:
             for path in SOURCES:
                 archive.add(ROOT / path, f"{release}/{path}", filter=_source)
     return f"{release}.tar.gz"
+
+
+@contextlib.contextmanager
+def _in_root() -> Iterator[None]:
+    before = Path.cwd()
+    os.chdir(ROOT)
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
+def _for_this_python(settings: Settings) -> Settings:
+    """Python 3.10 needs a module of its own, since its stable ABI has no buffers."""
+    return settings if sys.version_info >= (3, 11) else {"maturin.build-args": "--no-default-features"}
 
 
 def _build_command() -> str:

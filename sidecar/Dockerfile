@@ -4,21 +4,26 @@ ARG RUST_IMAGE=rust:1-bookworm
 ARG DEBIAN_IMAGE=debian:bookworm-slim
 ARG ENGINE_IMAGE=vllm/vllm-openai:v0.36.0
 
-FROM ${RUST_IMAGE} AS build
+FROM ${RUST_IMAGE} AS wheel
+RUN apt-get update && apt-get install --yes --no-install-recommends python3-venv
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --package kvsidecar && install -s target/release/kvsidecar /usr/local/bin
-# All that the sidecar reads: its shared libraries, and the CA roots for tiers behind TLS.
-RUN mkdir /image && mkdir --mode 1777 /image/tmp \
-    && cp --dereference --parents /usr/local/bin/kvsidecar /etc/ssl/certs/ca-certificates.crt \
-        $(ldd /usr/local/bin/kvsidecar | grep --only-matching '/[^ ]*') /image \
-    && cp LICENSE /image
+RUN scripts/wheel && /root/.cache/kvsidecar/wheel/bin/pip install --no-compile --target /opt/kvsidecar dist/*.whl
+
+
+FROM wheel AS build
+COPY LICENSE /image/
+# The package, `cp` to hand it to an engine, their shared libraries, and the CA roots for tiers behind TLS.
+RUN mkdir --mode 1777 /image/tmp /image/shim && mkdir --parents /image/usr/local/bin \
+    && cp --recursive --dereference --parents /opt/kvsidecar /bin/cp /etc/ssl/certs/ca-certificates.crt \
+        $(ldd /opt/kvsidecar/bin/kvsidecar /bin/cp | grep --only-matching '/[^ :]* ' | sort --unique) /image \
+    && ln --symbolic /opt/kvsidecar/bin/kvsidecar /bin/cp /image/usr/local/bin
 
 
 FROM scratch AS sidecar
 COPY --from=build /image /
 USER 65532:65532
-ENV PATH=/usr/local/bin KVSIDECAR_HTTP=0.0.0.0:9470
+ENV PATH=/usr/local/bin KVSIDECAR_HTTP=[::]:9470
 EXPOSE 9470
 HEALTHCHECK --interval=5s --timeout=5s --start-period=60s CMD ["kvsidecar", "health"]
 ENTRYPOINT ["kvsidecar"]
@@ -34,23 +39,20 @@ RUN apt-get update \
     && python3 -m venv /opt/mooncake \
     && /opt/mooncake/bin/pip install --no-cache-dir --no-deps \
         "mooncake-transfer-engine-non-cuda==${MOONCAKE_VERSION}"
-COPY --from=build /usr/local/bin/kvsidecar /usr/local/bin/
+COPY --from=wheel /opt/kvsidecar /opt/kvsidecar
+RUN mkdir --mode 1777 /shim
 COPY LICENSE /
 USER 65532:65532
-ENV PATH=/opt/mooncake/bin:$PATH KVSIDECAR_HTTP=0.0.0.0:9470
+ENV PATH=/opt/kvsidecar/bin:/opt/mooncake/bin:$PATH KVSIDECAR_HTTP=[::]:9470
 EXPOSE 9470
 HEALTHCHECK --interval=5s --timeout=5s --start-period=60s CMD ["kvsidecar", "health"]
 ENTRYPOINT ["kvsidecar"]
 CMD ["serve"]
 
 
-FROM build AS shim
-RUN apt-get update && apt-get install --yes --no-install-recommends python3-pip \
-    && pip install --target /opt/kvsidecar .
-
-# Some engines' images have no pip, so the package goes on the path from a folder of its own.
+# For those who would rather build the package into their engine's image than copy it at each start.
 FROM ${ENGINE_IMAGE} AS engine
-COPY --from=shim /opt/kvsidecar /opt/kvsidecar
+COPY --from=wheel /opt/kvsidecar /opt/kvsidecar
 ENV PYTHONPATH=/opt/kvsidecar${PYTHONPATH:+:$PYTHONPATH} PATH=$PATH:/opt/kvsidecar/bin
 
 

@@ -5,13 +5,14 @@ ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/../../.." && pwd)"
 SETUP="$ROOT/scripts/lib/setup"
 CACHE="${KVSIDECAR_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/kvsidecar}"
 TARGET="${CARGO_TARGET_DIR:-$ROOT/target}"
+CARGO_FLAGS=(--quiet)
 mkdir -p "$CACHE"
 export KVSIDECAR_DEV_BINARY="$TARGET/release/kvsidecar"
 
 export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 LMCACHE_TRACK_USAGE=false HF_HUB_DISABLE_TELEMETRY=1
 # The engines start several times sooner from compiled modules, which are kept out of the checkout.
 unset PYTHONDONTWRITEBYTECODE
-export PYTHONPYCACHEPREFIX="$CACHE/pycache"
+export PYTHONPYCACHEPREFIX="${PYTHONPYCACHEPREFIX:-$CACHE/pycache}"
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -32,13 +33,13 @@ once() {
 build_sidecar() {
     need cargo "install Rust from https://rustup.rs"
     need c++ "libzmq is built from source, which takes a C++ compiler"
-    (cd "$ROOT" && cargo build --release --locked --quiet)
+    (cd "$ROOT" && cargo build --release --locked "${CARGO_FLAGS[@]}")
 }
 
 # Puts the shim's Rust core into the source tree, and the source tree on the Python path.
 build_shim_in_place() {
     local core="$ROOT/shim-python/kvsidecar/_core.abi3.so"
-    (cd "$ROOT" && PYO3_BUILD_EXTENSION_MODULE=1 cargo build --release --locked --quiet --package kvsidecar-shim)
+    (cd "$ROOT" && PYO3_BUILD_EXTENSION_MODULE=1 cargo build --release --locked "${CARGO_FLAGS[@]}" --package kvsidecar-shim)
     # Replaced, never overwritten: a running process may have it mapped.
     cmp --silent "$TARGET/release/lib_core.so" "$core" || install "$TARGET/release/lib_core.so" "$core"
     export PYTHONPATH="$ROOT/shim-python:$ROOT/scripts/lib${PYTHONPATH:+:$PYTHONPATH}"
@@ -48,7 +49,7 @@ build_shim_in_place() {
 set_up_venv() {
     VENV="$CACHE/$1"
     REQUIREMENTS="$SETUP/requirements-$1.txt"
-    need python3 "the shim needs Python 3.11 or later"
+    need python3 "these scripts need Python 3.11 or later"
     once "$VENV/.done" create_venv "$REQUIREMENTS"
 }
 

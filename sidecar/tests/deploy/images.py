@@ -59,8 +59,8 @@ class Images(contextlib.ExitStack):
         return name
 
     def thin_base(self):
-        """This machine's C library, a few of its commands, and the sidecar that is already built."""
-        commands = "bash cat cp getconf grep ldd lscpu mkdir sh uname"
+        """This machine's C library, and a few of its commands."""
+        commands = "bash cat cp getconf grep ldd ln lscpu mkdir sh sort uname"
         programs = [BINARY, *map(shutil.which, commands.split())]
         files = {f"/bin/{Path(program).name}": program for program in programs[1:]}
         listing = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
@@ -69,10 +69,16 @@ class Images(contextlib.ExitStack):
         for part in ["dl.so.2", "pthread.so.0", "resolv.so.2", "rt.so.1", "util.so.1", "mvec.so.1"]:
             libraries.add(str(libc.with_name(f"lib{part}")))
         files |= {path: path for path in [*libraries, "/tmp", "/etc/ssl/certs/ca-certificates.crt"]}
-        return self.load(files | {"/usr/local/bin/kvsidecar": BINARY})
+        return self.load(files)
 
-    def sidecar(self, base):
-        """The Dockerfile's image, less the line that would compile again what `base` already has."""
-        dockerfile, count = re.subn(r"(?m)^RUN cargo build .*$", "", DOCKERFILE.read_text())
+    def sidecar(self, package=None):
+        """The Dockerfile's image, with an installed wheel or the checkout's build in place of a new one."""
+        built = {
+            "/opt/kvsidecar/kvsidecar": ROOT / "shim-python/kvsidecar",
+            "/opt/kvsidecar/bin/kvsidecar": BINARY,
+        }
+        contents = self.load({"/opt/kvsidecar": package} if package else built)
+        stage = f"FROM {self.thin_base()} AS wheel\nCOPY --from={contents} /opt /opt\n\n"
+        dockerfile, count = re.subn(r"(?ms)^FROM \S+ AS wheel\n.*?\n\n", stage, DOCKERFILE.read_text())
         assert count == 1
-        return self.build(dockerfile, "--target=sidecar", RUST_IMAGE=base)
+        return self.build(dockerfile, "--target=sidecar")

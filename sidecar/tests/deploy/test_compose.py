@@ -1,4 +1,4 @@
-"""examples/docker-compose.yml, with this machine's vLLM and Valkey mounted into a thin image."""
+"""examples/docker-compose.yml, with this machine's vLLM and Valkey in an image that lacks the shim."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+import yaml
 from huggingface_hub import constants, snapshot_download
 
 from deploy.images import Images, inspect, run
@@ -30,12 +31,13 @@ def local_images(sidecar, base):
 
     snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "merges.txt"])
     # vLLM's own image has Triton for the CPU. Here the V2 model runner's kernels are interpreted.
-    path = [str(ROOT / "shim-python"), os.environ["KVSIDECAR_DEV_TRITON"]]
+    triton = os.environ["KVSIDECAR_DEV_TRITON"]
+    example = yaml.safe_load((ROOT / "examples/docker-compose.yml").read_text())
     engine = borrowing(
-        *path,
+        triton,
         constants.HF_HUB_CACHE,
         sys.pycache_prefix,
-        PYTHONPATH=":".join(path),
+        PYTHONPATH=f"{example['services']['engine']['environment']['PYTHONPATH']}:{triton}",
         TRITON_INTERPRET="1",
         CUDA_VISIBLE_DEVICES="",
         PYTHONPYCACHEPREFIX=sys.pycache_prefix,
@@ -49,7 +51,8 @@ def local_images(sidecar, base):
         OMP_NUM_THREADS="1",
     )
     pair = {"sidecar": {"image": sidecar}, "engine": engine}
-    return {"services": pair | {f"{name}-2": pair[name] for name in pair} | {"valkey": borrowing()}}
+    others = {"shim": {"image": sidecar}, "valkey": borrowing()}
+    return {"services": pair | {f"{name}-2": pair[name] for name in pair} | others}
 
 
 class Example:
@@ -81,8 +84,7 @@ class Example:
 @pytest.fixture(scope="module")
 def images():
     with Images() as images:
-        base = images.thin_base()
-        yield images.sidecar(base), base
+        yield images.sidecar(), images.thin_base()
 
 
 @pytest.fixture
@@ -97,7 +99,7 @@ def compose(images, tmp_path):
 
 
 def test_the_sidecars_image_is_small_and_has_no_shell(images):
-    assert inspect(images[0])["Size"] < 32 << 20
+    assert inspect(images[0])["Size"] < 48 << 20
     shell = ["docker", "run", "--rm", "--network=none", "--entrypoint=/bin/sh", images[0]]
     assert "no such file" in subprocess.run(shell, capture_output=True, text=True).stderr
 

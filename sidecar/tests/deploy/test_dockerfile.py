@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from deploy.images import DOCKERFILE, Images, inspect, run
-from deploy.manifests import EXAMPLES, command_of, pods, render
+from deploy.manifests import command_of, pods, read, render, sidecar_of
 from rigs.harness import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -89,14 +89,14 @@ def test_the_engines_image_reaches_the_default_images_sidecar(built, network):
     assert beside(sidecar, built["engine"], GET) == "kv" * 99
 
 
-def test_two_sidecars_share_through_the_mooncake_overlays_containers(built, network):
-    made = pods(render(EXAMPLES / "overlays/sglang-mooncake"))
+def test_two_sidecars_share_through_the_mooncake_examples_containers(built, network):
+    made = pods(read("mooncake.yaml") + render({"tiers": ["mooncake://mooncake-master:50051"]}))
     for name in ("mooncake-master", "mooncake-memory"):
         command, variables = command_of(made[name]["spec"]["containers"][0], pod_ip=name)
         network.start(name, built["mooncake"], [word.replace("32GB", "256MB") for word in command], variables)
 
     def start(name):
-        arguments, variables = command_of(made["engine"]["spec"]["initContainers"][0], pod_ip=name)
+        arguments, variables = command_of(sidecar_of(made["engine"]), pod_ip=name)
         variables["KVSIDECAR_SIZE"] = "16Mi"
         sidecar = network.start(name, built["mooncake"], ["kvsidecar", *arguments], variables)
         eventually(lambda: inspect(sidecar)["State"]["Health"]["Status"] == "healthy", 60)
