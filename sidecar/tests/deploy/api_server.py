@@ -1,4 +1,4 @@
-"""A real kube-apiserver and etcd on loopback. There is no node, so nothing is scheduled."""
+"""A real kube-apiserver and etcd on loopback. It has no node unless a test adds one."""
 
 import contextlib
 import json
@@ -15,6 +15,7 @@ TOOLS = Path(os.environ["KVSIDECAR_DEV_DEPLOY_TOOLS"], "bin")
 
 class Cluster:
     def __init__(self, directory, port, token):
+        self.port, self._token = port, token
         self._command = [TOOLS / "kubectl", "--kubeconfig=/dev/null", f"--cache-dir={directory}/cache"]
         self._command += [f"--server=https://127.0.0.1:{port}", f"--token={token}"]
         self._command += [f"--certificate-authority={directory}/apiserver.crt", "--warnings-as-errors"]
@@ -27,6 +28,19 @@ class Cluster:
         result = self.attempt(*arguments, objects=objects)
         assert result.returncode == 0, result.stderr
         return result.stdout
+
+    def kubeconfig(self, host="127.0.0.1"):
+        server = {"server": f"https://{host}:{self.port}", "insecure-skip-tls-verify": True}
+        return json.dumps(
+            {
+                "apiVersion": "v1",
+                "kind": "Config",
+                "clusters": [{"name": "test", "cluster": server}],
+                "users": [{"name": "test", "user": {"token": self._token}}],
+                "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+                "current-context": "test",
+            }
+        )
 
     def is_ready(self):
         time.sleep(0.3)

@@ -1,6 +1,7 @@
-"""Reads examples/kubernetes as a cluster would."""
+"""Reads the chart and examples/kubernetes as a cluster would."""
 
 import copy
+import json
 import re
 import subprocess
 
@@ -9,11 +10,23 @@ import yaml
 from deploy.api_server import TOOLS
 from rigs.harness import ROOT
 
+CHART = ROOT / "examples/chart"
 EXAMPLES = ROOT / "examples/kubernetes"
 
 
-def render(directory):
-    return list(yaml.safe_load_all(subprocess.check_output([TOOLS / "kubectl", "kustomize", directory])))
+def read(name):
+    return list(yaml.safe_load_all((EXAMPLES / name).read_text()))
+
+
+def template(values):
+    command = [TOOLS / "helm", "template", "engine", CHART, "--values=-"]
+    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+
+
+def render(values):
+    result = template(values)
+    assert result.returncode == 0, result.stderr
+    return list(filter(None, yaml.safe_load_all(result.stdout)))
 
 
 def pods(objects):
@@ -45,3 +58,9 @@ def port_of(pod, name):
     ports = [port for container in containers for port in container.get("ports", [])]
     (number,) = [port["containerPort"] for port in ports if port["name"] == name]
     return number
+
+
+def sidecar_of(pod):
+    containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
+    (sidecar,) = [container for container in containers if container["name"] == "kvsidecar"]
+    return sidecar

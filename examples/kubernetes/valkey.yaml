@@ -1,3 +1,4 @@
+# A Valkey for the sidecars to share, as the tier valkey://valkey:6379.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -58,5 +59,4 @@ spec:
   ingress:
     - from:
         - podSelector:
-            matchExpressions:
-              - {key: app.kubernetes.io/name, operator: In, values: [engine]}
+            matchLabels: {kvsidecar: sidecar}
