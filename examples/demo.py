@@ -54,11 +54,10 @@ class Stopwatch:
 
 def engine(name: str, prompt: str, socket: str) -> Run:
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from kvsidecar.engines.transformers import PrefixCache
 
-    logging.disable_progress_bar()
     device, chunk = "cuda" if torch.cuda.is_available() else "cpu", 32
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(

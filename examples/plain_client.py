@@ -1,4 +1,4 @@
-"""Stores a chunk and reads it back with pyzmq, msgspec and mmap alone, as docs/protocol.md describes.
+"""Stores a chunk and reads it back with pyzmq, msgspec and mmap alone, by docs/internals/protocol.md.
 
 Usage: python plain_client.py [SOCKET]
 """
