@@ -15,7 +15,7 @@ from rigs.harness import MODEL, ROOT, Sidecar, eventually
 from rigs.vllm_server import CONNECTOR, launch, long_prompt
 
 MODELS = os.environ.get("KVSIDECAR_DEV_MODELS", MODEL).split()
-PAGES = ("vllm", "tiers", "memory", "eviction")
+PAGES = ("vllm", "internals/tiers", "memory", "internals/eviction")
 PREFIX, CHUNK, BLOCK = 128, 64, 16
 PROMPT_TOKENS, ROUNDS = 2000, 7
 
