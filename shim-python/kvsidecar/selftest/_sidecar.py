@@ -56,7 +56,7 @@ class OwnSidecar:
         except kvsidecar.Unavailable:
             return False
 
-    def __enter__(self) -> "CannotRun":
+    def __enter__(self) -> "OwnSidecar":
         try:
             self.start()
         except BaseException:
