@@ -126,6 +126,7 @@ def test_one_size_sets_the_pool_the_limit_and_the_volume(size, mebibytes):
     [
         ({"size": 16}, "size"),
         ({"size": "16G"}, "size"),
+        ({"engine": {"kind": None}}, "kind"),
         ({"teirs": []}, "teirs"),
         ({"tiers": ["valkey:6379"]}, "tiers"),
         ({"settings": {"size": "1Ti"}}, "size"),
