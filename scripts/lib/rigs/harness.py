@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import kvsidecar
 
@@ -75,7 +75,7 @@ class Sidecar:
         self.process = subprocess.Popen([*prefix, *self.command()], stderr=self._log, env=environment)
         return self.process
 
-    def start(self, prefix: Sequence[str] = (), **changes: object) -> Self:
+    def start(self, prefix: Sequence[str] = (), **changes: object) -> "Sidecar":
         process = self.launch(prefix, **changes)
         eventually(lambda: process.poll() is not None or self.is_listening(), 60)
         if process.poll() is not None:
@@ -97,7 +97,7 @@ class Sidecar:
         self.process.send_signal(number)
         return self.process.wait(30)
 
-    def restart(self, **changes: Any) -> Self:
+    def restart(self, **changes: Any) -> "Sidecar":
         self.stop()
         return self.start(**changes)
 
@@ -116,7 +116,7 @@ class Sidecar:
     def log(self) -> str:
         return Path(self._log.name).read_text()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Sidecar":
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -9,7 +9,6 @@ import contextlib
 import math
 import socket
 import threading
-from typing import Self
 
 _PIECE = 64 << 10
 # How far a sender may be ahead of the cap, since timers are no finer.
@@ -35,7 +34,7 @@ class Link:
         """After this many more bytes from the server, the connection that brings the next goes silent."""
         self._stall_at = self.bytes_down + count
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Link":
         self._thread.start()
         return self
 

@@ -8,10 +8,13 @@ import signal
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING
 
 from rigs import network
 from rigs.harness import running
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 def object_name(key: bytes) -> str:
@@ -55,7 +58,7 @@ class Store(abc.ABC):
         self._running.close()
         self.processes.clear()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Self":
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.kill)
             self.start()
