@@ -33,13 +33,13 @@ def model(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the files of weights that are read."""
-    names, read = [], digests._read
+    names, read = [], digests.read
 
     def noting(file):
         names.extend([file.name] if file.suffix != ".json" else [])
         return read(file)
 
-    monkeypatch.setattr(digests, "_read", noting)
+    monkeypatch.setattr(digests, "read", noting)
     return names
 
 
@@ -93,8 +93,8 @@ def test_a_hash_is_remembered_beside_the_socket_for_as_long_as_its_file_is_uncha
 
 
 def test_files_that_change_while_they_are_read_identify_nothing(model, monkeypatch):
-    may_read, read = threading.Event(), digests._read
-    monkeypatch.setattr(digests, "_read", lambda file: may_read.wait(60) and read(file))
+    may_read, read = threading.Event(), digests.read
+    monkeypatch.setattr(digests, "read", lambda file: may_read.wait(60) and read(file))
     fingerprints = weights.of_model(str(model), None, Settings())
     assert not fingerprints.done()
     (model / "model.safetensors").write_bytes(WEIGHTS * 2)

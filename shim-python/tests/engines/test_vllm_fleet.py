@@ -53,8 +53,8 @@ def test_a_copy_of_the_weights_hits_in_another_pod_until_one_tensor_differs(
 
 def test_an_engine_starts_and_serves_while_its_weights_are_still_being_read(sidecar, tmp_path, monkeypatch):
     tiny.model().save_pretrained(tmp_path)
-    may_read, read = threading.Event(), digests._read
-    monkeypatch.setattr(digests, "_read", lambda file: may_read.wait() and read(file))
+    may_read, read = threading.Event(), digests.read
+    monkeypatch.setattr(digests, "read", lambda file: may_read.wait() and read(file))
     with engine(tmp_path, sidecar) as vllm:
         assert (vllm.hit(PROMPT, tokens=1), sidecar.stats()["chunks"]) == (0, 0)
         may_read.set()
