@@ -118,19 +118,19 @@ impl Fetch {
     }
 
     /// The tiers that may still have a key.
-    pub fn candidates(&self, stations: &[TierState], key: &Key, want: &Want) -> TierSet {
+    pub fn candidates(&self, states: &[TierState], key: &Key, want: &Want) -> TierSet {
         let may_have = |&tier: &usize| {
-            let station = &stations[tier];
-            !want.lacks.has(tier) && !station.is_down && !station.erasures.hides(key)
+            let state = &states[tier];
+            !want.lacks.has(tier) && !state.is_down && !state.erasures.hides(key)
         };
         self.tiers.iter().filter(may_have).collect()
     }
 
-    pub fn why_not(&self, stations: &[TierState], key: &Key, want: &Want) -> Shortfall {
-        let unasked = (0..stations.len()).filter(|&tier| !want.lacks.has(tier));
+    pub fn why_not(&self, states: &[TierState], key: &Key, want: &Want) -> Shortfall {
+        let unasked = (0..states.len()).filter(|&tier| !want.lacks.has(tier));
         let reason = |tier: usize| match () {
-            () if stations[tier].erasures.hides(key) => Shortfall::Cleared,
-            () if stations[tier].is_down => Shortfall::Unreachable,
+            () if states[tier].erasures.hides(key) => Shortfall::Cleared,
+            () if states[tier].is_down => Shortfall::Unreachable,
             () if !self.tiers.has(tier) => Shortfall::Declined,
             () => Shortfall::Absent,
         };
@@ -146,8 +146,8 @@ impl Fetch {
     ) -> Result<bool, Shortfall> {
         let (key, _) = self.items[walk.at];
         let want = &*dispatcher.wants.of(&key);
-        let candidates = self.candidates(dispatcher.stations, &key, want);
-        let first = candidates.iter().next().ok_or_else(|| self.why_not(dispatcher.stations, &key, want))?;
+        let candidates = self.candidates(dispatcher.states, &key, want);
+        let first = candidates.iter().next().ok_or_else(|| self.why_not(dispatcher.states, &key, want))?;
         let (asking, confirmed) = (want.asking, confirmed(candidates, want, walk.source));
         let tier = confirmed.unwrap_or(first);
         if confirmed.is_none() {
@@ -182,7 +182,7 @@ impl Fetch {
         start: usize,
         tier: usize,
     ) -> Vec<Item> {
-        let traits = dispatcher.stations[tier].traits;
+        let traits = dispatcher.states[tier].traits;
         let (mut run, mut bytes, mut is_read) = (Vec::<Item>::new(), 0, None);
         for &(key, role) in &self.items[start..] {
             let want = &*dispatcher.wants.of(&key);
@@ -190,7 +190,7 @@ impl Fetch {
             bytes += lengths.iter().copied().flatten().sum::<u64>();
             let most = if lengths.is_some() { traits.chunks } else { traits.asked_keys.min(PEEKED_KEYS) };
             let is_alike = *is_read.get_or_insert(lengths.is_some()) == lengths.is_some();
-            let candidates = self.candidates(dispatcher.stations, &key, want);
+            let candidates = self.candidates(dispatcher.states, &key, want);
             let is_free = want.flying.is_none() && !store.has(&key) && run.iter().all(|item| item.0 != key);
             let fits = is_alike && is_free && run.len() < most && bytes <= traits.bytes;
             let can_join = fits && confirmed(candidates, want, Some(tier)) == Some(tier);

@@ -58,15 +58,15 @@ pub struct Flights(BTreeMap<FlightId, Flight>);
 pub struct Dispatcher<'a> {
     pub flights: &'a mut Flights,
     pub wants: &'a mut Wants,
-    pub stations: &'a mut [TierState],
+    pub states: &'a mut [TierState],
     pub port: &'a mut Port,
     pub now: Instant,
 }
 
 impl Dispatcher<'_> {
     pub fn has_room(&mut self, tier: usize, is_urgent: bool) -> bool {
-        let station = &mut self.stations[tier];
-        station.link.has_room(station.traits, is_urgent, self.now)
+        let state = &mut self.states[tier];
+        state.link.has_room(state.traits, is_urgent, self.now)
     }
 
     pub fn ask(&mut self, tier: usize, keys: Vec<Key>) {
@@ -95,7 +95,7 @@ impl Dispatcher<'_> {
                 Purpose::Peek | Purpose::Read(_) => want.flying = Some(tier),
             }
         }
-        let link = &mut self.stations[tier].link;
+        let link = &mut self.states[tier].link;
         let flight = Flight {
             tier,
             keys,
@@ -120,9 +120,9 @@ impl Dispatcher<'_> {
     pub fn cancel_hopeless(&mut self) -> Option<Instant> {
         let (mut cancelled, mut next) = (Vec::new(), None);
         for (&id, flight) in &self.flights.0 {
-            let station = &self.stations[flight.tier];
-            let can_stall = station.traits.is_streamed && !Flaw::NothingIsSentAgain.is_planted();
-            let patience = station.link.patience(flight.queued) * (1 << flight.stalls.min(DOUBLINGS));
+            let state = &self.states[flight.tier];
+            let can_stall = state.traits.is_streamed && !Flaw::NothingIsSentAgain.is_planted();
+            let patience = state.link.patience(flight.queued) * (1 << flight.stalls.min(DOUBLINGS));
             let stalls_at = can_stall.then_some(flight.heard + patience);
             let is_stalled = stalls_at.is_some_and(|at| self.now >= at);
             // A small one is let end, which keeps its connection.
@@ -135,9 +135,9 @@ impl Dispatcher<'_> {
             }
         }
         for (id, is_stalled) in cancelled {
-            let flight = self.flights.take(id, self.stations, self.wants).expect("it was just seen");
+            let flight = self.flights.take(id, self.states, self.wants).expect("it was just seen");
             self.port.cancel(id, flight.tier, is_stalled);
-            self.stations[flight.tier].counts.stalled_requests += u64::from(is_stalled);
+            self.states[flight.tier].counts.stalled_requests += u64::from(is_stalled);
             for key in flight.keys.iter().filter(|_| is_stalled) {
                 self.wants.get_mut(key).into_iter().for_each(|want| want.stalls += 1);
             }
@@ -159,45 +159,45 @@ impl Flights {
 
     pub fn hear(
         &mut self,
-        stations: &mut [TierState],
+        states: &mut [TierState],
         wants: &mut Wants,
         id: FlightId,
         bytes: u64,
         now: Instant,
     ) {
         let Some(flight) = self.0.get_mut(&id) else { return };
-        let station = &mut stations[flight.tier];
+        let state = &mut states[flight.tier];
         if std::mem::take(&mut flight.is_timed) {
-            station.link.note_latency(now.saturating_duration_since(flight.sent));
+            state.link.note_latency(now.saturating_duration_since(flight.sent));
         }
         // Bytes are flowing, so the tier very likely has this chain.
         if let Some(want) = wants.get_mut(&flight.keys[0]).filter(|want| !want.lacks.has(flight.tier)) {
             want.has.insert(flight.tier);
         }
-        station.link.bytes_in_air -= bytes.min(flight.bytes).saturating_sub(flight.received);
-        flight.deliver(station, bytes, now);
+        state.link.bytes_in_air -= bytes.min(flight.bytes).saturating_sub(flight.received);
+        flight.deliver(state, bytes, now);
     }
 
     pub fn land<M: Memory>(
         &mut self,
         moment: &mut Moment<'_, M>,
-        stations: &mut [TierState],
+        states: &mut [TierState],
         wants: &mut Wants,
         port: &Port,
         (id, outcome): (FlightId, Result<Answer, Fault>),
     ) {
-        let Some(mut flight) = self.take(id, stations, wants) else { return };
-        let station = &mut stations[flight.tier];
+        let Some(mut flight) = self.take(id, states, wants) else { return };
+        let state = &mut states[flight.tier];
         let answer = match outcome {
             Ok(answer) => answer,
             Err(Fault::Throttled(_)) => {
-                station.counts.throttled_requests += 1;
-                return station.link.pace.slow_down(station.link.flights + 1, flight.sent, moment.now);
+                state.counts.throttled_requests += 1;
+                return state.link.pace.slow_down(state.link.flights + 1, flight.sent, moment.now);
             }
             Err(_) => return flight.fail(wants),
         };
-        flight.measure(station, &answer, moment.now);
-        let mut landing = Landing { store: moment.store, stations, wants, port, tier: flight.tier };
+        flight.measure(state, &answer, moment.now);
+        let mut landing = Landing { store: moment.store, states, wants, port, tier: flight.tier };
         let keys = flight.keys.iter().map(|key| Some(key).filter(|&key| !flight.void.contains(key)));
         match (answer, &flight.purpose) {
             (Answer::Contains(answers), Purpose::Contains) if answers.len() == flight.keys.len() => {
@@ -221,9 +221,9 @@ impl Flights {
         }
     }
 
-    fn take(&mut self, id: FlightId, stations: &mut [TierState], wants: &mut Wants) -> Option<Flight> {
+    fn take(&mut self, id: FlightId, states: &mut [TierState], wants: &mut Wants) -> Option<Flight> {
         let flight = self.0.remove(&id)?;
-        let link = &mut stations[flight.tier].link;
+        let link = &mut states[flight.tier].link;
         link.flights -= 1;
         link.bytes_in_air -= flight.bytes - flight.received;
         for key in &flight.keys {
@@ -238,28 +238,28 @@ impl Flights {
 }
 
 impl Flight {
-    fn deliver(&mut self, station: &mut TierState, bytes: u64, now: Instant) {
+    fn deliver(&mut self, state: &mut TierState, bytes: u64, now: Instant) {
         let new = bytes.min(self.bytes).saturating_sub(self.received);
         if new > 0 {
-            station.link.note_delivery(station.traits, self.sent, self.received > 0, new, now);
+            state.link.note_delivery(state.traits, self.sent, self.received > 0, new, now);
         }
         self.received += new;
         self.longest_silence = self.longest_silence.max(now.saturating_duration_since(self.heard));
-        (self.heard, self.queued) = (now, station.link.bytes_in_air);
+        (self.heard, self.queued) = (now, state.link.bytes_in_air);
     }
 
-    fn measure(&mut self, station: &mut TierState, answer: &Answer, now: Instant) {
+    fn measure(&mut self, state: &mut TierState, answer: &Answer, now: Instant) {
         let bytes_of = |received: &Received| match received {
             Received::Intact(header) => header.payload_bytes(),
             Received::Absent | Received::Wrong => 0,
         };
         let bytes = if let Answer::Read(answers) = answer { answers.iter().map(bytes_of).sum() } else { 0 };
         if self.is_timed && bytes == 0 {
-            station.link.note_latency(now.saturating_duration_since(self.sent));
+            state.link.note_latency(now.saturating_duration_since(self.sent));
         }
-        self.deliver(station, bytes, now);
-        station.link.note_silence(self.longest_silence);
-        station.link.pace.succeed();
+        self.deliver(state, bytes, now);
+        state.link.note_silence(self.longest_silence);
+        state.link.pace.succeed();
     }
 
     fn fail(&self, wants: &mut Wants) {
@@ -272,7 +272,7 @@ impl Flight {
 /// Takes in one tier's answers. A key of `None` is one that has been removed since it was asked for.
 struct Landing<'a, M> {
     store: &'a mut Store<M>,
-    stations: &'a mut [TierState],
+    states: &'a mut [TierState],
     wants: &'a mut Wants,
     port: &'a Port,
     tier: usize,
@@ -292,7 +292,7 @@ impl<M: Memory> Landing<'_, M> {
         let Some((key, want)) = key.and_then(|key| Some((key, self.wants.get_mut(key)?))) else { return };
         match header {
             None => want.rule_out(self.tier, Shortfall::Absent),
-            Some(None) => discard(&mut self.stations[self.tier], self.tier, key, want),
+            Some(None) => discard(&mut self.states[self.tier], self.tier, key, want),
             Some(Some(header)) => {
                 if let Some(why) = why_unserved(self.store, &header) {
                     return want.rule_out(self.tier, why);
@@ -309,7 +309,7 @@ impl<M: Memory> Landing<'_, M> {
             Received::Absent => return want.rule_out(self.tier, Shortfall::Absent),
             Received::Intact(header) if header.lengths == lengths => header,
             _ if want.shape == Shape::Known(self.tier, lengths.to_vec()) => {
-                return discard(&mut self.stations[self.tier], self.tier, key, want);
+                return discard(&mut self.states[self.tier], self.tier, key, want);
             }
             _ => {
                 want.has.insert(self.tier);
@@ -317,7 +317,7 @@ impl<M: Memory> Landing<'_, M> {
                 return;
             }
         };
-        let counts = &mut self.stations[self.tier].counts;
+        let counts = &mut self.states[self.tier].counts;
         counts.read_chunks += 1;
         counts.read_bytes += header.payload_bytes();
         // A clear may have come while it was on its way.
@@ -330,7 +330,7 @@ impl<M: Memory> Landing<'_, M> {
             return want.rule_out(self.tier, Shortfall::NoRoom);
         }
         want.from = Some(self.tier);
-        for faster in self.stations[..self.tier].iter_mut().filter(|station| !station.traits.is_read_only) {
+        for faster in self.states[..self.tier].iter_mut().filter(|state| !state.traits.is_read_only) {
             faster.backlog.push(self.store, *key, Cause::Promoted, &mut faster.counts);
         }
     }
@@ -343,9 +343,9 @@ fn why_unserved(store: &Store<impl Memory>, header: &Header) -> Option<Shortfall
     (header.birth <= store.expired_at()).then_some(Shortfall::Expired)
 }
 
-fn discard(station: &mut TierState, tier: usize, key: &Key, want: &mut Want) {
+fn discard(state: &mut TierState, tier: usize, key: &Key, want: &mut Want) {
     warn!(tier = tier + 1, ?key, "removing a corrupt chunk");
-    station.counts.corrupt_chunks += 1;
-    station.erase(&Erasure::Remove(vec![*key]));
+    state.counts.corrupt_chunks += 1;
+    state.erase(&Erasure::Remove(vec![*key]));
     want.rule_out(tier, Shortfall::Corrupt);
 }

@@ -98,7 +98,7 @@ struct TierState {
 
 /// `T` is whoever waits for a lookup's answer.
 pub struct Tiering<T> {
-    stations: Vec<TierState>,
+    states: Vec<TierState>,
     reads: Reads<T>,
     port: Port,
 }
@@ -106,7 +106,7 @@ pub struct Tiering<T> {
 impl<T> Tiering<T> {
     /// `client` must be attached to the store. Each tier is taken to be up until an event says otherwise.
     pub fn new(tiers: &[Traits], client: ClientId, store: &mut Store<impl Memory>) -> Self {
-        let station = |(index, &traits): (usize, &Traits)| TierState {
+        let state = |(index, &traits): (usize, &Traits)| TierState {
             traits,
             is_down: false,
             link: Link::default(),
@@ -114,8 +114,8 @@ impl<T> Tiering<T> {
             erasures: Erasures::default(),
             counts: TierStatistics::default(),
         };
-        let stations = tiers.iter().enumerate().map(station).collect();
-        let mut tiering = Self { stations, reads: Reads::new(), port: Port::new(client) };
+        let states = tiers.iter().enumerate().map(state).collect();
+        let mut tiering = Self { states, reads: Reads::new(), port: Port::new(client) };
         let written: TierSet = (0..tiers.len()).filter(|&tier| !tiers[tier].is_read_only).collect();
         let owed = store.set_tiers(written);
         tiering.write_behind(store, &owed);
@@ -135,28 +135,28 @@ impl<T> Tiering<T> {
 
     /// When `advance` has something to do even if nothing happens.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let writes = self.stations.iter().filter_map(|station| station.backlog.next_deadline());
+        let writes = self.states.iter().filter_map(|state| state.backlog.next_deadline());
         writes.chain(self.reads.next_deadline()).min()
     }
 
     /// Without the names and the health, which are the carrier's.
     pub fn statistics(&self) -> Vec<TierStatistics> {
-        let of = |station: &TierState| TierStatistics {
-            queued_chunks: station.backlog.count() as u64,
-            pending_erasures: station.erasures.count() as u64,
-            latency_seconds: station.link.latency().map(|latency| latency.as_secs_f64()),
-            bytes_per_second: station.link.bandwidth().map(|bandwidth| bandwidth as u64),
-            ..station.counts.clone()
+        let of = |state: &TierState| TierStatistics {
+            queued_chunks: state.backlog.count() as u64,
+            pending_erasures: state.erasures.count() as u64,
+            latency_seconds: state.link.latency().map(|latency| latency.as_secs_f64()),
+            bytes_per_second: state.link.bandwidth().map(|bandwidth| bandwidth as u64),
+            ..state.counts.clone()
         };
-        self.stations.iter().map(of).collect()
+        self.states.iter().map(of).collect()
     }
 
     /// What to answer with at once, unless this lookup should go to `fetch`.
     pub fn answer_now(&mut self, store: &Store<impl Memory>, query: &Query) -> Option<Provenance> {
-        self.stations.iter_mut().for_each(|station| station.backlog.raise(store, &query.keys));
+        self.states.iter_mut().for_each(|state| state.backlog.raise(store, &query.keys));
         let shortfall = if query.longest(|key| store.has(key)) == query.keys.len() {
             None
-        } else if self.stations.iter().all(|station| station.is_down) {
+        } else if self.states.iter().all(|state| state.is_down) {
             Some(Shortfall::Unreachable)
         } else if !self.reads.has_room(query.key_count()) {
             Some(Shortfall::TooSlow)
@@ -186,8 +186,8 @@ impl<T> Tiering<T> {
     pub fn write_behind(&mut self, store: &Store<impl Memory>, keys: &[Key]) {
         for key in keys {
             let owed = store.owed(key);
-            for (_, station) in self.stations.iter_mut().enumerate().filter(|&(tier, _)| owed.has(tier)) {
-                station.backlog.push(store, *key, Cause::Put, &mut station.counts);
+            for (_, state) in self.states.iter_mut().enumerate().filter(|&(tier, _)| owed.has(tier)) {
+                state.backlog.push(store, *key, Cause::Put, &mut state.counts);
             }
         }
         // A client has stored what a fetch may be waiting for.
@@ -200,11 +200,11 @@ impl<T> Tiering<T> {
             Erasure::Remove(keys) => self.reads.void(keys),
             Erasure::Clear(_) => store.control().set(Header::Sweeping, 1),
         }
-        let erase = |station: &mut TierState| {
-            station.backlog.forget(erasure, |key| !store.has(key));
-            station.erase(erasure)
+        let erase = |state: &mut TierState| {
+            state.backlog.forget(erasure, |key| !store.has(key));
+            state.erase(erasure)
         };
-        Mark::Erased(self.stations.iter_mut().map(erase).collect())
+        Mark::Erased(self.states.iter_mut().map(erase).collect())
     }
 
     pub fn stop_warming(&mut self) {
@@ -214,52 +214,50 @@ impl<T> Tiering<T> {
     /// Has each tier of our own delete what is past the store's age limit, unless it is busy deleting.
     pub fn sweep(&mut self, store: &Store<impl Memory>) {
         let expired = Erasure::Clear(vec![Cutoff { selection: Selection::All, time: store.expired_at() }]);
-        for station in self.stations.iter_mut().filter(|station| station.erasures.is_empty()) {
-            station.erase(&expired);
+        for state in self.states.iter_mut().filter(|state| state.erasures.is_empty()) {
+            state.erase(&expired);
         }
     }
 
     /// The end of the writes that are queued now.
     pub fn mark(&self) -> Mark {
-        Mark::Written(self.stations.iter().map(|station| station.backlog.mark()).collect())
+        Mark::Written(self.states.iter().map(|state| state.backlog.mark()).collect())
     }
 
     /// An erasure is not waited for on a tier that is down.
     pub fn has_reached(&self, mark: &Mark) -> bool {
-        let stations = self.stations.iter();
+        let states = self.states.iter();
         match mark {
-            Mark::Written(marks) => {
-                stations.zip(marks).all(|(station, &mark)| station.backlog.has_passed(mark))
+            Mark::Written(marks) => states.zip(marks).all(|(state, &mark)| state.backlog.has_passed(mark)),
+            Mark::Erased(marks) => {
+                states.zip(marks).all(|(state, &mark)| state.is_down || state.erasures.has_passed(mark))
             }
-            Mark::Erased(marks) => stations
-                .zip(marks)
-                .all(|(station, &mark)| station.is_down || station.erasures.has_passed(mark)),
         }
     }
 
     pub fn handle<M: Memory>(&mut self, moment: &mut Moment<'_, M>, event: Event) {
-        let Self { stations, reads, port } = self;
+        let Self { states, reads, port } = self;
         reads.stir();
         match event {
             Event::Health { tier, is_up } => {
-                stations[tier].is_down = !is_up;
+                states[tier].is_down = !is_up;
                 if is_up {
-                    stations[tier].link.measure_anew();
+                    states[tier].link.measure_anew();
                 }
             }
-            Event::Progress { flight, bytes } => reads.hear(stations, flight, bytes, moment.now),
+            Event::Progress { flight, bytes } => reads.hear(states, flight, bytes, moment.now),
             Event::Released(holds) => port.release(moment.store, holds),
             Event::Ended { flight, tier, outcome } => {
-                let station = &mut stations[tier];
-                if station.backlog.is_flying(flight) {
-                    station.backlog.land(moment, flight, outcome, &mut station.counts);
-                } else if station.erasures.is_flying(flight) {
-                    station.counts.failed_erasures += u64::from(station.erasures.land(&outcome));
-                    if stations.iter().all(|station| station.erasures.is_empty()) {
+                let state = &mut states[tier];
+                if state.backlog.is_flying(flight) {
+                    state.backlog.land(moment, flight, outcome, &mut state.counts);
+                } else if state.erasures.is_flying(flight) {
+                    state.counts.failed_erasures += u64::from(state.erasures.land(&outcome));
+                    if states.iter().all(|state| state.erasures.is_empty()) {
                         moment.store.control().set(Header::Sweeping, 0);
                     }
                 } else {
-                    reads.land(moment, stations, port, flight, outcome);
+                    reads.land(moment, states, port, flight, outcome);
                 }
             }
         }
@@ -267,18 +265,18 @@ impl<T> Tiering<T> {
 
     /// Decides what to do next, and returns the lookups to answer now, before anything can evict their hits.
     pub fn advance<M: Memory>(&mut self, moment: &mut Moment<'_, M>) -> Vec<(T, Query, Provenance)> {
-        let Self { stations, reads, port } = self;
-        let tiers = stations.len();
-        for (tier, station) in stations.iter_mut().enumerate().filter(|(_, station)| !station.is_down) {
+        let Self { states, reads, port } = self;
+        let tiers = states.len();
+        for (tier, state) in states.iter_mut().enumerate().filter(|(_, state)| !state.is_down) {
             // An erasure comes after the writes before it, and before those after it.
-            if station.erasures.is_empty() {
-                station.backlog.pump(moment, port, station.traits, tiers, &mut station.counts);
-            } else if !station.backlog.has_flights() {
-                station.erasures.pump(port, tier);
+            if state.erasures.is_empty() {
+                state.backlog.pump(moment, port, state.traits, tiers, &mut state.counts);
+            } else if !state.backlog.has_flights() {
+                state.erasures.pump(port, tier);
             }
         }
-        stations.iter_mut().for_each(|station| station.backlog.note_time(moment.now));
-        reads.advance(moment, stations, port)
+        states.iter_mut().for_each(|state| state.backlog.note_time(moment.now));
+        reads.advance(moment, states, port)
     }
 
     /// Carry these out after each `advance`.

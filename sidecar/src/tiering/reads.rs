@@ -119,25 +119,25 @@ impl<T> Reads<T> {
         self.stir();
     }
 
-    pub fn hear(&mut self, stations: &mut [TierState], flight: FlightId, bytes: u64, now: Instant) {
-        self.flights.hear(stations, &mut self.wants, flight, bytes, now);
+    pub fn hear(&mut self, states: &mut [TierState], flight: FlightId, bytes: u64, now: Instant) {
+        self.flights.hear(states, &mut self.wants, flight, bytes, now);
     }
 
     pub fn land<M: Memory>(
         &mut self,
         moment: &mut Moment<'_, M>,
-        stations: &mut [TierState],
+        states: &mut [TierState],
         port: &Port,
         flight: FlightId,
         outcome: Result<Answer, Fault>,
     ) {
-        self.flights.land(moment, stations, &mut self.wants, port, (flight, outcome));
+        self.flights.land(moment, states, &mut self.wants, port, (flight, outcome));
     }
 
     pub fn advance<M: Memory>(
         &mut self,
         moment: &mut Moment<'_, M>,
-        stations: &mut [TierState],
+        states: &mut [TierState],
         port: &mut Port,
     ) -> Vec<(T, Query, Provenance)> {
         let now = moment.now;
@@ -145,7 +145,7 @@ impl<T> Reads<T> {
             return Vec::new();
         }
         let Self { lookups, warming, wants, flights, shapes, .. } = self;
-        let mut dispatcher = Dispatcher { flights, wants, stations, port, now };
+        let mut dispatcher = Dispatcher { flights, wants, states, port, now };
         dispatcher.cancel_hopeless();
 
         // The shortest goes first, which gives the least waiting in all.
@@ -172,8 +172,7 @@ impl<T> Reads<T> {
         self.is_stirred = !answers.is_empty() && !lookups.is_empty();
 
         let stall = dispatcher.cancel_hopeless();
-        let pauses =
-            stations.iter().filter_map(|station| station.link.pace.paused_until()).filter(|&at| at > now);
+        let pauses = states.iter().filter_map(|state| state.link.pace.paused_until()).filter(|&at| at > now);
         let is_growing = lookups.iter().any(|lookup| lookup.fetch.growing_since.is_some());
         let growth = (is_growing || warming.is_waiting_for_growth()).then(|| now + GROWTH_POLL);
         let deadlines = lookups.iter().map(|lookup| lookup.deadline);
@@ -192,7 +191,7 @@ impl<T> Lookup<T> {
         ahead: &mut u64,
     ) -> Option<Option<Shortfall>> {
         if self.is_searching {
-            self.choose_tiers(dispatcher.stations, &Load::of_search());
+            self.choose_tiers(dispatcher.states, &Load::of_search());
             let plan =
                 search::advance(moment.store, dispatcher, &self.fetch, &self.request.query, self.in_pool)?;
             let end = self
@@ -201,7 +200,7 @@ impl<T> Lookup<T> {
                 .first()
                 .filter(|_| plan.prefix == self.in_pool && !self.request.query.is_scattered);
             let shortfall =
-                end.map(|(key, _)| self.fetch.why_not(dispatcher.stations, key, dispatcher.wants.of(key)));
+                end.map(|(key, _)| self.fetch.why_not(dispatcher.states, key, dispatcher.wants.of(key)));
             (self.is_searching, self.prefix, self.leading) = (false, plan.prefix, plan.leading);
             self.fetch_only(moment.store, dispatcher.wants, plan.items);
             if shortfall.is_some() {
@@ -215,7 +214,7 @@ impl<T> Lookup<T> {
             return Some(None);
         }
         let load = Load::of(&self.fetch, dispatcher.wants, *ahead);
-        self.choose_tiers(dispatcher.stations, &load);
+        self.choose_tiers(dispatcher.states, &load);
         if self.fetch.tiers.is_empty() {
             return Some(Some(Shortfall::Declined));
         }
@@ -225,7 +224,7 @@ impl<T> Lookup<T> {
         outcome.err().map(Some)
     }
 
-    fn choose_tiers(&mut self, stations: &[TierState], load: &Load) {
+    fn choose_tiers(&mut self, states: &[TierState], load: &Load) {
         let query = &self.request.query;
         // A prefix with groups is of no use until all of it is there.
         let chunks = if query.groups.is_empty() {
@@ -236,7 +235,7 @@ impl<T> Lookup<T> {
         let share = chunks as f64 / query.keys.len() as f64;
         let whole = self.request.recompute.filter(|_| self.asker.is_some());
         self.fetch.tiers =
-            load.quicker_tiers(stations, whole.map_or(f64::INFINITY, |it| it.as_secs_f64() * share));
+            load.quicker_tiers(states, whole.map_or(f64::INFINITY, |it| it.as_secs_f64() * share));
     }
 
     fn answer(&mut self, wants: &Wants, shortfall: Option<Shortfall>) -> Option<(T, Query, Provenance)> {
@@ -261,7 +260,7 @@ impl<T> Lookup<T> {
         }
         let now = dispatcher.now;
         if why != Some(Shortfall::Declined)
-            || !dispatcher.stations.iter_mut().any(|it| it.link.take_retrial(now))
+            || !dispatcher.states.iter_mut().any(|it| it.link.take_retrial(now))
         {
             return false;
         }
@@ -276,7 +275,7 @@ impl<T> Lookup<T> {
             .collect();
         self.fetch_only(store, dispatcher.wants, trial);
         self.deadline += ABANDON_AFTER;
-        self.choose_tiers(dispatcher.stations, &Load::of_search());
+        self.choose_tiers(dispatcher.states, &Load::of_search());
         true
     }
 
@@ -314,8 +313,8 @@ impl<T> Lookup<T> {
 }
 
 fn sound(dispatcher: &mut Dispatcher<'_>) {
-    for tier in 0..dispatcher.stations.len() {
-        let TierState { link, is_down, .. } = &mut dispatcher.stations[tier];
+    for tier in 0..dispatcher.states.len() {
+        let TierState { link, is_down, .. } = &mut dispatcher.states[tier];
         if link.soundings > 0 && link.flights == 0 && !*is_down {
             link.soundings -= 1;
             dispatcher.ask(tier, vec![SOUNDING]);

@@ -35,7 +35,7 @@ pub fn advance(
 ) -> Option<Plan> {
     let has = |key: &Key| {
         let offered =
-            |want| fetch.candidates(dispatcher.stations, key, want).iter().any(|tier| want.has.has(tier));
+            |want| fetch.candidates(dispatcher.states, key, want).iter().any(|tier| want.has.has(tier));
         store.has(key) || dispatcher.wants.get(key).is_some_and(offered)
     };
     let leading = query.leading(has);
@@ -70,12 +70,12 @@ fn ask(dispatcher: &mut Dispatcher<'_>, fetch: &Fetch, keys: &[Key]) -> bool {
         let mut unasked = Vec::new();
         for key in keys {
             let Some(want) = dispatcher.wants.get(key) else { continue };
-            if fetch.candidates(dispatcher.stations, key, want).has(tier) {
+            if fetch.candidates(dispatcher.states, key, want).has(tier) {
                 is_awaited = true;
                 unasked.extend((!want.asking.has(tier)).then_some(*key));
             }
         }
-        for keys in unasked.chunks(dispatcher.stations[tier].traits.asked_keys) {
+        for keys in unasked.chunks(dispatcher.states[tier].traits.asked_keys) {
             if !dispatcher.has_room(tier, true) {
                 break;
             }

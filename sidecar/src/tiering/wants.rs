@@ -46,6 +46,13 @@ impl Want {
         self.why = self.why.max(why);
     }
 
+    pub fn forget_failures(&mut self) {
+        if self.why == Shortfall::Unreachable {
+            self.lacks = TierSet::default();
+            self.why = Shortfall::Absent;
+        }
+    }
+
     /// Returns whether the pool has it.
     pub fn keep(&mut self, store: &mut Store<impl Memory>, key: &Key) -> bool {
         store.unguard(std::mem::take(&mut self.guard));

@@ -6,21 +6,24 @@ use std::collections::VecDeque;
 use hashbrown::HashSet;
 use kvsidecar_protocol::control::Memory;
 
-use super::Moment;
 use super::fetch::Fetch;
 use super::flights::Dispatcher;
 use super::wants::Wants;
+use super::{Moment, Shortfall};
 use crate::store::{Inheritance, Outline, Store};
 
 /// A batch cannot be evicted while it is fetched, so it takes at most this fraction of the pool, or else one chunk.
 const POOL_SHARE: u64 = 8;
 const BATCH_CHUNKS: usize = 2048;
+/// How often failed reads are sent again with no chunk arriving in between. None is sent while the tier is down.
+const RETRIES: u32 = 8;
 
 struct Batch {
     tier: usize,
     fetch: Fetch,
     /// One for each of the fetch's items.
     inheritances: Vec<Inheritance>,
+    retries: u32,
 }
 
 #[derive(Default)]
@@ -76,14 +79,15 @@ impl Warming {
                     break;
                 }
                 if !may_send
-                    || dispatcher.stations[batch.tier].is_down
+                    || dispatcher.states[batch.tier].is_down
                     || batch.fetch.send(moment, dispatcher).is_ok()
                 {
                     self.batch = Some(batch);
                     return;
                 }
-                // No tier has it any more.
-                batch.fetch.done += 1;
+                if !batch.retry(dispatcher.wants) {
+                    batch.fetch.done += 1;
+                }
             }
             batch.fetch.items.into_iter().for_each(|(key, _)| dispatcher.wants.drop_one(moment.store, key));
         }
@@ -122,13 +126,27 @@ impl Warming {
             self.taken = 0;
         }
         let mut fetch =
-            Fetch::new(dispatcher.wants.add_all(items), shapes, (0..dispatcher.stations.len()).collect());
+            Fetch::new(dispatcher.wants.add_all(items), shapes, (0..dispatcher.states.len()).collect());
         fetch.source = Some(tier);
-        Some(Batch { tier, fetch, inheritances })
+        Some(Batch { tier, fetch, inheritances, retries: 0 })
     }
 }
 
 impl Batch {
+    /// Returns whether the next chunk is lacking only because a read failed, and is to be sent for again. Were it
+    /// passed over, the rest of its chain would be of no use.
+    fn retry(&mut self, wants: &mut Wants) -> bool {
+        let (next, _) = self.fetch.left()[0];
+        if wants.of(&next).why != Shortfall::Unreachable || self.retries == RETRIES {
+            return false;
+        }
+        self.retries += 1;
+        for (key, _) in self.fetch.left() {
+            wants.of(key).forget_failures();
+        }
+        true
+    }
+
     /// Returns how many chunks have come for its sake alone. One that a request has wanted too keeps that use.
     fn catch_up(&mut self, store: &mut Store<impl Memory>, wants: &mut Wants) -> u64 {
         let mut fetched = 0;
@@ -142,6 +160,7 @@ impl Batch {
                 store.inherit(&key, self.inheritances[self.fetch.done]);
                 fetched += 1;
             }
+            self.retries = 0;
             self.fetch.done += 1;
         }
         fetched

@@ -36,8 +36,8 @@ impl Load {
     }
 
     /// The tiers that can deliver it in less than `computing` seconds. What is not measured yet counts as free.
-    pub fn quicker_tiers(&self, stations: &[TierState], computing: f64) -> TierSet {
-        (0..stations.len()).filter(|&tier| self.seconds(&stations[tier]) < computing).collect()
+    pub fn quicker_tiers(&self, states: &[TierState], computing: f64) -> TierSet {
+        (0..states.len()).filter(|&tier| self.seconds(&states[tier]) < computing).collect()
     }
 
     fn seconds(&self, TierState { traits, link, .. }: &TierState) -> f64 {

@@ -26,6 +26,7 @@ pub fn run_all(seed: u64) {
     a_tier_that_is_outrun_loses_the_tails_of_the_least_used_chains(seed);
     a_new_pool_takes_the_chains_that_were_used_last_and_evicts_nothing(seed);
     warming_gives_way_to_a_lookup(seed);
+    warming_outlasts_the_tiers_outages(seed);
 }
 
 fn a_long_chain_arrives_at_the_speed_of_the_link(seed: u64) {
@@ -207,6 +208,20 @@ fn warming_gives_way_to_a_lookup(seed: u64) {
     let outcome = world.look_up(&asked, Deadline(5000));
     // By itself it takes 210 ms, and what is in the air takes 70.
     assert!(outcome.hits == 100 && outcome.waited < 340, "{outcome:?}");
+    world.settle();
+    assert_eq!(world.tiering.warming(), (1000, 0));
+}
+
+fn warming_outlasts_the_tiers_outages(seed: u64) {
+    let listed = chain(1, 1000);
+    let tier = Tier::like_valkey(10, GIGABIT).with(&listed, PAGE);
+    let mut world = successor(seed, 2000, &[listed], tier);
+    for _ in 0..12 {
+        world.pass(100);
+        world.set_mood(0, Mood::Dead);
+        world.pass(50);
+        world.set_mood(0, Mood::Well);
+    }
     world.settle();
     assert_eq!(world.tiering.warming(), (1000, 0));
 }
