@@ -1,5 +1,5 @@
 //! Runs the checks that `serve` starts with, all of them and without changing anything, and asks each tier how it
-//! is. It fails exactly if `serve` would.
+//! is. It fails if `serve` would, or if `--model` cannot be read.
 
 use std::io::Write;
 use std::path::PathBuf;

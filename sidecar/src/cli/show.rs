@@ -54,7 +54,7 @@ pub fn quantile(latency: &Latency, share: f64) -> String {
 
 /// What differs, without the model.
 pub fn difference(mismatch: &Mismatch) -> String {
-    let [earlier, later] = crate::observe::values(mismatch);
+    let [earlier, later] = crate::observe::mismatch_values(mismatch);
     let field = &mismatch.field;
     printable(&match (&mismatch.tier, mismatch.both_attached) {
         (Some(tier), _) => format!("{field} is {later} here, and {earlier} in another pod of {tier}"),

@@ -131,10 +131,10 @@ impl ErasureLog {
 
     /// Returns how many objects it has deleted.
     async fn carry_out(&self, cutoff: &Cutoff) -> Result<usize, Fault> {
-        self.retry(|| self.reconcile()).await?;
+        self.tier.retry(|| self.reconcile()).await?;
         sleep(SPREAD).await;
         // Another sidecar may have written the note at the same moment.
-        self.retry(|| self.reconcile()).await?;
+        self.tier.retry(|| self.reconcile()).await?;
         let mut deleted = 0;
         while let Some(mut listing) = self.tier.tier.list() {
             loop {
@@ -155,7 +155,7 @@ impl ErasureLog {
         let mut covered = Vec::new();
         while !keys.is_empty() {
             let asked = &keys[..keys.len().min(HEADERS_AT_ONCE)];
-            let headers = self.retry(|| tier.find(asked)).await?;
+            let headers = self.tier.retry(|| tier.find(asked)).await?;
             for (key, bytes) in asked.iter().zip(&headers) {
                 if Header::decode(bytes, key)
                     .is_none_or(|header| cutoff.covers(&header.namespace, header.birth))
@@ -167,19 +167,9 @@ impl ErasureLog {
             keys = &keys[asked.len().min(headers.len() + 1)..];
         }
         if !covered.is_empty() {
-            self.retry(|| tier.remove(&covered)).await?;
+            self.tier.retry(|| tier.remove(&covered)).await?;
         }
         Ok(covered.len())
-    }
-
-    /// Makes a call until it works or is refused.
-    async fn retry<T, F: Future<Output = Result<T, Fault>>>(&self, call: impl Fn() -> F) -> Result<T, Fault> {
-        loop {
-            match self.tier.run(call()).await {
-                Err(Fault::Down | Fault::Throttled(_) | Fault::Unreachable(_)) => sleep(RETRY).await,
-                outcome => return outcome,
-            }
-        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! Reads and writes the slots of each shared tier, on tokio, and brings the news to the store's thread.
 
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
 use futures_util::future::join_all;
 use kvsidecar_protocol::Timestamp;
@@ -13,7 +12,6 @@ use crate::observe::Description;
 use crate::store::{Outline, OutlineDraft};
 use crate::tiers::{Fault, Monitored, Notes, time};
 
-const RETRY: Duration = Duration::from_millis(250);
 /// A new pool reads no more outlines once they have this many chunks.
 const ENOUGH_CHUNKS: usize = 1 << 18;
 
@@ -25,7 +23,7 @@ pub enum News {
 }
 
 #[derive(Clone)]
-struct Post {
+struct SharedTier {
     number: usize,
     tier: Arc<Monitored>,
     is_read_only: bool,
@@ -35,7 +33,7 @@ struct Post {
 }
 
 pub struct Exchange {
-    posts: Vec<Post>,
+    shared_tiers: Vec<SharedTier>,
     pub news: mpsc::Receiver<News>,
     publishing: Option<JoinHandle<()>>,
 }
@@ -48,7 +46,7 @@ impl Exchange {
         wake: Arc<dyn Fn() + Send + Sync>,
     ) -> Option<Self> {
         let (sender, news) = mpsc::channel();
-        let post = |(number, (tier, is_read_only))| Post {
+        let shared = |(number, (tier, is_read_only))| SharedTier {
             number,
             tier,
             is_read_only,
@@ -56,21 +54,15 @@ impl Exchange {
             sender: sender.clone(),
             wake: wake.clone(),
         };
-        let posts: Vec<Post> =
-            tiers.enumerate().map(post).filter(|post| post.tier.tier.notes().is_some()).collect();
-        (!posts.is_empty()).then_some(Self { posts, news, publishing: None })
+        let shared_tiers: Vec<SharedTier> =
+            tiers.enumerate().map(shared).filter(|shared| shared.tier.tier.notes().is_some()).collect();
+        (!shared_tiers.is_empty()).then_some(Self { shared_tiers, news, publishing: None })
     }
 
     /// Fetches the outlines that were written after a time, from each tier once it is up.
     pub fn gather(&self, after: Timestamp) {
-        for post in self.posts.iter().cloned() {
-            tokio::spawn(async move {
-                while let Err(Fault::Down | Fault::Throttled(_) | Fault::Unreachable(_)) =
-                    post.tier.run(post.gather(after)).await
-                {
-                    tokio::time::sleep(RETRY).await;
-                }
-            });
+        for shared in self.shared_tiers.iter().cloned() {
+            tokio::spawn(async move { shared.tier.retry(|| shared.gather(after)).await });
         }
     }
 
@@ -80,11 +72,12 @@ impl Exchange {
 
     /// It takes the place of any that is under way.
     pub fn publish(&mut self, card: Card, draft: OutlineDraft) {
-        let posts = self.posts.clone();
+        let shared_tiers = self.shared_tiers.clone();
         let task = tokio::spawn(async move {
             let Ok(outline) = tokio::task::spawn_blocking(|| draft.finish()).await else { return };
             let outcomes =
-                join_all(posts.iter().map(|post| post.tier.run(post.publish(&card, &outline)))).await;
+                join_all(shared_tiers.iter().map(|shared| shared.tier.run(shared.publish(&card, &outline))))
+                    .await;
             let failures = outcomes.iter().filter(|outcome| outcome.is_err()).count();
             debug!(chunks = outline.count(), failures, "left the pool's outline in the shared tiers");
         });
@@ -92,16 +85,16 @@ impl Exchange {
     }
 }
 
-impl Post {
+impl SharedTier {
     async fn gather(&self, after: Timestamp) -> Result<(), Fault> {
         let slots = Slots::read(self.notes(), &self.group).await?;
         let mut chunks = 0;
-        for slot in slots.by_promise(after, time()) {
+        for slot in slots.by_priority(after, time()) {
             if chunks < ENOUGH_CHUNKS
                 && let Some(outline) = slots.outline(slot).await?
             {
                 chunks += outline.count();
-                self.tell(News::Outline(self.number, outline));
+                self.send(News::Outline(self.number, outline));
             }
         }
         Ok(())
@@ -109,15 +102,15 @@ impl Post {
 
     async fn publish(&self, card: &Card, outline: &Outline) -> Result<(), Fault> {
         let slots = Slots::read(self.notes(), &self.group).await?;
-        self.tell(News::Engines(self.tier.name.clone(), slots.engines(Some(card.pool), card.time)));
+        self.send(News::Engines(self.tier.name.clone(), slots.engines(Some(card.pool), card.time)));
         if self.is_read_only { Ok(()) } else { slots.write(card, outline).await }
     }
 
     fn notes(&self) -> &dyn Notes {
-        self.tier.tier.notes().expect("only a tier with notes has a post")
+        self.tier.tier.notes().expect("only tiers with notes are kept")
     }
 
-    fn tell(&self, news: News) {
+    fn send(&self, news: News) {
         // Nobody listens once the sidecar is stopping.
         let _ = self.sender.send(news);
         (self.wake)();

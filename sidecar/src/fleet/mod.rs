@@ -63,7 +63,7 @@ impl<'a> Slots<'a> {
     }
 
     /// The slots that were written after a time, in the order in which a new pool should fill from them.
-    fn by_promise(&self, after: Timestamp, now: Timestamp) -> Vec<usize> {
+    fn by_priority(&self, after: Timestamp, now: Timestamp) -> Vec<usize> {
         let cards = self.cards.iter().enumerate().filter_map(|(slot, card)| Some((slot, card.as_ref()?)));
         let mut cards: Vec<_> = cards.filter(|(_, card)| card.time > after).collect();
         cards.sort_by_key(|(_, card)| (card.has_stopped && card.is_younger_than(HANDOVER, now), card.time));

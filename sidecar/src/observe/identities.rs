@@ -148,7 +148,7 @@ impl Identities {
         let known = self.elsewhere.remove(tier).unwrap_or_default();
         for mismatch in found.iter().filter(|mismatch| !known.contains(mismatch)) {
             let Mismatch { model, field, .. } = mismatch;
-            let [there, here] = values(mismatch);
+            let [there, here] = mismatch_values(mismatch);
             warn!(
                 ?model,
                 ?field,
@@ -179,7 +179,7 @@ impl Identities {
         self.known.push(Identity { description, clients: 1, new_at });
         for mismatch in self.mismatches_of(index) {
             let Mismatch { field, both_attached, .. } = &mismatch;
-            let [earlier, later] = values(&mismatch);
+            let [earlier, later] = mismatch_values(&mismatch);
             warn!(
                 ?model,
                 ?field,
@@ -221,6 +221,6 @@ impl Identities {
 }
 
 /// The earlier and the later one.
-pub fn values(mismatch: &Mismatch) -> [&str; 2] {
+pub fn mismatch_values(mismatch: &Mismatch) -> [&str; 2] {
     [&mismatch.earlier, &mismatch.later].map(|value| value.as_deref().unwrap_or("(none)"))
 }

@@ -16,12 +16,15 @@ use std::io::IsTerminal;
 
 pub use self::board::Board;
 pub use self::http::{Health, listen, start_http};
-pub use self::identities::{Description, values};
+pub use self::identities::{Description, mismatch_values};
 pub use self::latency::Timed;
 pub use self::misses::Miss;
 pub use self::observer::{Answered, Observer, Timing};
 pub use self::recording::{check_directory, filter_bytes};
 use crate::config::{Config, LogFormat};
+
+/// The row of all models, or tenants, that came after the table was full.
+const OTHER: &str = "(other)";
 
 pub fn start_logging(config: &Config) {
     let logs = tracing_subscriber::fmt()

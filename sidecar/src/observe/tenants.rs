@@ -4,8 +4,9 @@ use hashbrown::HashMap;
 use kvsidecar_protocol::limits;
 use kvsidecar_protocol::messages::TenantStatistics;
 
+use super::OTHER;
+
 const LABELS: usize = 64;
-const OTHER: &str = "(other)";
 
 /// The rows keep their order, so that a tenant keeps its label.
 #[derive(Default)]

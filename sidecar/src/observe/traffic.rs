@@ -6,10 +6,9 @@ use hashbrown::HashMap;
 use kvsidecar_protocol::limits;
 use kvsidecar_protocol::messages::{Source, Traffic};
 
-use super::{Miss, Timing};
+use super::{Miss, OTHER, Timing};
 
 const MODELS: usize = 64;
-const OTHER: &str = "(other)";
 
 #[derive(Clone, Copy, Default)]
 struct Supplied {

@@ -1,7 +1,7 @@
 //! Keeps sidecars that share nothing but a device off each other's ranges. Containers have device nodes of their
 //! own, so no file lock reaches from one to another.
 //!
-//! A pool's first page says how long the pool is, and has a pulse while its sidecar runs. A range with a pulse is
+//! A pool's first page says how long the pool is, and has a heartbeat while its sidecar runs. A range with a heartbeat is
 //! refused. One without is taken over and loses its claim, by which its owner later knows that its chunks are gone.
 
 use std::time::{Duration, Instant};
@@ -16,9 +16,9 @@ use super::files::Files;
 use super::mapping::{HUGE_PAGE, Mapping};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"KVSIDEC1");
-const PULSE: Duration = Duration::from_millis(100);
-/// A claim with no pulse for this long is abandoned.
-const SILENCE: Duration = Duration::from_secs(3);
+const HEARTBEAT: Duration = Duration::from_millis(100);
+/// A claim with no heartbeat for this long is abandoned.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
 
 // The words of a claim.
 const MARK: usize = 0;
@@ -47,9 +47,9 @@ pub fn is_intact(files: &Files, id: u64) -> Result<bool> {
 /// Fails if a running sidecar has any of the range. `own` is the claim that the pool had before, or zero.
 pub fn check(files: &Files, bytes: u64, own: u64) -> Result<()> {
     let first = rivals(files, bytes, own)?;
-    let deadline = Instant::now() + SILENCE;
+    let deadline = Instant::now() + HEARTBEAT_TIMEOUT;
     while !first.is_empty() && Instant::now() < deadline {
-        std::thread::sleep(PULSE);
+        std::thread::sleep(HEARTBEAT);
         if let Some(rival) = rivals(files, bytes, own)?.iter().find(|rival| !first.contains(rival)) {
             return refuse(files, rival);
         }
@@ -57,7 +57,7 @@ pub fn check(files: &Files, bytes: u64, own: u64) -> Result<()> {
     Ok(())
 }
 
-/// Ends the claims that `check` has found abandoned.
+/// Ends every other claim on the range. Call it right after `check`, which finds them abandoned.
 pub fn end_rivals(files: &Files, bytes: u64, own: u64) -> Result<()> {
     for rival in rivals(files, bytes, own)? {
         map_unit(files, rival.offset)?.store(MARK, 0);
@@ -78,14 +78,14 @@ pub fn hold(files: &Files, geometry: Geometry, id: u64) -> Result<()> {
     page.store(BYTES, geometry.data_bytes());
     page.store(MARK, MAGIC);
     // Of two that start at once, at least one now sees the other.
-    std::thread::sleep(PULSE);
+    std::thread::sleep(HEARTBEAT);
     if let Some(rival) = rivals(files, geometry.data_bytes(), id)?.first() {
         return refuse(files, rival);
     }
     let beat = move || {
         while read(&page, 0).is_some_and(|claim| claim.id == id) {
             page.store(BEATS, page.load(BEATS).wrapping_add(1));
-            std::thread::sleep(PULSE);
+            std::thread::sleep(HEARTBEAT);
         }
         error!("another sidecar has taken this range of the device: give each its own --pool-offset");
         std::process::exit(1);

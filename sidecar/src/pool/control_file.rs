@@ -81,7 +81,7 @@ impl Memory for HeaderCopy {
 impl ControlFile {
     /// Opens the file, which is made empty if it is missing, and takes the sidecar's lock.
     pub fn lock(path: &Path) -> Result<Self> {
-        Ok(Self { file: locks::claim(path)?, path: path.to_owned() })
+        Ok(Self { file: locks::open_locked(path)?, path: path.to_owned() })
     }
 
     pub fn bytes(&self) -> io::Result<u64> {

@@ -97,7 +97,7 @@ impl Files {
     pub fn remove_data(&self) -> Result<()> {
         let _claim = match self.medium {
             Medium::Device(_) => return Ok(()),
-            Medium::Hugetlbfs { .. } => Some(locks::claim(&self.data)?),
+            Medium::Hugetlbfs { .. } => Some(locks::open_locked(&self.data)?),
             Medium::Tmpfs | Medium::Disk => None,
         };
         match fs::remove_file(&self.data) {
@@ -113,7 +113,7 @@ impl Files {
         let file = match (self.medium, &self.name) {
             (Medium::Device(_), _) => return self.open_device(),
             // A sidecar with its socket elsewhere has another control file, and would not meet that one's lock.
-            (Medium::Hugetlbfs { .. }, _) => locks::claim(&self.data)?,
+            (Medium::Hugetlbfs { .. }, _) => locks::open_locked(&self.data)?,
             (_, PoolName::Shm(name)) if !self.data.exists() => {
                 let segment = ShmemConf::new().os_id(format!("/{name}")).size(bytes as usize).create();
                 segment.with_context(|| format!("cannot create {:?}", self.data))?.set_owner(false);

@@ -17,7 +17,7 @@ use super::permissions::open_shared;
 const PREDECESSOR_GRACE: Duration = Duration::from_secs(1);
 
 /// Opens a file, which is made empty if it is missing, and takes the sidecar's lock on byte 0.
-pub fn claim(path: &Path) -> Result<File> {
+pub fn open_locked(path: &Path) -> Result<File> {
     let attempt = || {
         let file = open_shared(path)?;
         match lock(&file, 0) {

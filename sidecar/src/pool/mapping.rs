@@ -25,7 +25,7 @@ pub struct Mapping {
     bytes: u64,
 }
 
-// SAFETY: the memory is tied to no thread, and `&self` reaches it only through atomics and system calls.
+// SAFETY: the memory is tied to no thread, and plain access through `&self` is to ranges that the caller has alone.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
@@ -116,7 +116,7 @@ impl Mapping {
     }
 
     fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping is page-aligned, lives as long as `self`, and is shared only as atomics.
+        // SAFETY: the mapping is page-aligned, lives as long as `self`, and words that are shared are reached only here.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.bytes as usize / 8) }
     }
 }

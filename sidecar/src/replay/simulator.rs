@@ -12,7 +12,7 @@ use crate::store::{Store, Survey};
 const CLIENT: ClientId = ClientId(1);
 const PAGE: u64 = Geometry::MIN_PAGE_BYTES;
 
-/// Only a restart reads past the header, and this store has none, so it costs no memory for each page.
+/// It costs no memory for each page. Records read as zero, so this store cannot have a restart, an age limit or tiers.
 struct HeaderOnly(Vec<Cell<u64>>);
 
 impl Memory for HeaderOnly {

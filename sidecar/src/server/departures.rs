@@ -6,13 +6,13 @@ use kvsidecar_protocol::messages::{Departed, Departures};
 use kvsidecar_protocol::{Key, limits};
 
 #[derive(Default)]
-pub struct Recent {
+pub struct DepartureLog {
     keys: VecDeque<Key>,
     /// How many there have been in this epoch.
     end: u64,
 }
 
-impl Recent {
+impl DepartureLog {
     pub fn push(&mut self, key: Key) {
         if self.keys.len() == limits::BATCH {
             self.keys.pop_front();

@@ -1,9 +1,9 @@
 //! The one thread that owns the store: socket, decode, store, reply.
 
+mod audit_breaker;
 mod carrier;
 mod deferred;
 mod departures;
-mod distrust;
 mod doorbell;
 mod erasing;
 mod listener;

@@ -24,7 +24,7 @@ impl Service {
         let model = client.and_then(|client| self.store.model_of(client)).unwrap_or_default();
         let hits = matched.count as usize;
         let miss = keys.get(hits).and_then(|next| match provenance.shortfall {
-            _ if self.distrust.is_stopped(model) => Some(Miss::Stopped),
+            _ if self.audit_breaker.is_stopped(model) => Some(Miss::Stopped),
             _ if self.store.lacks_parts(next) => Some(Miss::RankMissing),
             None | Some(Shortfall::Absent) => (matched.leading > matched.count).then_some(Miss::StateMissing),
             Some(Shortfall::Expired) => Some(Miss::Expired),
@@ -61,14 +61,14 @@ impl Service {
         self.store.identity(request.client)?;
         let model = self.store.model_of(request.client).unwrap_or_default();
         self.observer.tally(model, request);
-        self.distrust.note(model, request);
+        self.audit_breaker.note(model, request);
         Ok(())
     }
 
     /// Whether this asker's lookups must miss.
     pub(super) fn is_stopped(&self, owner: &PinOwner) -> bool {
         let model = owner.client().and_then(|client| self.store.model_of(client));
-        model.is_some_and(|model| self.distrust.is_stopped(model))
+        model.is_some_and(|model| self.audit_breaker.is_stopped(model))
     }
 
     pub(super) fn post_statistics(&mut self) {

@@ -13,10 +13,10 @@ use kvsidecar_protocol::messages::*;
 use kvsidecar_protocol::{ClientId, Key, PROTOCOL_VERSION};
 use tracing::{debug, warn};
 
+use super::audit_breaker::AuditBreaker;
 use super::carrier::Carrier;
 use super::deferred::Deferred;
-use super::departures::Recent;
-use super::distrust::Distrust;
+use super::departures::DepartureLog;
 use super::erasing::Timers;
 use super::membership::Membership;
 use super::questions::{Form, Question};
@@ -42,9 +42,9 @@ pub struct Service {
     pub(super) pin_ttl: Duration,
     pub(super) tier_deadline: Duration,
     pub(super) observer: Observer,
-    pub(super) distrust: Distrust,
+    pub(super) audit_breaker: AuditBreaker,
     pub(super) timers: Timers,
-    departures: Recent,
+    departures: DepartureLog,
     locations: Vec<Location>,
     /// The connection that each client last attached on, for messages that name no client.
     attached_on: HashMap<Vec<u8>, ClientId>,
@@ -78,8 +78,8 @@ impl Service {
             waiting_writes: Vec::new(),
             next_retry: Instant::now(),
             observer,
-            distrust: Distrust::default(),
-            departures: Recent::default(),
+            audit_breaker: AuditBreaker::default(),
+            departures: DepartureLog::default(),
             pin_ttl: config.pin_ttl,
             tier_deadline: config.tier_deadline,
             attached_on: HashMap::new(),
@@ -327,7 +327,7 @@ impl Service {
             statistics.tiers = carrier.statistics();
             (statistics.warmed_chunks, statistics.warming_chunks) = carrier.tiering.warming();
         }
-        statistics.stopped_models = self.distrust.stopped();
+        statistics.stopped_models = self.audit_breaker.stopped();
         statistics.isolated_models = self.store.isolated_models();
         self.observer.report(&mut statistics);
         statistics

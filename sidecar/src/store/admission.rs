@@ -63,7 +63,7 @@ impl<M: Memory> Store<M> {
             self.record(&link, 0, pool);
         }
         if let Some(id) = last {
-            self.stand(id, Standing { rests_until: self.rest(REST), ..self.index[id].standing() });
+            self.set_standing(id, Standing { rests_until: self.rest(REST), ..self.index[id].standing() });
         }
     }
 

@@ -64,7 +64,7 @@ impl<M: Memory> Store<M> {
     pub(super) fn adopt_early_arrivals(&mut self, anchor: ChunkId) {
         for id in self.anchors.anchored_to(&self.index[anchor].key) {
             self.link_to_anchor(id);
-            self.control.set_parent(self.index[id].home, Some(self.link_to(anchor)));
+            self.control.set_parent(self.index[id].home, Some(self.parent_link(anchor)));
             self.visit_anchored(id);
         }
     }

@@ -57,7 +57,7 @@ impl<M: Memory> Store<M> {
             let usage = replace(self.index[id].standing().usage);
             let heads = self.index[id].parts.iter().flatten().map(|&part| self.parts[part].head());
             heads.for_each(|head| self.control.set_usage(head, usage.to_word()));
-            self.stand(id, Standing { usage, rests_until: 0 });
+            self.set_standing(id, Standing { usage, rests_until: 0 });
         }
     }
 
@@ -105,13 +105,13 @@ impl<M: Memory> Store<M> {
     }
 
     /// For a chunk that has just entered the pool. `fetched` is for one from a tier.
-    pub(super) fn welcome(&mut self, id: ChunkId, fetched: bool) {
+    pub(super) fn on_insert(&mut self, id: ChunkId, fetched: bool) {
         let Some(learner) = &mut self.learner else { return };
         let usage = learner
             .hand_over(Fingerprint::of(&self.index[id].key))
             .with(Flag::Fetched, fetched)
             .with(Flag::Declined, false);
-        self.stand(id, Standing { usage, rests_until: self.rest(REST_UNFINISHED) });
+        self.set_standing(id, Standing { usage, rests_until: self.rest(REST_UNFINISHED) });
     }
 
     /// Records a use of a group's chunk, which from then on is worth what its anchor is now.
@@ -119,7 +119,7 @@ impl<M: Memory> Store<M> {
         self.visit(id, None);
         if let Some(anchor) = self.index.parent(id).filter(|_| self.learner.is_some()) {
             let rests_until = self.rest(if self.index[id].is_whole() { REST } else { REST_UNFINISHED });
-            self.stand(id, Standing { usage: self.index[anchor].standing().usage, rests_until });
+            self.set_standing(id, Standing { usage: self.index[anchor].standing().usage, rests_until });
         }
     }
 
@@ -171,13 +171,13 @@ impl<M: Memory> Store<M> {
 
     pub(super) fn record(&mut self, link: &Link, rests_until: u64, pool: Pool) {
         match (link.chunk, &mut self.learner) {
-            (Some(id), _) => self.stand(id, Standing { usage: link.usage, rests_until }),
+            (Some(id), _) => self.set_standing(id, Standing { usage: link.usage, rests_until }),
             (None, Some(learner)) => learner.remember(link.key, link.usage, pool),
             (None, None) => {}
         }
     }
 
-    pub(super) fn stand(&mut self, id: ChunkId, standing: Standing) {
+    pub(super) fn set_standing(&mut self, id: ChunkId, standing: Standing) {
         self.index.set_standing(id, standing);
         self.control.set_usage(self.index[id].home, standing.usage.to_word());
     }

@@ -35,7 +35,7 @@ impl<M: Memory> Store<M> {
                 let Standing { usage, rests_until } = self.index[id].standing();
                 let is_due = usage.request == request && usage.label() != label;
                 if is_due {
-                    self.stand(id, Standing { usage: usage.labelled(label), rests_until });
+                    self.set_standing(id, Standing { usage: usage.labelled(label), rests_until });
                 }
                 next = self.index.parent(id).filter(|_| is_due);
             }

@@ -259,14 +259,14 @@ impl<M: Memory> Store<M> {
         if let Some(parent) = parent.filter(|_| !self.index[id].is_anchored)
             && self.index.link(id, parent)
         {
-            self.control.set_parent(home, Some(self.link_to(parent)));
+            self.control.set_parent(home, Some(self.parent_link(parent)));
         }
         self.index.touch(id, self.now);
         self.namespaces.tenants[self.index[id].tenant].used_at = self.time;
         self.control.set_last_use(home, self.now.0);
     }
 
-    fn link_to(&self, parent: ChunkId) -> ParentLink {
+    fn parent_link(&self, parent: ChunkId) -> ParentLink {
         let part = self.index[parent].parts.iter().flatten().next().expect("a chunk has a part");
         ParentLink::new(self.parts[*part].head(), self.parts[*part].generation)
     }

@@ -156,7 +156,7 @@ impl<M: Memory> Store<M> {
         let Some(learner) = &self.learner else { return };
         let (mut usage, age) = inheritance.usage.unwrap_or_default();
         usage.request = learner.now().saturating_sub(age);
-        self.stand(id, Standing { usage: usage.with(Flag::Open, false), rests_until: 0 });
+        self.set_standing(id, Standing { usage: usage.with(Flag::Open, false), rests_until: 0 });
     }
 
     /// The pages that nothing uses, with those that have yet to get memory.

@@ -129,7 +129,7 @@ impl<M: Memory> Store<M> {
         (namespace, birth): (&Namespace, Timestamp),
     ) -> Result<(), Refusal> {
         let namespace = self.namespace_named(namespace)?;
-        self.take_over(client, holds, namespace)?;
+        self.charge_reservations(client, holds, namespace)?;
         let parts = holds.len() as u16;
         let anchor = place.parent().filter(|_| matches!(place, Place::Anchored(_)));
         for (part, &id) in (0..).zip(holds) {
@@ -212,7 +212,7 @@ impl<M: Memory> Store<M> {
     }
 
     /// Charges reservations to the namespace of the chunk that has arrived in them, which may be another tenant's.
-    fn take_over(
+    fn charge_reservations(
         &mut self,
         client: ClientId,
         holds: &[HoldId],

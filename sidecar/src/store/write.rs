@@ -176,7 +176,7 @@ impl<M: Memory> Store<M> {
         let anchor = self.index.parent(chunk).filter(|_| is_anchored);
         let owed = if source == Source::Client { self.tiers } else { TierSet::default() };
         let generation = self.control.next_generation();
-        self.control.set_parent(head, anchor.map(|anchor| self.link_to(anchor)));
+        self.control.set_parent(head, anchor.map(|anchor| self.parent_link(anchor)));
         self.control.set_last_use(head, self.now.0);
         self.control.set_usage(head, 0);
         self.control.set_owed(head, owed.0);
@@ -191,7 +191,7 @@ impl<M: Memory> Store<M> {
             if let Some(expiry) = &mut self.expiry {
                 expiry.by_birth.insert((self.control.birth(head), chunk));
             }
-            self.welcome(chunk, source != Source::Client);
+            self.on_insert(chunk, source != Source::Client);
             if !is_anchored {
                 self.adopt_early_arrivals(chunk);
             }

@@ -1,4 +1,4 @@
-//! The removals and clears that one tier has yet to carry out. Until it has, it is not read for those keys.
+//! The removals and clears that one tier has yet to carry out. Until it has, it is not read for the removed keys.
 
 use std::collections::VecDeque;
 

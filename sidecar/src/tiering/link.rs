@@ -29,7 +29,7 @@ pub struct Link {
     pub bytes_in_air: u64,
     pub pace: Pace,
     /// How many small flights to send for the latency's sake alone.
-    pub soundings: u8,
+    pub latency_probes: u8,
     latencies: VecDeque<Duration>,
     flowed_bytes: f64,
     flowed_seconds: f64,
@@ -52,7 +52,7 @@ impl Link {
 
     /// For a tier that has just come up. The first sounding makes a connection, and the second uses it.
     pub fn measure_anew(&mut self) {
-        self.soundings = 2;
+        self.latency_probes = 2;
     }
 
     /// For the first answer to a flight that had the link to itself.

@@ -174,7 +174,7 @@ impl<T> Tiering<T> {
     /// Fetches the chunks of an outline from this tier, while no lookup waits and the pool has room to spare.
     pub fn warm(&mut self, store: &mut Store<impl Memory>, tier: usize, outline: Outline) {
         self.reads.warming.add(store, tier, outline);
-        self.reads.stir();
+        self.reads.mark_dirty();
     }
 
     /// How many chunks that has fetched, and how many are still to be tried.
@@ -191,7 +191,7 @@ impl<T> Tiering<T> {
             }
         }
         // A client has stored what a fetch may be waiting for.
-        self.reads.stir();
+        self.reads.mark_dirty();
     }
 
     /// Call it after the store has done the same.
@@ -237,7 +237,7 @@ impl<T> Tiering<T> {
 
     pub fn handle<M: Memory>(&mut self, moment: &mut Moment<'_, M>, event: Event) {
         let Self { states, reads, port } = self;
-        reads.stir();
+        reads.mark_dirty();
         match event {
             Event::Health { tier, is_up } => {
                 states[tier].is_down = !is_up;

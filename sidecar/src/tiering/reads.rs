@@ -26,7 +26,7 @@ const ABANDON_AFTER: Duration = Duration::from_secs(60);
 const RETRIAL_CHUNKS: usize = 16;
 const RETRIAL_BYTES: u64 = 16 << 20;
 /// No chunk has this key, so asking for it measures the latency alone.
-const SOUNDING: Key = Key([0; 32]);
+const PROBE_KEY: Key = Key([0; 32]);
 
 struct Lookup<T> {
     /// `None` once it has been answered. It may then go on, for the next lookup's sake.
@@ -51,14 +51,14 @@ pub struct Reads<T> {
     /// The lengths of the parts of each model's last chunks: the chain's, and each group's.
     shapes: HashMap<String, Vec<Option<Vec<u64>>>>,
     /// Whether anything has happened since the last `advance`.
-    is_stirred: bool,
+    is_dirty: bool,
     next_deadline: Option<Instant>,
 }
 
 impl<T> Reads<T> {
     pub fn new() -> Self {
         let (warming, wants, flights, shapes) = Default::default();
-        Self { lookups: Vec::new(), warming, wants, flights, shapes, is_stirred: false, next_deadline: None }
+        Self { lookups: Vec::new(), warming, wants, flights, shapes, is_dirty: false, next_deadline: None }
     }
 
     pub fn askers(&self) -> usize {
@@ -77,8 +77,8 @@ impl<T> Reads<T> {
         self.lookups.len() < LOOKUPS && self.wants.len() + keys <= WANTED_KEYS
     }
 
-    pub fn stir(&mut self) {
-        self.is_stirred = true;
+    pub fn mark_dirty(&mut self) {
+        self.is_dirty = true;
     }
 
     pub fn add(&mut self, store: &mut Store<impl Memory>, asker: T, request: Request, now: Instant) {
@@ -110,13 +110,13 @@ impl<T> Reads<T> {
             deadline: request.deadline.into_iter().chain(pays_until).min().unwrap_or(now),
             request,
         });
-        self.stir();
+        self.mark_dirty();
     }
 
     /// These chunks must not come back from any flight that is in the air.
     pub fn void(&mut self, removed: &[Key]) {
         self.flights.void(removed);
-        self.stir();
+        self.mark_dirty();
     }
 
     pub fn hear(&mut self, states: &mut [TierState], flight: FlightId, bytes: u64, now: Instant) {
@@ -141,7 +141,7 @@ impl<T> Reads<T> {
         port: &mut Port,
     ) -> Vec<(T, Query, Provenance)> {
         let now = moment.now;
-        if !std::mem::take(&mut self.is_stirred) && self.next_deadline.is_none_or(|deadline| now < deadline) {
+        if !std::mem::take(&mut self.is_dirty) && self.next_deadline.is_none_or(|deadline| now < deadline) {
             return Vec::new();
         }
         let Self { lookups, warming, wants, flights, shapes, .. } = self;
@@ -166,17 +166,17 @@ impl<T> Reads<T> {
             lookup.end(moment.store, dispatcher.wants, shapes);
             false
         });
-        sound(&mut dispatcher);
+        probe_latency(&mut dispatcher);
         warming.advance(moment, &mut dispatcher, lookups.iter().all(|lookup| lookup.asker.is_none()));
         // A retrial has yet to be sent, and a lookup may have been waiting for room that another held.
-        self.is_stirred = !answers.is_empty() && !lookups.is_empty();
+        self.is_dirty = !answers.is_empty() && !lookups.is_empty();
 
         let stall = dispatcher.cancel_hopeless();
         let pauses = states.iter().filter_map(|state| state.link.pace.paused_until()).filter(|&at| at > now);
         let is_growing = lookups.iter().any(|lookup| lookup.fetch.growing_since.is_some());
         let growth = (is_growing || warming.is_waiting_for_growth()).then(|| now + GROWTH_POLL);
         let deadlines = lookups.iter().map(|lookup| lookup.deadline);
-        let again = self.is_stirred.then_some(now);
+        let again = self.is_dirty.then_some(now);
         self.next_deadline = deadlines.chain(again).chain(pauses).chain(growth).chain(stall).min();
         answers
     }
@@ -312,12 +312,12 @@ impl<T> Lookup<T> {
     }
 }
 
-fn sound(dispatcher: &mut Dispatcher<'_>) {
+fn probe_latency(dispatcher: &mut Dispatcher<'_>) {
     for tier in 0..dispatcher.states.len() {
         let TierState { link, is_down, .. } = &mut dispatcher.states[tier];
-        if link.soundings > 0 && link.flights == 0 && !*is_down {
-            link.soundings -= 1;
-            dispatcher.ask(tier, vec![SOUNDING]);
+        if link.latency_probes > 0 && link.flights == 0 && !*is_down {
+            link.latency_probes -= 1;
+            dispatcher.ask(tier, vec![PROBE_KEY]);
         }
     }
 }

@@ -1,5 +1,5 @@
 //! Fills a new pool with the chunks in other pools' outlines, a batch at a time. It takes only room that nothing
-//! uses, and ends at the first eviction or clear.
+//! uses, and ends at the first eviction, or when this sidecar is told to clear.
 
 use std::collections::VecDeque;
 

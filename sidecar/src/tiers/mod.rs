@@ -21,7 +21,9 @@ use kvsidecar_protocol::Key;
 
 pub use self::monitor::Monitored;
 pub use self::notes::{NOTE_BYTES, Notes, keep_note, read_note, write_note};
-pub use self::object::{HEADER_BYTES, Header, Object, Progress, object_name, object_prefix, parse_key, time};
+pub use self::object::{
+    HEADER_BYTES, Header, Object, Progress, object_name, object_names, object_prefix, parse_key, time,
+};
 use crate::config::TierUrl;
 use crate::cutoffs::Cutoff;
 use crate::pool::Access;

@@ -16,6 +16,7 @@ const SLOW: Duration = Duration::from_millis(500);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// For a call that hangs on a tier that still answers probes.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+const CALL_RETRY: Duration = Duration::from_millis(250);
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
 
@@ -103,6 +104,19 @@ impl Monitored {
             }
         }
         outcome
+    }
+
+    /// Runs a call until it works or is refused.
+    pub async fn retry<T, F>(&self, call: impl Fn() -> F) -> Result<T, Fault>
+    where
+        F: Future<Output = Result<T, Fault>>,
+    {
+        loop {
+            match self.run(call()).await {
+                Err(Fault::Down | Fault::Throttled(_) | Fault::Unreachable(_)) => sleep(CALL_RETRY).await,
+                outcome => return outcome,
+            }
+        }
     }
 
     async fn watch(self: Arc<Self>) {

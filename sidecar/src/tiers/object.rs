@@ -25,6 +25,10 @@ pub fn object_name(key: &Key) -> String {
     format!("{}{key:?}", object_prefix())
 }
 
+pub fn object_names<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Vec<String> {
+    keys.into_iter().map(object_name).collect()
+}
+
 pub fn object_prefix() -> String {
     format!("kvsidecar/{VERSION}/")
 }

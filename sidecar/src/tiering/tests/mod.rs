@@ -1,6 +1,6 @@
 //! The tiering and a real store, with simulated tiers and time. Each seed gives one history.
 
-mod chance;
+mod random;
 mod scenarios;
 mod tier;
 mod world;
@@ -20,7 +20,7 @@ fn each_scenario_ends_as_it_should() {
 
 #[test]
 fn tiers_that_are_slow_or_stall_or_lie_or_die_never_cause_a_wrong_byte_a_late_answer_or_a_leak() {
-    seeds(150).for_each(chance::run);
+    seeds(150).for_each(random::run);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use kvsidecar_protocol::Key;
 
-use super::tier::{Mood, Tier};
+use super::tier::{Behaviour, Tier};
 use super::world::Terms::{Deadline, Recompute};
 use super::world::{PAGE, World};
 use crate::config::Eviction;
@@ -105,11 +105,11 @@ fn a_long_chain_costs_as_much_to_write_as_short_ones(seed: u64) {
 fn throttling_loses_nothing(seed: u64) {
     let (keys, cached) = (chain(1, 200), chain(2, 100));
     let mut world = World::new(seed, 400, vec![Tier::like_s3(20, GIGABIT).with(&cached, PAGE)]);
-    world.set_mood(0, Mood::Throttling(0));
+    world.set_behaviour(0, Behaviour::Throttling(0));
     world.put(&keys, PAGE, None);
     world.pass(5000);
     assert!(world.tiering.statistics()[0].throttled_requests < 80, "it was not left in peace");
-    world.set_mood(0, Mood::Throttling(8));
+    world.set_behaviour(0, Behaviour::Throttling(8));
     world.settle();
     assert_eq!((world.tiers[0].objects.len(), world.tiering.statistics()[0].dropped_chunks), (300, 0));
     assert_eq!(world.look_up(&cached, Deadline(5000)).hits, 100);
@@ -218,9 +218,9 @@ fn warming_outlasts_the_tiers_outages(seed: u64) {
     let mut world = successor(seed, 2000, &[listed], tier);
     for _ in 0..12 {
         world.pass(100);
-        world.set_mood(0, Mood::Dead);
+        world.set_behaviour(0, Behaviour::Dead);
         world.pass(50);
-        world.set_mood(0, Mood::Well);
+        world.set_behaviour(0, Behaviour::Well);
     }
     world.settle();
     assert_eq!(world.tiering.warming(), (1000, 0));

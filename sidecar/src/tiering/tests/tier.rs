@@ -12,7 +12,7 @@ use crate::tiers::{Fault, Header, Traits};
 pub struct Contents(pub HashMap<u64, Option<Key>>);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mood {
+pub enum Behaviour {
     Well,
     /// One flight in this many never ends.
     Stalling(u32),
@@ -40,7 +40,7 @@ pub struct Tier {
     pub latency: u64,
     /// In bytes a millisecond.
     pub bandwidth: u64,
-    pub mood: Mood,
+    pub behaviour: Behaviour,
     pub objects: HashMap<Key, Header>,
     /// How many keys its flights have named in all.
     pub named_keys: usize,
@@ -72,7 +72,7 @@ impl Tier {
 
     fn new(traits: Traits, latency: u64, bandwidth: u64) -> Self {
         let (objects, flights) = Default::default();
-        Self { traits, latency, bandwidth, mood: Mood::Well, objects, named_keys: 0, flights }
+        Self { traits, latency, bandwidth, behaviour: Behaviour::Well, objects, named_keys: 0, flights }
     }
 
     pub fn with(mut self, keys: &[Key], size: u64) -> Self {
@@ -115,14 +115,14 @@ impl Tier {
         };
         let mut starts = self.latency + rng.u64(..=self.latency / 20);
         let mut fault = None;
-        match self.mood {
-            Mood::Stalling(rarity) if rng.u32(..rarity) == 0 => {
+        match self.behaviour {
+            Behaviour::Stalling(rarity) if rng.u32(..rarity) == 0 => {
                 // The calls that the tiering does not watch have timeouts of their own.
                 let is_watched = self.traits.is_streamed && !is_change;
                 (starts, fault) =
                     (if is_watched { u64::MAX } else { 300 }, Some(Fault::Unreachable("silent".into())));
             }
-            Mood::Throttling(most) if self.flights.len() >= most => {
+            Behaviour::Throttling(most) if self.flights.len() >= most => {
                 fault = Some(Fault::Throttled("slow".into()))
             }
             _ => {}
@@ -147,7 +147,7 @@ impl Tier {
             self.bandwidth / self.flights.iter().filter(|flight| is_flowing(flight)).count().max(1) as u64;
         let mut events = Vec::new();
         for mut flight in std::mem::take(&mut self.flights) {
-            if self.mood == Mood::Dead {
+            if self.behaviour == Behaviour::Dead {
                 (flight.fault, flight.starts) = (Some(Fault::Down), 0);
             }
             if is_flowing(&flight) && flight.fault.is_none() {
@@ -170,7 +170,7 @@ impl Tier {
     }
 
     fn answer(&mut self, flight: &Flight, contents: &mut Contents, rng: &mut Rng) -> Answer {
-        let is_liar = self.mood == Mood::Lying;
+        let is_liar = self.behaviour == Behaviour::Lying;
         let mut lies = || is_liar && rng.u8(..4) == 0;
         let found = flight.found.iter();
         match &flight.work {

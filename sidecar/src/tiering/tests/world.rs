@@ -7,7 +7,7 @@ use hashbrown::HashSet;
 use kvsidecar_protocol::messages::Selection;
 use kvsidecar_protocol::{ClientId, Extent, Key, Namespace, Timestamp};
 
-use super::tier::{Contents, Mood, Tier};
+use super::tier::{Behaviour, Contents, Tier};
 use crate::cutoffs::Cutoff;
 use crate::store::Query;
 use crate::store::tests::fixture::Fixture;
@@ -83,9 +83,9 @@ impl World {
         world
     }
 
-    pub fn set_mood(&mut self, tier: usize, mood: Mood) {
-        let was_dead = std::mem::replace(&mut self.tiers[tier].mood, mood) == Mood::Dead;
-        if was_dead != (mood == Mood::Dead) {
+    pub fn set_behaviour(&mut self, tier: usize, behaviour: Behaviour) {
+        let was_dead = std::mem::replace(&mut self.tiers[tier].behaviour, behaviour) == Behaviour::Dead;
+        if was_dead != (behaviour == Behaviour::Dead) {
             self.step(vec![Event::Health { tier, is_up: was_dead }]);
         }
     }

@@ -20,7 +20,7 @@ use tokio::sync::Mutex;
 use self::client::Client;
 use self::share::Share;
 use self::wire::{Listed, Place, Request};
-use super::{Arrival, Fault, HEADER_BYTES, Header, Object, Plan, Tier, object_name};
+use super::{Arrival, Fault, HEADER_BYTES, Header, Object, Plan, Tier, object_names};
 use crate::config::{TierUrl, values};
 use crate::pool::Access;
 
@@ -100,7 +100,7 @@ impl Tier for Maru {
     async fn find(&self, keys: &[Key]) -> Result<Vec<Vec<u8>>, Fault> {
         let keys = keys.to_vec();
         blocking(&self.client, move |client| {
-            let (names, mut headers) = (names(&keys), Vec::new());
+            let (names, mut headers) = (object_names(&keys), Vec::new());
             for (index, place) in client.look_up(&names)?.into_iter().map_while(|place| place).enumerate() {
                 let mut header = vec![0; HEADER_BYTES.min(place.length as usize)];
                 if copy(client, &place, [&mut header[..]].into_iter())? == Arrival::Absent {
@@ -121,7 +121,7 @@ impl Tier for Maru {
 
     async fn read(&self, objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault> {
         blocking(&self.client, move |client| {
-            let names = names(objects.iter().map(|object| &object.key));
+            let names = object_names(objects.iter().map(|object| &object.key));
             let (places, mut arrivals) = (client.look_up(&names)?, Vec::new());
             for (mut object, place) in objects.into_iter().zip(&places) {
                 let arrival = match place {
@@ -160,14 +160,14 @@ impl Tier for Maru {
     }
 
     async fn remove(&self, keys: &[Key]) -> Result<(), Fault> {
-        let names = names(keys);
+        let names = object_names(keys);
         blocking(&self.client, move |client| names.iter().try_for_each(|name| client.delete(name).map(drop)))
             .await
     }
 
     /// A share evicts by age alone, so a prefix that is in use is kept by being written again.
     async fn touch(&self, keys: &[Key]) -> Result<Vec<Key>, Fault> {
-        let names = names(keys);
+        let names = object_names(keys);
         let places = blocking(&self.client, move |client| client.look_up(&names)).await?;
         Ok(keys.iter().zip(places).filter(|(_, place)| place.is_none()).map(|(key, _)| *key).collect())
     }
@@ -193,10 +193,6 @@ fn copy<'a>(
         offset += slice.len() as u64;
     }
     Ok(Arrival::Filled)
-}
-
-fn names<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Vec<String> {
-    keys.into_iter().map(object_name).collect()
 }
 
 async fn blocking<T: Send + 'static>(

@@ -3,7 +3,7 @@
 //! an anchor key, and passes from a sidecar that has gone to the next that needs one.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use tracing::info;
@@ -11,7 +11,7 @@ use tracing::info;
 use super::client::Client;
 use super::ring::{Record, Ring, STATE_BYTES, Word};
 use super::wire::{Allocated, Done, Entry, Handle, Listed, Request};
-use crate::tiers::{Fault, Object, object_name};
+use crate::tiers::{Fault, Object, object_name, time};
 
 const MOST_SHARES: usize = 256;
 /// A share that has not been written for this long may be taken. An owner that was only idle then gets another.
@@ -198,5 +198,5 @@ fn unwritable(error: std::io::Error) -> Fault {
 }
 
 fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+    Duration::from_nanos(time().0).as_secs()
 }

@@ -18,7 +18,7 @@ use tokio::sync::Semaphore;
 use self::helper::Reply;
 use self::settings::Settings;
 use self::supervisor::{Role, Supervisor};
-use super::{Arrival, Fault, HEADER_BYTES, NOTE_BYTES, Notes, Object, Plan, Tier, Traits, object_name};
+use super::{Arrival, Fault, HEADER_BYTES, NOTE_BYTES, Notes, Object, Plan, Tier, Traits, object_names};
 use crate::config::TierUrl;
 use crate::pool::Access;
 
@@ -108,7 +108,7 @@ impl Mooncake {
         };
         json!({
             "call": call,
-            "names": names(objects.iter().map(|object| &object.key)),
+            "names": object_names(objects.iter().map(|object| &object.key)),
             "extents": objects.iter().map(extents).collect::<Vec<_>>(),
             "ready": self.pool.ready_bytes(),
         })
@@ -129,7 +129,8 @@ impl Tier for Mooncake {
     async fn find(&self, keys: &[Key]) -> Result<Vec<Vec<u8>>, Fault> {
         let mut headers = Vec::new();
         for keys in keys.chunks(FIND_KEYS) {
-            let (reply, _) = self.call(json!({"call": "find", "names": names(keys)}), vec![], vec![]).await?;
+            let (reply, _) =
+                self.call(json!({"call": "find", "names": object_names(keys)}), vec![], vec![]).await?;
             let mut data = &reply.data[..];
             let found = reply.values.iter().map_while(|&length| data.split_off(..length as usize));
             headers.extend(found.map(<[u8]>::to_vec));
@@ -141,7 +142,8 @@ impl Tier for Mooncake {
     }
 
     async fn contains(&self, keys: &[Key]) -> Result<Vec<bool>, Fault> {
-        let (reply, _) = self.call(json!({"call": "contains", "names": names(keys)}), vec![], vec![]).await?;
+        let (reply, _) =
+            self.call(json!({"call": "contains", "names": object_names(keys)}), vec![], vec![]).await?;
         Ok(reply.values.iter().map(|&code| code == 1).collect())
     }
 
@@ -171,7 +173,7 @@ impl Tier for Mooncake {
     }
 
     async fn remove(&self, keys: &[Key]) -> Result<(), Fault> {
-        self.call(json!({"call": "remove", "names": names(keys)}), vec![], vec![]).await.map(drop)
+        self.call(json!({"call": "remove", "names": object_names(keys)}), vec![], vec![]).await.map(drop)
     }
 
     async fn close(&self) {
@@ -203,10 +205,6 @@ impl Notes for Supervisor {
         let call = json!({"call": "set_note", "name": name});
         self.ready().await?.0.call(call, &bytes, NOTE_PATIENCE).await.map(drop)
     }
-}
-
-fn names<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Vec<String> {
-    keys.into_iter().map(object_name).collect()
 }
 
 /// Goes on to its end even if the caller is dropped.

@@ -39,7 +39,7 @@ impl Layout {
     }
 
     /// Whom to ask for the layout, the likeliest to answer first.
-    pub fn informants(&self) -> Vec<Arc<Node>> {
+    pub fn discovery_nodes(&self) -> Vec<Arc<Node>> {
         let mut nodes = self.nodes();
         for seed in &self.settings.seeds {
             if nodes.iter().all(|node| node.address != *seed) {

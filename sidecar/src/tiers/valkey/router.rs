@@ -1,7 +1,7 @@
 //! Takes each call to the node that has its key, and keeps the layout true.
 //!
 //! A cluster's node that fails or falls silent is lost: calls for it fail at once, while the rest go on. Nodes are
-//! checked only when one is slow, lost or has redirected us, so a healthy cluster is never polled.
+//! checked only when one is slow, lost or has redirected us, so a healthy cluster's layout is never polled.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -26,7 +26,7 @@ const REDIRECTIONS: usize = 4;
 const SLOW: Duration = Duration::from_millis(250);
 const SILENCE: Duration = Duration::from_secs(2);
 const RECHECK: Duration = Duration::from_millis(500);
-/// How long each of the first informants has to itself.
+/// How long each of the first nodes that are asked for the layout has to itself.
 const HEAD_START: Duration = Duration::from_millis(100);
 
 pub struct Router {
@@ -47,7 +47,7 @@ impl Router {
 
     /// Takes the layout from the first node that gives one.
     pub async fn discover(&self) -> Result<(), Fault> {
-        let informants = self.layout().informants();
+        let nodes = self.layout().discovery_nodes();
         let ask = async |(turn, node): (u32, Arc<Node>)| {
             sleep(HEAD_START * turn.min(10)).await;
             let ranges = self.ask_layout(&node).await.map_err(|error| node.unreachable(error))?;
@@ -55,7 +55,7 @@ impl Router {
             self.report(&node, None);
             Ok(())
         };
-        let mut answers: FuturesUnordered<_> = (0..).zip(informants).map(ask).collect();
+        let mut answers: FuturesUnordered<_> = (0..).zip(nodes).map(ask).collect();
         let mut first_fault: Option<Fault> = None;
         while let Some(Err(fault)) = answers.next().await {
             let fault = first_fault.get_or_insert(fault);

@@ -26,9 +26,9 @@ impl Record {
 }
 
 #[derive(Default)]
-pub struct Distrust(BTreeMap<String, Record>);
+pub struct AuditBreaker(BTreeMap<String, Record>);
 
-impl Distrust {
+impl AuditBreaker {
     pub fn note(&mut self, model: &str, tally: &Tally) {
         if tally.audit_mismatches > 0 {
             warn!(?model, mismatches = tally.audit_mismatches, "a hit differed from its recomputation");

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::messages::Group;
 
-use super::tier::{Mood, Tier};
+use super::tier::{Behaviour, Tier};
 use super::world::{PAGE, Terms, World};
 use crate::store::Query;
 use crate::store::tests::fixture::chain;
@@ -47,7 +47,7 @@ pub fn run(seed: u64) {
         world.pass(rng.u64(..longest));
     }
 
-    (0..world.tiers.len()).for_each(|tier| world.set_mood(tier, Mood::Well));
+    (0..world.tiers.len()).for_each(|tier| world.set_behaviour(tier, Behaviour::Well));
     world.settle();
     let (keys, last) = (chain(999, 8), world.tiers.pop().unwrap());
     world.tiers.push(last.with(&keys, PAGE));
@@ -75,9 +75,15 @@ fn act(world: &mut World, rng: &mut Rng) {
         29..32 => world.remove(&keys[rng.usize(..keys.len())..]),
         32 if rng.bool() => world.clear(&(0..CHAINS).flat_map(keys_of).collect::<Vec<_>>()),
         _ => {
-            let moods =
-                [Mood::Well, Mood::Well, Mood::Stalling(5), Mood::Lying, Mood::Throttling(2), Mood::Dead];
-            world.set_mood(rng.usize(..world.tiers.len()), rng.choice(moods).unwrap());
+            let behaviours = [
+                Behaviour::Well,
+                Behaviour::Well,
+                Behaviour::Stalling(5),
+                Behaviour::Lying,
+                Behaviour::Throttling(2),
+                Behaviour::Dead,
+            ];
+            world.set_behaviour(rng.usize(..world.tiers.len()), rng.choice(behaviours).unwrap());
         }
     }
 }
