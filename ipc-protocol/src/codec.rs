@@ -118,7 +118,10 @@ fn check(request: &Request) -> Result<(), Refusal> {
         }
         Request::Clear(Clear { model: Some(model), .. }) => check_selection(&Selection::Model(model.clone())),
         Request::Erase(erase) => check_selection(&erase.selection),
-        Request::Acquire(acquire) => acquire.first_hold.map_or(Ok(()), hold_within),
+        Request::Acquire(acquire) => {
+            check_tenant(&acquire.tenant)?;
+            acquire.first_hold.map_or(Ok(()), hold_within)
+        }
         Request::Unpin(Unpin { pin, .. }) => text_within("pin", pin, limits::ID_BYTES),
         Request::Lookup(Lookup { pin, recompute_seconds, tenant, .. }) => {
             check_tenant(tenant)?;

@@ -170,6 +170,9 @@ messages! {
         /// Gives every cached chunk, even after a gap.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub skip_missing: bool,
+        /// With `skip_missing` it is a lookup too, and this is as in `Lookup`.
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        pub tenant: String,
     }
     Acquired {
         pub parts: Vec<Found>,

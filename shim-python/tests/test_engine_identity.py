@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import subprocess
 import threading
 import time
 from concurrent.futures import Future
@@ -193,3 +194,16 @@ def test_ranks_cache_nothing_while_the_weights_change_and_agree_on_new_keys_afte
         resets.end()
     first, second, stranger = (rank.root() for rank in ranks)
     assert first == second and len({None, before, first, stranger}) == 4
+
+
+def test_clear_takes_a_served_name_unless_several_models_have_it(sidecar, capfd):
+    for model, served_name in [("v1", "llama"), ("v2", "llama"), ("other", "smol")]:
+        with EngineClient(model, Settings(sidecar.socket), strict=True) as client:
+            client.served_name = served_name
+            key = keys.derive(Namespace(client, KNOWN).root(), model)
+            assert client.put([key], [b"kv"]) == client.lookup([key]) == 1
+    with pytest.raises(subprocess.CalledProcessError):
+        sidecar.run("clear", "--model", "llama")
+    assert 'name one of ["v1", "v2"]' in capfd.readouterr().err
+    assert sidecar.run("clear", "--model", "smol") == "removed 1 chunks\n"
+    assert [model["name"] for model in sidecar.stats()["models"]] == ["v1", "v2"]

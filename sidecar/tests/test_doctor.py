@@ -121,6 +121,8 @@ HYBRID = {
             HYBRID,
             "hold 2621440 tokens, or 5242880 at 8 bits; that leaves out the windows or states of 40 layers",
         ),
+        (LLAMA_70B | {"time_step_limit": [0, float("inf")], "attn_layer_indices": [9]}, "which some are not"),
+        (LLAMA_70B | {"multi_query": True}, "a token takes 40.0 KiB"),
         (LLAMA_70B | {"num_key_value_heads": 0}, "num_key_value_heads is not a whole number"),
         ([], "it has no num_hidden_layers"),
     ],

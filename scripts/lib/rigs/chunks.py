@@ -1,6 +1,7 @@
 """Chunks whose bytes follow from their keys, so that any read can be checked."""
 
 import hashlib
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,11 @@ KIB, MIB = 1 << 10, 1 << 20
 
 def chain(name: object, count: int) -> list[bytes]:
     return [hashlib.sha256(f"{name}/{index}".encode()).digest() for index in range(count)]
+
+
+def fresh(count: int) -> list[bytes]:
+    """A chain that no store has yet."""
+    return chain(uuid.uuid4(), count)
 
 
 def payload(key: bytes, size: int) -> bytes:

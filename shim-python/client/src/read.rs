@@ -28,12 +28,12 @@ impl Session {
 
     /// Lends the leading cached chunks.
     pub fn view(&self, keys: &[Key], part: u16) -> Result<Vec<Lease>> {
-        Ok(self.lend(keys, part, false)?.0)
+        Ok(self.lend(keys, part, false, "")?.0)
     }
 
     /// Lends every cached chunk, even after a gap, each with its place among the keys.
-    pub fn view_each(&self, keys: &[Key], part: u16) -> Result<Vec<(u32, Lease)>> {
-        let (leases, positions) = self.lend(keys, part, true)?;
+    pub fn view_each(&self, keys: &[Key], part: u16, tenant: &str) -> Result<Vec<(u32, Lease)>> {
+        let (leases, positions) = self.lend(keys, part, true, tenant)?;
         // An older sidecar gives the leading ones, and no positions.
         Ok(positions.into_iter().chain(0..).zip(leases).collect())
     }
@@ -64,7 +64,7 @@ impl Session {
     pub(crate) fn load(&self, keys: &[Key], part: u16, batch: &Batch) -> Result<u64> {
         // A copy to a device can wait for long, in which an unheld chunk might be evicted.
         let hold = !batch.after.is_empty() || !batch.devices().is_empty();
-        let Acquired { attachment, views, parts, .. } = self.acquire(keys, part, hold, false)?;
+        let Acquired { attachment, views, parts, .. } = self.acquire(keys, part, hold, false, "")?;
         let mut plan = Plan::new(Direction::FromPool);
         for (index, (buffer, found)) in batch.buffers.iter().zip(&parts).enumerate() {
             let length = total_length(&found.extents);
@@ -84,9 +84,16 @@ impl Session {
         Ok(parts.iter().take_while(|found| attachment.still_has(found)).count() as u64)
     }
 
-    fn lend(&self, keys: &[Key], part: u16, skip_missing: bool) -> Result<(Vec<Lease>, Vec<u32>)> {
+    fn lend(
+        &self,
+        keys: &[Key],
+        part: u16,
+        skip_missing: bool,
+        tenant: &str,
+    ) -> Result<(Vec<Lease>, Vec<u32>)> {
         self.cuda.registrar.resume();
-        let Acquired { views, parts, positions, .. } = self.acquire(keys, part, true, skip_missing)?;
+        let Acquired { views, parts, positions, .. } =
+            self.acquire(keys, part, true, skip_missing, tenant)?;
         let views = views.into_iter().flat_map(Holds::one_by_one);
         Ok((
             views.zip(parts).map(|(hold, found)| Lease { hold, extents: found.extents }).collect(),
@@ -94,7 +101,14 @@ impl Session {
         ))
     }
 
-    fn acquire(&self, keys: &[Key], part: u16, hold: bool, skip_missing: bool) -> Result<Acquired> {
+    fn acquire(
+        &self,
+        keys: &[Key],
+        part: u16,
+        hold: bool,
+        skip_missing: bool,
+        tenant: &str,
+    ) -> Result<Acquired> {
         let deadline = self.deadline();
         self.attempt(deadline, |attachment| {
             let (mut views, first_hold) =
@@ -106,6 +120,7 @@ impl Session {
                 first_hold,
                 wait_ms: self.tier_wait_ms(),
                 skip_missing,
+                tenant: tenant.to_owned(),
             };
             let messages::Acquired { parts, positions } =
                 self.link.call(&request, Some(attachment), deadline)?;

@@ -235,10 +235,10 @@ impl Connection {
         Ok(leases.into_iter().map(|lease| Span::new(lease, writable)).collect())
     }
 
-    fn view_each(&self, keys: &Bound<'_, PyAny>) -> PyResult<Vec<(u32, Span)>> {
+    fn view_each(&self, keys: &Bound<'_, PyAny>, tenant: &str) -> PyResult<Vec<(u32, Span)>> {
         let py = keys.py();
         let keys = crate::keys(keys)?;
-        let leases = self.run(py, |session| session.view_each(&keys, 0))?;
+        let leases = self.run(py, |session| session.view_each(&keys, 0, tenant))?;
         Ok(leases.into_iter().map(|(position, lease)| (position, Span::new(lease, false))).collect())
     }
 

@@ -3,7 +3,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use kvsidecar_protocol::messages::{Erase, Fate, Selection, Statistics, Stats, TierStatistics};
+use kvsidecar_protocol::messages::{
+    Code, Erase, Fate, Refusal, Selection, Statistics, Stats, TierStatistics,
+};
 
 use super::remote::Remote;
 
@@ -28,28 +30,33 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let before = options.stats()?;
     let selection = match (options.model.as_deref(), options.tenant.clone()) {
-        (Some(model), _) => Selection::Model(stored_name(model, &before)),
+        (Some(model), _) => Selection::Model(stored_name(model, &before)?),
         (None, Some(tenant)) => Selection::Tenant(tenant),
         (None, None) => Selection::All,
     };
-    let erased = options
-        .remote
-        .call(&Erase { selection: selection.clone(), everywhere: options.everywhere }, TIMEOUT)?;
-    writeln!(std::io::stdout(), "removed {} chunks", erased.count)?;
+    let request = Erase { selection: selection.clone(), everywhere: options.everywhere };
+    let erased = options.remote.call(&request, TIMEOUT).map_err(explain_old_sidecar)?;
+    // The status tells whether the erasure is complete, even if nobody reads the output.
+    let _ = writeln!(std::io::stdout(), "removed {} chunks", erased.count);
     if erased.count == 0 {
         suggest_names(&selection, &before);
     }
 
-    let after = options.wait_for_tiers(before.epoch)?;
+    let after = options.wait_for_tiers(before.epoch, &erased.fates)?;
     if after.erasing_bytes > 0 {
         let bytes = ByteSize(after.erasing_bytes);
-        eprintln!("pool: {bytes} are being overwritten, which has ended when `stats` shows no erasing_bytes");
+        say(&format!(
+            "pool: {bytes} are being overwritten, which has ended when `stats` shows no erasing_bytes"
+        ));
+    }
+    if options.everywhere && erased.fates.is_empty() {
+        say("this sidecar has no tier, so no other sidecar was told");
     }
     let mut is_complete = true;
     for ((fate, before), after) in erased.fates.into_iter().zip(&before.tiers).zip(&after.tiers) {
-        let failure = failure(before, after).filter(|_| matches!(fate, Fate::Deleted | Fate::Hidden));
+        let failure = failure(before, after).filter(|_| is_changed(fate));
         is_complete &= failure.is_none() && fate != Fate::OutOfReach;
-        eprintln!("{}: {}", after.name, failure.as_deref().unwrap_or(describe(fate)));
+        say(&format!("{}: {}", after.name, failure.as_deref().unwrap_or(describe(fate))));
     }
     ensure!(is_complete || !options.everywhere, "the erasure has not reached every tier");
     Ok(())
@@ -60,15 +67,16 @@ impl Options {
         Ok(self.remote.call(&Stats {}, TIMEOUT)?.stats)
     }
 
-    /// A tier that is down is not waited for.
-    fn wait_for_tiers(&self, epoch: u64) -> Result<Statistics> {
+    /// A tier that is down is not waited for, nor is one that this erasure leaves alone.
+    fn wait_for_tiers(&self, epoch: u64, fates: &[Fate]) -> Result<Statistics> {
         loop {
             let stats = self.stats()?;
             ensure!(
                 stats.epoch == epoch,
                 "the sidecar has restarted before its tiers had finished: clear again"
             );
-            if stats.tiers.iter().all(|tier| tier.pending_erasures == 0 || is_down(tier)) {
+            let mut changed = stats.tiers.iter().zip(fates).filter(|(_, fate)| is_changed(**fate));
+            if changed.all(|(tier, _)| tier.pending_erasures == 0 || is_down(tier)) {
                 return Ok(stats);
             }
             std::thread::sleep(POLL);
@@ -77,10 +85,30 @@ impl Options {
 }
 
 /// Chunks are filed under a model's path or hub name, but users may give the name that its engine serves it by.
-fn stored_name(name: &str, stats: &Statistics) -> String {
+fn stored_name(name: &str, stats: &Statistics) -> Result<String> {
     let is_stored = stats.models.iter().any(|model| model.name == name);
-    let served = stats.traffic.iter().find(|traffic| traffic.served_name.as_deref() == Some(name));
-    served.filter(|_| !is_stored).map_or(name, |traffic| &traffic.model).to_owned()
+    if is_stored || stats.traffic.iter().any(|traffic| traffic.model == name) {
+        return Ok(name.to_owned());
+    }
+    let served = stats.traffic.iter().filter(|traffic| traffic.served_name.as_deref() == Some(name));
+    let models: Vec<&str> = served.map(|traffic| traffic.model.as_str()).collect();
+    ensure!(models.len() <= 1, "several models are served as {name:?}, so name one of {models:?}");
+    Ok(models.first().copied().unwrap_or(name).to_owned())
+}
+
+fn explain_old_sidecar(error: anyhow::Error) -> anyhow::Error {
+    if error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.code == Code::UnknownType) {
+        return error.context("the sidecar is older than this command: restart it, and clear again");
+    }
+    error
+}
+
+fn is_changed(fate: Fate) -> bool {
+    matches!(fate, Fate::Deleted | Fate::Hidden)
+}
+
+fn say(line: &str) {
+    let _ = writeln!(std::io::stderr(), "{line}");
 }
 
 /// One that is still starting has had no error.
@@ -95,7 +123,7 @@ fn suggest_names(selection: &Selection, stats: &Statistics) {
         Selection::Model(model) => (model, stats.models.iter().map(|model| &model.name).collect()),
         Selection::Tenant(tenant) => (tenant, tenants.map(|tenant| &tenant.name).collect()),
     };
-    eprintln!("the pool has nothing of {name:?}; it has chunks of {names:?}");
+    say(&format!("the pool has nothing of {name:?}; it has chunks of {names:?}"));
 }
 
 fn failure(before: &TierStatistics, after: &TierStatistics) -> Option<String> {

@@ -53,6 +53,7 @@ fn serve(config: &Config, started: Instant) -> Result<()> {
     let path = pool.files.data.clone();
     let mut service = Service::new(pool, store, &socket, config, observer);
     service.start_tiers(&plans, config.warm.as_deref(), doorbell.clone())?;
+    service.set_quotas(config);
     let listener = Listener::bind(&socket)?;
     let stats = service.statistics();
     info!(

@@ -11,14 +11,17 @@ use crate::config::file;
 use crate::pool::Verdict;
 
 /// What vLLM's connector stores at once, where the block size allows.
-const CHUNK_TOKENS: u64 = 256;
+const CHUNK_TOKENS: u64 = 128;
 /// On a GPU, engines run even a float32 model in 16 bits unless they are told otherwise.
 const VALUE_BYTES: u64 = 2;
 /// Other ways in which a config says that not every layer has KV for every token.
-const HYBRID_FIELDS: [&str; 5] = [
+const HYBRID_FIELDS: [&str; 8] = [
+    "attn_layer_indices",
     "attn_layer_period",
     "full_attention_interval",
     "hybrid_override_pattern",
+    "layer_types",
+    "layers_block_type",
     "linear_attn_config",
     "sliding_window_pattern",
 ];
@@ -26,7 +29,9 @@ const HYBRID_FIELDS: [&str; 5] = [
 pub fn capacity(path: &Path, geometry: Geometry) -> Result<Verdict> {
     let path = if path.is_dir() { path.join("config.json") } else { path.to_owned() };
     let estimate = || {
-        let config: Value = serde_json::from_str(&file::decode(&file::read(&path)?)?)?;
+        // Python writes these two into JSON, as in a Mamba model's `time_step_limit`. No field that is read has one.
+        let text = file::decode(&file::read(&path)?)?.replace("Infinity", "0").replace("NaN", "0");
+        let config: Value = serde_json::from_str(&text)?;
         describe(&Model(&config), geometry)
     };
     estimate().with_context(|| format!("cannot size the pool by {path:?}"))
@@ -88,14 +93,15 @@ impl Model<'_> {
             return Ok(rank + self.number(&["qk_rope_head_dim"])?);
         }
         let heads = self.number(&["num_attention_heads", "n_head"])?;
-        let is_multi_query = self.field("multi_query") == Some(&Value::Bool(true));
+        let is_set = |name| self.field(name) == Some(&Value::Bool(true));
+        let is_multi_query = is_set("multi_query") && !is_set("new_decoder_architecture");
         let kv_heads = self.optional(&["num_key_value_heads", "num_kv_heads", "multi_query_group_num"])?;
         let head_size = match self.optional(&["head_dim"])? {
             Some(size) => size,
             None => self.number(&["hidden_size", "n_embd"])? / heads,
         };
         ensure!(head_size > 0, "hidden_size is less than num_attention_heads");
-        Ok(2 * kv_heads.unwrap_or(if is_multi_query { 1 } else { heads }) * head_size)
+        Ok(2 * if is_multi_query { 1 } else { kv_heads.unwrap_or(heads) } * head_size)
     }
 
     /// `None` unless the config lists its layers' kinds, and some have full attention.

@@ -144,7 +144,7 @@ impl Given {
         self.0.insert(name, (value, source));
     }
 
-    fn get<T>(&self, name: &str, parse: fn(&str) -> Result<T>) -> Result<T> {
+    fn get<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<T> {
         match self.0.get(name) {
             // A tier's URL may hold a secret.
             Some((text, source)) if name == TIER => {
@@ -171,7 +171,7 @@ impl Given {
             lock: self.get("lock", values::switch)?,
             numa: self.get("numa", values::numa)?,
             eviction: self.get("eviction", values::eviction)?,
-            quotas: self.get(QUOTA, values::quotas)?,
+            quotas: self.get(QUOTA, |text| values::quotas(text, page))?,
             max_age: self.get("max-age", values::max_age)?,
             tiers: self.get(TIER, TierUrl::parse_list)?,
             tier_deadline: self.get("tier-deadline", values::duration)?,

@@ -160,7 +160,7 @@ pub fn max_age(text: &str) -> Result<Option<Duration>> {
 }
 
 /// Items of `NAME=SIZE`, between commas or on lines of their own.
-pub fn quotas(text: &str) -> Result<BTreeMap<String, u64>> {
+pub fn quotas(text: &str, page_bytes: u64) -> Result<BTreeMap<String, u64>> {
     let mut quotas = BTreeMap::new();
     for item in text.split(['\n', ',']).map(str::trim).filter(|item| !item.is_empty()) {
         let (name, bytes) = item.rsplit_once('=').with_context(|| format!("{item:?} is not NAME=SIZE"))?;
@@ -168,7 +168,12 @@ pub fn quotas(text: &str) -> Result<BTreeMap<String, u64>> {
         ensure!(!name.is_empty(), "{item:?} names no tenant");
         ensure!(!name.contains('='), "{item:?} has several = signs: put a comma between two quotas");
         check_tenant(name)?;
-        ensure!(quotas.insert(name.to_owned(), size(bytes.trim())?).is_none(), "{name:?} has two quotas");
+        let bytes = size(bytes.trim())?;
+        ensure!(
+            bytes == 0 || bytes >= page_bytes,
+            "{item:?} is less than one page of {page_bytes} bytes: give a unit, or 0"
+        );
+        ensure!(quotas.insert(name.to_owned(), bytes).is_none(), "{name:?} has two quotas");
     }
     Ok(quotas)
 }

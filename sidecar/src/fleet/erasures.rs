@@ -1,5 +1,5 @@
 //! Erasures that hold for every sidecar of a shared tier. Their cutoffs are in one note, which each sidecar reads
-//! before it reads any object, and then every two seconds.
+//! before it reads or writes any object, at its start and after an outage, and then every two seconds.
 //!
 //! A sidecar writes back any cutoff that the note lacks. That mends a note that the store has lost, or that two
 //! sidecars wrote at once.
@@ -64,6 +64,10 @@ impl ErasureLog {
         let _ = self.has_been_read.subscribe().wait_for(|&is_read| is_read).await;
     }
 
+    pub fn covers(&self, header: &Header) -> bool {
+        self.known.lock().unwrap().iter().any(|cutoff| cutoff.covers(&header.namespace, header.birth))
+    }
+
     /// What `announce` does to the tier's objects.
     pub fn fate(&self) -> Fate {
         if self.tier.tier.list().is_some() { Fate::Deleted } else { Fate::Hidden }
@@ -99,18 +103,23 @@ impl ErasureLog {
     async fn follow(self: Arc<Self>, report: impl Fn(Vec<Cutoff>)) {
         let mut reported = Vec::new();
         loop {
-            self.tier.until_up().await;
             let outcome = timeout(PATIENCE, self.tier.run(self.reconcile())).await;
             let known = self.known.lock().unwrap().clone();
             if known != reported {
                 report(known.clone());
                 reported = known;
             }
-            let is_answered = matches!(outcome, Ok(Ok(()) | Err(Fault::Refused(_))));
-            if is_answered {
-                self.has_been_read.send_replace(true);
+            match outcome {
+                Ok(Ok(()) | Err(Fault::Refused(_))) => {
+                    self.has_been_read.send_replace(true);
+                    sleep(POLL).await;
+                }
+                Ok(Err(Fault::Down | Fault::Unreachable(_))) => {
+                    self.has_been_read.send_replace(false);
+                    self.tier.until_up().await;
+                }
+                Ok(Err(Fault::Throttled(_))) | Err(_) => sleep(RETRY).await,
             }
-            sleep(if is_answered { POLL } else { RETRY }).await;
         }
     }
 
@@ -163,7 +172,8 @@ impl ErasureLog {
                     covered.push(*key);
                 }
             }
-            // The key after the last header has gone since it was listed.
+            // The key after the last header has gone, or its node is lost, which the removal then reports.
+            covered.extend(asked.get(headers.len()));
             keys = &keys[asked.len().min(headers.len() + 1)..];
         }
         if !covered.is_empty() {

@@ -67,6 +67,8 @@ pub fn end_rivals(files: &Files, bytes: u64, own: u64) -> Result<()> {
 
 /// Claims the range for as long as this process lives, which ends if another takes it. No chunk may have the page.
 pub fn hold(files: &Files, geometry: Geometry, id: u64) -> Result<()> {
+    // Another sidecar may have begun to serve while this one took its pool over.
+    check(files, geometry.data_bytes(), id)?;
     let page = Mapping::new(
         &files.open_device()?,
         files.offset,

@@ -106,6 +106,11 @@ impl Takeover<'_> {
             self.control.truncate(geometry)?;
         }
         records.cover(records.covered_bytes()?, geometry.bytes(survey.end()))?;
+        if header_is_damaged {
+            // Nothing says any more that the pool has been used, or that an erasure was under way.
+            control.set(Header::Epoch, control.get(Header::Epoch).max(1));
+            control.set(Header::Scrubbing, 1);
+        }
         let store = Store::restore(control, survey);
         store.control().write_format();
         if data_bytes == 0 {

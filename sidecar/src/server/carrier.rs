@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use hashbrown::HashMap;
-use kvsidecar_protocol::messages::{Attach, Fate, TierStatistics};
+use kvsidecar_protocol::messages::{Attach, Fate, Selection, TierStatistics};
 use kvsidecar_protocol::{HoldId, Key, PROTOCOL_VERSION};
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
@@ -63,6 +63,8 @@ pub struct Carrier<T> {
     pub tiers: Vec<Arc<Monitored>>,
     /// For each tier that can carry erasures.
     erasure_logs: Vec<Option<Arc<ErasureLog>>>,
+    /// What other sidecars' erasures have cleared since the last `take_cleared`.
+    cleared: Vec<Selection>,
     traits: Vec<Traits>,
     tasks: HashMap<FlightId, AbortHandle>,
     access: Arc<Access>,
@@ -107,7 +109,17 @@ impl<T> Carrier<T> {
             tiers.push(tier);
         }
         let tiering = Tiering::new(&traits, client, store);
-        Ok(Self { tiering, tiers, erasure_logs, traits, tasks: HashMap::new(), access, mailbox, messages })
+        Ok(Self {
+            tiering,
+            tiers,
+            erasure_logs,
+            cleared: Vec::new(),
+            traits,
+            tasks: HashMap::new(),
+            access,
+            mailbox,
+            messages,
+        })
     }
 
     pub fn statistics(&self) -> Vec<TierStatistics> {
@@ -121,6 +133,10 @@ impl<T> Carrier<T> {
     /// Makes a cutoff hold for the sidecars that share a tier with this one.
     pub fn announce(&self, cutoff: &Cutoff) {
         self.erasure_logs.iter().flatten().for_each(|log| log.announce(cutoff.clone()));
+    }
+
+    pub fn take_cleared(&mut self) -> Vec<Selection> {
+        std::mem::take(&mut self.cleared)
     }
 
     /// What an erasure does to each tier's objects.
@@ -152,7 +168,7 @@ impl<T> Carrier<T> {
                 }
                 Message::Event(event, objects) => (event, objects),
                 Message::Cutoffs(cutoffs) => {
-                    apply_cutoffs(&mut self.tiering, moment.store, cutoffs);
+                    self.cleared.extend(apply_cutoffs(&mut self.tiering, moment.store, cutoffs));
                     self.mailbox.doorbell.ring();
                     continue;
                 }
@@ -179,15 +195,19 @@ impl<T> Carrier<T> {
     fn carry_out(&mut self, command: Command) {
         match command {
             Command::Start { flight, tier, work } => {
-                let (work, mailbox) = (self.prepare(flight, tier, work), self.mailbox.clone());
+                let mut work = self.prepare(flight, tier, work);
+                let mailbox = self.mailbox.clone();
                 let monitored = self.tiers[tier].clone();
-                let is_reading = matches!(work, Work::Peek(_) | Work::Read(_));
-                let log = self.erasure_logs[tier].clone().filter(|_| is_reading);
+                let needs_log = matches!(work, Work::Peek(_) | Work::Read(_) | Work::Write { .. });
+                let log = self.erasure_logs[tier].clone().filter(|_| needs_log);
                 let task = tokio::spawn(async move {
                     let mut objects = Vec::new();
                     let outcome = async {
                         if let Some(log) = log {
                             monitored.run(log.until_read().map(Ok)).await?;
+                            if let Work::Write { chunks, .. } = &mut work {
+                                chunks.retain(|(header, _)| !log.covers(header));
+                            }
                         }
                         run(&monitored, work, &mut objects).await
                     };
@@ -234,17 +254,24 @@ impl<T> Carrier<T> {
 }
 
 /// Carries out those of other sidecars' cutoffs that are new. They are recorded last, so that a crash repeats them.
-fn apply_cutoffs<T>(tiering: &mut Tiering<T>, store: &mut Store<Segment>, mut cutoffs: Vec<Cutoff>) {
-    cutoffs.retain(|cutoff| cutoff.time > store.time_of_clear(&cutoff.selection));
-    if cutoffs.is_empty() {
-        return;
+fn apply_cutoffs<T>(
+    tiering: &mut Tiering<T>,
+    store: &mut Store<Segment>,
+    cutoffs: Vec<Cutoff>,
+) -> Vec<Selection> {
+    let is_new = |cutoff: &&Cutoff| cutoff.time > store.time_of_clear(&cutoff.selection);
+    let new: Vec<Cutoff> = cutoffs.iter().filter(is_new).cloned().collect();
+    // A full table of namespaces records one name's clear for all names, so an old cutoff may still cover chunks.
+    if new.is_empty() && !store.has_covered(&cutoffs) {
+        return Vec::new();
     }
     let chunks = store.clear(&cutoffs);
-    tiering.erase(store, &Erasure::Clear(cutoffs.clone()));
-    for cutoff in &cutoffs {
+    tiering.erase(store, &Erasure::Clear(cutoffs));
+    for cutoff in &new {
         store.record_clear(cutoff);
     }
-    info!(erasures = cutoffs.len(), chunks, "cleared what other sidecars have erased everywhere");
+    info!(erasures = new.len(), chunks, "cleared what other sidecars have erased everywhere");
+    new.into_iter().map(|cutoff| cutoff.selection).collect()
 }
 
 /// What was read is left in `filled`.
@@ -280,6 +307,10 @@ async fn run(
             Answer::Written { lacking: lacking.unwrap_or_default() }
         }
         Work::Remove(keys) => monitored.run(tier.remove(&keys)).await.map(|()| Answer::Erased)?,
-        Work::Clear(cutoffs) => monitored.run(tier.clear(&cutoffs)).await.map(|()| Answer::Erased)?,
+        Work::Clear(cutoffs) => {
+            // It may read the header of every file on a large disk.
+            monitored.run_within(Duration::MAX, tier.clear(&cutoffs)).await?;
+            Answer::Erased
+        }
     })
 }

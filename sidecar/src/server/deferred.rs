@@ -38,6 +38,9 @@ impl Service {
         self.tend_membership();
         let Some(carrier) = &mut self.carrier else { return replies };
         let answered = carrier.advance(&self.pool, &mut self.store, now);
+        for selection in carrier.take_cleared() {
+            self.audit_breaker.forget(&selection);
+        }
         let tiering = &carrier.tiering;
         let is_due =
             |deferred: &mut Deferred| now >= deferred.deadline || tiering.has_reached(&deferred.mark);

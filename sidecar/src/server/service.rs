@@ -66,7 +66,6 @@ impl Service {
             store.set_max_age(max_age);
         }
         store.set_time(time());
-        store.set_quotas(&config.quotas);
         Self {
             timers: Timers::new(config.max_age),
             locations: pool.files.locations(socket),
@@ -111,6 +110,11 @@ impl Service {
         }
         self.carrier = Some(carrier);
         Ok(())
+    }
+
+    /// Call it after `start_tiers`, so that a chunk that it evicts before a tier has it counts as lost.
+    pub fn set_quotas(&mut self, config: &Config) {
+        self.store.set_quotas(&config.quotas);
     }
 
     pub fn upkeep(&mut self, now: Instant) {
@@ -183,7 +187,9 @@ impl Service {
             Request::Acquire(mut request) => {
                 let (keys, wait_ms) = (std::mem::take(&mut request.keys), request.wait_ms);
                 let query = Query { is_scattered: request.skip_missing, ..Query::of_chain(keys) };
-                let question = question(PinOwner::Client(request.client), None, Form::Acquire(request));
+                let tenant = std::mem::take(&mut request.tenant);
+                let mut question = question(PinOwner::Client(request.client), None, Form::Acquire(request));
+                question.tenant = tenant;
                 return Ok(self.ask(question, query, wait_ms));
             }
             Request::Reserve(request) => {

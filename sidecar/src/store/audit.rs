@@ -54,6 +54,9 @@ impl<M: Memory> Store<M> {
         let mut owners = vec![0; self.usable_pages as usize];
         let runs = self.free.runs().chain(self.parts.values().flat_map(|part| part.runs.iter().copied()));
         runs.flat_map(|run| run.range()).for_each(|page| owners[page as usize] += 1);
+        if self.is_first_page_aside {
+            owners[0] += 1;
+        }
         if let Some(page) = owners.iter().position(|&owners| owners != 1) {
             return Err(format!("page {page} has {} owners", owners[page]));
         }

@@ -81,16 +81,24 @@ impl<M: Memory> Store<M> {
 
     /// Removes what the cutoffs cover, and returns how many chunks that was. Views keep their bytes.
     pub fn clear(&mut self, cutoffs: &[Cutoff]) -> u64 {
+        // What was evicted earlier has left bytes behind too.
+        self.condemn_leftovers();
+        self.remove_all(self.covered(cutoffs))
+    }
+
+    pub fn has_covered(&self, cutoffs: &[Cutoff]) -> bool {
+        !self.covered(cutoffs).is_empty()
+    }
+
+    fn covered(&self, cutoffs: &[Cutoff]) -> Vec<ChunkId> {
         let mut times: HashMap<NamespaceSlot, Timestamp> = HashMap::new();
         for (slot, record) in self.namespaces.iter() {
             let covering = cutoffs.iter().filter(|cutoff| cutoff.selection.covers(&record.entry.name));
             times.extend(covering.map(|cutoff| cutoff.time).max().map(|time| (slot, time)));
         }
-        // What was evicted earlier has left bytes behind too.
-        self.condemn_leftovers();
         let covered =
             self.index.iter().filter(|&(id, chunk)| Some(&self.birth_of(id)) <= times.get(&chunk.namespace));
-        self.remove_all(covered.map(|(id, _)| id).collect())
+        covered.map(|(id, _)| id).collect()
     }
 
     /// From now on, what a tier has from before the cutoff is ignored. If the table of namespaces has no room for

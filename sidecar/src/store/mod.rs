@@ -1,7 +1,7 @@
 //! Who owns each page of the pool: a state machine with no I/O, which is told the time.
 //!
 //! Every change that a restart must know of is written to the control segment before the method returns, in
-//! an order that is safe to stop at any point. A page is free, or belongs to one part. A part lives while a
+//! an order that is safe to stop at any point. A page is free, set aside, or belongs to one part. A part lives while a
 //! chunk names it or a client holds it, and no timer ever ends a hold.
 
 mod admission;
@@ -104,6 +104,7 @@ pub struct Store<M> {
     /// Pages from here on have no memory behind them yet.
     usable_pages: u32,
     free: FreePages,
+    is_first_page_aside: bool,
     parts: SlotMap<PartId, Part>,
     index: Index,
     anchors: Anchors,
@@ -157,7 +158,8 @@ impl<M: Memory> Store<M> {
 
     /// Keeps chunks out of the pool's first page, unless it is in use. Returns whether it does.
     pub fn set_first_page_aside(&mut self) -> bool {
-        self.free.take_first()
+        self.is_first_page_aside = self.free.take_first();
+        self.is_first_page_aside
     }
 
     /// Returns how many of these the pool had. What is anchored to them goes too.
@@ -186,13 +188,14 @@ impl<M: Memory> Store<M> {
     pub fn statistics(&self) -> Statistics {
         let (geometry, totals) = (self.geometry(), self.index.totals());
         let (reservations, views) = self.clients.count_holds();
+        let used_pages = self.usable_pages - self.free.count();
         Statistics {
             epoch: self.control.get(Header::Epoch),
             size_bytes: geometry.data_bytes(),
             capacity_bytes: self.usable_bytes(),
             page_bytes: geometry.page_bytes(),
-            used_bytes: geometry.bytes(self.usable_pages - self.free.count()),
-            held_bytes: geometry.bytes(self.usable_pages - self.free.count() - totals.pages),
+            used_bytes: geometry.bytes(used_pages),
+            held_bytes: geometry.bytes(used_pages - totals.pages - u32::from(self.is_first_page_aside)),
             free_bytes: geometry.bytes(self.free.count()),
             erasing_bytes: geometry.bytes(self.scrub.condemned_pages()),
             chunks: totals.whole_chunks,

@@ -126,10 +126,12 @@ impl<M: Memory> Store<M> {
         let attached: HashSet<NamespaceSlot> = self.clients.namespaces().collect();
         let all_cleared_at = Timestamp(self.control.get(Header::ClearedAt));
         let mut candidates = Vec::new();
-        for (slot, Record { entry, pages, .. }) in self.namespaces.iter() {
+        for (slot, Record { entry, pages, tenant, .. }) in self.namespaces.iter() {
             let may_evict = *pages == 0 || !entry.name.tenant.is_empty();
             if may_evict && entry.nonce == 0 && !attached.contains(&slot) {
-                candidates.push((*pages, entry.cleared_at.max(all_cleared_at), slot.0));
+                // To empty it may take all that its tenant has, of any model.
+                let cost = if *pages == 0 { 0 } else { self.pages_of(*tenant) };
+                candidates.push((cost, entry.cleared_at.max(all_cleared_at), slot.0));
             }
         }
         candidates.sort_unstable();

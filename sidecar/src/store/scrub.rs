@@ -68,13 +68,11 @@ impl<M: Memory> Store<M> {
         }
     }
 
-    /// For reservations that a tier has filled. Any that is not committed may have an object that was erased.
-    pub fn condemn_unless_committed(&mut self, client: ClientId, holds: &[HoldId]) {
-        for hold in holds {
-            let hold = self.clients.get(client).ok().and_then(|client| client.holds.get(hold));
-            if let Some(part) = hold.map(|hold| hold.part).filter(|&part| self.parts[part].chunk.is_none()) {
-                self.note_leftovers(part, Some(Departure::Removed));
-            }
+    /// For a reservation that a tier may have written to. If it is not committed, it may have an erased object.
+    pub fn condemn_unless_committed(&mut self, client: ClientId, hold: HoldId) {
+        let hold = self.clients.get(client).ok().and_then(|client| client.holds.get(&hold));
+        if let Some(part) = hold.map(|hold| hold.part).filter(|&part| self.parts[part].chunk.is_none()) {
+            self.note_leftovers(part, Some(Departure::Removed));
         }
     }
 
@@ -101,9 +99,7 @@ impl<M: Memory> Store<M> {
                 self.scrub.set(page, Leftovers::None);
             }
         }
-        if self.scrub.condemned == 0 {
-            self.control.set(Header::Scrubbing, 0);
-        }
+        self.note_scrubbing();
         let goes_on = self.scrub.condemned > 0 && self.scrub.cursor < self.usable_pages as usize;
         if !goes_on {
             self.scrub.cursor = 0;
@@ -155,8 +151,6 @@ impl<M: Memory> Store<M> {
     }
 
     pub(super) fn note_scrubbing(&self) {
-        if self.scrub.condemned > 0 {
-            self.control.set(Header::Scrubbing, 1);
-        }
+        self.control.set(Header::Scrubbing, u64::from(self.scrub.condemned > 0));
     }
 }

@@ -184,6 +184,7 @@ impl<M: Memory> Store<M> {
         self.control.publish(head, &Name { namespace, is_anchored, ..*name }, generation);
         self.join_chunk(part, chunk, name.part, generation);
         self.note_filled(part);
+        self.note_scrubbing();
         if source == Source::Client {
             self.newest_birth = self.newest_birth.max(self.control.birth(head));
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
 use kvsidecar_protocol::control::Memory;
-use kvsidecar_protocol::{HoldId, Key};
+use kvsidecar_protocol::{ClientId, HoldId, Key};
 use tracing::warn;
 
 use super::backlog::Cause;
@@ -183,7 +183,7 @@ impl Flights {
         moment: &mut Moment<'_, M>,
         states: &mut [TierState],
         wants: &mut Wants,
-        port: &Port,
+        port: &mut Port,
         (id, outcome): (FlightId, Result<Answer, Fault>),
     ) {
         let Some(mut flight) = self.take(id, states, wants) else { return };
@@ -197,7 +197,8 @@ impl Flights {
             Err(_) => return flight.fail(wants),
         };
         flight.measure(state, &answer, moment.now);
-        let mut landing = Landing { store: moment.store, states, wants, port, tier: flight.tier };
+        let mut landing =
+            Landing { store: moment.store, states, wants, client: port.client, tier: flight.tier };
         let keys = flight.keys.iter().map(|key| Some(key).filter(|&key| !flight.void.contains(key)));
         match (answer, &flight.purpose) {
             (Answer::Contains(answers), Purpose::Contains) if answers.len() == flight.keys.len() => {
@@ -210,11 +211,10 @@ impl Flights {
             }
             (Answer::Read(answers), Purpose::Read(expected)) if answers.len() == expected.len() => {
                 for ((key, received), (lengths, holds)) in keys.zip(answers).zip(expected) {
-                    let is_filled = !matches!(received, Received::Absent);
-                    landing.chunk(key, received, lengths, holds);
-                    if is_filled {
-                        landing.store.condemn_unless_committed(port.client, holds);
+                    if matches!(received, Received::Absent) {
+                        port.note_unwritten(holds);
                     }
+                    landing.chunk(key, received, lengths, holds);
                 }
             }
             _ => flight.fail(wants),
@@ -274,7 +274,7 @@ struct Landing<'a, M> {
     store: &'a mut Store<M>,
     states: &'a mut [TierState],
     wants: &'a mut Wants,
-    port: &'a Port,
+    client: ClientId,
     tier: usize,
 }
 
@@ -325,7 +325,7 @@ impl<M: Memory> Landing<'_, M> {
             return want.rule_out(self.tier, why);
         }
         let admitted =
-            self.store.admit(self.port.client, holds, (*key, want.place), (&header.namespace, header.birth));
+            self.store.admit(self.client, holds, (*key, want.place), (&header.namespace, header.birth));
         if admitted.is_err() || !want.keep(self.store, key) {
             return want.rule_out(self.tier, Shortfall::NoRoom);
         }

@@ -209,6 +209,7 @@ impl<T> Tiering<T> {
 
     pub fn stop_warming(&mut self) {
         self.reads.warming.end();
+        self.reads.mark_dirty();
     }
 
     /// Has each tier of our own delete what is past the store's age limit, unless it is busy deleting.

@@ -96,12 +96,21 @@ pub struct Port {
     next_hold: u64,
     next_flight: u64,
     reserved: HashSet<HoldId>,
+    /// Those of `reserved` to which a tier may have written.
+    written: HashSet<HoldId>,
     commands: Vec<Command>,
 }
 
 impl Port {
     pub fn new(client: ClientId) -> Self {
-        Self { client, next_hold: 0, next_flight: 0, reserved: HashSet::new(), commands: Vec::new() }
+        Self {
+            client,
+            next_hold: 0,
+            next_flight: 0,
+            reserved: HashSet::new(),
+            written: HashSet::new(),
+            commands: Vec::new(),
+        }
     }
 
     pub fn start(&mut self, tier: usize, work: Work) -> FlightId {
@@ -124,7 +133,15 @@ impl Port {
         let extents = store.reserve_chunk(self.client, HoldId(self.next_hold), tenant, lengths)?;
         let loan = self.loan(lengths.len(), extents);
         self.reserved.extend(&loan.holds);
+        self.written.extend(&loan.holds);
         Some(loan)
+    }
+
+    /// For the pages of a chunk that the tier turned out not to have.
+    pub fn note_unwritten(&mut self, holds: &[HoldId]) {
+        for hold in holds {
+            self.written.remove(hold);
+        }
     }
 
     /// Whether pages that were reserved for reads have yet to come back.
@@ -142,7 +159,12 @@ impl Port {
     }
 
     pub fn release(&mut self, store: &mut Store<impl Memory>, holds: Vec<HoldId>) {
-        holds.iter().for_each(|hold| _ = self.reserved.remove(hold));
+        for hold in &holds {
+            self.reserved.remove(hold);
+            if self.written.remove(hold) {
+                store.condemn_unless_committed(self.client, *hold);
+            }
+        }
         store.release(&Release { client: self.client, holds }).expect("our own client never dies");
     }
 

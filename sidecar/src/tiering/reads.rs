@@ -127,7 +127,7 @@ impl<T> Reads<T> {
         &mut self,
         moment: &mut Moment<'_, M>,
         states: &mut [TierState],
-        port: &Port,
+        port: &mut Port,
         flight: FlightId,
         outcome: Result<Answer, Fault>,
     ) {

@@ -87,12 +87,20 @@ impl Monitored {
 
     /// Runs one of the tier's calls.
     pub async fn run<T>(&self, call: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        self.run_within(CALL_TIMEOUT, call).await
+    }
+
+    pub async fn run_within<T>(
+        &self,
+        limit: Duration,
+        call: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
         let mut state = self.state.subscribe();
         let _ = state.wait_for(|&state| state != State::Starting).await;
         let outcome = tokio::select! {
             biased;
             _ = state.wait_for(|&state| state == State::Down) => return Err(Fault::Down),
-            outcome = timeout(CALL_TIMEOUT, call) => outcome.unwrap_or_else(|_| Err(no_answer(CALL_TIMEOUT))),
+            outcome = timeout(limit, call) => outcome.unwrap_or_else(|_| Err(no_answer(limit))),
             never = suspect(&self.suspicion, SLOW) => never,
         };
         match &outcome {

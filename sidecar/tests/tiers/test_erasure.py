@@ -2,17 +2,17 @@
 
 import subprocess
 import time
-import uuid
 
 import pytest
 
 from rigs import stores
-from rigs.chunks import KIB, MIB, chain, store, verified
+from rigs.chunks import KIB, MIB, fresh, store, verified
 from rigs.harness import BINARY, eventually
 from rigs.stores import object_name, valkey
 from rigs.tiered import start_with, tier
 
 SIZE = 100 * KIB + 7
+AGE = 15
 SECRET = b"what tenant a said"
 
 
@@ -24,10 +24,6 @@ def rig(request, tmp_path_factory):
 
 def on(*kinds):
     return pytest.mark.parametrize("rig", kinds, indirect=True)
-
-
-def fresh(count):
-    return chain(uuid.uuid4(), count)
 
 
 def clear(sidecar, *flags):
@@ -142,6 +138,19 @@ def test_an_erased_prefix_is_not_written_back_and_the_erasure_outlasts_its_note(
         assert client.lookup(keys) == 0
 
 
+@on("valkey")
+def test_a_sidecar_that_comes_back_does_not_write_what_was_erased_meanwhile(rig, make_sidecar):
+    away = make_sidecar(tier=rig.url())
+    of_a, of_b = fresh(8), fresh(8)
+    with stores.outage(rig, "frozen"), away.start().client() as client:
+        assert store(client, of_a, SIZE, tenant="a") + store(client, of_b, SIZE, tenant="b") == 16
+        away.stop()
+    assert clear(start_with(make_sidecar(), rig.url()), "--tenant", "a", "--everywhere").returncode == 0
+    away.start()
+    eventually(lambda: all(map(rig.read, of_b)) and tier(away)["queued_chunks"] == 0)
+    assert not any(map(rig.read, of_a)) and away.stats()["chunks"] == 8
+
+
 def test_each_node_of_a_valkey_cluster_is_erased(make_sidecar, tmp_path):
     with valkey.cluster_node(tmp_path / "0") as one, valkey.cluster_node(tmp_path / "1") as other:
         valkey.form_cluster([one, other])
@@ -155,15 +164,15 @@ def test_each_node_of_a_valkey_cluster_is_erased(make_sidecar, tmp_path):
 
 @on("disk", "valkey", "s3", "mooncake")
 def test_a_chunk_past_its_age_is_a_miss_however_often_it_was_hit_or_copied(rig, make_sidecar):
-    first = start_with(make_sidecar(), rig.url(), max_age="6s")
+    first = start_with(make_sidecar(), rig.url(), max_age=AGE)
     keys = fresh(8)
     with first.client() as client:
         put_secrets(client, keys)
-    expired_by = time.monotonic() + 6
+    expired_by = time.monotonic() + AGE
     first.stop()
 
     # This pool gets them later than they were stored, and must not count from then.
-    second = start_with(make_sidecar(size=4 * MIB), rig.url(), max_age="6s")
+    second = start_with(make_sidecar(size=4 * MIB), rig.url(), max_age=AGE)
     with second.client() as client:
         while True:
             is_expired = time.monotonic() > expired_by

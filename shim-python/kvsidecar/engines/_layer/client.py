@@ -89,10 +89,10 @@ class EngineClient(Client):
         tenant: str | None = None,
     ) -> Match:
         """A lookup or a match that pins nothing, and counts neither in statistics nor as a use."""
-        terms = (None, recompute_seconds, self._is_patient, True, self._tenant(tenant))
+        fields = (None, recompute_seconds, self._is_patient, True, self._tenant(tenant))
         if groups:
-            return Match(*self._connection.match_groups(keys, groups, terms))
-        chunks = self._connection.lookup(keys, terms)
+            return Match(*self._connection.match_groups(keys, groups, fields))
+        chunks = self._connection.lookup(keys, fields)
         return Match(chunks, chunks, [])
 
     def copy_chain(
@@ -120,7 +120,7 @@ class EngineClient(Client):
 
     def view_each(self, keys: Sequence[bytes]) -> list[tuple[int, Span]]:
         """Lends every cached chunk, even after a gap, each with its place among the keys."""
-        return self._connection.view_each(keys)
+        return self._connection.view_each(keys, self._tenant(None))
 
     def hint(self, key: bytes, outlook: str | None, session: str | None) -> None:
         """Tells eviction how the request that last used this key has ended, and whose it was."""

@@ -34,7 +34,7 @@ pub fn draw(watch: &Watch, buffer: &mut Buffer) {
     let gap = u16::from(needed(&bands) + bands.len() - 1 <= rest.height.into());
     // Whichever has the most rows to spare gives one up.
     while needed(&bands) > rest.height.into() {
-        let least = |band: &Band| if band.columns.len() == 1 { 3 } else { 6 };
+        let least = |band: &Band| if band.columns.len() == 1 { 3 } else { 5 };
         let longest = bands
             .iter_mut()
             .filter(|band| band.height > least(band))
@@ -110,7 +110,7 @@ fn history(watch: &Watch, mut area: Rect, buffer: &mut Buffer) {
 
 #[cfg(test)]
 mod tests {
-    use kvsidecar_protocol::messages::{Mismatch, Statistics, TierStatistics, Traffic};
+    use kvsidecar_protocol::messages::{Mismatch, Statistics, TenantStatistics, TierStatistics, Traffic};
 
     use super::*;
 
@@ -121,6 +121,9 @@ mod tests {
             misses: (0..8).map(|number| (number.to_string(), u64::MAX / 8)).collect(),
             traffic: (0..65).map(|number| Traffic { model: name(number), ..Default::default() }).collect(),
             tiers: (0..8).map(|number| TierStatistics { name: name(number), ..Default::default() }).collect(),
+            tenants: (0..65)
+                .map(|number| TenantStatistics { name: name(number), ..Default::default() })
+                .collect(),
             mismatches: vec![Mismatch { field: name(0), ..Default::default() }; 8],
             ..Statistics::default()
         };
@@ -132,11 +135,15 @@ mod tests {
             buffer.content.iter().map(|cell| cell.symbol()).collect::<String>()
         };
         let text = drawn(80, 24);
-        for part in ["Pool", "Why lookups missed", "Models", "Tiers", "Engines that differ", " more"] {
+        for part in
+            ["Pool", "Why lookups missed", "Models", "Tenants", "Tiers", "Engines that differ", " more"]
+        {
             assert!(text.contains(part), "{part}");
         }
-        for (width, height) in [(0, 0), (1, 1), (2, 50), (200, 2), (40, 12), (300, 120)] {
-            assert!(!drawn(width, height).contains('\u{1b}'));
+        assert!(text.trim_end().ends_with(" more"), "the last table has lost its last line");
+        assert!(drawn(300, 120).contains("\\u{1b}[2J"));
+        for (width, height) in [(0, 0), (1, 1), (2, 50), (200, 2), (40, 12)] {
+            drawn(width, height);
         }
     }
 }

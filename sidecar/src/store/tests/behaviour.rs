@@ -93,6 +93,7 @@ fn each_full_table_is_refused_by_name() {
 
     let views = |client, count| Acquire {
         skip_missing: false,
+        tenant: String::new(),
         wait_ms: None,
         client: ClientId(client),
         keys: vec![keys[0]; count],

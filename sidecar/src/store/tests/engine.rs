@@ -203,6 +203,7 @@ impl Engine {
             first_hold: None,
             wait_ms: None,
             skip_missing: false,
+            tenant: String::new(),
         };
         self.store.acquire(&request).unwrap().parts.len()
     }

@@ -87,6 +87,7 @@ impl Fixture {
             first_hold,
             wait_ms: None,
             skip_missing: false,
+            tenant: String::new(),
         };
         assert_eq!(self.store.acquire(&request).unwrap().parts.len(), 1);
     }
@@ -107,6 +108,7 @@ impl Fixture {
             first_hold: None,
             wait_ms: None,
             skip_missing: false,
+            tenant: String::new(),
         };
         Some(self.store.acquire(&request).unwrap().parts.pop()?.extents)
     }

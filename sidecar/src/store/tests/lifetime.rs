@@ -131,6 +131,7 @@ fn a_crash_at_any_store_of_the_migration_from_format_1_loses_nothing() {
         pool.heap.crash_after(u64::MAX);
         let (mut store, is_damaged) = open(&pool.control, |_| true);
         assert_eq!((is_damaged, store.lookup(&chain(0, 3), None)), (false, Ok(3)), "after {stores} stores");
+        assert_ne!(pool.control.birth(Page(0)), Timestamp(0));
         assert_eq!(store.set_tiers([0].into_iter().collect()).len(), 3);
         assert_eq!(store.commit(&unfinished), Ok(2));
         if has_ended {

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use kvsidecar_protocol::messages::{Commit, Reserve};
-use kvsidecar_protocol::{Key, Timestamp, limits};
+use kvsidecar_protocol::messages::{Attach, Commit, Reserve};
+use kvsidecar_protocol::{ClientId, Key, Timestamp, limits};
 
 use super::fixture::{Fixture, chain};
-use super::{PAGE, open};
+use super::{PAGE, attach, open};
 use crate::config::Eviction;
 
 impl Fixture {
@@ -92,6 +92,11 @@ fn a_quota_counts_reservations_also_after_a_crash() {
 fn a_flood_of_names_displaces_only_the_smallest_tenants() {
     let mut pool = Fixture::new(4000);
     pool.put_for("b", &chain(0, 10), PAGE);
+    let other = ClientId(2);
+    pool.store.attach(&Attach { model: "other".into(), ..attach(other) }).unwrap();
+    let keys = chain(9999, 1);
+    let request = Reserve { client: other, keys, tenant: "b".into(), ..pool.request(vec![PAGE]) };
+    pool.store.reserve(&request).unwrap();
     for name in 1..2 * limits::NAMESPACES as u64 {
         assert_eq!(pool.put_for(&name.to_string(), &chain(name, 1), PAGE), 1);
     }

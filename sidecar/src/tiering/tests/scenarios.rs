@@ -27,6 +27,8 @@ pub fn run_all(seed: u64) {
     a_new_pool_takes_the_chains_that_were_used_last_and_evicts_nothing(seed);
     warming_gives_way_to_a_lookup(seed);
     warming_outlasts_the_tiers_outages(seed);
+    a_clear_reaches_a_disk_that_was_down(seed);
+    what_a_failed_read_has_written_is_overwritten(seed);
 }
 
 fn a_long_chain_arrives_at_the_speed_of_the_link(seed: u64) {
@@ -224,4 +226,31 @@ fn warming_outlasts_the_tiers_outages(seed: u64) {
     }
     world.settle();
     assert_eq!(world.tiering.warming(), (1000, 0));
+}
+
+fn a_clear_reaches_a_disk_that_was_down(seed: u64) {
+    let keys = chain(1, 20);
+    let mut world = World::new(seed, 100, vec![Tier::like_a_disk().with(&keys, PAGE)]);
+    world.set_behaviour(0, Behaviour::Dead);
+    world.clear(&keys);
+    world.pass(100);
+    assert_eq!(world.tiers[0].objects.len(), 20);
+    world.set_behaviour(0, Behaviour::Well);
+    world.settle();
+    assert!(world.tiers[0].objects.is_empty());
+}
+
+fn what_a_failed_read_has_written_is_overwritten(seed: u64) {
+    let keys = chain(1, 100);
+    let mut world = World::new(seed, 200, vec![Tier::like_valkey(5, GIGABIT).with(&keys, PAGE)]);
+    world.pool.store.track_leftovers(true);
+    world.look_up(&keys[..1], Deadline(5000));
+    world.look_up(&chain(2, 100), Deadline(5000));
+    world.settle();
+    assert!(!world.pool.store.has_condemned_pages(), "neither a hit nor a miss leaves anything");
+    world.ask(Query::of_chain(keys), Deadline(5000));
+    world.pass(50);
+    world.set_behaviour(0, Behaviour::Dead);
+    world.settle();
+    assert!(world.pool.store.has_condemned_pages());
 }

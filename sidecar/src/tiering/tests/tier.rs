@@ -205,8 +205,11 @@ impl Tier {
                 keys.iter().for_each(|key| _ = self.objects.remove(key));
                 Answer::Erased
             }
-            // As in a store that cannot list its objects.
-            Work::Clear(_) => Answer::Erased,
+            Work::Clear(cutoffs) => {
+                self.objects
+                    .retain(|_, header| !cutoffs.iter().any(|it| it.covers(&header.namespace, header.birth)));
+                Answer::Erased
+            }
         }
     }
 }

@@ -128,27 +128,27 @@ impl Directory {
         is_there
     }
 
-    /// It reads a file's header only if its birth does not decide.
+    /// It reads a file's header only if its birth does not decide, and goes on past a file that it cannot delete.
     pub fn clear(&self, cutoffs: &[Cutoff]) -> io::Result<()> {
         let latest = cutoffs.iter().map(|cutoff| cutoff.time).max().unwrap_or_default();
         let of_all = cutoffs.iter().filter(|cutoff| cutoff.selection == Selection::All);
         let certain = of_all.map(|cutoff| cutoff.time).max().unwrap_or_default();
         let suspects = self.catalogue().born_by(latest);
+        let mut outcome = Ok(());
         for (key, birth) in suspects {
-            if birth.unwrap_or(Timestamp(u64::MAX)) <= certain || self.is_covered(&key, cutoffs)? {
-                self.remove(&key)?;
+            if birth.unwrap_or(Timestamp(u64::MAX)) <= certain || self.is_covered(&key, cutoffs) {
+                outcome = outcome.and(self.remove(&key));
             }
         }
-        Ok(())
+        outcome
     }
 
-    /// A damaged file may be anyone's.
-    fn is_covered(&self, key: &Key, cutoffs: &[Cutoff]) -> io::Result<bool> {
-        let Some(header) = self.header(key)?.and_then(|bytes| Header::decode(&bytes, key)) else {
-            return Ok(true);
-        };
+    /// A damaged or unreadable file may be anyone's.
+    fn is_covered(&self, key: &Key, cutoffs: &[Cutoff]) -> bool {
+        let Ok(Some(bytes)) = self.header(key) else { return true };
+        let Some(header) = Header::decode(&bytes, key) else { return true };
         self.catalogue().set_birth(key, header.birth);
-        Ok(cutoffs.iter().any(|cutoff| cutoff.covers(&header.namespace, header.birth)))
+        cutoffs.iter().any(|cutoff| cutoff.covers(&header.namespace, header.birth))
     }
 
     /// Reads a block and writes one, both around the page cache.
