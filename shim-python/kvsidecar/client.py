@@ -112,8 +112,8 @@ class Client:
 
         The chunks are charged to `tenant`. To hide them from others, put the name in the keys too.
         """
-        terms = (optional, self._tenant(tenant))
-        return self._connection.put(keys, buffers, parent, anchors, part, parts, terms)
+        fields = (optional, self._tenant(tenant))
+        return self._connection.put(keys, buffers, parent, anchors, part, parts, fields)
 
     def lookup(
         self,
@@ -133,8 +133,8 @@ class Client:
 
         The lookup counts in the statistics of `tenant`, who also makes room for what comes from a tier.
         """
-        terms = (pin, recompute_seconds, self._is_patient, False, self._tenant(tenant))
-        return self._connection.lookup(keys, terms)
+        fields = (pin, recompute_seconds, self._is_patient, False, self._tenant(tenant))
+        return self._connection.lookup(keys, fields)
 
     def match(
         self,
@@ -146,8 +146,8 @@ class Client:
         tenant: str | None = None,
     ) -> Match:
         """Like `lookup`, for the longest prefix at whose end each group has what it needs."""
-        terms = (pin, recompute_seconds, self._is_patient, False, self._tenant(tenant))
-        return Match(*self._connection.match_groups(keys, groups, terms))
+        fields = (pin, recompute_seconds, self._is_patient, False, self._tenant(tenant))
+        return Match(*self._connection.match_groups(keys, groups, fields))
 
     def unpin(self, pin: str) -> None:
         """Ends a pin, if there is one."""
@@ -175,8 +175,8 @@ class Client:
         The buffers are read after `after`, a `torch.cuda.Event` that has been recorded, or else after the
         work that is now on the current stream. Do not change them until the transfer is done.
         """
-        terms = (optional, self._tenant(tenant))
-        return self._connection.submit_put(keys, buffers, parent, anchors, part, parts, terms, after)
+        fields = (optional, self._tenant(tenant))
+        return self._connection.submit_put(keys, buffers, parent, anchors, part, parts, fields, after)
 
     def submit_get(
         self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0, after: Any = None

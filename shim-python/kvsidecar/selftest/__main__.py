@@ -53,11 +53,11 @@ def _run(device: str, show: Callable[[str], None]) -> dict[str, Any]:
 
 
 def _outcome(check: Callable[["Rig"], str], rig: "Rig") -> tuple[str, str]:
-    from kvsidecar.selftest._rig import NotHere
+    from kvsidecar.selftest._rig import Skipped
 
     try:
         return "ok", check(rig)
-    except NotHere as reason:
+    except Skipped as reason:
         return "skipped", str(reason)
     except Exception as error:
         return "FAILED", f"{type(error).__name__}: {error}"

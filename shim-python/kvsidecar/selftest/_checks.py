@@ -9,7 +9,7 @@ import torch
 
 from kvsidecar import Client
 from kvsidecar.layout import Layer, PagedKV
-from kvsidecar.selftest._rig import GIB, KIB, MIB, Cache, NotHere, Rig, fresh_keys, require
+from kvsidecar.selftest._rig import GIB, KIB, MIB, Cache, Rig, Skipped, fresh_keys, require
 
 _BLOCKS, _TOKENS, _HEADS, _WIDTH, _LAYERS = 24, 16, 2, 128, 3
 # For a layer: its tensors, their shape in memory, and the dimension that has the blocks.
@@ -75,7 +75,7 @@ def behind_a_slow_kernel(rig: Rig) -> str:
         require(save.wait() == client.get_into(keys, [stored]) == 1, "the chunk was not stored")
     require(stored == bytes([7]) * MIB, "the save read its block before the kernel had written it")
     if not was_queued:
-        raise NotHere("the kernel had ended before the save was submitted")
+        raise Skipped("the kernel had ended before the save was submitted")
     return "the save has the kernel's bytes"
 
 
@@ -108,7 +108,7 @@ def registration(rig: Rig) -> str:
         seconds = time.perf_counter() - start
         registered = client._connection.registered_bytes()
     if not registered:
-        raise NotHere("the pool cannot be registered here, so every copy goes through a buffer")
+        raise Skipped("the pool cannot be registered here, so every copy goes through a buffer")
     return f"{seconds / (registered / GIB):.3f} s for each GiB"
 
 
@@ -137,7 +137,7 @@ def killed_sidecar(rig: Rig) -> str:
 
 def equal_tokens(rig: Rig) -> str:
     if importlib.util.find_spec("transformers") is None:
-        raise NotHere("transformers is not installed")
+        raise Skipped("transformers is not installed")
     import transformers
 
     from kvsidecar.engines.transformers import PrefixCache

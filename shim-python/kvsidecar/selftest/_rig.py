@@ -18,17 +18,17 @@ _CHUNK_BYTES = 8 * MIB
 _LAYERS = 32
 
 
-class NotHere(Exception):
+class Skipped(Exception):
     """A check does not apply to this machine."""
 
 
-class WrongBytes(Exception):
+class CheckFailed(Exception):
     pass
 
 
 def require(holds: bool, otherwise: str) -> None:
     if not holds:
-        raise WrongBytes(otherwise)
+        raise CheckFailed(otherwise)
 
 
 def fresh_keys(count: int) -> list[bytes]:
@@ -64,7 +64,7 @@ class Rig:
 
     def need_cuda(self) -> None:
         if not self.is_cuda:
-            raise NotHere("it needs a CUDA device")
+            raise Skipped("it needs a CUDA device")
 
     def synchronize(self) -> None:
         if self.is_cuda:
@@ -82,7 +82,7 @@ class Rig:
         client = self.client()
         if not client.calibrate(sample, method=method):
             client.close()
-            raise WrongBytes(f"{method or 'each method'} failed its trial")
+            raise CheckFailed(f"{method or 'each method'} failed its trial")
         return client
 
     @functools.cached_property

@@ -19,7 +19,8 @@ class CannotRun(Exception):
 
 class OwnSidecar:
     def __init__(self, size: int) -> None:
-        places = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+        # The first is where `pip install --target` puts it, as in the sidecar's image.
+        places = [str(Path(__file__).parents[2] / "bin"), sysconfig.get_path("scripts"), *os.get_exec_path()]
         command = shutil.which("kvsidecar", path=os.pathsep.join(places))
         if command is None:
             raise CannotRun("the command `kvsidecar` is not on the PATH: install the whole wheel")

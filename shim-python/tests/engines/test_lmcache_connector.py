@@ -145,3 +145,9 @@ def test_a_requests_tenant_keeps_it_apart_and_is_charged(make_connector, make_wo
         worker.store(request_configs=adapter.extract_request_configs(request.sampling_params))
     assert hits == [False] * 3 + [True] * 3
     assert {row["name"]: row["chunks"] for row in sidecar.stats()["tenants"]} == {"a@b%c": 5, "b": 5, "": 5}
+
+    parameters = SamplingParams(
+        extra_args={"kv_transfer_params": {"lmcache.tag.kvsidecar_tenant": b"b".hex()}}
+    )
+    connector.get_num_new_matched_tokens(request := Request("tagged", PROMPT, parameters, None), 0)
+    assert not adapter.extract_request_configs(request.sampling_params)

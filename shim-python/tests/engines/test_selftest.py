@@ -43,7 +43,7 @@ def test_one_wrong_byte_fails_each_check_that_meets_it_and_the_status_is_1(monke
     monkeypatch.setattr(kvsidecar.Client, "submit_put", corrupting(submit))
     assert main(["--device", "cpu"]) == 1
     lines = capsys.readouterr().out.splitlines()
-    assert sum(line.startswith("FAILED") and "WrongBytes" in line for line in lines) >= 4
+    assert sum(line.startswith("FAILED") and "CheckFailed" in line for line in lines) >= 4
     assert lines[-1] == "FAILED"
 
 

@@ -87,10 +87,12 @@ def sampling(tokens, transfer):
     )
 
 
-def prefill(vllm, prompts):
+def prefill(vllm, prompts, **parameters):
     """What a proxy does first. It returns what it would hand to the decoder."""
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-    outputs = vllm.llm.generate(requests, sampling(1, {"do_remote_decode": True}), use_tqdm=False)
+    outputs = vllm.llm.generate(
+        requests, sampling(1, {"do_remote_decode": True} | parameters), use_tqdm=False
+    )
     vllm.settle()
     promises = [json.loads(json.dumps(output.kv_transfer_params)) for output in outputs]
     # With this, the decoder would report the prefiller's cached tokens in place of its own.
@@ -131,6 +133,17 @@ def test_a_decoder_waits_for_all_that_was_promised_and_computes_one_block_at_mos
         assert any(missing) and vllm.stats()["engine_errors"] == 0
         assert vllm.stats()["lookups"] - before <= 2 * len(prompts), "waiting counts as no miss"
         eventually(lambda: holds_nothing(second))
+
+
+def test_a_decoder_is_told_the_requests_tenant(sidecar, tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    with engine(tmp_path, sidecar, block_size=32) as vllm:
+        promises = prefill(vllm, [PROMPT], tenant="a")
+        vllm.llm.reset_prefix_cache()
+        ((_, cached),) = decode(vllm, [PROMPT], promises)
+        vllm.settle()
+    assert cached == (len(PROMPT) - 1) // 32 * 32
+    assert [row["name"] for row in sidecar.stats()["tenants"] if row["chunks"]] == ["a"]
 
 
 def test_a_decoder_computes_what_a_dead_prefiller_or_a_stranger_promised(make_sidecar, tmp_path, caplog):

@@ -293,7 +293,8 @@ def _check_requests_are_told_apart(settings: EngineSettings, metadata: Metadata)
         and not settings.assume_plain_requests
     ):
         raise ValueError(
-            "LMCache does not tell kvsidecar a request's LoRA adapter, prompt embeddings or cache_salt, so "
-            "requests that differ in those would get each other's KV: use KVSidecarLMCacheConnector in "
-            "vLLM, or set kvsidecar.assume_plain_requests to true if no request has any"
+            "LMCache does not tell kvsidecar a request's LoRA adapter, prompt embeddings, tenant or "
+            "cache_salt, so requests that differ in those would get each other's KV: use "
+            "KVSidecarLMCacheConnector in vLLM, or set kvsidecar.assume_plain_requests to true if no "
+            "request has any"
         )

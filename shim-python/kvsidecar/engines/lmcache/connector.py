@@ -15,6 +15,8 @@ from kvsidecar.engines.lmcache.lookup import KVSidecarLookupClient
 
 logger = logging.getLogger("kvsidecar")
 
+_TENANT_CONFIG = f"lmcache.tag.{TENANT_TAG}"
+
 LMCacheConnector: Any = pkgutil.resolve_name(_release.VLLM_CONNECTOR)
 
 
@@ -37,10 +39,15 @@ class KVSidecarLMCacheConnector(LMCacheConnector):
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
         # vLLM calls this before it schedules a request, so the stores get the same tag.
-        if configs := _request_configs(request):
+        configs = _request_configs(request)
+        given = request.kv_transfer_params
+        if configs or (isinstance(given, dict) and _TENANT_CONFIG in given):
             params = request.sampling_params = copy.copy(request.sampling_params)
             extra = params.extra_args = dict(params.extra_args or {})
-            extra["kv_transfer_params"] = (extra.get("kv_transfer_params") or {}) | configs
+            kept = dict(extra.get("kv_transfer_params") or {})
+            # A gateway checks `tenant`, so a caller must not be able to name one by its tag.
+            kept.pop(_TENANT_CONFIG, None)
+            extra["kv_transfer_params"] = kept | configs
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
@@ -62,7 +69,7 @@ def _request_configs(request: Any) -> dict[str, Any]:
     configs = {}
     try:
         if tenant := named_tenant(request.kv_transfer_params):
-            configs[f"lmcache.tag.{TENANT_TAG}"] = tenant.encode().hex()
+            configs[_TENANT_CONFIG] = tenant.encode().hex()
     except ValueError as error:
         logger.warning("a request is not cached: %s", error)
         return _uncached(request)

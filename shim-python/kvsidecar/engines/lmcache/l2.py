@@ -88,9 +88,9 @@ class KVSidecarL2Adapter(L2AdapterInterface):
         self._settings = ServerSettings.read(params)
         if not self._settings.assume_plain_requests:
             raise ValueError(
-                "LMCache's server does not tell kvsidecar a request's LoRA adapter or prompt embeddings, so "
-                'requests that differ in those would get each other\'s KV: add "adapter_params": '
-                '{"assume_plain_requests": true} if no request has any'
+                "LMCache's server does not tell kvsidecar a request's LoRA adapter, prompt embeddings or "
+                "tenant, so requests that differ in those would get each other's KV: add "
+                '"adapter_params": {"assume_plain_requests": true} if no request has any'
             )
         # It serves no model, and so stores nothing.
         self._client = EngineClient("", self._settings, populate=False)

@@ -14,6 +14,12 @@ T = TypeVar("T")
 _MOST_AWAITED = 64
 
 
+def keep_latest(awaited: dict[bytes, T]) -> None:
+    """Bounds a table whose entries wait for SGLang to store a page."""
+    for key in list(awaited)[:-_MOST_AWAITED]:
+        awaited.pop(key, None)
+
+
 class PageFormat(NamedTuple):
     dtype: torch.dtype | None
     """None if a page mixes several."""
@@ -42,8 +48,7 @@ class Auditor:
         ):
             return lengths
         self._awaited[chain[longest - 1]] = chain
-        for key in list(self._awaited)[:-_MOST_AWAITED]:
-            self._awaited.pop(key, None)
+        keep_latest(self._awaited)
         return shorter
 
     def awaits_any(self) -> bool:

@@ -234,7 +234,7 @@ class KVSidecarLinker(UnifiedCacheLinker):
                 pages = pool.pages(slots)[: len(keys.own)]
                 if not self._pages.auditor.check(keys.own, pages, pool.copy_of):
                     return False
-                whole &= self._pages.put(name, keys, pool.whole(pages), None) == len(keys.own) > 0
+                whole &= self._pages.put(name, keys, pool.whole(pages), None).reported == len(keys.own) > 0
         return whole
 
 

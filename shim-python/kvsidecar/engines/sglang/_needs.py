@@ -29,7 +29,7 @@ STORAGE_NEEDS: Needs = {
         "attn_cp_rank attn_cp_size dcp_rank dcp_size extra_config is_mla_model pp_rank pp_size tp_rank "
         "tp_size"
     ),
-    f"{_CACHE}.hicache_storage:HiCacheStorageExtraInfo": "prefix_keys",
+    f"{_CACHE}.hicache_storage:HiCacheStorageExtraInfo": "extra_info prefix_keys",
     f"{_CACHE}.hicache_storage:PoolTransferResult": (
         "extra_pool_hit_pages kv_hit_pages restorable_prefix_pages"
     ),

@@ -20,19 +20,26 @@ from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines.sglang import _identity, _updates
-from kvsidecar.engines.sglang._audits import Auditor
+from kvsidecar.engines.sglang._audits import Auditor, keep_latest
 
 logger = logging.getLogger("kvsidecar")
 
 # Below the sidecar's limits on the items in a request and on a client's views.
 _MOST_PAGES = 32_768
-_MOST_PREFILLS = 64
 _MOST_KEYS = 4 * _MOST_PAGES
 
 
 @dataclass(frozen=True)
 class _Settings(Settings):
     audit: float = DEFAULT_SHARE
+
+
+class Stored(NamedTuple):
+    """Counts of leading pages."""
+
+    cached: int
+    reported: int
+    """What SGLang is to take for stored."""
 
 
 class PageKeys(NamedTuple):
@@ -75,10 +82,9 @@ class Pages:
     def count_loaded(self, pages: int) -> None:
         self.client.count_loaded(pages * self._page_tokens)
 
-    def put(self, pool: PoolName, pages: PageKeys, buffers: Sequence[Buffer], parent: bytes | None) -> int:
-        """Returns how many leading pages SGLang is to take for stored."""
+    def put(self, pool: PoolName, pages: PageKeys, buffers: Sequence[Buffer], parent: bytes | None) -> Stored:
         if not pages.own:
-            return 0
+            return Stored(0, 0)
         if pool == PoolName.KV:
             # SGLang stores a prompt's last page as soon as it has computed it.
             for began, tokens in filter(None, (self._prefills.pop(key, None) for key in pages.own)):
@@ -90,7 +96,7 @@ class Pages:
                 self.client.hint(key, outlook, None)
         # SGLang warns of each page that is not stored, but to decline one is only to evict it early.
         is_declined = count < len(pages.own) and self._is_optional and self.client.is_connected()
-        return len(pages.own) if is_declined else count
+        return Stored(count, len(pages.own) if is_declined else count)
 
     def keys_to_put(self, pool: PoolName, hashes: Sequence[str]) -> PageKeys:
         own = self.keys(pool, hashes)
@@ -118,10 +124,10 @@ class Pages:
             lengths = self._look_up(chain, groups, pin, cost)
         if missing := len(chain) - max(lengths, default=0):
             self._prefills[chain[-1]] = time.monotonic(), missing * self._page_tokens
-            _keep_latest(self._prefills)
+            keep_latest(self._prefills)
         if outlook and missing:
             self._outlooks[chain[-1]] = outlook
-            _keep_latest(self._outlooks)
+            keep_latest(self._outlooks)
         elif outlook:
             self.client.hint(chain[-1], outlook, None)
         return self.auditor.shorten(chain, lengths) if audit else lengths
@@ -163,11 +169,6 @@ class Pages:
             for page in Group(own, _last(other)).needed(end):
                 self.client.copy_chunk(older[page], own[page], anchors=[chain[page]])
         return True
-
-
-def _keep_latest(by_key: dict[bytes, Any]) -> None:
-    for key in list(by_key)[:-_MOST_PREFILLS]:
-        by_key.pop(key, None)
 
 
 def _last(pool: PoolTransfer) -> int | None:

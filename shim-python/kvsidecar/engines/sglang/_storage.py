@@ -248,9 +248,9 @@ class KVSidecarStorage(HiCacheStorage):
         if not self._pages.auditor.check(pages.own, buffers, _joined):
             return 0
         started = time.perf_counter()
-        count = self._pages.put(pool, pages, buffers, parent)
-        _record(self._writes, buffers[:count], started)
-        return count
+        stored = self._pages.put(pool, pages, buffers, parent)
+        _record(self._writes, buffers[: stored.cached], started)
+        return stored.reported
 
 
 def _outlook(extra_info: HiCacheStorageExtraInfo | None) -> str | None:

@@ -46,7 +46,7 @@ class _Claim:
 
 
 @dataclass
-class _News:
+class _PollResult:
     position: Position
     departed: list[bytes] | None = None
     """None if there is no telling."""
@@ -65,7 +65,7 @@ class Reporter:
         self._saves: dict[int, _Claim] = {}
         self._claims: deque[_Claim] = deque(maxlen=_MOST_CLAIMS)
         self._lane = client.lane("events")
-        self._poll: Future[_News] | None = None
+        self._poll: Future[_PollResult] | None = None
         self._next_poll = 0.0
         self._own_events: list[KVCacheEvent] = blocks.kv_event_queue
         self._was_reset = False
@@ -106,20 +106,20 @@ class Reporter:
             events = self._reported.clear()
             self._was_reset = False
         if self._poll and self._poll.done():
-            news = self._poll.result()
+            result = self._poll.result()
             self._poll = None
-            self.position = news.position
+            self.position = result.position
             self._next_poll = now + _POLL_SECONDS
             events += (
-                self._reported.clear() if news.departed is None else self._reported.remove(news.departed)
+                self._reported.clear() if result.departed is None else self._reported.remove(result.departed)
             )
-            for claim in news.confirmed:
+            for claim in result.confirmed:
                 events += self._reported.add(claim.request, claim.keys, claim.first, claim.end)
         for number in list(takewhile(lambda n: self._saves[n].made_at + _RECEIPT_SECONDS < now, self._saves)):
             del self._saves[number]
         if not self._poll and (self._claims or now >= self._next_poll):
             ask = partial(self._ask, self.position, list(self._claims))
-            self._poll = self._lane.submit(ask, failed=_News(None))
+            self._poll = self._lane.submit(ask, failed=_PollResult(None))
             self._claims.clear()
         return events + self._repeat(now)
 
@@ -142,26 +142,25 @@ class Reporter:
         self._own_events = self._blocks.kv_event_queue
         return any(isinstance(event, AllBlocksCleared) for event in taken)
 
-    def _ask(self, position: Position, claims: list[_Claim]) -> _News:
-        news = self._departures(position)
-        lists = {position: news.departed}
+    def _ask(self, position: Position, claims: list[_Claim]) -> _PollResult:
+        result = self._departures(position)
+        lists = {position: result.departed}
         for since in {claim.since for claim in claims} - lists.keys():
             lists[since] = self._departures(since).departed
         gone = {since: set(keys) for since, keys in lists.items() if keys is not None}
         for claim in claims:
             keys = claim.keys[claim.first : claim.end]
             claim.end = claim.first + self._still_there(keys, gone.get(claim.since))
-        news.confirmed = claims
-        return news
+        result.confirmed = claims
+        return result
 
-    def _departures(self, since: Position) -> _News:
+    def _departures(self, since: Position) -> _PollResult:
         joined, position = self._client._connection.departures(since) or (None, None)
         if joined is None:
-            return _News(position)
-        return _News(position, [joined[start : start + 32] for start in range(0, len(joined), 32)])
+            return _PollResult(position)
+        return _PollResult(position, [joined[start : start + 32] for start in range(0, len(joined), 32)])
 
     def _still_there(self, keys: Sequence[bytes], gone: set[bytes] | None) -> int:
         if gone is None:
-            # A lookup counts as a use, which matters little for chunks that have just had one.
-            return self._client.lookup(keys) if keys else 0
+            return self._client.peek(keys).chunks if keys else 0
         return sum(1 for _ in takewhile(lambda key: key not in gone, keys))

@@ -73,7 +73,7 @@ class Found:
     chain: Chain
     match: Match
     source: Chain
-    """What to load from: `chain`, unless the released shim has stored more under older keys."""
+    """What to load from: `chain`, unless more is stored under keys of version 1."""
     chunks: int
     """How many of the source's chunks are pinned."""
     audited: bool | None = None
@@ -100,7 +100,7 @@ class Lookup:
     asked_at: float
 
 
-class _Terms(NamedTuple):
+class _LookupOptions(NamedTuple):
     pin: str
     recompute_seconds: float | None
     local_tokens: int
@@ -130,7 +130,7 @@ class Lookups:
         # What vLLM has itself costs nothing to compute.
         cost = self._client.prefill.seconds(max(1, self.most_tokens(request.num_tokens) - local_tokens))
         look_up = partial(
-            self._look_up, request, request.num_tokens, earlier, _Terms(pin, cost, local_tokens)
+            self._look_up, request, request.num_tokens, earlier, _LookupOptions(pin, cost, local_tokens)
         )
         if not self._room.acquire(blocking=False):
             return None
@@ -163,7 +163,9 @@ class Lookups:
         computed = 2 if any(group.aligns_prefill for group in paging.groups) else 1
         return max(0, tokens - max(computed, self.format.lookahead)) // paging.alignment * paging.alignment
 
-    def _look_up(self, request: Request, tokens: int, earlier: Chain | None, terms: _Terms) -> Found | None:
+    def _look_up(
+        self, request: Request, tokens: int, earlier: Chain | None, options: _LookupOptions
+    ) -> Found | None:
         # A name that cannot be used raises, so that the request is not cached under another.
         tenant = named_tenant(request.kv_transfer_params)
         self._client._connection.check_tenant(tenant or "")
@@ -174,15 +176,15 @@ class Lookups:
             chain.keys = list(earlier.keys)
             chain.older = earlier.older
         chain.extend(request, chain.count_known(request, tokens))
-        promised = self._promised_tokens(request, chain, terms.local_tokens)
+        promised = self._promised_tokens(request, chain, options.local_tokens)
         if promised:
-            return self._take_promised(request, chain, promised, terms.pin, may_wait=earlier is None)
+            return self._take_promised(request, chain, promised, options.pin, may_wait=earlier is None)
         # A chain's last chunk can be loaded in part, but a state or a window serves only where it was stored.
         usable = self.most_tokens(tokens) // self.format.paging.chunk_tokens if self.format.sides else None
-        match = self._find(chain.keys[:usable], tenant, terms.pin, terms.recompute_seconds)
+        match = self._find(chain.keys[:usable], tenant, options.pin, options.recompute_seconds)
         chain.stored = match.chunks
-        if older := self._older(request, tokens, chain, terms):
-            chunks = self.sidecars.find(Find(older.keys, (), terms.pin, terms.recompute_seconds)).chunks
+        if older := self._older(request, tokens, chain, options):
+            chunks = self.sidecars.find(Find(older.keys, (), options.pin, options.recompute_seconds)).chunks
             return Found(chain, match, older, chunks)
         return Found(chain, match, chain, match.chunks)
 
@@ -191,7 +193,7 @@ class Lookups:
     ) -> Match:
         return self.sidecars.find(Find(chain, self.format.groups(chain), pin, recompute_seconds, tenant))
 
-    def _older(self, request: Request, tokens: int, chain: Chain, terms: _Terms) -> Chain | None:
+    def _older(self, request: Request, tokens: int, chain: Chain, options: _LookupOptions) -> Chain | None:
         """The request's keys of version 1, if more is stored under those."""
         paging = self.format.paging
         root = self._scoped(self.namespace.older_root(chain.tenant), request) if self.namespace else None
@@ -201,7 +203,7 @@ class Lookups:
             return None
         older = chain.older = chain.older or Chain(first_format(paging), root)
         older.extend(request, chunks)
-        stored = self.sidecars.find(Find(older.keys, (), None, terms.recompute_seconds)).chunks
+        stored = self.sidecars.find(Find(older.keys, (), None, options.recompute_seconds)).chunks
         return older if stored > chain.stored else None
 
     def _promised_tokens(self, request: Request, chain: Chain, local_tokens: int) -> int:

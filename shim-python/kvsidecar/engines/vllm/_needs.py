@@ -20,7 +20,7 @@ NEEDS: Needs = {
     "vllm.config:ModelConfig": (
         "disable_sliding_window dtype get_total_num_hidden_layers get_total_num_kv_heads hf_config "
         "hf_text_config is_prefix_caching_supported max_model_len model "
-        "model_weights multimodal_config quantization quantization_config revision seed"
+        "model_weights multimodal_config quantization quantization_config revision seed served_model_name"
     ),
     "vllm.config:MultiModalConfig": "mm_processor_cache_gb mm_processor_kwargs",
     "vllm.config:ParallelConfig": (

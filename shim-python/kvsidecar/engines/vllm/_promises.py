@@ -18,7 +18,7 @@ _PARAMETER = "kvsidecar"
 _FIRST_PAUSE = 0.002
 _LONGEST_PAUSE = 0.05
 # After a broken promise the tier or a prefiller is likely to be down, so the next wait is this much shorter.
-_WARINESS = 10
+_TIMEOUT_DIVISOR = 10
 
 
 def is_wanted(request: Request) -> bool:
@@ -29,9 +29,11 @@ def has_remote_prefill(request: Request) -> bool:
     return bool(_parameters(request).get("do_remote_prefill"))
 
 
-def make(root: bytes, tokens: int) -> dict[str, Any]:
+def make(root: bytes, tokens: int, tenant: str | None) -> dict[str, Any]:
     promise = {"identity": _identity(root), "tokens": tokens}
-    return {"do_remote_prefill": True, "do_remote_decode": False, _PARAMETER: promise}
+    parameters = {"do_remote_prefill": True, "do_remote_decode": False, _PARAMETER: promise}
+    # A proxy puts these in the place of the request's own.
+    return parameters | {"tenant": tenant} if tenant else parameters
 
 
 class Promises:
@@ -41,7 +43,7 @@ class Promises:
         self._client = client
         self._timeout = timeout
         self._last_was_kept = True
-        self._has_met_stranger = False
+        self._has_warned_of_mismatch = False
         self.is_closed = False
 
     def tokens(self, request: Request, root: bytes) -> int:
@@ -51,14 +53,14 @@ class Promises:
             return 0
         if promise.get("identity") == _identity(root):
             return max(0, int(promise["tokens"]))
-        if not self._has_met_stranger:
-            self._has_met_stranger = True
+        if not self._has_warned_of_mismatch:
+            self._has_warned_of_mismatch = True
             logger.warning("a prefiller has other keys, so its work is done again: `kvsidecar top` says why")
         return 0
 
     def wait(self, request: Request, count_missing: Callable[[], int]) -> None:
         """Returns once nothing is missing, or nothing more has come for a while."""
-        patience = self._timeout if self._last_was_kept else self._timeout / _WARINESS
+        patience = self._timeout if self._last_was_kept else self._timeout / _TIMEOUT_DIVISOR
         deadline = time.monotonic() + patience
         pause = _FIRST_PAUSE
         missing = count_missing()

@@ -250,7 +250,7 @@ class Scheduler:
         if not _promises.is_wanted(request) or self._has_siblings:
             return None
         tokens = tracked.run.stored_tokens if self.client.is_connected() else 0
-        return _promises.make(tracked.run.chain.root, tokens)
+        return _promises.make(tracked.run.chain.root, tokens, tracked.run.chain.tenant)
 
     def forget(self, request: Request) -> None:
         if tracked := self._requests.pop(request.request_id, None):
