@@ -1,5 +1,5 @@
 # Build from the repository's root: docker build --file sidecar/Dockerfile --tag kvsidecar .
-# The other targets are `mooncake` and `engine`. See docs/containers.md.
+# The other targets are `mooncake`, `engine`, and `wheel` for the release workflow. See docs/containers.md.
 ARG RUST_IMAGE=rust:1-bookworm
 ARG DEBIAN_IMAGE=debian:bookworm-slim
 ARG ENGINE_IMAGE=vllm/vllm-openai:v0.36.0

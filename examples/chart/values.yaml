@@ -18,6 +18,8 @@ tiers: []
 secrets: []
 # Other flags of `kvsidecar serve`, such as max-age: 24h, or quota: [a=4Gi].
 settings: {}
+# The engine stops first. Then the sidecar's queued writes to tiers may take its `drain`, 20 s by default.
+terminationGracePeriodSeconds: 60
 
 podMonitor:
   enabled: false

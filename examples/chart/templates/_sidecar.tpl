@@ -8,8 +8,7 @@ capabilities: {drop: [ALL]}
 automountServiceAccountToken: false
 # A Service named vllm or kvsidecar would otherwise set variables that those programs read.
 enableServiceLinks: false
-# The engine stops first. Then the sidecar's queued writes to tiers may take 20 s.
-terminationGracePeriodSeconds: 60
+terminationGracePeriodSeconds: {{ .Values.terminationGracePeriodSeconds }}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 nodeSelector: {{ toJson .Values.nodeSelector }}
 tolerations: {{ toJson .Values.tolerations }}
