@@ -185,7 +185,7 @@ def test_the_socket_is_a_path_a_url_or_the_environments(sidecar, client, monkeyp
     monkeypatch.setenv("KVSIDECAR_SOCKET", sidecar.socket)
     monkeypatch.chdir(sidecar.directory)
     for socket in [None, f"ipc://{sidecar.socket}", "socket", sidecar.directory / "socket"]:
-        with kvsidecar.Client(socket, strict=True) as other:
+        with kvsidecar.Client(socket, strict=True, timeout=10) as other:
             assert verified(other, chain("a", 1), KIB) == 1
     with pytest.raises(ValueError, match="ipc://"):
         kvsidecar.Client("tcp://127.0.0.1:1")

@@ -79,15 +79,15 @@ def test_a_copy_that_fails_stores_nothing_and_holds_nothing(sidecar, driver, con
 
 @pytest.fixture
 def impatient(sidecar, connect):
-    """It waits 7.5 s for the device."""
-    client = connect(sidecar, timeout=0.25, strict=False)
+    """It waits 15 s for the device."""
+    client = connect(sidecar, timeout=0.5, strict=False)
     eventually(lambda: client.put(chain("a", 1), [bytes(KIB)]))
     return client
 
 
 def test_an_event_that_never_happens_ends_as_a_miss(sidecar, impatient, caplog):
     assert impatient.submit_put(chain("b", 1), [Tensor(random_bytes(KIB))], after=Event()).wait(60) == 0
-    assert "the work before a copy on CUDA device 0 took over 7.5s" in caplog.text
+    assert "the work before a copy on CUDA device 0 took over 15s" in caplog.text
     eventually(lambda: sidecar.stats()["reservations"] == 0)
 
 

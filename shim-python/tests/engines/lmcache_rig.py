@@ -17,6 +17,7 @@ import torch
 import yaml
 
 from rigs.harness import ROOT, eventually
+from rigs.tiered import holds_nothing
 
 IN_PROCESS = "lmcache.inprocess" if importlib.util.find_spec("lmcache.inprocess") else "lmcache"
 
@@ -184,6 +185,7 @@ class Worker:
 @pytest.fixture
 def make_worker(sidecar, monkeypatch):
     monkeypatch.setenv("KVSIDECAR_SOCKET", sidecar.socket)
+    monkeypatch.setenv("KVSIDECAR_TIMEOUT", "5")
     with contextlib.ExitStack() as stack:
         # Each engine starts with a full collection, which otherwise takes longer than its test.
         gc.freeze()
@@ -196,7 +198,7 @@ def make_worker(sidecar, monkeypatch):
 
 
 def nothing_is_held(sidecar):
-    return eventually(lambda: not any(map(sidecar.stats().get, ["views", "reservations", "pinned_chunks"])))
+    return eventually(lambda: holds_nothing(sidecar))
 
 
 if __name__ == "__main__":

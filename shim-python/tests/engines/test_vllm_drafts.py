@@ -1,9 +1,10 @@
 """Draft models whose KV at a position depends on the token after it."""
 
+import os
+
 import pytest
 import safetensors.torch
 import torch
-from vllm.triton_utils import HAS_TRITON
 
 from engines import tiny
 from engines.vllm_engine import OPTIONS, engine, greedy
@@ -53,7 +54,7 @@ def steps(vllm, prompt):
 
 
 # vLLM drafts for a hybrid with a Triton kernel, which its builds without Triton cannot run.
-@pytest.mark.parametrize("make", [with_eagle, with_mtp] if HAS_TRITON else [with_eagle])
+@pytest.mark.parametrize("make", [with_eagle, with_mtp] if os.getenv("TRITON_INTERPRET") else [with_eagle])
 def test_a_hit_gives_the_tokens_and_the_acceptance_of_a_hit_in_vllms_own_cache(sidecar, tmp_path, make):
     options = make(tmp_path) | {"async_scheduling": False}
     # It parts from the other just after the second chunk, whose draft KV is then another.

@@ -40,9 +40,10 @@ def test_a_second_pod_hits_through_valkey_and_serves_on_while_a_lookup_waits_for
                 answers.update((one.request_id, one) for one in core.step() if one.finished)
                 return answers
 
+            step()
+            eventually(lambda: client.stats()["waiting_lookups"] == len(strangers))
             (hit,) = eventually(step).values()
             assert (list(hit.outputs[0].token_ids), hit.num_cached_tokens) == (expected[:1], 512)
-            assert client.stats()["waiting_lookups"] == len(strangers)
             valkey.send(signal.SIGCONT)
             eventually(lambda: len(step()) == 1 + len(strangers))
             eventually(lambda: holds_nothing(second))

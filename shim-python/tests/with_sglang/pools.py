@@ -20,6 +20,7 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn]
 def configure(sidecar, tmp_path_factory, monkeypatch):
     """Sets what SGLang sets when a rank starts. It has been called once, with no options."""
     monkeypatch.setenv("KVSIDECAR_SOCKET", sidecar.socket)
+    monkeypatch.setenv("KVSIDECAR_TIMEOUT", "5")
     model = tmp_path_factory.getbasetemp() / "model"
     if not model.exists():
         save_model(model)

@@ -17,6 +17,7 @@ from with_sglang.models import PAGE, prompt, save_model
 @pytest.fixture(params=CONNECTORS)
 def start(request, sidecar, monkeypatch):
     monkeypatch.setenv("KVSIDECAR_SOCKET", sidecar.socket)
+    monkeypatch.setenv("KVSIDECAR_TIMEOUT", "5")
 
     def start(model, **options):
         return Engine(model_path=model, **CONNECTORS[request.param], **options)

@@ -184,7 +184,7 @@ def test_a_node_cannot_be_evicted_until_it_has_been_stored(link, sidecar):
 
 def test_a_hit_survives_heavy_writes_and_a_load_survives_the_sidecar(link, sidecar, client):
     pool = device_pool("mha")
-    linker, stored = link(pool, {"timeout": 0.5}), contents(pool, SOURCE)
+    linker, stored = link(pool), contents(pool, SOURCE)
     offload(linker)
     zero(pool)
     assert linker.lookup("request", transfers())[-1] == 5

@@ -33,7 +33,7 @@ def frozen(mount):
 def test_a_disk_that_hangs_is_down_and_the_pool_serves_on(mount, make_sidecar):
     with stores.make("disk", mount / "tier") as disk:
         sidecar, keys = start_with(make_sidecar(), disk.url("32MiB")), chain("a", 8)
-        with sidecar.client(timeout=2.0) as client:
+        with sidecar.client() as client:
             with frozen(mount):
                 assert store(client, keys, MIB) == 8
                 eventually(lambda: not tier(sidecar)["up"], 60)

@@ -12,7 +12,7 @@ from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Identities, Namespace
 from kvsidecar.engines._layer.settings import Settings
 from rigs import stores
-from rigs.chunks import KIB, MIB, chain, payload, store, turn_over, verified
+from rigs.chunks import KIB, MIB, fresh, payload, store, turn_over, verified
 from rigs.harness import eventually
 from rigs.tiered import REMOTES, holds_nothing, start_with, tier
 
@@ -37,10 +37,6 @@ def pod(rig, make_sidecar):
         return started[-1]
 
     return start
-
-
-def fresh(count):
-    return chain(uuid.uuid4(), count)
 
 
 def stored(sidecar, keys, size=SIZE, **options):

@@ -40,9 +40,9 @@ def far(rig):
 
 def test_a_long_chain_is_whole_and_a_silent_connection_is_replaced(far, make_sidecar):
     link, url = far
-    sidecar = start_with(make_sidecar(page_size=SIZE), url)
+    sidecar = start_with(make_sidecar(page_size=SIZE), url, tier_deadline="60s")
     link.stall_after(4 * MIB)
-    with sidecar.client() as client:
+    with sidecar.client(timeout=90) as client:
         assert verified(client, LONG, SIZE) == 512
     counts = tier(sidecar)
     assert link.stalls == 1 and counts["stalled_requests"] >= 1 and counts["up"]
@@ -67,13 +67,14 @@ def test_chunks_that_are_removed_on_their_way_stay_removed(rig, far, make_sideca
     (link, url), keys = far, chain(uuid.uuid4(), 64)
     with start_with(make_sidecar(page_size=SIZE), rig.url()).client() as client:
         assert store(client, keys, SIZE) == 64 and client.flush()
-    link.bandwidth = MIB
+    link.bandwidth = MIB // 4
     with stores.make("disk", tmp_path) as disk:
         sidecar = start_with(make_sidecar(page_size=SIZE), disk.url(), url)
         with sidecar.client() as client, concurrent.futures.ThreadPoolExecutor() as threads:
             lookup = threads.submit(client.lookup, keys)
             eventually(lambda: link.bytes_down > 8 * SIZE)
             assert client.remove(keys) < 64
+            link.bandwidth = 100 * MIB
             assert lookup.result() == 0
             eventually(lambda: holds_nothing(sidecar) and not any(map(rig.read, keys)))
             assert (client.stats()["chunks"], client.lookup(keys), disk.files()) == (0, 0, [])

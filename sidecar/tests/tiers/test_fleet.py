@@ -21,12 +21,6 @@ CHAINS = [chain(str(name), 16) for name in range(10)]
 
 
 @pytest.fixture
-def valkey(tmp_path):
-    with stores.make("valkey", tmp_path) as valkey:
-        yield valkey
-
-
-@pytest.fixture
 def pod(make_sidecar):
     """Its pool has room for 128 chunks."""
     return lambda tier, warm="on": start_with(

@@ -2,11 +2,11 @@
 
 import concurrent.futures
 import signal
-import subprocess
 import uuid
 
 import pytest
 
+from remotes import assert_refused
 from rigs.chunks import KIB, MIB, chain, store, turn_over, verified
 from rigs.harness import eventually, free_port
 from rigs.stores.maru import Rig
@@ -22,10 +22,7 @@ from rigs.tiered import REMOTES, start_with, tier
     ],
 )
 def test_a_bad_url_is_refused_with_advice(rest, reason, make_sidecar):
-    command = make_sidecar(tier=f"maru://{rest}").command()
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.returncode != 0
-    assert reason in result.stderr
+    assert_refused(make_sidecar, f"maru://{rest}", reason)
 
 
 def test_the_pool_serves_without_a_server_and_the_tier_says_why(make_sidecar):

@@ -122,11 +122,11 @@ def test_an_answer_that_repeats_the_request_is_not_repeated(rig, make_sidecar):
 
 def test_a_miss_costs_one_request_and_a_cut_transfer_is_a_miss(rig, make_sidecar):
     keys = stored(start_with(make_sidecar(), rig.url()))[:1] + chain("absent", 300)
-    data, requests = rig.read(keys[0]), []
+    data, requests = rig.read(keys[0]), set()
 
     def answer(request):
-        if b"/probe" not in request and b"0" * 64 not in request:
-            requests.append(request)
+        if b"/kvsidecar/1/" in request and b"0" * 64 not in request:
+            requests.add(request.split()[1])
         if keys[0].hex().encode() not in request:
             return b"404 No", b""
         if b"bytes=0-4095" in request:

@@ -243,7 +243,7 @@ class Cluster:
     """Three primaries, and a fourth node with no slots."""
 
     def __init__(self, nodes):
-        *self.primaries, self.spare = self.nodes = nodes
+        *self.primaries, self.spare = nodes
         form_cluster(self.primaries, [self.spare])
 
     def slot(self, key):

@@ -1,23 +1,16 @@
-"""Lookups that wait for a tier. A real Valkey is frozen, so that they wait for as long as the test likes."""
+"""Lookups that wait for a tier. A real Valkey is frozen, so that they wait until it is found down."""
 
 import signal
 
 import msgspec
 import pytest
 
-from rigs import stores
 from rigs.chunks import KIB, chain, store, verified
 from rigs.harness import eventually
 from rigs.tiered import holds_nothing, start_with
 from wire import ask, connect
 
 KEYS = chain("a", 4)
-
-
-@pytest.fixture
-def valkey(tmp_path):
-    with stores.make("valkey", tmp_path) as valkey:
-        yield valkey
 
 
 @pytest.fixture

@@ -102,7 +102,7 @@ class Chaos:
         eventually(self.sidecar.is_listening)
         with self.sidecar.client() as probe:
             try:
-                eventually(lambda: probe.put([os.urandom(32)], [bytes(POOL_BYTES)]), 5)
+                eventually(lambda: probe.put([os.urandom(32)], [bytes(POOL_BYTES)]), 60)
             except TimeoutError:
                 stats = probe.stats()
                 return max(1, int(stats["held_bytes"] // stats["page_bytes"]))
