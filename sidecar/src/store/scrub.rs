@@ -150,7 +150,11 @@ impl<M: Memory> Store<M> {
         self.note_scrubbing();
     }
 
+    /// Tells a restart whether anything is left to overwrite.
     pub(super) fn note_scrubbing(&self) {
-        self.control.set(Header::Scrubbing, u64::from(self.scrub.condemned > 0));
+        let Some(beyond) = self.scrub.beyond else { return };
+        let will_grow_into_some =
+            beyond == Leftovers::Condemned && self.usable_pages < self.geometry().pages();
+        self.control.set(Header::Scrubbing, u64::from(self.scrub.condemned > 0 || will_grow_into_some));
     }
 }
