@@ -110,7 +110,7 @@ def test_a_bad_name_is_refused_and_nothing_is_stored(sidecar, model, tenant, cau
         ("--quota=a", "not NAME=SIZE"),
         ("--quota=a=20", "give a unit"),
         ("--quota==1G", "names no tenant"),
-        ("--quota=a=1,5G", "not NAME=SIZE"),
+        ("--quota=a=1,5G", "give a unit"),
         ("--quota=a=1G b=1G", "put a comma"),
         ("--quota=a=1G,a=2G", "two quotas"),
         ("--max-age=0", "at least 1s"),

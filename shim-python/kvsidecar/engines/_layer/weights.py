@@ -49,8 +49,9 @@ def of_model(source: str, revision: str | None, settings: Settings) -> Future[Fi
     memory = Path(f"{socket_path(settings.socket)}.weights")
 
     def identify() -> Fingerprints:
-        content = _hash_content(path, memory) if path and stamp else None
-        older = path and (_hash_files(path) if is_local else path.name)
+        by_file = _all_digests(path, memory) if path and stamp else {}
+        content = _hash_content(path, by_file) if path and by_file else None
+        older = path and (_hash_files(path, by_file) if is_local else path.name)
         if path and change_stamp(str(path)) != stamp:
             raise RuntimeError(f"the files of {source!r} changed while they were read: restart the engine")
         if older is None:
@@ -64,7 +65,7 @@ def of_model(source: str, revision: str | None, settings: Settings) -> Future[Fi
 def of_adapter(source: str) -> str | None:
     """Identifies an adapter, or another addition to a model, by its files. None if they cannot be read."""
     path = _locate(source, "adapter_config.json")
-    return _hash_files(path) if path else None
+    return _hash_files(path, {}) if path else None
 
 
 def of_tensors(tensors: Mapping[str, "Tensor"]) -> str:
@@ -117,22 +118,26 @@ def _files(path: Path) -> list[Path]:
     return sorted(file for file in path.iterdir() if file.suffix in _WEIGHTS or file.name in _CONFIGS)
 
 
-def _hash_content(path: Path, memory: Path) -> str | None:
-    """None if the path has no weights that can be read."""
+def _all_digests(path: Path, memory: Path) -> dict[Path, bytes]:
+    """Empty if the path has no weights that can be read."""
     files = _files(path)
     if all(file.name in _CONFIGS for file in files):
-        return None
+        return {}
     began = time.monotonic()
     shares = [files[first::_READERS] for first in range(min(_READERS, len(files)))]
     readers = [background.start(partial(_digests, share, memory)) for share in shares]
     try:
         by_file = {file: digest for reader in readers for file, digest in reader.result().items()}
     except OSError:
-        return None
+        return {}
     if (seconds := time.monotonic() - began) > 10:
         logger.info(
             "reading the weights in %r took %.0f s, before which nothing was cached", str(path), seconds
         )
+    return by_file
+
+
+def _hash_content(path: Path, by_file: Mapping[Path, bytes]) -> str:
     # A lone file's name is a part of its path.
     named = {file.name if file != path else "": digest for file, digest in by_file.items()}
     return hashlib.sha256(keys.encode(named)).hexdigest()
@@ -151,11 +156,11 @@ def _samples(file: Path) -> Iterator[bytes]:
             yield os.pread(stream.fileno(), _SAMPLE_BYTES, max(0, size - _SAMPLE_BYTES) * index // _SAMPLES)
 
 
-def _hash_files(path: Path) -> str | None:
+def _hash_files(path: Path, known: Mapping[Path, bytes]) -> str | None:
     """None if the path has no weights that can be read.
 
-    Up to 1 GiB is read whole. Of more, samples, sizes and modification times stand in: a copy with new times
-    then misses, but an edit never hits.
+    Up to 1 GiB is hashed whole. Of more, samples, sizes and modification times stand in: a copy with new
+    times then misses, but an edit never hits.
     """
     try:
         files = _files(path)
@@ -163,7 +168,7 @@ def _hash_files(path: Path) -> str | None:
         entries: list[keys.Value] = []
         for file in files:
             if whole:
-                entries.append([file.name, digests.read(file)])
+                entries.append([file.name, known.get(file) or digests.read(file)])
             else:
                 status = file.stat()
                 digest = hashlib.sha256(b"".join(_samples(file))).digest()
