@@ -26,8 +26,9 @@ def register() -> None:
     _skip_vllms_collections()
     if os.environ.get("TRITON_INTERPRET"):
         triton_interpreter.mend()
-    # The set-up compiles the kernels for AVX2 only, and vLLM would look for its AMX ones.
+    # The set-up compiles the kernels for AVX2 only, and vLLM would look for its AMX and bfloat16 ones.
     torch.cpu._is_amx_tile_supported = lambda: False
+    torch.cpu._is_avx512_bf16_supported = lambda: False
     if os.environ.get(LMCACHE):
         _mend_for_lmcache()
     if os.environ.get(ASYNC):

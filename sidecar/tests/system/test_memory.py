@@ -162,7 +162,7 @@ def test_sidecars_keep_to_their_ranges_of_a_device_through_kills_and_resizes(dev
     accepted(low)
     accepted(high)
     with high.client() as client:
-        spans = client.reserve([24 * MIB])
+        spans = client.reserve([23 * MIB])
         assert store(client, KEYS, MIB) == 8
         del spans
         with low.client() as neighbour:

@@ -212,11 +212,10 @@ def test_a_server_that_passes_probes_but_fails_calls_is_backed_off_from(make_sid
             writer.write(answers.get(line.strip(), b""))
 
     with serving(handle) as port:
-        sidecar = start_with(make_sidecar(), f"valkey://127.0.0.1:{port}")
-        with sidecar.client() as client:
-            until = time.monotonic() + 0.7
-            eventually(lambda: client.lookup(chain("busy", 1)) or time.monotonic() > until)
-        assert 1 <= sidecar.log().count("a tier is down") <= 7
+        began = time.monotonic()
+        sidecar = make_sidecar(tier=f"valkey://127.0.0.1:{port}").start()
+        eventually(lambda: sidecar.log().count("a tier is down") >= 8)
+        assert time.monotonic() - began > 2, "the pauses double from 25 ms"
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ CONNECTOR_NEEDS: Needs = {
     "vllm.v1.core.sched.output:SchedulerOutput": "scheduled_cached_reqs",
     "vllm.sampling_params:SamplingParams": "extra_args",
     "vllm.v1.request:Request": (
-        "arrival_time cache_salt lora_request prompt_embeds request_id sampling_params"
+        "arrival_time cache_salt kv_transfer_params lora_request prompt_embeds request_id sampling_params"
     ),
 }
 
