@@ -120,6 +120,14 @@ def test_an_answer_that_repeats_the_request_is_not_repeated(rig, make_sidecar):
             assert_down(make_sidecar, url, f"{status.decode()} Echo")
 
 
+def test_a_write_that_seaweedfs_has_mistaken_for_cancelled_is_sent_again(rig, make_sidecar):
+    answers = [(b"400 No", b"<Code>InvalidRequest</Code>"), (b"200 OK\r\nETag: a", b"")]
+    with scripted(lambda request: answers.pop(0) if request.startswith(b"PUT") else (b"404 No", b"")) as port:
+        sidecar = start_with(make_sidecar(warm="off"), rig.url(endpoint=f"http://127.0.0.1:{port}"))
+        stored(sidecar, chain("a", 1))
+    assert answers == []
+
+
 def test_a_miss_costs_one_request_and_a_cut_transfer_is_a_miss(rig, make_sidecar):
     keys = stored(start_with(make_sidecar(), rig.url()))[:1] + chain("absent", 300)
     data, requests = rig.read(keys[0]), set()

@@ -119,7 +119,17 @@ impl Bucket {
         let slices =
             (0..object.slices().count()).map(|index| Bytes::from_owner(Slice(object.clone(), index)));
         let payload: PutPayload = slices.collect();
-        self.transfers.put(&path, payload).await.map(drop).map_err(|error| fault::of(&error))
+        let mut outcome = self.transfers.put(&path, payload.clone()).await;
+        // SeaweedFS answers so to a sound request, if another is cancelled while it runs.
+        if outcome
+            .as_ref()
+            .err()
+            .and_then(fault::answer)
+            .is_some_and(|answer| answer.code == "InvalidRequest")
+        {
+            outcome = self.transfers.put(&path, payload).await;
+        }
+        outcome.map(drop).map_err(|error| fault::of(&error))
     }
 }
 
