@@ -140,7 +140,7 @@ def greedy(tokens):
 @contextlib.contextmanager
 def engine(model, sidecar, settings=None, events=False, role="kv_both", wrap=dict, **options):
     """With `events`, its `router` follows its KV events. `wrap` is given the connector's configuration."""
-    settings = {"socket": sidecar.socket, "timeout": 5} | (settings or {})
+    settings = {"socket": sidecar.socket, "timeout": 5, "audit": 0} | (settings or {})
     transfer = CONNECTOR | {"kv_connector_extra_config": settings}
     transfer["kv_role"] = role
     defaults = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "max_model_len": 1024}

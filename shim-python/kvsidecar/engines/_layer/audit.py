@@ -1,4 +1,4 @@
-"""Checks a share of hits: the engine computes a hit's last chunk again, to compare with the stored one."""
+"""Checks a share of hits. The engine loads nothing of such a hit, and compares what it computes with it."""
 
 import logging
 from collections.abc import Iterable
@@ -23,6 +23,9 @@ TOLERANCES = {
 }
 # After a mismatch this many hits in a row are audited, so that a fault that lasts is soon stopped.
 _AFTER_A_MISMATCH = 8
+# A cache that is wrong from the start should not be served for a thousand hits.
+_FIRST_AUDITED_HIT = 10
+_COMPARED_CHUNKS = 4
 
 
 class Comparison(NamedTuple):
@@ -41,21 +44,24 @@ class Audits:
             raise ValueError(f"kvsidecar's setting 'audit' is a share of hits, from 0 to 1, not {share}")
         self._client = client
         self._share = share
+        self._hits = 0
         self._credit = 0.0
         self._urgent = 0
 
-    def choose(self, chunks: int) -> bool:
-        """Call it once for each hit, with how many chunks an audit of it would compute.
-
-        An audit that costs more makes the next one wait longer, so that their work stays near the share.
-        """
+    def choose(self) -> bool:
+        """Call it once for each hit."""
+        self._hits += 1
         if self._urgent:
             self._urgent -= 1
             return True
+        if self._hits == _FIRST_AUDITED_HIT and self._share:
+            self._credit = 0.0
+            return True
         self._credit += self._share
-        if self._credit < 1:
+        # Ten times 0.1 is a little less than 1.
+        if round(self._credit, 9) < 1:
             return False
-        self._credit -= 1 + (chunks - 1) * (1 - self._share)
+        self._credit -= 1
         return True
 
     def conclude(self, mismatch: str | None) -> None:
@@ -64,11 +70,15 @@ class Audits:
         if mismatch is not None:
             self._urgent = _AFTER_A_MISMATCH
             logger.error(
-                "an audit of the model %r found a wrong hit, and its chain is removed: %s. Check that every "
-                "engine that shares this cache has the same weights for its weights_version",
+                "an audit of the model %r found a wrong hit, and its chain is removed: %s",
                 self._client.model,
                 mismatch,
             )
+
+
+def compared_chunks(chunks: int) -> list[int]:
+    """Which of a hit's chunks to compare: the first, the last, and some between them."""
+    return sorted({step * (chunks - 1) // (_COMPARED_CHUNKS - 1) for step in range(_COMPARED_CHUNKS)})
 
 
 def difference(fresh: torch.Tensor, stored: torch.Tensor) -> float:

@@ -23,6 +23,8 @@ class EngineClient(Client):
     One that looks up on its engine's own thread is not `patient`: it never waits for a tier past the timeout.
     """
 
+    _keys_name_tenant = True
+
     def __init__(self, model: str, settings: Settings, patient: bool = True, **options: Any) -> None:
         self._is_patient = patient
         self.prefill = PrefillRate()
@@ -34,7 +36,6 @@ class EngineClient(Client):
         """What the engine's users call the model. Set it before making a `Namespace`."""
         self.guard = Guard(lambda: self._tally(errors=1))
         self.timeout = settings.timeout
-        self.reads_older_keys = settings.older_keys
         self._copy_method = settings.copy_method
         self._lanes: list[Lane] = []
 
@@ -67,56 +68,34 @@ class EngineClient(Client):
     def is_connected(self) -> bool:
         return self._connection.nonce() is not None
 
+    def tenants(self, named: str | None) -> list[str]:
+        """Whose a request is: the engine's tenant, and within that the one that the request names."""
+        self._connection.check_tenant(named or "")
+        return list(dict.fromkeys(filter(None, [self._default_tenant, named])))
+
     def find(
         self,
-        keys: Sequence[bytes],
-        groups: Sequence[Group],
-        pin: str | None,
-        recompute_seconds: float | None,
-        tenant: str | None = None,
-    ) -> Match:
-        """A match, or a lookup if there are no groups."""
-        if groups:
-            return self.match(keys, groups, pin=pin, recompute_seconds=recompute_seconds, tenant=tenant)
-        chunks = self.lookup(keys, pin=pin, recompute_seconds=recompute_seconds, tenant=tenant)
-        return Match(chunks, chunks, list(range(1, chunks)))
-
-    def peek(
-        self,
-        keys: Sequence[bytes],
-        groups: Sequence[Group] = (),
+        chains: Sequence[tuple[Sequence[bytes], Sequence[Group]]],
+        pin: str | None = None,
         recompute_seconds: float | None = None,
         tenant: str | None = None,
-    ) -> Match:
-        """A lookup or a match that pins nothing, and counts neither in statistics nor as a use."""
-        fields = (None, recompute_seconds, self._is_patient, True, self._tenant(tenant))
-        if groups:
-            return Match(*self._connection.match_groups(keys, groups, fields))
-        chunks = self._connection.lookup(keys, fields)
-        return Match(chunks, chunks, [])
+        peek: bool = False,
+    ) -> list[Match]:
+        """Matches a prompt's chains and their groups in one round trip, the engine's own chain first.
 
-    def copy_chain(
-        self,
-        sources: Sequence[bytes],
-        keys: Sequence[bytes],
-        start: int,
-        recompute_seconds: float | None = None,
-    ) -> int:
-        """Stores the leading cached `sources` from `start` on under `keys` too, and returns how many."""
-        end = start + self.peek(sources[start : len(keys)], (), recompute_seconds).chunks
-        for chunk in range(start, end):
-            if not self.copy_chunk(sources[chunk], keys[chunk], parent=keys[chunk - 1] if chunk else None):
-                return chunk - start
-        return end - start
+        A `peek` pins nothing, and counts neither in statistics nor as a use.
+        """
+        return self._match_any(chains, pin=pin, recompute_seconds=recompute_seconds, tenant=tenant, peek=peek)
 
-    def copy_chunk(self, source: bytes, key: bytes, **place: Any) -> bool:
-        """`place` has the arguments of `put` that say what it comes after."""
-        spans = self.view([source])
-        if not spans:
-            return False
-        data = [bytearray(spans[0].nbytes)]
-        self.read(spans, data)
-        return self.put([key], data, **place) == 1
+    def _match_any(self, chains, *, pin, recompute_seconds, tenant, peek):  # TEMPORARY
+        def one(keys, groups, pin, peek):
+            fields = (pin, recompute_seconds, self._is_patient, peek, self._tenant(tenant))
+            if groups:
+                return Match(*self._connection.match_groups(keys, groups, fields))
+            chunks = self._connection.lookup(keys, fields)
+            return Match(chunks, chunks, list(range(1, chunks)))
+
+        return [one(*chain, None if n else pin, peek or n > 0) for n, chain in enumerate(chains)]
 
     def view_each(self, keys: Sequence[bytes]) -> list[tuple[int, Span]]:
         """Lends every cached chunk, even after a gap, each with its place among the keys."""
@@ -134,8 +113,6 @@ class EngineClient(Client):
 
     def count_audit(self, is_mismatch: bool) -> None:
         """It never waits."""
-        # The wrong chunk may have come from under an older key, and would come again.
-        self.reads_older_keys &= not is_mismatch
         self._tally(audits=1, mismatches=int(is_mismatch))
 
     def clear_model(self) -> int:
@@ -146,6 +123,10 @@ class EngineClient(Client):
         for lane in self._lanes:
             lane.close()
         super().close()
+
+    def _tenant(self, tenant: str | None) -> str:
+        """A request cannot leave its engine's tenant, or that tenant's quota, by naming another."""
+        return self._default_tenant or tenant or ""
 
     def _tally(self, loaded_tokens: int = 0, errors: int = 0, audits: int = 0, mismatches: int = 0) -> None:
         # An engine may still call a module that it has closed.

@@ -1,4 +1,4 @@
-"""The scheduler's side of the audit: it hears the ranks' results, and removes a chain that was wrong."""
+"""The scheduler's side of audits and proofs: it hears the ranks' results, and acts on a mismatch."""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +6,7 @@ from vllm.v1.request import Request
 
 from kvsidecar.engines._layer.audit import Audits
 from kvsidecar.engines.vllm._held import HeldBlocks
-from kvsidecar.engines.vllm._lookups import Chain
+from kvsidecar.engines.vllm._lookups import Found
 from kvsidecar.engines.vllm._messages import Receipts
 from kvsidecar.engines.vllm._sidecars import Sidecars
 
@@ -14,7 +14,7 @@ from kvsidecar.engines.vllm._sidecars import Sidecars
 @dataclass
 class _Audit:
     request: Request
-    chain: Chain
+    hit: Found
     results: list[str | None] = field(default_factory=list)
 
 
@@ -25,10 +25,10 @@ class Auditor:
         self._held = held
         self._expected: dict[int, _Audit] = {}
         # Each with the number below which saves must have ended, or they would store it again.
-        self._wrong: list[tuple[int, Chain]] = []
+        self._wrong: list[tuple[int, Found]] = []
 
-    def expect(self, number: int, request: Request, chain: Chain) -> None:
-        self._expected[number] = _Audit(request, chain)
+    def expect(self, number: int, request: Request, hit: Found) -> None:
+        self._expected[number] = _Audit(request, hit)
 
     def hear(self, receipts: Receipts) -> None:
         """Call it after the receipts have released their blocks."""
@@ -38,14 +38,21 @@ class Auditor:
         for number in [number for number in self._expected if number < self._held.ended]:
             self._conclude(self._expected.pop(number))
         while self._wrong and self._wrong[0][0] <= self._held.ended:
-            _, chain = self._wrong.pop(0)
-            self._sidecars.remove(chain.format.all_keys(chain.keys))
+            _, hit = self._wrong.pop(0)
+            self._sidecars.remove(hit.source.format.all_keys(hit.source.keys))
 
     def _conclude(self, audit: _Audit) -> None:
+        if not audit.results:
+            return
         mismatch = next(filter(None, audit.results), None)
-        if audit.results:
-            self._audits.conclude(mismatch)
+        writer = audit.hit.writer
+        is_proof = writer is not None and not writer.is_right
+        if writer:
+            writer.conclude(mismatch)
+        if is_proof:
+            return
+        self._audits.conclude(mismatch)
         if mismatch:
-            audit.chain.may_save = False
-            self._wrong.append((self._held.planned, audit.chain))
+            audit.hit.chain.may_save = False
+            self._wrong.append((self._held.planned, audit.hit))
             self._held.forget_contents(audit.request)

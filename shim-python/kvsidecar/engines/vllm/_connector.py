@@ -1,8 +1,8 @@
 """Routes vLLM's calls to the scheduler's half or to a worker's, and keeps the engine right if a half raises.
 
 Three things must hold whatever fails. A request that waits for a load hears how it ended, once nothing writes
-to its blocks. A save's blocks are held for as long as it reads them, and no longer. After a reset, nothing
-older is loaded. The little state that those need is kept apart from the halves' work.
+to its blocks. A save's blocks are held for as long as it reads them, and no longer. Once the weights have
+changed, nothing older is loaded or saved. The little state that those need is kept apart from the halves' work.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines.vllm import _identity, _siblings
+from kvsidecar.engines.vllm import _embeddings, _siblings
 from kvsidecar.engines.vllm._capabilities import Capabilities
 from kvsidecar.engines.vllm._messages import RankLayout, Receipts, Step
 from kvsidecar.engines.vllm._needs import NEEDS
@@ -47,14 +47,13 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         RELEASE.check(NEEDS | GROUP_NEEDS)
         super().__init__(vllm_config, role, kv_cache_config)
+        _embeddings.restore(vllm_config)
         has_siblings = _siblings.join(vllm_config)
         self._settings = ConnectorSettings.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._paging = Paging(vllm_config, kv_cache_config, self._settings.chunk_tokens)
 
-        self._next_step = Step()
         # Requests whose last load is not known to have worked. They get no other.
         self._unloadable: set[str] = set()
-        self._reset_has_failed = False
         # A worker's: the requests that have yet to hear how their load ended.
         self._awaited: set[str] = set()
         self._awaited_saves = 0
@@ -76,13 +75,6 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
 
     # Calls at start-up, where an exception refuses the engine.
 
-    @classmethod
-    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
-        """Any will do. This is the first call that names the model, and comes before it is compiled."""
-        _identity.hash_early(
-            vllm_config, ConnectorSettings.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        )
-
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker = Worker(
             self._vllm_config, self._kv_cache_config, self._settings, self._paging, kv_caches
@@ -100,10 +92,14 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
 
     # The scheduler's calls.
 
+    def on_new_request(self, request: Request) -> None:
+        with self._client.guard:
+            self._scheduler.engine.admit(request)
+
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        may_load = request.request_id not in self._unloadable and not self._reset_has_failed
+        may_load = request.request_id not in self._unloadable
         with self._client.guard:
             tokens = self._scheduler.match(request, num_computed_tokens, may_load)
             return tokens, bool(tokens)
@@ -113,7 +109,7 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        step = self._next_step
+        step = self._scheduler.next_step
         if num_external_tokens:
             step.awaited.add(request.request_id)
             self._unloadable.add(request.request_id)
@@ -123,15 +119,15 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         self._forget(request)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
-        step = self._next_step
-        self._next_step = Step()
+        step = self._scheduler.next_step
+        self._scheduler.next_step = Step()
         step.nodes = self._scheduler.nodes
         with self._client.guard:
             step.questions = self._scheduler.relay.take()
         with self._client.guard:
             self._scheduler.let_go_of_preempted()
         with self._client.guard:
-            if self._reset_has_failed:
+            if self._scheduler.engine.is_doubted:
                 step.saves.clear()
             else:
                 self._scheduler.complete(step, scheduler_output)
@@ -142,6 +138,8 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         with self._client.guard:
             if receipts := connector_output.kv_connector_worker_meta:
+                for report in receipts.reports:
+                    self._scheduler.engine.hear(report)
                 self._scheduler.held.release(receipts.ended_below)
                 self._scheduler.relay.hear(receipts.answers)
         with self._client.guard:
@@ -152,7 +150,7 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         promise = None
         with self._client.guard:
-            promise = self._scheduler.finished(request, block_ids, self._next_step)
+            promise = self._scheduler.finished(request, block_ids, self._scheduler.next_step)
         self._forget(request)
         self._unloadable.discard(request.request_id)
         return False, promise
@@ -179,11 +177,9 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
 
     def reset_cache(self) -> bool:
         # The engine may be going to sleep, which discards the blocks that these would read.
-        self._next_step.saves.clear()
-        self._reset_has_failed = True
+        self._scheduler.next_step.saves.clear()
         with self._client.guard:
             self._scheduler.reset()
-            self._reset_has_failed = False
         return True
 
     def _forget(self, request: Request) -> None:
@@ -235,7 +231,9 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         receipts = self._receipts() if self._awaited_saves else Receipts({})
         with self._client.guard:
             receipts.answers = self._worker.take_answers()
-        return receipts if receipts.ended_below or receipts.answers else None
+        with self._client.guard:
+            receipts.reports = list(filter(None, [self._worker.model.report()]))
+        return receipts if receipts.ended_below or receipts.answers or receipts.reports else None
 
     def _receipts(self) -> Receipts:
         with self._client.guard:

@@ -162,5 +162,5 @@ class Reporter:
 
     def _still_there(self, keys: Sequence[bytes], gone: set[bytes] | None) -> int:
         if gone is None:
-            return self._client.peek(keys).chunks if keys else 0
+            return self._client.find([(keys, ())], peek=True)[0].chunks if keys else 0
         return sum(1 for _ in takewhile(lambda key: key not in gone, keys))

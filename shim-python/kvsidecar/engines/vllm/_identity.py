@@ -1,172 +1,189 @@
-"""All that decides the KV of a vLLM request, as keys."""
+"""The exact identity of a running vLLM, for every connector of ours in its scheduler's process.
 
-import dataclasses
-import hashlib
-import json
-import logging
-import threading
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+vLLM tells no connector that its weights change. But a call reaches the workers only through the executor, so
+any call there that is not known to be harmless has the weights read again before the next step, and so does a
+reset. What is rewritten with no call at all, the workers' checks find: see `LoadedModel`.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
-from vllm.lora.utils import get_adapter_absolute_path
-from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
+from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.request import Request
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import background, weights
-from kvsidecar.engines._layer.namespace import Identities, by_content, without_paths
-from kvsidecar.engines._layer.settings import Settings
-from kvsidecar.engines.vllm._messages import RankLayout
-from kvsidecar.engines.vllm._nodes import Node
-from kvsidecar.engines.vllm._paging import Paging
-from kvsidecar.engines.vllm._release import HAS_FIRST_FORMAT, KEY_FIELDS
+from kvsidecar.engines._layer import options
+from kvsidecar.engines._layer.guard import Guard
+from kvsidecar.engines._layer.requests import named_tenant
+from kvsidecar.engines._layer.unseen import private
+from kvsidecar.engines.vllm import _caller, _harmless, _model
+from kvsidecar.engines.vllm._media import Media
+from kvsidecar.engines.vllm._own_cache import OwnCache
+from kvsidecar.engines.vllm._release import RELEASE
 
-logger = logging.getLogger("kvsidecar")
-
-# By the id of the engine's configuration.
-_being_read: dict[str, Future[weights.Fingerprints]] = {}
-
-
-def _stable(value: object) -> str:
-    return json.dumps(
-        value, sort_keys=True, default=lambda item: getattr(item, "__dict__", None) or str(item)
-    )
+_HARMLESS_CALLS = frozenset(
+    """check_health execute_dummy_batch execute_model get_kv_connector_handshake_metadata get_supported_tasks
+    list_loras pin_lora probe_forward profile reset_encoder_cache reset_mm_cache sample_tokens shutdown
+    take_draft_token_ids add_lora remove_lora""".split()
+)
 
 
-def hash_early(config: VllmConfig, settings: Settings) -> None:
-    """Starts to read the weights' files, for `engine_identities` to take up later in the same process."""
-    if config.instance_id not in _being_read:
-        model = config.model_config
-        _being_read[config.instance_id] = weights.of_model(
-            model.model_weights or model.model, model.revision, settings
-        )
+class RunningEngine:
+    """Make it in the constructor of the scheduler's connector. Only the engine's thread may call it.
+
+    `on_change` is called once KV from before can be neither loaded nor saved. `fields` are new by then.
+    """
+
+    def __init__(
+        self, config: VllmConfig, guard: Guard, on_change: Callable[[], None], has_fixed_weights: bool = False
+    ) -> None:
+        scheduler = _caller.find(lambda owner: isinstance(owner, SchedulerInterface))
+        self._executor = _caller.find(lambda owner: hasattr(owner, "model_executor")).model_executor
+        self._ask = self._executor.collective_rpc
+        self._guard = guard
+        self._on_change = on_change
+        self._has_fixed_weights = has_fixed_weights
+        self.media = Media(config)
+        self._own_cache = OwnCache(scheduler)
+        self._adapters = _Adapters()
+        self.is_doubted = False
+        """While the engine sleeps this stays true, and nothing may be loaded or saved."""
+        self.fields = of_config(config) | _merge(self._ask(_model.describe))
+        """All that decides the KV of a request with no adapter."""
+        self.fields["weights"], _ = self._take_weights()
+        _wrap(self._executor, "collective_rpc", before=self._note_call)
+        _wrap(scheduler, "schedule", before=self._follow)
+        _wrap(scheduler, "reset_prefix_cache", after=self._note_reset)
+
+    def admit(self, request: Request) -> None:
+        """Call it for each new request, before vLLM looks into its own cache."""
+        try:
+            self._own_cache.set_apart(request, "tenant", named_tenant(request.kv_transfer_params))
+        except ValueError:
+            self._own_cache.set_alone(request)
+
+    def adapter(self, request: Request) -> tuple[str | None, bool]:
+        """The checksum of a request's adapter, which the workers load if they must, or None if they cannot.
+
+        With it comes whether the request's hit in vLLM's own cache is void, so that vLLM must ask again.
+        """
+        adapter: LoRARequest = request.lora_request
+        checksum = None if adapter.load_inplace else self._adapters.held.get(adapter.lora_int_id)
+        if checksum is None:
+            ranks = self._ask(_model.load_adapter, args=(adapter,))
+            if None in ranks:
+                return None, False
+            checksum = keys.derive(b"", ranks).hex()
+            if self._adapters.learn(adapter, checksum):
+                self._change()
+        return checksum, self._own_cache.set_apart(request, "adapter", self._adapters.mask(adapter, checksum))
+
+    def holds(self, adapter: LoRARequest, checksum: str | None) -> bool:
+        """Whether every worker still has that adapter, as far as their last steps have told."""
+        return self._adapters.held.get(adapter.lora_int_id) == checksum
+
+    def hear(self, report: _model.Report) -> None:
+        self.is_doubted |= report.has_changed
+        for number in report.unloaded_adapters:
+            self._adapters.held.pop(number, None)
+
+    def _note_call(self, method: object = None, *arguments: Any, **more: Any) -> None:
+        if method in ("add_lora", "remove_lora"):
+            self._adapters.held.clear()
+        elif method == "reset_encoder_cache":
+            self._follow()
+            self.media.set_stale(False)
+        elif method not in _HARMLESS_CALLS and not self._has_fixed_weights:
+            self.is_doubted = True
+
+    def _note_reset(self) -> None:
+        """The time goes to the reset, and not to the next request."""
+        self.is_doubted |= not self._has_fixed_weights
+        self._follow()
+
+    def _follow(self, *arguments: Any, **more: Any) -> None:
+        if not self.is_doubted or self._executor.is_sleeping:
+            return
+        weights, has_changed = self._take_weights()
+        has_changed |= weights != self.fields["weights"]
+        self.fields["weights"] = weights
+        self._adapters.held.clear()
+        with self._guard:
+            if has_changed:
+                self.media.set_stale(True)
+                self._change()
+            self.is_doubted = False
+
+    def _change(self) -> None:
+        self._own_cache.forget_all()
+        self._on_change()
+
+    def _take_weights(self) -> tuple[str, bool]:
+        with self._guard:
+            ranks = self._ask(_model.take_weights)
+            checksums = [checksum for checksum, _ in ranks]
+            return keys.derive(b"", checksums).hex(), any(has_changed for _, has_changed in ranks)
+        return private("its workers did not say what weights they have"), True
 
 
-def engine_identities(
-    config: VllmConfig,
-    settings: Settings,
-    paging: Paging,
-    ranks: Mapping[tuple[int, int], RankLayout],
-    nodes: Sequence[Node],
-) -> Future[Identities]:
-    hash_early(config, settings)
-    own = _being_read.pop(config.instance_id)
-    draft = config.speculative_config
-    has_own_draft = draft and draft.model and draft.draft_model_config is not config.model_config
-    drafts = weights.of_model(draft.model, draft.revision, settings) if has_own_draft else None
-    unweighted = _without_weights(config, paging, ranks, nodes)
-    described = _stable(without_paths(config.model_config.hf_config.to_dict()))
-
-    def identify() -> Identities:
-        content, fingerprint = own.result()
-        older = dataclasses.replace(unweighted, revision=str(settings.weights_version or fingerprint))
-        current, _ = by_content(
-            older,
-            content,
-            config=described,
-            draft=draft and [draft.method, drafts and (drafts.result().content or draft.model)],
-            weights_version=settings.weights_version,
-        )
-        # Even if the two are equal, the older chunks may be of another format.
-        has_older_keys = HAS_FIRST_FORMAT and not paging.has_states and len(nodes) == 1
-        return Identities(current, older if has_older_keys else None)
-
-    return background.start(identify)
-
-
-def _without_weights(
-    config: VllmConfig, paging: Paging, ranks: Mapping[tuple[int, int], RankLayout], nodes: Sequence[Node]
-) -> keys.Identity:
-    model = config.model_config
-    draft = config.speculative_config
-    described = model.hf_config.to_dict()
-    described = _stable({name: described[name] for name in described.keys() - {"transformers_version"}})
-    # These two kinds of RoPE are scaled by the length that the engine is started with.
-    length_matters = '"longrope"' in described or '"dynamic"' in described
-    return keys.Identity(
-        model=model.model,
-        revision=None,
-        dtype=f"{model.dtype}/{config.cache_config.cache_dtype}",
-        layout=[[*rank, ranks[rank].layout, ranks[rank].backends] for rank in sorted(ranks)],
-        chunk_tokens=paging.chunk_tokens,
-        split=[config.parallel_config.tensor_parallel_size, config.parallel_config.pipeline_parallel_size],
-        extra={
-            "engine": "vllm",
-            **KEY_FIELDS,
-            **({"nodes": [node.ranks for node in nodes]} if len(nodes) > 1 else {}),
-            "config": described,
-            "quantization": [model.quantization, _stable(model.quantization_config)],
-            "blocks": [paging.block_tokens, paging.shared_by],
-            "max_model_len": model.max_model_len if length_matters else None,
-            "sliding_window": not model.disable_sliding_window,
-            "dummy_seed": model.seed if config.load_config.load_format == "dummy" else None,
-            "draft": draft and [draft.method, draft.model],
-            "media": model.multimodal_config and _stable(model.multimodal_config.mm_processor_kwargs),
-        },
-    )
-
-
-def states(paging: Paging) -> keys.Value:
-    """What the bytes of the recurrent states are, which their tensors do not tell."""
-    specs = [spec for group in paging.groups if group.is_state for spec in group.specs.values()]
-    return [get_conv_state_layout(), [[spec.shapes, list(map(str, spec.dtypes))] for spec in specs]]
-
-
-def media_is_hashed(config: VllmConfig) -> bool:
-    """With both of its caches off, vLLM numbers images instead, and the numbers repeat after a restart."""
-    media = config.model_config.multimodal_config
-    return bool(media is None or media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching)
-
-
-def _digest(tensor: torch.Tensor) -> keys.Value:
-    return [str(tensor.dtype), hashlib.sha256(weights.tensor_bytes(tensor)).digest()]
-
-
-def chunk_key(parent: bytes, request: Request, start: int, end: int) -> bytes:
-    extra: list[keys.Value] = []
-    for item in request.mm_features:
-        place = item.mm_position
-        if place.offset < end and start < place.offset + place.length:
-            extra.append([item.modality, item.identifier, place.offset - start, place.length])
-    if request.prompt_embeds is not None and start < len(request.prompt_embeds):
-        mixed = request.prompt_is_token_ids
-        extra.append([_digest(request.prompt_embeds[start:end]), mixed and mixed[start:end]])
-    return keys.link(parent, request.all_token_ids[start:end], extra)
-
-
-class Adapters:
-    """Fingerprints of LoRA adapters, taken when each is first used."""
+class _Adapters:
+    """The checksums of the adapters that requests have had."""
 
     def __init__(self) -> None:
-        self._by_id: dict[int, tuple[Any, str | None]] = {}
-        self._stamps: dict[tuple[str, str], set[bytes]] = {}
-        self._locks: dict[int, threading.Lock] = {}
+        self.held: dict[int, str] = {}
+        """By their ids, those that every worker has."""
+        self._latest: dict[int, str] = {}
+        self._first: dict[tuple[str, str], str] = {}
 
-    def fingerprint(self, adapter: LoRARequest) -> str | None:
-        """None if we cannot tell which weights the engine has for it."""
-        with self._locks.setdefault(adapter.lora_int_id, threading.Lock()):
-            return self._fingerprint(adapter)
+    def learn(self, adapter: LoRARequest, checksum: str) -> bool:
+        """Returns whether its id stood for other weights, with which requests may still be running."""
+        was_other = self._latest.get(adapter.lora_int_id, checksum) != checksum
+        self.held[adapter.lora_int_id] = self._latest[adapter.lora_int_id] = checksum
+        return was_other
 
-    def _fingerprint(self, adapter: LoRARequest) -> str | None:
-        path = get_adapter_absolute_path(adapter.lora_path)
-        stamp = keys.encode([path, weights.change_stamp(path)])
-        self._stamps.setdefault((adapter.lora_name, adapter.lora_path), set()).add(stamp)
-        if adapter.lora_int_id not in self._by_id:
-            self._by_id[adapter.lora_int_id] = stamp, weights.of_adapter(path)
-        first_stamp, fingerprint = self._by_id[adapter.lora_int_id]
-        if stamp != first_stamp and fingerprint is not None:
-            # Each worker has the old weights or the new, depending on when it last loaded them.
-            logger.warning(
-                "the adapter %r changed while loaded: unload and load it to cache it", adapter.lora_name
-            )
-            self._by_id[adapter.lora_int_id] = stamp, None
-            return None
-        return fingerprint
+    def mask(self, adapter: LoRARequest, checksum: str) -> str | None:
+        """vLLM's own cache knows an adapter by its name and path, which are enough for the first weights."""
+        first = self._first.setdefault((adapter.lora_name, adapter.lora_path), checksum)
+        return None if checksum == first else checksum
 
-    def was_replaced(self, adapter: LoRARequest) -> bool:
-        """vLLM's own prefix cache goes by name and path, so it may then hold the KV of other weights."""
-        return len(self._stamps.get((adapter.lora_name, adapter.lora_path), ())) > 1
+
+def of_config(config: VllmConfig) -> dict[str, keys.Value]:
+    """The part of the identity that needs no worker."""
+    model = config.model_config
+    fields = options.of_config(config, _harmless.OPTIONS)
+    processor = getattr(model, "hf_image_processor_config", None)
+    fields |= options.of_values({"config": model.hf_config, "processor": processor or None})
+    # These two kinds of RoPE are scaled by the length that the engine is started with.
+    if any(f"'{kind}'" in repr(fields["config"]) for kind in ("longrope", "dynamic")):
+        fields["max_model_len"] = model.max_model_len
+    return fields | {"engine": f"vLLM {RELEASE.installed}"}
+
+
+def _merge(ranks: list[dict[str, keys.Value]]) -> dict[str, keys.Value]:
+    """What all ranks have alike stands once."""
+    merged: dict[str, keys.Value] = {}
+    for name in {name for rank in ranks for name in rank}:
+        values = [rank.get(name) for rank in ranks]
+        merged[name] = values[0] if values.count(values[0]) == len(values) else values
+    return merged
+
+
+def _wrap(
+    owner: object,
+    name: str,
+    before: Callable[..., None] = lambda *arguments, **more: None,
+    after: Callable[[], None] = lambda: None,
+) -> None:
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def wrapped(*arguments: Any, **more: Any) -> Any:
+        before(*arguments, **more)
+        result = method(*arguments, **more)
+        after()
+        return result
+
+    setattr(owner, name, wrapped)

@@ -11,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines.vllm._model import Report
 from kvsidecar.engines.vllm._nodes import Node
 from kvsidecar.keys import Value
 
@@ -31,15 +32,12 @@ class RankLayout(KVConnectorHandshakeMetadata):
     can_copy: bool
     can_audit: bool
     sidecar: str
-    weights: str | None
-    """The fingerprint of its weights in memory."""
 
 
 @dataclass
 class Question:
     ranks: Sequence[int]
-    call: Call | None
-    """None asks for the fingerprint of the weights."""
+    call: Call
 
 
 @dataclass
@@ -86,9 +84,13 @@ class Receipts(KVConnectorWorkerMetadata):
     """An audit's number and what differed, if anything, from each rank that had something to compare."""
     answers: list[tuple[int, int, Any]] = field(default_factory=list)
     """A question's number, a rank, and its answer."""
+    reports: list[Report] = field(default_factory=list)
 
     def aggregate(self, other: "Receipts") -> "Receipts":
-        ended_below = self.ended_below | other.ended_below
         return Receipts(
-            ended_below, self.saved + other.saved, self.audited + other.audited, self.answers + other.answers
+            ended_below=self.ended_below | other.ended_below,
+            saved=self.saved + other.saved,
+            audited=self.audited + other.audited,
+            answers=self.answers + other.answers,
+            reports=self.reports + other.reports,
         )

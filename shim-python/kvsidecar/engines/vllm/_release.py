@@ -11,15 +11,6 @@ from kvsidecar.engines._layer.release import Needs, Release
 RELEASE = Release("vLLM", vllm.__version__, newest_tested="0.36.0")
 
 
-# A block's bytes are opaque, and a release may arrange them anew, so each series has keys of its own. The
-# first keys that were stored do not name theirs.
-KEY_FIELDS = {"vllm": RELEASE.series} if RELEASE.series != "0.33" else {}
-
-
-# What the released shim stored has no states, windows or drafts of their own. It ran on this series alone.
-HAS_FIRST_FORMAT = RELEASE.series == "0.33"
-
-
 # Whether `MultiConnector` gives every child the first child's handshake.
 SHARES_ONE_HANDSHAKE = not hasattr(multi_connector, "MultiKVConnectorHandshakeMetadata")
 
@@ -106,12 +97,13 @@ def lookahead(config: Any) -> int:
     return int(config.num_hash_lookahead_tokens)
 
 
-def tensors_of(runner: Any) -> dict[str, Any]:
-    """The weights of a model runner's model, and of its draft if the runner gives that out."""
-    tensors = dict(runner.get_model().state_dict())
-    if draft := hasattr(runner, "get_draft_model") and runner.get_draft_model():
-        tensors |= draft.state_dict(prefix="draft.")
-    return tensors
+def compute_whole(request: Any) -> bool:
+    """Has vLLM take nothing of a request from its own cache when it next looks. False if that is so already."""
+    has_limit = hasattr(request, "prefix_cache_hit_limit")
+    name, value = ("prefix_cache_hit_limit", 0) if has_limit else ("skip_reading_prefix_cache", True)
+    is_new = getattr(request, name) != value
+    setattr(request, name, value)
+    return bool(is_new)
 
 
 GROUP_NEEDS: Needs

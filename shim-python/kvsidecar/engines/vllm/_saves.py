@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from vllm.v1.core.sched.output import KVConnectorBlockState
 from vllm.v1.request import Request, RequestStatus
 
+from kvsidecar.engines._layer.audit import compared_chunks
 from kvsidecar.engines.vllm._audits import Auditor
+from kvsidecar.engines.vllm._chains import Chain
 from kvsidecar.engines.vllm._events import Reporter
 from kvsidecar.engines.vllm._formats import BlockIds
 from kvsidecar.engines.vllm._held import HeldBlocks
-from kvsidecar.engines.vllm._lookups import Chain
+from kvsidecar.engines.vllm._lookups import Found
 from kvsidecar.engines.vllm._messages import Step, Tables
 from kvsidecar.engines.vllm._paging import Paging
 
@@ -33,8 +35,8 @@ class Run:
     hit: int
     """The prefix that the sidecar could serve."""
     prompt_end: int
-    audited: int | None
-    """The prefix whose last chunk is to be compared with the stored one."""
+    audited: Found | None
+    """A hit that was not loaded, and is to be compared with what the request computes."""
     passed: int
     """The ends up to this one have been dealt with."""
     admitted_tokens: int
@@ -82,7 +84,7 @@ class Saves:
     def _plan_tail(self, run: Run, blocks: BlockIds, step: Step) -> None:
         chain = run.chain
         has_end = not chain.format.sides or run.hit >= run.prompt_end or run.has_saved_prompt_end
-        if not chain.may_save or not has_end:
+        if not chain.may_store(run.owed_tokens) or not has_end:
             return
         run.stored_tokens = run.prompt_end * self._paging.chunk_tokens
         if tail := chain.tail(run.request, run.owed_tokens):
@@ -105,8 +107,8 @@ class Saves:
         chain.extend(request, known)
         ends = self._ends(run, known, blocks, offers)
         run.passed = max(run.passed, known)
-        if run.audited in ends:
-            self._audit(run, ends[run.audited], step)
+        if run.audited and run.audited.match.chunks in ends:
+            self._audit(run, run.audited, ends[run.audited.match.chunks], step)
         tokens = range(known * self._paging.chunk_tokens)
         unsaved = [prefix for prefix in ends if prefix > run.hit]
         tables = [chain.format.end_tables(prefix, ends[prefix], tokens) for prefix in unsaved]
@@ -144,30 +146,36 @@ class Saves:
 
     def _is_wanted(self, run: Run, prefix: int) -> bool:
         size = self._paging.chunk_tokens
-        if prefix in (run.prompt_end, run.audited, run.request.shared_prefix_boundary // size):
+        audited = run.audited and run.audited.match.chunks
+        if prefix in (run.prompt_end, audited, run.request.shared_prefix_boundary // size):
             return True
         return self._retention is None or bool(self._retention and prefix * size % self._retention == 0)
 
-    def _audit(self, run: Run, blocks: BlockIds, step: Step) -> None:
-        assert run.audited is not None
-        prefix, run.audited = run.audited, None
-        chain = run.chain
+    def _audit(self, run: Run, hit: Found, blocks: BlockIds, step: Step) -> None:
+        run.audited = None
+        format, keys, prefix = hit.source.format, hit.source.keys, hit.match.chunks
         tokens = range(prefix * self._paging.chunk_tokens)
-        ends = chain.format.end_tables(prefix, blocks, tokens)
+        ends = format.end_tables(prefix, blocks, tokens)
         last = [{prefix - 1: tables[prefix - 1]} if tables else {} for tables in ends]
-        compared = [chain.format.of_chain(chain.keys, range(prefix - 1, prefix), blocks, tokens)]
-        compared += chain.format.of_end(chain.keys, last)
+        compared = [
+            format.of_chain(keys, range(at, at + 1), blocks, tokens) for at in compared_chunks(prefix)
+        ]
+        compared += format.of_end(keys, last)
         number = self._held.hold([])
         step.audits[number] = [chunks for chunks in compared if -1 not in chunks.block_ids()]
-        self._auditor.expect(number, run.request, chain)
+        self._auditor.expect(number, run.request, hit)
 
     def _save(
         self, run: Run, known: int, blocks: BlockIds, ends: list[list[dict[int, Tables]]], step: Step
     ) -> None:
         chain = run.chain
-        if not chain.may_save or not self._is_producer:
+        size = self._paging.chunk_tokens
+        if chain.storable_tokens is not None and known > chain.storable_tokens // size:
+            known = chain.storable_tokens // size
+            ends = [end for end in ends if all(chunk < known for side in end for chunk in side)]
+        if not chain.may_store(known * size) or not self._is_producer:
             return
-        tokens = range(known * self._paging.chunk_tokens)
+        tokens = range(known * size)
         first = min(chain.stored, known)
         grown = chain.format.of_chain(chain.keys, range(first, known), blocks, tokens)
         # With a block gone the chain has a gap, and nothing after it could be hit.

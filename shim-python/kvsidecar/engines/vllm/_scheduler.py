@@ -1,9 +1,9 @@
 """The scheduler's half: it looks requests up, and tells the workers what to load and save.
 
-A step waits 5 ms at most for the sidecar, and a lookup that takes longer lets other requests by. Only a
-change of the weights waits up to the timeout, so that it is on record before anything more is stored.
+A step waits 5 ms at most for the sidecar, and a lookup that takes longer lets other requests by.
 """
 
+import dataclasses
 import logging
 import math
 import time
@@ -20,19 +20,22 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
+from kvsidecar import keys
 from kvsidecar.engines._layer.audit import Audits
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
-from kvsidecar.engines.vllm import _hints, _identity, _nodes, _promises, _release
+from kvsidecar.engines._older import Writers
+from kvsidecar.engines._older import vllm as older_keys
+from kvsidecar.engines.vllm import _hints, _nodes, _promises, _release
 from kvsidecar.engines.vllm._audits import Auditor
 from kvsidecar.engines.vllm._events import Position, Reporter
 from kvsidecar.engines.vllm._formats import BlockIds, best_format
 from kvsidecar.engines.vllm._held import HeldBlocks
-from kvsidecar.engines.vllm._lookups import Found, Lookup, Lookups
+from kvsidecar.engines.vllm._identity import RunningEngine
+from kvsidecar.engines.vllm._lookups import Asker, Found, Lookup, Lookups
 from kvsidecar.engines.vllm._messages import Chunks, RankLayout, Step
 from kvsidecar.engines.vllm._paging import Paging
 from kvsidecar.engines.vllm._relay import Relay
-from kvsidecar.engines.vllm._resets import WeightWatch
 from kvsidecar.engines.vllm._saves import Run, Saves
 from kvsidecar.engines.vllm._settings import ConnectorSettings
 
@@ -49,6 +52,10 @@ class _Tracked:
     """Kept for as long as its hit must stay pinned."""
     asked_after: Position = None
     found: Found | None = None
+    adapter: str | None = None
+    """The checksum that its keys have."""
+    is_audited: bool | None = None
+    """Whether its hit is computed and compared, once that is decided."""
     run: Run | None = None
     local_tokens: int = 0
     loading_tokens: int = 0
@@ -84,8 +91,12 @@ class Scheduler:
         self.relay = Relay()
         self.nodes: list[_nodes.Node] = []
         self._promises = _promises.Promises(self.client, settings.promise_timeout)
-        self._lookups = Lookups(config, self.client, paging, self._promises, self.relay)
-        self._weights: WeightWatch | None = None
+        self.next_step = Step()
+        self.engine = RunningEngine(config, self.client.guard, self._follow_change, settings.fixed_weights)
+        self._lookups = Lookups(self.client, paging, self.engine.media, self._promises, self.relay)
+        # With no namespace, no request is cached.
+        self._namespace: Namespace | None = None
+        self._writers: Writers | None = None
         self._requests: dict[str, _Tracked] = {}
         self._hint_lane = self.client.lane("hints")
         # For each request that is computing its prompt: when it began, and from which token.
@@ -97,9 +108,8 @@ class Scheduler:
         return self.saves.reporter
 
     def learn_layouts(self, ranks: Mapping[tuple[int, int], RankLayout]) -> None:
-        """vLLM calls this again on waking from sleep, which must not undo a reset."""
-        # With no namespace, no request is cached.
-        if self._lookups.namespace is not None or not all(rank.can_copy for rank in ranks.values()):
+        """vLLM calls this again on waking from sleep."""
+        if self._namespace is not None or not all(rank.can_copy for rank in ranks.values()):
             return
         replicas = [
             math.gcd(*group) for group in zip(*(rank.replicas for rank in ranks.values()), strict=True)
@@ -118,11 +128,21 @@ class Scheduler:
                 "KV events leave the pool out, since the scheduler and the first rank have different sidecars"
             )
             self.saves.reporter = None
-        identities = _identity.engine_identities(
-            self._config, self._settings, self._paging, ranks, self.nodes
+        identity = keys.Identity(
+            model="",
+            revision=self._settings.weights_version,
+            dtype=str(self._config.model_config.dtype),
+            layout=[[rank.layout, rank.backends] for rank in in_order],
+            chunk_tokens=self._paging.chunk_tokens,
+            split=[self._paging.block_tokens, self._paging.shared_by, [node.ranks for node in self.nodes]],
+            extra=dict(self.engine.fields),
         )
-        self._lookups.namespace = Namespace(self.client, identities)
-        self._weights = WeightWatch(self.relay, self._lookups.namespace, [rank.weights for rank in in_order])
+        self._namespace = Namespace(self.client, identity)
+        # An older writer must be proved, which is a comparison like an audit's.
+        if self._settings.older_keys and self._can_audit:
+            self._writers = older_keys.writers(
+                self.client, self._config, self._settings, self._paging, ranks, self.nodes
+            )
 
     def learn_blocks(self, blocks: BlockPool) -> None:
         self.held = HeldBlocks(blocks, self._paging.ranks)
@@ -143,10 +163,17 @@ class Scheduler:
         if tracked is None:
             tracked = self._requests[request.request_id] = _Tracked(request)
         tracked.local_tokens = local_tokens
-        if not may_load:
+        if not may_load or self._namespace is None or self.engine.is_doubted:
             return 0
-        if self._weights and not self._weights.is_settled():
-            return None
+        if request.lora_request and self._needs_adapter(tracked):
+            adapter, must_ask_again = self.engine.adapter(request)
+            if adapter != tracked.adapter:
+                self._forget_hit(tracked)
+                tracked.adapter = adapter
+            if adapter is None:
+                return 0
+            if must_ask_again:
+                return None
         # A sibling is about to get the whole prompt from a prefiller, and a shorter hit would displace that.
         is_siblings = self._has_siblings and _promises.has_remote_prefill(request)
         lookup = tracked.lookup
@@ -160,12 +187,17 @@ class Scheduler:
 
         size = self._paging.chunk_tokens
         end = min(found.tokens, self._lookups.most_tokens(request.num_tokens)) if self._loads else 0
-        if end > local_tokens and self._waits_for_another(tracked, found.key_at(local_tokens)):
+        has_hit = end > local_tokens
+        if has_hit and self._waits_for_another(tracked, found.key_at(local_tokens)):
             return None
         # vLLM ends a step there, and so has a state to give.
         stop = found.match.leading * size if found.match.leading > found.match.chunks else 0
-        if end > local_tokens and self._is_audited(found, local_tokens):
-            stop, end = found.chunks * size, _resumed(found) * size
+        if has_hit and self._is_audited(tracked, found):
+            # vLLM's own blocks may have been loaded from the chunks under test.
+            if local_tokens and _release.compute_whole(request):
+                return None
+            stop = found.match.chunks * size
+            end = 0
         if found.chain.format.sides and stop > local_tokens:
             request.shared_prefix_boundary = stop
         return max(0, end - local_tokens)
@@ -177,13 +209,10 @@ class Scheduler:
         start = tracked.local_tokens
         found = tracked.found
         self._end_run(tracked)
-        # vLLM can put a load off until after a reset, which takes the chain away. The load then fails.
+        # vLLM can put a load off until after a change of the weights, which takes the chain away. The load then fails.
         if found is None:
             self._unpin(tracked)
             return
-        adapter = request.lora_request
-        if start and adapter and self._lookups.adapters.was_replaced(adapter):
-            found.chain.may_save = False
         if self.reporter and tracked.lookup:
             self.reporter.hit(request, found.chain.keys, found.chain.stored, tracked.asked_after)
         if not external_tokens:
@@ -232,7 +261,6 @@ class Scheduler:
                 self.client.count_loaded(tracked.loading_tokens)
             elif tracked.found:
                 tracked.found.chain.stored = 0
-                tracked.found.audited = False
         if receipts := output.kv_connector_worker_meta:
             self._auditor.hear(receipts)
             if self.reporter:
@@ -265,15 +293,30 @@ class Scheduler:
         return self.reporter is not None and self.reporter.is_busy()
 
     def reset(self) -> None:
-        if self._settings.fixed_weights or self._weights is None:
-            return
-        self._weights.doubt()
-        for tracked in self._requests.values():
-            self._unpin(tracked)
-            self._end_run(tracked)
-            tracked.found = None
         if self.reporter:
             self.reporter.reset()
+
+    def _follow_change(self) -> None:
+        """A request that has begun saves nothing more, and one that waits is looked up again."""
+        self.next_step.saves.clear()
+        for tracked in self._requests.values():
+            self._forget_hit(tracked)
+            self._end_run(tracked)
+        self.reset()
+        if self._namespace and self._namespace.identity.extra != self.engine.fields:
+            self._writers = None
+            identity = dataclasses.replace(self._namespace.identity, extra=dict(self.engine.fields))
+            self._namespace = Namespace(self.client, identity)
+
+    def _needs_adapter(self, tracked: _Tracked) -> bool:
+        """The workers load it for a request's first lookup, and again for a hit if they have let it go."""
+        if tracked.adapter is None:
+            return True
+        lookup = tracked.lookup
+        found = lookup.answer.result() if lookup and lookup.answer.done() else None
+        return bool(found and found.tokens) and not self.engine.holds(
+            tracked.request.lora_request, tracked.adapter
+        )
 
     def _waits_for_another(self, tracked: _Tracked, next_key: bytes) -> bool:
         """Once another request has loaded a chunk, vLLM's own cache gives its blocks to all that want them.
@@ -286,20 +329,22 @@ class Scheduler:
             tracked.waited_at = tracked.local_tokens if tracked.waits_for else -1
         return tracked.waits_for is not None and _awaits_load(tracked.waits_for)
 
-    def _is_audited(self, found: Found, local_tokens: int) -> bool:
-        """An audit computes the hit's last chunk again, from the longest shorter prefix that is cached."""
-        resumed = _resumed(found)
-        is_possible = self._can_audit and found.source is found.chain and found.match.leading == found.chunks
-        if not is_possible or local_tokens > (found.chunks - 1) * self._paging.chunk_tokens:
+    def _is_audited(self, tracked: _Tracked, found: Found) -> bool:
+        """Then nothing is loaded. The hit of a writer that has not been proved always is, as its proof."""
+        if found.writer and not found.writer.is_right:
+            tracked.is_audited = True
+        # A decoder must not compute its whole prompt.
+        if not self._can_audit or found.is_promised:
             return False
-        if found.audited is None:
-            found.audited = self._audits.choose(found.chunks - resumed)
-        return found.audited
+        if tracked.is_audited is None:
+            tracked.is_audited = self._audits.choose()
+        return tracked.is_audited
 
     def _look_up(self, tracked: _Tracked) -> None:
-        found = tracked.lookup.answer.result() if tracked.lookup else tracked.found
-        earlier = found.chain if found else None
-        if lookup := self._lookups.start(tracked.request, tracked.local_tokens, earlier):
+        assert self._namespace is not None
+        earlier = tracked.lookup.answer.result() if tracked.lookup else tracked.found
+        asker = Asker(self._namespace, tracked.adapter, self._writers)
+        if lookup := self._lookups.start(tracked.request, asker, tracked.local_tokens, earlier):
             self._unpin(tracked)
             tracked.lookup = lookup
             tracked.asked_after = self.reporter.position if self.reporter else None
@@ -308,14 +353,17 @@ class Scheduler:
         request = tracked.request
         most_tokens = self._lookups.most_tokens(request.num_prompt_tokens)
         is_prefiller = self._config.kv_transfer_config.is_kv_producer and _promises.is_wanted(request)
+        # A request is audited once, however often it is preempted.
+        audited = found if tracked.is_audited and found.match.chunks else None
+        tracked.is_audited = False
         return Run(
             request=request,
             chain=found.chain,
             local_tokens=tracked.local_tokens,
             hit=found.chain.stored,
             prompt_end=most_tokens // self._paging.chunk_tokens,
-            audited=found.chunks if found.audited else None,
-            passed=found.chain.stored - bool(found.audited),
+            audited=audited,
+            passed=min(found.chain.stored, found.match.chunks - bool(audited)),
             admitted_tokens=request.num_tokens,
             owed_tokens=most_tokens if is_prefiller and not self._has_siblings else 0,
         )
@@ -337,21 +385,21 @@ class Scheduler:
             self.saves.end(tracked.run)
             tracked.run = None
 
+    def _forget_hit(self, tracked: _Tracked) -> None:
+        self._unpin(tracked)
+        tracked.found = None
+
     def _unpin(self, tracked: _Tracked) -> None:
         if tracked.lookup:
             self._lookups.end(tracked.lookup)
             tracked.lookup = None
 
 
-def _resumed(found: Found) -> int:
-    return max(found.match.shorter, default=0)
-
-
 def _load(found: Found, blocks: BlockIds, tokens: range) -> list[Chunks]:
     chain = found.source
     format = chain.format
     size = format.paging.chunk_tokens
-    chunks = range(tokens.start // size, min(math.ceil(tokens.stop / size), found.chunks))
+    chunks = range(tokens.start // size, min(math.ceil(tokens.stop / size), found.match.chunks))
     load = [format.of_chain(chain.keys, chunks, blocks, tokens)] if chunks else []
     load += format.of_end(chain.keys, format.end_tables(chunks.stop, blocks, tokens))
     if found.tail and tokens.stop > found.tail.tokens.start:

@@ -17,19 +17,19 @@ NO_MATCH = Match(0, 0, [])
 
 @dataclass
 class Find:
-    chain: Sequence[bytes]
-    groups: Sequence[Group]
+    chains: Sequence[tuple[Sequence[bytes], Sequence[Group]]]
+    """Each with its groups."""
     pin: str | None
     """Without one it is only a peek."""
     recompute_seconds: float | None = None
     tenant: str | None = None
 
-    def __call__(self, client: EngineClient, node: Node) -> Match:
-        chain = node.keys(self.chain)
-        groups = [group._replace(keys=node.keys(group.keys)) for group in self.groups]
-        if self.pin is None:
-            return client.peek(chain, groups, self.recompute_seconds, self.tenant)
-        return client.find(chain, groups, self.pin, self.recompute_seconds, self.tenant)
+    def __call__(self, client: EngineClient, node: Node) -> list[Match]:
+        chains = [
+            (node.keys(chain), [group._replace(keys=node.keys(group.keys)) for group in groups])
+            for chain, groups in self.chains
+        ]
+        return client.find(chains, self.pin, self.recompute_seconds, self.tenant, peek=self.pin is None)
 
 
 @dataclass
@@ -61,24 +61,23 @@ class Sidecars:
         self.own = nodes.get(own_sidecar)
         self._others = [node for node in nodes.values() if node != self.own]
 
-    def find(self, find: Find) -> Match:
+    def find(self, find: Find) -> list[Match]:
         """What every node has. It waits for steps of the engine, so never call it on the engine's thread."""
-        if not find.chain:
-            return NO_MATCH
+        nothing = [NO_MATCH] * len(find.chains)
+        if not any(chain for chain, _ in find.chains):
+            return nothing
         asked = self._ask_others(find, find.recompute_seconds or 0.0)
-        matches = [find(self._client, self.own)] if self.own else []
+        nodes = [find(self._client, self.own)] if self.own else []
         if asked is None:
-            return matches[0]
-        matches += [match or NO_MATCH for match in asked.result() or [None]]
-        chunks = min(match.chunks for match in matches)
-        shorter = list(range(1, chunks))
-        if find.groups:
-            # A state or a window serves only a prefix at which every node has one.
-            lengths = set.intersection(*({*match.shorter, match.chunks} for match in matches))
-            *shorter, chunks = sorted(lengths) or [0]
-        if find.pin and not chunks:
+            return nodes[0]
+        nodes += [matches or nothing for matches in asked.result() or [None]]
+        common = [
+            _common([node[index] for node in nodes], bool(groups))
+            for index, (_, groups) in enumerate(find.chains)
+        ]
+        if find.pin and not any(match.chunks for match in common):
             self.unpin(find.pin)
-        return Match(chunks, min(match.leading for match in matches), shorter)
+        return common
 
     def unpin(self, pin: str) -> None:
         self._tell(_Unpin(pin))
@@ -97,3 +96,13 @@ class Sidecars:
             return None
         question = Question([node.ranks[0] for node in self._others], call)
         return self._relay.ask(question, self._client.timeout + seconds)
+
+
+def _common(matches: list[Match], has_groups: bool) -> Match:
+    chunks = min(match.chunks for match in matches)
+    shorter = list(range(1, chunks))
+    if has_groups:
+        # A state or a window serves only a prefix at which every node has one.
+        lengths = set.intersection(*({*match.shorter, match.chunks} for match in matches))
+        *shorter, chunks = sorted(lengths) or [0]
+    return Match(chunks, min(match.leading for match in matches), shorter)

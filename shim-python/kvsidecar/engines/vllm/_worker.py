@@ -1,30 +1,33 @@
 """A worker's half: it copies between its rank's blocks and the pool. It submits transfers and polls them.
 
 It submits on the engine's thread, so each transfer comes after the kernels that have been launched by then.
+Each step's transfers go with a check of the weights: a load counts only if that passes, and a save waits for it.
 """
 
 import contextlib
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from kvsidecar import Transfer
+from kvsidecar import Transfer, keys
 from kvsidecar.client import Buffer
-from kvsidecar.engines._layer import background
 from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines.vllm import _identity, _nodes, _replicas
+from kvsidecar.engines._layer.watch import Check
+from kvsidecar.engines.vllm import _nodes, _replicas
 from kvsidecar.engines.vllm._comparing import Comparer, Fresh, Result
 from kvsidecar.engines.vllm._messages import Chunks, RankLayout, Receipts, Step, Tables
+from kvsidecar.engines.vllm._model import LoadedModel
 from kvsidecar.engines.vllm._paging import Paging
-from kvsidecar.engines.vllm._resets import LoadedWeights
 from kvsidecar.engines.vllm._settings import ConnectorSettings
 from kvsidecar.layout import Layer, PagedKV
 
@@ -37,14 +40,15 @@ _QUESTIONS = 32
 class _Transfers:
     """Those of one load or save. The first is the chain's."""
 
-    def __init__(self, client: EngineClient) -> None:
+    def __init__(self, client: EngineClient, check: Check) -> None:
         self._guard = client.guard
+        self.check = check
         self.transfers: list[Transfer] = []
         self.wanted = 0
         """The chunks that a load must fill, or those of the chain that this rank writes in a save."""
 
     def done(self) -> bool:
-        return all(transfer.done() for transfer in self.transfers)
+        return self.check.done() and all(transfer.done() for transfer in self.transfers)
 
     def wait(self, timeout: float | None = None) -> None:
         """The client's own timeouts bound it. What a transfer raises is dealt with where it is counted."""
@@ -59,6 +63,15 @@ class _Transfers:
         with self._guard:
             return ended.wait()
         return 0
+
+
+class _Unchecked(NamedTuple):
+    """A step's saves and audits, until its check has ended."""
+
+    check: Check
+    saves: dict[int, list[Chunks]]
+    audits: dict[int, list[Fresh]]
+    copied: torch.cuda.Event | None
 
 
 class Worker:
@@ -94,8 +107,8 @@ class Worker:
         )
         self._audit_lane = self.client.lane("audit")
         replicas = [_replicas.of_group(config, group) if group.is_cacheable else 1 for group in paging.groups]
-        layout = [self._kv.layout, _identity.states(paging)] if paging.has_states else self._kv.layout
-        self._weights = LoadedWeights()
+        layout = [self._kv.layout, _states(paging)] if paging.has_states else self._kv.layout
+        self.model = LoadedModel.of_caller()
         self.layout = RankLayout(
             layout=layout,
             backends=backends,
@@ -103,49 +116,48 @@ class Worker:
             can_copy=can_copy,
             can_audit=self._comparer.can_compare,
             sidecar=_nodes.sidecar_of(settings),
-            weights=None if settings.fixed_weights else self._fingerprint(),
         )
         self._question_lane = self.client.lane("question", _QUESTIONS)
         self._answers: dict[int, Future[Any]] = {}
         self._loads: dict[str, _Transfers] = {}
+        self._unchecked: deque[_Unchecked] = deque()
         self._saves: dict[int, _Transfers | Future[Result]] = {}
         self._is_idle = False
 
     def begin_step(self, step: Step) -> None:
         self._is_idle = step.is_idle
+        self._start_checked()
         # vLLM would start them after the forward pass, and their requests would run a step later.
         if not self._engine_writes_early:
             self.start_loads(step)
 
     def start_loads(self, step: Step) -> None:
         self._learn_node(step)
+        if not step.loads.keys() - self._loads.keys():
+            return
+        check = self.model.check()
         for request_id, gets in step.loads.items():
             if request_id not in self._loads:
-                load = self._loads[request_id] = _Transfers(self.client)
+                load = self._loads[request_id] = _Transfers(self.client, check)
                 load.wanted = sum(len(chunks.keys) for chunks in gets)
                 for chunks in gets:
                     load.transfers.append(self._load(chunks))
 
     def start_saves(self, step: Step) -> None:
         self._learn_node(step)
-        for number in sorted(step.saves | step.audits):
-            if number in step.audits:
-                self._saves[number] = self._audit(step.audits[number])
-                continue
-            save = self._saves[number] = _Transfers(self.client)
-            grown, *_ = step.saves[number]
-            save.wanted = len(grown.keys) if self._writes(grown) else 0
-            for chunks in filter(self._writes, step.saves[number]):
-                save.transfers.append(self._save(chunks))
+        if not step.saves and not step.audits:
+            return
+        # An audit's blocks are not held, so they are copied now.
+        audits = {number: self._copy(audit) for number, audit in step.audits.items()}
+        is_on_cuda = audits and self._device.type == "cuda"
+        copied = torch.cuda.current_stream(self._device).record_event() if is_on_cuda else None
+        self._unchecked.append(_Unchecked(self.model.check(), step.saves, audits, copied))
+        self._start_checked()
 
     def start_answers(self, step: Step) -> None:
         self._learn_node(step)
         for number, question in step.questions.items():
-            if self.rank not in question.ranks:
-                continue
-            if question.call is None:
-                self._answers[number] = background.done(self._fingerprint())
-            else:
+            if self.rank in question.ranks:
                 call = partial(question.call, self.client, self._node)
                 self._answers[number] = self._question_lane.submit(call, failed=None)
 
@@ -163,7 +175,7 @@ class Worker:
         for request_id, load in list(self._loads.items()):
             if load.done():
                 del self._loads[request_id]
-                if sum(load.counts()) == load.wanted:
+                if self.model.has_passed(load.check) and sum(load.counts()) == load.wanted:
                     succeeded.add(request_id)
         return set(self._loads), succeeded
 
@@ -174,7 +186,9 @@ class Worker:
         self._loads.clear()
 
     def receipts(self, awaited_saves: int) -> Receipts:
-        receipts = Receipts({self.rank: awaited_saves})
+        self._start_checked()
+        waiting = [number for step in self._unchecked for number in (*step.saves, *step.audits)]
+        receipts = Receipts({self.rank: min(waiting, default=awaited_saves)})
         for number, save in list(self._saves.items()):
             # In order, so that no chunk is reported before its parent.
             if not save.done():
@@ -190,6 +204,7 @@ class Worker:
 
     def drain(self) -> None:
         """Returns once no save reads the engine's blocks."""
+        self._start_checked(may_wait=True)
         for save in self._saves.values():
             if isinstance(save, _Transfers):
                 save.wait()
@@ -202,10 +217,21 @@ class Worker:
     def _learn_node(self, step: Step) -> None:
         self._node = next((node for node in step.nodes if self.rank in node.ranks), self._node)
 
-    def _fingerprint(self) -> str | None:
-        with self.client.guard:
-            return self._weights.fingerprint()
-        return None
+    def _start_checked(self, may_wait: bool = False) -> None:
+        while self._unchecked and (may_wait or self._unchecked[0].check.done()):
+            check, saves, audits, copied = self._unchecked.popleft()
+            if not self.model.has_passed(check):
+                continue
+            for number in sorted([*saves, *audits]):
+                if number in audits:
+                    compare = partial(self._comparer.compare, audits[number], copied)
+                    self._saves[number] = self._audit_lane.submit(compare, failed=Result(False))
+                    continue
+                save = self._saves[number] = _Transfers(self.client, check)
+                grown, *_ = saves[number]
+                save.wanted = len(grown.keys) if self._writes(grown) else 0
+                for chunks in filter(self._writes, saves[number]):
+                    save.transfers.append(self._save(chunks))
 
     def _writes(self, chunks: Chunks) -> bool:
         return bool(chunks.keys) and self._node.writes(self.rank, chunks.replicas)
@@ -230,16 +256,18 @@ class Worker:
             tenant=chunks.tenant,
         )
 
-    def _audit(self, audit: list[Chunks]) -> Future[Result]:
-        fresh = [
+    def _copy(self, audit: list[Chunks]) -> list[Fresh]:
+        return [
             Fresh(key, self._part(chunks), self._kv._gather(*tables))
             for chunks in audit
             for key, tables in zip(self._node.keys(chunks.keys), chunks.tables, strict=True)
         ]
-        copied = (
-            torch.cuda.current_stream(self._device).record_event() if self._device.type == "cuda" else None
-        )
-        return self._audit_lane.submit(partial(self._comparer.compare, fresh, copied), failed=Result(False))
+
+
+def _states(paging: Paging) -> keys.Value:
+    """What the bytes of the recurrent states are, which their tensors do not tell."""
+    specs = [spec for group in paging.groups if group.is_state for spec in group.specs.values()]
+    return [get_conv_state_layout(), [[spec.shapes, list(map(str, spec.dtypes))] for spec in specs]]
 
 
 def _check_supported(config: VllmConfig, backends: list[str]) -> None:

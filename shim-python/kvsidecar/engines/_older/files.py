@@ -1,29 +1,19 @@
-"""Tells weights apart by what they hold, since a name or a path can come to mean other weights.
-
-Fingerprints go into keys, so what a given source yields must never change.
-"""
+"""The fingerprints of a model's files that keys of versions 1 and 2 have in the place of its weights."""
 
 import contextlib
 import hashlib
-import logging
 import os
 import threading
-import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from kvsidecar import keys
 from kvsidecar.client import socket_path
-from kvsidecar.engines._layer import background, digests
+from kvsidecar.engines._layer import background
 from kvsidecar.engines._layer.settings import Settings
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-logger = logging.getLogger("kvsidecar")
+from kvsidecar.engines._older import digests
 
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
 _CONFIGS = {"config.json", "adapter_config.json", "params.json"}
@@ -41,62 +31,59 @@ class Fingerprints(NamedTuple):
     """What keys of version 1 have in its place, beside the model's name."""
 
 
-def of_model(source: str, revision: str | None, settings: Settings) -> Future[Fingerprints]:
-    """Starts to identify a folder, a file or a model of the Hugging Face hub, as its files are now."""
+def of_model(source: str, revision: str | None, settings: Settings) -> Fingerprints:
+    """Reads a folder, a file or a model of the Hugging Face hub, as its files are now. That can take long."""
+    path = _locate(source, "config.json", revision)
+    if path is None:
+        return Fingerprints(None, revision)
+    stamp = _stamp(path)
+    by_file = _all_digests(path, Path(f"{socket_path(settings.socket)}.weights")) if stamp else {}
+    content = _hash_content(path, by_file) if by_file else None
+    older = _hash_files(path, by_file) if os.path.exists(source) else path.name
+    if _stamp(path) != stamp:
+        raise RuntimeError(f"the files of {source!r} changed while they were read: restart the engine")
+    return Fingerprints(content, older or revision)
+
+
+def of_loaded_model(
+    source: str, commit: str | None, loaded_after: float, settings: Settings
+) -> Fingerprints | None:
+    """None unless the files are sure to be those that an engine began to load after that time.
+
+    For a model of the hub, `commit` is the one that the engine has loaded, whose files never change.
+    """
     is_local = os.path.exists(source)
-    path = _locate(source, "config.json", revision)
-    stamp = change_stamp(str(path)) if path else None
-    memory = Path(f"{socket_path(settings.socket)}.weights")
-
-    def identify() -> Fingerprints:
-        by_file = _all_digests(path, memory) if path and stamp else {}
-        content = _hash_content(path, by_file) if path and by_file else None
-        older = path and (_hash_files(path, by_file) if is_local else path.name)
-        if path and change_stamp(str(path)) != stamp:
-            raise RuntimeError(f"the files of {source!r} changed while they were read: restart the engine")
-        if older is None:
-            message = "only its name identifies the model %r: if its weights change, set weights_version"
-            logger.warning(message, source)
-        return Fingerprints(content, older or revision)
-
-    return background.start(identify)
+    if not (_is_unchanged(Path(source), loaded_after) if is_local else commit):
+        return None
+    fingerprints = of_model(source, commit, settings)
+    if fingerprints.content is None or (is_local and not _is_unchanged(Path(source), loaded_after)):
+        return None
+    return fingerprints
 
 
-def of_adapter(source: str) -> str | None:
-    """Identifies an adapter, or another addition to a model, by its files. None if they cannot be read."""
-    path = _locate(source, "adapter_config.json")
-    return _hash_files(path, {}) if path else None
+def _is_unchanged(path: Path, since: float) -> bool:
+    return all(_is_in_place(file, since) for file in _files(path.absolute()))
 
 
-def of_tensors(tensors: Mapping[str, "Tensor"]) -> str:
-    """Covers every bit of every weight at memory speed, on whichever device it is: sums of short rows."""
-    import torch
-
-    digest = hashlib.sha256()
-    for name, weight in tensors.items():
-        if weight.is_meta:
-            raise ValueError(f"kvsidecar cannot identify this model: {name} is offloaded")
-        data = weight.detach().flatten().view(torch.uint8)
-        whole = len(data) // 4096 * 4096 if data.storage_offset() % 4 == 0 else 0
-        sums = data[:whole].view(torch.int32).view(-1, 1024).sum(1, dtype=torch.int32) if whole else data[:0]
-        digest.update(keys.encode([name, str(weight.dtype), tensor_bytes(sums), tensor_bytes(data[whole:])]))
-    return digest.hexdigest()
+def _is_in_place(path: Path, since: float) -> bool:
+    """Whether nothing on the way to a file has been written, linked anew or renamed since then."""
+    for part in [path, *path.parents]:
+        status = part.lstat()
+        # A new entry changes both of a folder's times, and a new name for the folder only one.
+        has_new_entry = part.is_dir() and not part.is_symlink() and status.st_ctime == status.st_mtime
+        if status.st_ctime > since and not has_new_entry:
+            return False
+        if part.is_symlink() and not _is_in_place(part.parent / part.readlink(), since):
+            return False
+    return True
 
 
-def change_stamp(source: str, revision: str | None = None) -> keys.Value:
-    """Changes whenever a source's weights are written or replaced. It reads none of them."""
-    path = _locate(source, "config.json", revision)
+def _stamp(path: Path) -> keys.Value:
+    """Changes whenever the weights are written or replaced. It reads none of them."""
     try:
-        return [digests.stamp(file) for file in _files(path)] if path else None
+        return [digests.stamp(file) for file in _files(path)]
     except OSError:
         return None
-
-
-def tensor_bytes(tensor: "Tensor") -> bytes:
-    """Of any dtype, and from any device."""
-    import torch
-
-    return bytes(tensor.detach().contiguous().cpu().view(torch.uint8).numpy())
 
 
 def _locate(source: str, file: str, revision: str | None = None) -> Path | None:
@@ -123,18 +110,12 @@ def _all_digests(path: Path, memory: Path) -> dict[Path, bytes]:
     files = _files(path)
     if all(file.name in _CONFIGS for file in files):
         return {}
-    began = time.monotonic()
     shares = [files[first::_READERS] for first in range(min(_READERS, len(files)))]
     readers = [background.start(partial(_digests, share, memory)) for share in shares]
     try:
-        by_file = {file: digest for reader in readers for file, digest in reader.result().items()}
+        return {file: digest for reader in readers for file, digest in reader.result().items()}
     except OSError:
         return {}
-    if (seconds := time.monotonic() - began) > 10:
-        logger.info(
-            "reading the weights in %r took %.0f s, before which nothing was cached", str(path), seconds
-        )
-    return by_file
 
 
 def _hash_content(path: Path, by_file: Mapping[Path, bytes]) -> str:
