@@ -1,6 +1,7 @@
 """Real SGLang engines on a CPU."""
 
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -73,6 +74,16 @@ ON_CPU = {
 }
 
 
+def connector(name, **settings):
+    """An engine's options for one of `CONNECTORS`, with these settings of ours."""
+    if name == "linker":
+        changed = {"unified_cache_external_linker_config": LINKER | {"linker_extra_config": settings}}
+    else:
+        extra = STORAGE | {"prefetch_threshold": PAGE} | settings
+        changed = {"hicache_storage_backend_extra_config": json.dumps(extra)}
+    return CONNECTORS[name] | changed
+
+
 def _to_host(src_ptrs, dst_ptrs, src_indices, dst_indices, page_size):
     layers = len(src_ptrs) // len(dst_ptrs)
     for number, layer in enumerate(src_ptrs):
@@ -128,6 +139,16 @@ def run_mamba_in_tritons_interpreter():
         setattr(mamba, f"{name}_triton", getattr(causal_conv1d_triton, name))
 
 
+def ignore_pinning():
+    """SGLang's plain LoRA backend asks for pinned memory, which needs a GPU."""
+
+    def unpinned(make):
+        return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+    for name in ("empty", "tensor", "zeros"):
+        setattr(torch, name, unpinned(getattr(torch, name)))
+
+
 class Answer(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
@@ -157,6 +178,8 @@ class Engine:
             use_absorbed_mla()
             read_windows_by_their_own_slots()
             run_mamba_in_tritons_interpreter()
+            if options.get("enable_lora"):
+                ignore_pinning()
             if options.get("enable_hierarchical_cache"):
                 replace_cuda_calls()
             # Forked workers need not import SGLang again, which is most of the time that a start takes.
@@ -165,13 +188,15 @@ class Engine:
                 engine = sglang.Engine(**options)
             while True:
                 method, arguments = pipe.recv()
-                pipe.send(getattr(engine, method)(**arguments))
+                call = functools.partial(method, engine) if callable(method) else getattr(engine, method)
+                pipe.send(call(**arguments))
         except BaseException:
             traceback.print_exc()
         finally:
             os.killpg(0, signal.SIGKILL)
 
     def call(self, method, **arguments):
+        """`method` is the name of one of SGLang's engine, or a function that takes that engine."""
         self._pipe.send((method, arguments))
         assert self._pipe.poll(120), f"the engine did not answer {method}"
         return self._pipe.recv()
@@ -197,6 +222,13 @@ class Engine:
         """Empties SGLang's own caches, which it only does once it is idle."""
         eventually(lambda: self.call("flush_cache").success)
 
+    def update_tensor(self, name, tensor, **options):
+        assert self.call(_update_tensor, name=name, values=tensor.numpy(), **options)[0]
+
+    def attach(self, backend, config):
+        """Attaches a storage backend, which SGLang only does once it is idle."""
+        eventually(lambda: self.call(_attach, backend=backend, config=config))
+
     def __enter__(self):
         return self
 
@@ -212,6 +244,15 @@ class Engine:
         self._directory.cleanup()
         for file in leftovers:
             file.unlink(missing_ok=True)
+
+
+def _update_tensor(engine, name, values, **options):
+    return engine.update_weights_from_tensor([(name, torch.from_numpy(values))], **options)
+
+
+def _attach(engine, backend, config):
+    attaching = engine.tokenizer_manager.attach_hicache_storage(backend, config)
+    return engine.loop.run_until_complete(attaching).success
 
 
 def _shared(process):

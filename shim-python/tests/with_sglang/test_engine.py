@@ -3,39 +3,19 @@
 import shutil
 
 import pytest
+import torch
 from sglang.srt.runtime_context import get_parallel
 
 import kvsidecar
 from engines import tiny
+from kvsidecar.engines._layer.client import EngineClient
 from rigs import stores
 from rigs.harness import eventually
 from rigs.tiered import start_with
-from with_sglang.cpu import CONNECTORS, Engine
-from with_sglang.models import PAGE, prompt, save_model
+from with_sglang.launches import assert_same, scrub
+from with_sglang.models import PAGE, PAGE_BYTES, prompt, save_model
 
-
-@pytest.fixture(params=CONNECTORS)
-def start(request, sidecar, monkeypatch):
-    monkeypatch.setenv("KVSIDECAR_SOCKET", sidecar.socket)
-    monkeypatch.setenv("KVSIDECAR_TIMEOUT", "5")
-
-    def start(model, **options):
-        return Engine(model_path=model, **CONNECTORS[request.param], **options)
-
-    start.is_linker = request.param == "linker"
-    return start
-
-
-def scrub(engine):
-    """A flush leaves the KV in its slots, where it could hide a load that copies nothing."""
-    engine.flush()
-    engine.generate(prompt(9, 24 * PAGE))
-    engine.flush()
-
-
-def assert_same(answer, expected, cached):
-    assert (answer.cached, answer.tokens) == (cached, expected.tokens)
-    assert answer.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+pytest_plugins = ["with_sglang.launches"]
 
 
 @pytest.mark.parametrize("kind", ["mha", "mla", "swa"])
@@ -48,6 +28,7 @@ def test_a_restarted_engine_answers_from_the_sidecar_with_the_same_tokens(start,
     with start(model) as engine:
         assert_same(engine.generate(prompt(1)), cold, cached=10 * PAGE)
         assert eventually(lambda: sidecar.stats()["hit_tokens"]) >= 10 * PAGE
+    assert sidecar.stats()["engine_errors"] == 0
 
 
 @pytest.mark.parametrize("size", ["small", pytest.param("over 1 GiB", marks=pytest.mark.slow)])
@@ -57,8 +38,6 @@ def test_a_copy_of_the_weights_hits_in_another_pod_until_one_tensor_differs(
     original, copy = tmp_path / "original", tmp_path / "a copy"
     tiny.model(**tiny.LARGE if size != "small" else {}).save_pretrained(original)
     shutil.copytree(original, copy, copy_function=shutil.copyfile)
-    # The first request then waits for the weights to be read.
-    monkeypatch.setenv("KVSIDECAR_TIMEOUT", "60")
 
     def generate(model):
         sidecar = start_with(make_sidecar(page_size="4KiB"), valkey.url())
@@ -92,24 +71,40 @@ def test_a_restarted_engine_restores_a_mamba_hybrids_state_as_its_own_cache_woul
     assert sidecar.stats()["engine_errors"] == 0
 
 
-def test_an_audit_passes_a_right_hit_and_removes_one_of_other_weights(start, sidecar, tmp_path, monkeypatch):
-    # The ranks are forked from this process.
-    monkeypatch.setattr("kvsidecar.engines._layer.audit.Audits.choose", lambda *_: True)
-    monkeypatch.setattr("kvsidecar.engines._layer.weights._hash_content", lambda *_: "the same weights")
+def test_no_audited_answer_rests_on_the_cache_even_if_that_is_wrong(start, sidecar, tmp_path, monkeypatch):
+    model, wrong = save_model(tmp_path / "model"), tmp_path / "the next pages are wrong"
+    put = kvsidecar.Client.put
+
+    def spoiling_put(self, keys, buffers, **options):
+        if wrong.exists():
+            buffers = [torch.full((PAGE_BYTES // 4,), 3.0) for _ in keys]
+        return put(self, keys, buffers, **options)
 
     def counts():
         return sidecar.stats()["audits"], sidecar.stats()["audit_mismatches"]
 
-    with start(save_model(tmp_path)) as engine:
+    # The engine is forked from this process.
+    monkeypatch.setattr(kvsidecar.Client, "put", spoiling_put)
+    # SGLang's storage batches have 128 pages.
+    long = prompt(2, 130 * PAGE + 5)
+    with start(model, audit=1, max_total_tokens=4096) as engine:
         cold = engine.generate(prompt(1))
         scrub(engine)
-        assert_same(engine.generate(prompt(1)), cold, cached=9 * PAGE)
+        right = engine.generate(prompt(1))
         eventually(lambda: counts() == (1, 0))
-        eventually(lambda: sidecar.stats()["saved_seconds"] > 0)
-    chunks = sidecar.stats()["chunks"]
-    with start(save_model(tmp_path, seed=1)) as engine:
-        assert engine.generate(prompt(1)).cached == 9 * PAGE
-        eventually(lambda: counts() == (2, 1) and sidecar.stats()["chunks"] == chunks - 10)
+        engine.flush()
+        chunks = sidecar.stats()["chunks"]
+
+        wrong.touch()
+        long_cold = engine.generate(long)
+        engine.flush()
+        wrong.unlink()
+        assert sidecar.stats()["chunks"] == chunks + 130
+        assert_same(engine.generate(long), long_cold, cached=0)
+        assert_same(right, cold, cached=0)
+        eventually(lambda: counts() == (2, 1))
+        engine.flush()
+        assert sidecar.stats()["chunks"] < chunks + 130
 
 
 def test_answers_are_right_through_partial_hits_salts_batches_and_an_outage(start, sidecar, tmp_path):
@@ -158,46 +153,20 @@ def test_answers_are_right_through_partial_hits_salts_batches_and_an_outage(star
         check(second, cached=10 * PAGE)
 
 
-def test_nothing_older_is_served_after_the_weights_are_updated_in_place(start, sidecar, tmp_path):
-    old, new = save_model(tmp_path / "old"), save_model(tmp_path / "new", seed=1)
-    with start(old) as engine:
-        before = engine.generate(prompt(1))
-        engine.flush()
-        assert engine.call("update_weights_from_disk", model_path=old)[0]
-        assert_same(engine.generate(prompt(1)), before, cached=10 * PAGE)
-        assert sidecar.stats()["isolated_models"] == []
-        engine.flush()
-        assert engine.call("update_weights_from_disk", model_path=new)[0]
-        assert sidecar.stats()["isolated_models"] == [old]
-        after = engine.generate(prompt(1))
-        assert after.cached == 0 and after.tokens != before.tokens
-        eventually(lambda: sidecar.stats()["chunks"] == 20)
-
-        # Without a flush, SGLang goes on with KV from the weights before, which must not be stored.
-        engine.flush()
-        engine.call("begin_weight_update")
-        engine.call("end_weight_update")
-        assert engine.generate(prompt(1)).cached == 0
-        engine.flush()
-        assert sidecar.stats()["chunks"] == 20
-    with start(old) as engine:
-        assert_same(engine.generate(prompt(1)), before, cached=0)
-
-
 def test_an_exception_at_any_call_is_a_counted_miss(start, sidecar, tmp_path, monkeypatch):
     broken = tmp_path / "the call that raises"
     broken.write_text("")
 
     def breakable(name):
-        call = getattr(kvsidecar.Client, name)
+        call = getattr(EngineClient, name)
         return lambda *arguments, **options: 1 / (broken.read_text() != name) and call(*arguments, **options)
 
     # The engine is forked from this process.
-    for name in ("lookup", "view", "get_into", "put"):
-        monkeypatch.setattr(kvsidecar.Client, name, breakable(name))
+    for name in ("find", "view", "get_into", "put"):
+        monkeypatch.setattr(EngineClient, name, breakable(name))
     with start(save_model(tmp_path / "model")) as engine:
         cold = engine.generate(prompt(1))
-        for number, name in enumerate(["lookup", "put", "view" if start.is_linker else "get_into"]):
+        for number, name in enumerate(["find", "put", "view" if start.is_linker else "get_into"]):
             scrub(engine)
             errors = sidecar.stats()["engine_errors"]
             broken.write_text(name)
@@ -221,7 +190,7 @@ def test_two_ranks_share_one_copy_of_mla(start, sidecar, tmp_path):
 
 def test_a_page_that_one_rank_lacks_ends_the_hit_on_both(start, client, tmp_path, monkeypatch):
     written, lose = tmp_path / "written by rank 1", tmp_path / "lose after the lookup"
-    put, lookup = kvsidecar.Client.put, kvsidecar.Client.lookup
+    put, find = kvsidecar.Client.put, EngineClient.find
 
     def recording_put(self, keys, *arguments, **options):
         if get_parallel().tp_rank == 1:
@@ -229,15 +198,16 @@ def test_a_page_that_one_rank_lacks_ends_the_hit_on_both(start, client, tmp_path
                 file.writelines(f"{key.hex()}\n" for key in keys)
         return put(self, keys, *arguments, **options)
 
-    def losing_lookup(self, keys, **options):
-        hit = lookup(self, keys, **options)
+    def losing_find(self, chains, *arguments):
+        matches = find(self, chains, *arguments)
         if get_parallel().tp_rank == 1 and lose.exists():
-            self.remove(keys[:1])
-        return hit
+            own, _ = chains[0]
+            self.remove(own[:1])
+        return matches
 
     # The ranks are forked from this process.
     monkeypatch.setattr(kvsidecar.Client, "put", recording_put)
-    monkeypatch.setattr(kvsidecar.Client, "lookup", losing_lookup)
+    monkeypatch.setattr(EngineClient, "find", losing_find)
     with start(save_model(tmp_path / "model"), tp_size=2) as engine:
         cold = engine.generate(prompt(1))
         engine.flush()

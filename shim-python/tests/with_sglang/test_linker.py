@@ -53,7 +53,8 @@ def parameters(pool, components=("FULL",), **changes):
 @pytest.fixture
 def link(configure, closing):
     def link(pool, extra=None, **changes):
-        params, config = parameters(pool, **changes), LINKER | {"linker_extra_config": extra or {}}
+        params = parameters(pool, **changes)
+        config = LINKER | {"linker_extra_config": {"audit": 0} | (extra or {})}
         linker = create_unified_cache_linker(
             None, params, backend="dynamic", config=config, components=set(params.tree_components)
         )

@@ -10,6 +10,7 @@ from sglang.srt import runtime_context
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
 from sglang.srt.managers.kv_hints import KvHintAction, KvHintsEnvelope
 from sglang.srt.mem_cache.hicache_storage import (
+    STORAGE_BATCH_SIZE,
     HiCacheStorageConfig,
     HiCacheStorageExtraInfo,
     PoolHitPolicy,
@@ -23,9 +24,10 @@ from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 
+from kvsidecar.engines._layer.audit import Audits
 from rigs.chunks import chain, store
+from rigs.harness import eventually
 from with_sglang.cpu import STORAGE, replace_cuda_calls
-from with_sglang.models import save_model
 from with_sglang.pools import (
     DTYPES,
     LAYERS,
@@ -87,7 +89,7 @@ def attach(configure, closing):
         fields |= {
             "enable_storage_metrics": True,
             "model_name": "tiny",
-            "extra_config": STORAGE | (extra or {}),
+            "extra_config": STORAGE | {"audit": 0} | (extra or {}),
         }
         backend = StorageBackendFactory.create_backend(
             "dynamic", HiCacheStorageConfig(**fields | changes), pool
@@ -257,14 +259,7 @@ def test_another_layout_dtype_or_split_misses(attach):
 
 @pytest.mark.parametrize(
     "option",
-    [
-        {"dtype": "bfloat16"},
-        {"kv_cache_dtype": "fp8_e5m2"},
-        {"json_model_override_args": '{"rms_norm_eps": 0.1}'},
-        {"load_format": "dummy"},
-        {"page_size": 32},
-        {"weight_version": "2"},
-    ],
+    [{"dtype": "bfloat16"}, {"kv_cache_dtype": "fp8_e5m2"}, {"page_size": 32}],
     ids=lambda option: next(iter(option)),
 )
 def test_an_engine_with_another_option_misses(attach, configure, option):
@@ -274,23 +269,24 @@ def test_an_engine_with_another_option_misses(attach, configure, option):
     assert attach(pool).batch_exists(KEYS) == 0
 
 
-def test_other_weights_at_the_same_path_miss(attach, configure, tmp_path):
-    def start(seed):
-        configure(model_path=save_model(tmp_path, seed=seed))
-        return attach(host_pool())
+def test_a_hit_that_is_asked_for_in_batches_is_audited_at_its_first_or_not_at_all(attach, monkeypatch):
+    backend, keys = attach(host_pool()), hashes(STORAGE_BATCH_SIZE + 2)
+    for key in keys:
+        assert backend.batch_set_v1([key], SOURCE[:PAGE]) == [True]
+    choices = iter([False, True])
+    monkeypatch.setattr(Audits, "choose", lambda _: next(choices))
+    first, second = keys[:STORAGE_BATCH_SIZE], keys[STORAGE_BATCH_SIZE:]
+    assert [backend.batch_exists(batch) for batch in (first, second, first)] == [STORAGE_BATCH_SIZE, 2, 0]
+    assert backend.batch_exists(keys[:5]) == 0, "SGLang would give these pages to the audited request too"
 
-    start(seed=0).batch_set_v1(KEYS, SOURCE)
-    assert [start(seed).batch_exists(KEYS) for seed in (1, 0)] == [0, 5]
 
-
-def test_another_adapter_under_the_same_name_and_path_misses(attach, configure, tmp_path):
-    def start(weights):
-        (tmp_path / "adapter_model.safetensors").write_bytes(weights)
-        configure(lora_paths=[f"a={tmp_path}"])
-        return attach(host_pool())
-
-    start(b"one").batch_set_v1(KEYS, SOURCE)
-    assert [start(weights).batch_exists(KEYS) for weights in (b"two", b"one")] == [0, 5]
+def test_the_tenth_hit_is_audited(attach, sidecar):
+    backend = attach(host_pool(), {"audit": 0.001})
+    backend.batch_set_v1(KEYS, SOURCE)
+    assert [backend.batch_exists(KEYS) for _ in range(10)] == [5] * 9 + [0]
+    backend.batch_set_v1(KEYS, SOURCE)
+    assert backend.batch_exists(KEYS) == 5
+    eventually(lambda: (sidecar.stats()["audits"], sidecar.stats()["audit_mismatches"]) == (1, 0))
 
 
 def test_every_pool_bounds_the_hit_by_its_own_policy(attach):
@@ -402,4 +398,4 @@ def test_an_orchestrators_hint_reaches_the_sidecar_once_the_pages_are_there(atta
         assert backend.consumes_kv_hints() and backend.batch_exists(KEYS, info) == hint.call_count == 0
         backend.batch_set_v1(KEYS, SOURCE)
         assert backend.batch_exists(KEYS, info) == backend.batch_exists(KEYS) == 5
-    assert hint.call_args_list == [call(backend._pages.keys(PoolName.KV, KEYS)[-1], "drop", None)] * 2
+    assert hint.call_args_list == [call(backend._pages.keys_to_get(PoolName.KV, KEYS)[-1], "drop", None)] * 2

@@ -74,7 +74,7 @@ class KVSidecarLinker(UnifiedCacheLinker):
                 "tp": None if pool.replicated else [parallel.attn_tp_rank, parallel.attn_tp_size],
                 "cp": [params.attn_cp_rank, params.attn_cp_size],
             }
-            self._pages.add_pool(name, pool.layout, split)
+            self._pages.keys.add_pool(name, pool.layout, split)
         # Each node has a sidecar of its own, so each needs a writer of the pages that all ranks share.
         ranks_per_node = max(1, parallel.tp_size // get_context().config_leaf("nnodes"))
         self._writes_replicated = parallel.attn_tp_rank == 0 or parallel.tp_rank % ranks_per_node == 0
@@ -159,7 +159,7 @@ class KVSidecarLinker(UnifiedCacheLinker):
     def close(self) -> None:
         with self._guard:
             self.reset()
-            self._pages.close()
+            self._pages.client.close()
 
     def _look_up(self, rid: str, transfers: list[PoolTransfer]) -> list[int]:
         full, *others = sorted(transfers, key=lambda transfer: transfer.name != PoolName.KV)
@@ -173,7 +173,7 @@ class KVSidecarLinker(UnifiedCacheLinker):
         """None unless this rank has every page."""
         loads = []
         for transfer in transfers:
-            chain = self._pages.keys(transfer.name, transfer.keys)
+            chain = self._pages.keys_to_get(transfer.name, transfer.keys)
             spans = self._pages.client.view(chain) if chain else []
             if len(spans) < len(transfer.keys):
                 return None
@@ -184,12 +184,10 @@ class KVSidecarLinker(UnifiedCacheLinker):
         stores = []
         whole = True
         for transfer in transfers:
-            pool = self.pools[transfer.name]
-            if self._writes_replicated or not pool.replicated:
-                # The keys are made now, since the weights may have changed by the time of the copy.
-                keys = self._pages.keys_to_put(transfer.name, transfer.keys)
-                whole &= len(keys.own) == len(transfer.keys)
-                stores.append(_Store(transfer.name, transfer.device_indices, keys))
+            # The keys are made now, since the weights may have changed by the time of the copy.
+            keys = self._pages.keys_to_put(transfer.name, transfer.keys)
+            whole &= len(keys.own) == len(transfer.keys)
+            stores.append(_Store(transfer.name, transfer.device_indices, keys))
         return self._storer.submit(partial(self._store, stores, whole, self._record_ready()), failed=False)
 
     def _unpin(self) -> None:
@@ -232,9 +230,14 @@ class KVSidecarLinker(UnifiedCacheLinker):
             for name, slots, keys in stores:
                 pool = self.pools[name]
                 pages = pool.pages(slots)[: len(keys.own)]
-                if not self._pages.auditor.check(keys.own, pages, pool.copy_of):
+                if not self._pages.confirm(keys) or not self._pages.auditor.check(
+                    keys.own, pages, pool.copy_of
+                ):
                     return False
-                whole &= self._pages.put(name, keys, pool.whole(pages), None).reported == len(keys.own) > 0
+                if self._writes_replicated or not pool.replicated:
+                    whole &= (
+                        self._pages.put(name, keys, pool.whole(pages), None).reported == len(keys.own) > 0
+                    )
         return whole
 
 

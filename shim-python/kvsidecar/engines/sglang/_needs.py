@@ -2,16 +2,41 @@
 
 from kvsidecar.engines._layer.release import Needs
 
-UPDATE_METHODS = (
-    "begin_weight_update load_weights_from_distributed update_weights_from_disk update_weights_from_ipc "
-    "update_weights_from_tensor"
-)
 _CACHE = "sglang.srt.mem_cache"
+_MANAGERS = "sglang.srt.managers"
 
+# What cannot be checked here counts as unseen if it is missing, and is not shared:
+# - moe_ep_rank, moe_ep_size and moe_tp_rank, which the parallel context makes up when they are read;
+# - routed_experts_weights_of_layer, which only a mixture of experts has;
+# - mm_items, with the feature, modality, model_specific_data, offsets and precomputed_embeddings of each,
+#   which are read only in the releases whose page hashes do not cover media.
 _COMMON_NEEDS: Needs = {
-    "sglang.srt.lora.lora_registry:LoRARef": "lora_id lora_path",
-    "sglang.srt.model_executor.model_runner_components.weight_updater:WeightUpdater": UPDATE_METHODS,
-    "sglang.srt.runtime_context": "attention_backends get_context get_parallel process_model_config",
+    "sglang.srt.configs.model_config:ModelConfig": "dtype hf_config",
+    "sglang.srt.eplb.expert_location:ExpertLocationMetadata": "physical_to_logical_map_cpu",
+    "sglang.srt.lora.lora:LoRAAdapter": "added_tokens_embeddings config embedding_layers layers scaling",
+    "sglang.srt.lora.lora:LoRALayer": "weights",
+    "sglang.srt.lora.lora_config:LoRAConfig": "added_tokens_config hf_config",
+    "sglang.srt.lora.lora_manager:LoRAManager": "lora_refs loras",
+    "sglang.srt.lora.lora_registry:LoRARef": "lora_id lora_name lora_path",
+    f"{_MANAGERS}.schedule_batch:Req": (
+        "extra_key finished input_embeds kv_hints lora_id multi_item_delimiter_indices multimodal_inputs "
+        "positional_embed_overrides skip_radix_cache_insert token_type_ids"
+    ),
+    f"{_MANAGERS}.schedule_batch:ScheduleBatch": "forward_mode",
+    f"{_MANAGERS}.scheduler:Scheduler": (
+        "_add_request_to_queue _prefetch_kvcache _request_dispatcher draft_worker enable_lora flush_cache "
+        "init_request_dispatcher is_initializing process_input_requests processor "
+        "run_batch tp_worker tree_cache weight_updater"
+    ),
+    f"{_MANAGERS}.scheduler_components.weight_updater:SchedulerWeightUpdaterManager": "_session offload_tags",
+    f"{_MANAGERS}.tp_worker:TpModelWorker": (
+        "load_lora_adapter load_lora_adapter_from_tensors model_runner weight_update_runners"
+    ),
+    "sglang.srt.model_executor.forward_batch_info:ForwardMode": "is_extend",
+    "sglang.srt.model_executor.model_runner:ModelRunner": "lora_manager model model_config",
+    "sglang.srt.runtime_context": (
+        "attention_backends get_context get_parallel get_server_args process_model_config"
+    ),
     "sglang.srt.runtime_context:RuntimeContext": "config_leaf",
     f"{_CACHE}.hicache_storage:PoolHitPolicy": "ALL_PAGES TRAILING_PAGES",
     f"{_CACHE}.hicache_storage:PoolName": "DRAFT DRAFT_SWA KV MAMBA SWA",

@@ -1,8 +1,4 @@
-"""SGLang's pages as the sidecar's chunks: their keys, and how long a prefix of them can be restored.
-
-A chunk is one page of one pool on one rank. The rank is in the key and is not a part of the chunk: SGLang
-takes the shortest hit over its ranks anyway, and ranks on other nodes have other sidecars.
-"""
+"""SGLang's pages as the sidecar's chunks: how long a prefix of them can be restored, and storing them."""
 
 import logging
 import time
@@ -13,14 +9,16 @@ from typing import Any, NamedTuple
 from sglang.srt import runtime_context
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
 
-from kvsidecar import Group, keys
+from kvsidecar import Group
 from kvsidecar.client import Buffer
 from kvsidecar.engines._layer.audit import DEFAULT_SHARE
 from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines._layer.settings import Settings
-from kvsidecar.engines.sglang import _identity, _updates
-from kvsidecar.engines.sglang._audits import Auditor, keep_latest
+from kvsidecar.engines.sglang import _identity
+from kvsidecar.engines.sglang._audits import Auditor, Hit, keep_latest
+from kvsidecar.engines.sglang._engine import RunningEngine
+from kvsidecar.engines.sglang._keys import Keys, Source, Version
+from kvsidecar.engines.sglang._ranks import Ranks
 
 logger = logging.getLogger("kvsidecar")
 
@@ -46,6 +44,7 @@ class PageKeys(NamedTuple):
     own: list[bytes]
     anchors: list[bytes]
     """The same pages' keys in the full-attention pool."""
+    version: Version | None
 
 
 class Pages:
@@ -53,7 +52,6 @@ class Pages:
 
     def __init__(self, config: Mapping[str, Any], **client_options: Any) -> None:
         settings = _Settings.read(config, shared=True)
-        identities = _identity.of_engine(settings)
         self._page_tokens: int = _identity.option("page_size")
         if self._page_tokens < 16:
             logger.warning(
@@ -64,27 +62,41 @@ class Pages:
         self.client.served_name = _identity.option("served_model_name") or ""
         # Each rank has a chain of its own. They would be declined apart, and a hit needs them all.
         self._is_optional = _identity.option("tp_size") * _identity.option("pp_size") == 1
-        self.auditor = Auditor(self.client, settings.audit, runtime_context.process_model_config().dtype)
-        self._namespace = Namespace(self.client, identities, resets=_updates.watch())
+        engine = RunningEngine.of_caller(self.client.guard, settings.timeout)
+        self.keys = Keys(self.client, settings, engine)
+        computed_in = runtime_context.process_model_config().dtype
+        self.auditor = Auditor(self.client, settings.audit, computed_in, Ranks())
         # By the last key of each lookup that fell short: when it did, and by how many tokens.
         self._prefills: dict[bytes, tuple[float, int]] = {}
         # By the same keys: what an orchestrator expects of the request, to be told once that page is stored.
         self._outlooks: dict[bytes, str] = {}
-        self._formats: dict[str, bytes] = {}
 
-    def add_pool(self, pool: PoolName, layout: keys.Value, split: keys.Value) -> None:
-        self._formats[pool] = keys.encode([str(pool), layout, split])
+    def keys_to_get(self, pool: PoolName, hashes: Sequence[str]) -> list[bytes]:
+        """The keys of the leading pages that may be loaded now, which can be none."""
+        version = self.keys.version()
+        if version is None or not self.keys.confirm(version):
+            return []
+        hashes = hashes[:_MOST_PAGES]
+        return self.keys.under(self.keys.remembered(hashes), version, pool, hashes)
 
-    def keys(self, pool: PoolName, hashes: Sequence[str]) -> list[bytes]:
-        """The keys of the leading pages that may be cached now, which can be none."""
-        return self._derive(self._namespace.root(), pool, hashes)
+    def keys_to_put(self, pool: PoolName, hashes: Sequence[str]) -> PageKeys:
+        """The keys of the leading pages that may be stored now, which can be none."""
+        version = self.keys.version()
+        if version is None:
+            return PageKeys([], [], None)
+        hashes = hashes[:_MOST_PAGES]
+        own = self.keys.own(version, pool, hashes)
+        anchors = own if pool == PoolName.KV else self.keys.own(version, PoolName.KV, hashes)
+        return PageKeys(own, anchors, version)
+
+    def confirm(self, pages: PageKeys) -> bool:
+        """Whether pages that have been computed by now are what their keys say. Ask before each `put`."""
+        return pages.version is not None and self.keys.confirm(pages.version)
 
     def count_loaded(self, pages: int) -> None:
         self.client.count_loaded(pages * self._page_tokens)
 
     def put(self, pool: PoolName, pages: PageKeys, buffers: Sequence[Buffer], parent: bytes | None) -> Stored:
-        if not pages.own:
-            return Stored(0, 0)
         if pool == PoolName.KV:
             # SGLang stores a prompt's last page as soon as it has computed it.
             for began, tokens in filter(None, (self._prefills.pop(key, None) for key in pages.own)):
@@ -98,77 +110,54 @@ class Pages:
         is_declined = count < len(pages.own) and self._is_optional and self.client.is_connected()
         return Stored(count, len(pages.own) if is_declined else count)
 
-    def keys_to_put(self, pool: PoolName, hashes: Sequence[str]) -> PageKeys:
-        own = self.keys(pool, hashes)
-        anchors = own if pool == PoolName.KV else self.keys(PoolName.KV, hashes)
-        # The weights may have begun to change between the two.
-        return PageKeys(own[: len(anchors)], anchors[: len(own)])
-
     def restorable(
         self,
         hashes: Sequence[str],
         others: Sequence[PoolTransfer],
         pin: str | None = None,
-        audit: bool = True,
+        is_continued: bool = False,
         outlook: str | None = None,
     ) -> list[int]:
         """The prefix lengths, in pages, at which every pool has what it needs. The longest is pinned."""
-        hashes = hashes[: _MOST_KEYS // (1 + len(others))]
-        chain = self.keys(PoolName.KV, hashes)
-        groups = [Group(self.keys(other.name, hashes), _last(other)) for other in others]
-        if not chain or any(len(group.keys) != len(chain) for group in groups):
+        version = self.keys.version()
+        if version is None or not hashes:
             return []
-        cost = self.client.prefill.seconds(len(chain) * self._page_tokens)
-        lengths = self._look_up(chain, groups, pin, cost)
-        if self._copy_older(hashes, others, chain, max(lengths, default=0), cost):
-            lengths = self._look_up(chain, groups, pin, cost)
-        if missing := len(chain) - max(lengths, default=0):
-            self._prefills[chain[-1]] = time.monotonic(), missing * self._page_tokens
+        hashes = hashes[:_MOST_PAGES]
+        sources: list[Source] = [[None] * len(hashes)]
+        if self.auditor.can_compare():
+            sources += self.keys.older_sources(version, hashes)
+        most = _MOST_KEYS // (1 + len(others)) // len(sources)
+        chains = [self._chain(source[:most], version, hashes[:most], others) for source in sources]
+        own, _ = chains[0]
+        matches = self.client.find(chains, pin, self.client.prefill.seconds(len(own) * self._page_tokens))
+        best = max(range(len(sources)), key=lambda number: matches[number].chunks)
+        pages = matches[best].chunks
+        source = sources[best][:pages]
+        found, _ = chains[best]
+        hit = Hit(own[:pages], found[:pages], set(filter(None, source)))
+        if not pages or not self.auditor.allows(hit, is_continued):
+            self._expect(own[-1], len(own), outlook)
+            return []
+        self._expect(own[-1], len(own) - pages, outlook)
+        self.keys.remember(source, hashes[:pages])
+        return [*matches[best].shorter, pages]
+
+    def _chain(
+        self, source: Source, version: Version, hashes: Sequence[str], others: Sequence[PoolTransfer]
+    ) -> tuple[list[bytes], list[Group]]:
+        groups = [Group(self.keys.under(source, version, one.name, hashes), _last(one)) for one in others]
+        return self.keys.under(source, version, PoolName.KV, hashes), groups
+
+    def _expect(self, last: bytes, missing: int, outlook: str | None) -> None:
+        """Notes what is to be done once SGLang has stored a prompt's last page."""
+        if missing:
+            self._prefills[last] = time.monotonic(), missing * self._page_tokens
             keep_latest(self._prefills)
         if outlook and missing:
-            self._outlooks[chain[-1]] = outlook
+            self._outlooks[last] = outlook
             keep_latest(self._outlooks)
         elif outlook:
-            self.client.hint(chain[-1], outlook, None)
-        return self.auditor.shorten(chain, lengths) if audit else lengths
-
-    def close(self) -> None:
-        self._namespace.close()
-        self.client.close()
-
-    def _derive(self, root: bytes | None, pool: PoolName, hashes: Sequence[str]) -> list[bytes]:
-        if root is None:
-            return []
-        root = keys.derive(root, self._formats[pool])
-        return [keys.derive(root, page) for page in hashes[:_MOST_PAGES]]
-
-    def _look_up(
-        self, chain: list[bytes], groups: list[Group], pin: str | None, cost: float | None
-    ) -> list[int]:
-        match = self.client.find(chain, groups, pin, cost)
-        return [*match.shorter, match.chunks] if match.chunks else []
-
-    def _copy_older(
-        self,
-        hashes: Sequence[str],
-        others: Sequence[PoolTransfer],
-        chain: list[bytes],
-        hit: int,
-        cost: float | None,
-    ) -> bool:
-        """Copies the pages after a hit from under their keys of version 1. False if there are none."""
-        root = self._namespace.older_root()
-        if root is None or hit == len(chain):
-            return False
-        end = hit + self.client.copy_chain(self._derive(root, PoolName.KV, hashes), chain, hit, cost)
-        if end == hit:
-            return False
-        for other in others:
-            older = self._derive(root, other.name, hashes)
-            own = self.keys(other.name, hashes)
-            for page in Group(own, _last(other)).needed(end):
-                self.client.copy_chunk(older[page], own[page], anchors=[chain[page]])
-        return True
+            self.client.hint(last, outlook, None)
 
 
 def _last(pool: PoolTransfer) -> int | None:

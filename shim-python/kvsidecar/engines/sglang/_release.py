@@ -4,30 +4,9 @@ from typing import Any
 
 import sglang
 
-from kvsidecar.engines._layer.release import Release, has
+from kvsidecar.engines._layer.release import Release
 
 RELEASE = Release("SGLang", sglang.__version__, newest_tested="1.0.1")
-
-# Options that change the KV, and that the oldest release does not have.
-_LATER_OPTIONS = (
-    "cp_kv_layout",
-    "enable_dsa_fp4_indexer",
-    "enable_flashindexer",
-    "enable_fp4_indexer",
-    "enable_hi_engram",
-    "engram_config",
-    "indexer_kv_cache_dtype",
-    "inkling2_loop_num_passes",
-    "inkling2_loop_share_cache",
-    "speculative_dflash_draft_kv_ring",
-    "training_free_loop",
-)
-
-
-def later_options() -> list[str]:
-    from sglang.srt.server_args import ServerArgs
-
-    return [name for name in _LATER_OPTIONS if has(ServerArgs, name)]
 
 
 def is_replicated(storage_config: Any) -> bool:
@@ -53,3 +32,17 @@ def make_states_wait(requests: Any, counter: Any) -> None:
     """Has each recurrent layer wait for its load. Later releases do so themselves."""
     if hasattr(requests, "register_layer_transfer_counter"):
         requests.register_layer_transfer_counter(counter)
+
+
+def hashes_cover_media(request: Any) -> bool:
+    """Whether SGLang's page hashes have a digest of each medium's contents and shape.
+
+    Earlier releases have 64 bits of the pixels alone, or whatever number the client has sent in their place.
+    """
+    return hasattr(request, "media_prefix_identity")
+
+
+def name_adapter_in_events(scheduler: Any, request: Any, name: str) -> None:
+    """Later releases find the name for a KV event by the request's extra key."""
+    if hasattr(scheduler, "_record_kv_event_lora_name"):
+        scheduler._record_kv_event_lora_name(request, name)

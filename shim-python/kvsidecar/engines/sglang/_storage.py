@@ -1,6 +1,7 @@
 """The HiCache storage backend: pages go between SGLang's host pools and the sidecar in one copy."""
 
 import ctypes
+import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -45,6 +46,9 @@ class KVSidecarStorage(HiCacheStorage):
         self._config = config
         self._pages = Pages(extra)
         self._guard = self._pages.client.guard
+        self._pages.auditor.sees_pages = config.tp_rank == 0 or not _release.is_replicated(config)
+        # The threads whose last lookup was a whole batch that hit, so that their next goes on from it.
+        self._continuing: set[int] = set()
         if config.tp_rank == 0:
             self._pages.client.announce("SGLang's HiCache backend", _release.RELEASE)
         self._pools: dict[str, Any] = {}
@@ -75,7 +79,7 @@ class KVSidecarStorage(HiCacheStorage):
             "pp": [config.pp_rank, config.pp_size, getattr(host_pool, "start_layer", None)],
             "cp": [config.attn_cp_rank, config.attn_cp_size, config.dcp_rank, config.dcp_size],
         }
-        self._pages.add_pool(host_pool_name, layout, split)
+        self._pages.keys.add_pool(host_pool_name, layout, split)
         # Only these hold nothing but one dtype, in equal shares for the layers.
         if host_pool_name == PoolName.KV and type(host_pool) in (MHATokenToKVPoolHost, MLATokenToKVPoolHost):
             self._pages.auditor.format = PageFormat(host_pool.dtype, host_pool.layer_num)
@@ -85,9 +89,17 @@ class KVSidecarStorage(HiCacheStorage):
 
     def batch_exists(self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None) -> int:
         with self._guard:
-            # SGLang asks in batches, and would take a hit that is cut short here for the end of all.
-            audit = len(keys) < STORAGE_BATCH_SIZE
-            return max(self._pages.restorable(keys, (), audit=audit, outlook=_outlook(extra_info)), default=0)
+            # SGLang may ask in batches. Only a prompt's first is audited, so that nothing is loaded.
+            thread = threading.get_ident()
+            is_continued = thread in self._continuing and len(keys) <= STORAGE_BATCH_SIZE
+            self._continuing.discard(thread)
+            lengths = self._pages.restorable(
+                keys, (), is_continued=is_continued, outlook=_outlook(extra_info)
+            )
+            hit = max(lengths, default=0)
+            if hit == len(keys) == STORAGE_BATCH_SIZE:
+                self._continuing.add(thread)
+            return hit
         return 0
 
     def batch_exists_v2(
@@ -147,7 +159,7 @@ class KVSidecarStorage(HiCacheStorage):
 
     def exists(self, key: str) -> bool:
         with self._guard:
-            return bool(self._pages.restorable([key], (), audit=False))
+            return bool(self._pages.restorable([key], (), is_continued=True))
         return False
 
     def get(
@@ -179,7 +191,7 @@ class KVSidecarStorage(HiCacheStorage):
 
     def close(self) -> None:
         with self._guard:
-            self._pages.close()
+            self._pages.client.close()
 
     def _differs_by_rank(self, pool: Any, name: PoolName) -> bool:
         """It refuses a pool that differs by rank if SGLang would store the first rank's pages only."""
@@ -228,7 +240,7 @@ class KVSidecarStorage(HiCacheStorage):
         return [pieces[page * each : (page + 1) * each] for page in range(pages)]
 
     def _read(self, pool: PoolName, hashes: Sequence[str], buffers: Sequence[Buffer]) -> int:
-        chain = self._pages.keys(pool, hashes)
+        chain = self._pages.keys_to_get(pool, hashes)
         started = time.perf_counter()
         count = self._pages.client.get_into(chain, buffers[: len(chain)]) if chain else 0
         _record(self._reads, buffers[:count], started)
@@ -243,9 +255,9 @@ class KVSidecarStorage(HiCacheStorage):
         extra_info: HiCacheStorageExtraInfo | None,
     ) -> int:
         before = extra_info.prefix_keys[-1:] if extra_info and extra_info.prefix_keys else []
-        parent = next(iter(self._pages.keys(pool, before)), None)
+        parent = next(iter(self._pages.keys_to_put(pool, before).own), None)
         pages = self._pages.keys_to_put(pool, hashes)
-        if not self._pages.auditor.check(pages.own, buffers, _joined):
+        if not self._pages.confirm(pages) or not self._pages.auditor.check(pages.own, buffers, _joined):
             return 0
         started = time.perf_counter()
         stored = self._pages.put(pool, pages, buffers, parent)

@@ -1,69 +1,136 @@
-"""Notices when this process's weights are updated in place.
+"""Follows a replica's weights as they change in place, and says under which checksum pages may be cached.
 
-SGLang tells neither a storage backend nor a linker of that, and its page hashes stay the same. So the methods
-that load weights, and the one that flushes the radix cache, are wrapped. SGLang's own hook registry cannot do
-it: by the time we are loaded, it passes silently over any method that another plug-in has hooked.
+SGLang's page hashes stay the same through a change, and its own caches keep their pages until a flush. So
+while those caches may hold KV from other weights, there is no checksum, and nothing is loaded or saved.
+
+Each rank takes its share in rounds. A round is named after the calls that all ranks have had, and after the
+rewrites that any of them has found since the last call. So no rank mistakes another's old share for new.
 """
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+import logging
+import threading
+import time
 
-from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
-from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+from kvsidecar.engines.sglang import _weights
+from kvsidecar.engines.sglang._ranks import Ranks
+from kvsidecar.engines.sglang._weights import Share, Weights
 
-from kvsidecar.engines._layer import weights
-from kvsidecar.engines._layer.namespace import Resets
-from kvsidecar.engines.sglang._identity import option, this_launch
-from kvsidecar.engines.sglang._needs import UPDATE_METHODS
+logger = logging.getLogger("kvsidecar")
 
-
-@functools.cache
-def watch() -> Resets:
-    # MLA's ranks read each other's pages, so they need the same keys after an update.
-    resets = Resets(this_launch())
-    launched = _checkpoint(option("model_path"), option("load_format"))
-
-    def updating(arguments: Mapping[str, Any]) -> None:
-        # An engine that has given its memory up loads the same files again when it wakes.
-        load_format = arguments.get("load_format") or option("load_format")
-        is_reload = launched and launched == _checkpoint(arguments.get("model_path"), load_format)
-        if resets.generation or not is_reload:
-            resets.begin()
-
-    def flushed() -> None:
-        # After a first update every flush counts: a trainer can write weights by RDMA, with no call to see.
-        if resets.is_changing or resets.generation:
-            resets.end()
-
-    for name in UPDATE_METHODS.split():
-        _wrap(WeightUpdater, name, before=updating)
-    # Afterwards, because a flush is what stops the writes that are under way.
-    _wrap(UnifiedRadixCache, "reset", after=flushed)
-    return resets
+_POLL_SECONDS = 0.002
 
 
-def _checkpoint(path: str | None, load_format: object) -> object:
-    """Equal only for the same files, unchanged and read in the same way. None if there are no files."""
-    stamp = path and weights.change_stamp(path, option("revision"))
-    return [stamp, load_format] if stamp else None
+class Updates:
+    """Only the scheduler's thread may call it, except for `checksum` and `confirm`.
 
+    `setup` stands for whatever else another rank's KV depends on, such as this rank's code.
+    """
 
-def _wrap(
-    owner: type,
-    name: str,
-    before: Callable[[Mapping[str, Any]], None] = lambda arguments: None,
-    after: Callable[[], None] = lambda: None,
-) -> None:
-    method = getattr(owner, name)
-    names = list(inspect.signature(method).parameters)
+    def __init__(self, weights: Weights, ranks: Ranks, setup: str, patience: float) -> None:
+        self._weights = weights
+        self._ranks = ranks
+        self._setup = setup if ranks.count > 1 else ""
+        self._patience = patience
+        self._lock = threading.RLock()
+        self.calls = 0
+        """How many calls may have changed the weights. All ranks count alike."""
+        self._round = (-1, 0)
+        self._is_suspended = True
+        self._patient_until = 0.0
+        self._checksum: str | None = None
+        self.has_kv = False
+        """Whether anything has been computed or loaded since SGLang's caches were last empty."""
+        # The checksums of the earlier rounds since SGLang's caches were last empty. None is an unknown one.
+        self._earlier: set[str | None] = set()
+        self._first_share: str | None = None
+        self.first: str | None = None
+        """The checksum of the weights that the engine started with."""
 
-    @functools.wraps(method)
-    def wrapped(*arguments: Any, **options: Any) -> Any:
-        before(dict(zip(names, arguments, strict=False)) | options)
-        result = method(*arguments, **options)
-        after()
-        return result
+    def checksum(self) -> str | None:
+        """Just after the weights were taken, it waits up to the timeout for the other ranks' shares."""
+        while self._is_awaited() and time.monotonic() < self._patient_until:
+            time.sleep(_POLL_SECONDS)
+        with self._lock:
+            return None if self._is_suspended or self._earlier - {self._checksum} else self._checksum
 
-    setattr(owner, name, wrapped)
+    def confirm(self, checksum: str) -> bool:
+        """Call it before a load, and between computing pages and saving them."""
+        if self.checksum() != checksum:
+            return False
+        with self._lock:
+            self.check()
+            is_confirmed = not self._is_suspended and self._checksum == checksum
+            self.has_kv |= is_confirmed
+            return is_confirmed
+
+    def check(self) -> None:
+        """Looks for a rewrite of the tensors, and for word of one from another rank."""
+        with self._lock:
+            if self._is_suspended:
+                return
+            self._hear()
+            # It stays so if the check raises.
+            self._is_suspended = True
+            event = f"rewrite after {self._round}"
+            if self._weights.are_unchanged():
+                self._is_suspended = self._ranks.has_heard(event)
+            else:
+                self._ranks.announce(event)
+
+    def suspend(self) -> None:
+        """Once it has returned, no thread reads the weights until they are taken again."""
+        with self._lock:
+            self._is_suspended = True
+
+    def follow(self) -> None:
+        """Takes the weights again if they may have changed. They must be whole, and in memory."""
+        calls, rewrites = self._round
+        if calls == self.calls and not self._is_suspended:
+            return
+        with self._lock:
+            self._hear()
+            if self.has_kv:
+                self._earlier.add(self._checksum)
+            self._is_suspended = True
+            self._checksum = None
+            self._round = (self.calls, rewrites + 1 if calls == self.calls else 0)
+            share = self._weights.take()
+            self._first_share = self._first_share or share.checksum
+            note = [share.checksum + self._setup, share.experts, share.checksum == self._first_share]
+            self._ranks.publish(str(self._round), note)
+            self._patient_until = time.monotonic() + self._patience
+            self._is_suspended = False
+            self._hear()
+
+    def note_step(self) -> None:
+        self.has_kv = True
+        if self._is_suspended:
+            self.note_unknown_kv()
+
+    def note_unknown_kv(self) -> None:
+        with self._lock:
+            self._earlier.add(None)
+
+    def note_flush(self) -> None:
+        with self._lock:
+            self.has_kv = False
+            self._earlier.clear()
+
+    def _is_awaited(self) -> bool:
+        with self._lock:
+            self._hear()
+            return self._checksum is None and not self._is_suspended
+
+    def _hear(self) -> None:
+        if self._checksum is not None or self._is_suspended:
+            return
+        notes = self._ranks.gather(str(self._round))
+        if notes is None:
+            return
+        self._checksum = _weights.join([Share(checksum, experts) for checksum, experts, _ in notes])
+        if self.first is None and all(is_first for *_, is_first in notes):
+            self.first = self._checksum
+        if self._earlier - {self._checksum}:
+            logger.warning(
+                "SGLang holds KV from before its weights changed, so caching waits for its next flush"
+            )

@@ -1,0 +1,159 @@
+"""Weights that change in a running engine."""
+
+from types import SimpleNamespace
+
+import pytest
+from safetensors.torch import load_file, save_file
+from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterNoop
+
+from kvsidecar.engines._layer import watch
+from with_sglang.cpu import CONNECTORS, Engine
+from with_sglang.launches import assert_same, only
+from with_sglang.models import PAGE, prompt, save_model
+
+pytest_plugins = ["with_sglang.launches"]
+
+HIT = 10 * PAGE
+FIRST, SECOND = prompt(1), prompt(2)
+LONGER = FIRST + prompt(3, 4 * PAGE)
+CHANGED = "model.layers.0.mlp.down_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Two models, and the answers of an engine with no cache. With two ranks, only the second's share differs."""
+    old, new = (tmp_path_factory.mktemp(name) for name in ("old", "new"))
+    save_model(old)
+    save_model(new)
+    tensors = load_file(old / "model.safetensors")
+    tensors[CHANGED][:, 64:] *= -1
+    save_file(tensors, new / "model.safetensors")
+    with Engine(model_path=str(old), disable_radix_cache=True) as engine:
+        before = engine.generate_all([FIRST, SECOND, LONGER])
+        assert engine.call("update_weights_from_disk", model_path=str(new))[0]
+        after = engine.generate_all([FIRST, SECOND, LONGER])
+    assert all(one.tokens != other.tokens for one, other in zip(before, after, strict=True))
+    return SimpleNamespace(old=str(old), new=str(new), before=before, after=after)
+
+
+@pytest.fixture
+def rewrite(monkeypatch):
+    """Turns either model into the other as a trainer would, through a call that is meant only to read."""
+
+    def flip(worker, request):
+        parallel = get_parallel()
+        weight = worker.model_runner.model.get_parameter(CHANGED).data
+        if parallel.tp_rank == parallel.tp_size - 1:
+            weight[:, -64:] *= -1
+
+    # The ranks are forked from this process.
+    monkeypatch.setattr(TpModelWorker, "get_weights_by_name", flip)
+    return lambda engine: engine.call("get_weights_by_name", name=CHANGED)
+
+
+def check(engine, tokens, expected, cached):
+    assert_same(engine.generate(tokens), expected, cached)
+    engine.flush()
+
+
+def update(engine, model, **options):
+    assert engine.call("update_weights_from_disk", model_path=model, **options)[0]
+
+
+def test_replicas_share_by_the_weights_that_they_have_now(start, models, sidecar):
+    with start(models.old) as first, start(models.old, max_running_requests=3, random_seed=7) as second:
+        check(first, FIRST, models.before[0], cached=0)
+        update(first, models.new)
+        check(first, FIRST, models.after[0], cached=0)
+        check(second, FIRST, models.before[0], cached=HIT)
+        update(second, models.new)
+        check(second, FIRST, models.after[0], cached=HIT)
+        update(first, models.old)
+        check(first, FIRST, models.before[0], cached=HIT)
+
+        # SGLang now goes on from the old weights' pages, and what it builds on them is right for neither.
+        first.generate(FIRST)
+        first.call("begin_weight_update")
+        tensor = load_file(f"{models.new}/model.safetensors")[CHANGED]
+        first.update_tensor(CHANGED, tensor, flush_cache=False)
+        first.call("end_weight_update")
+        assert first.generate(LONGER).cached == HIT
+        first.flush()
+        check(second, LONGER, models.after[2], cached=HIT)
+        check(first, LONGER, models.after[2], cached=14 * PAGE)
+    assert sidecar.stats()["engine_errors"] == 0
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_tensors_that_are_rewritten_directly_give_a_new_identity(start, models, rewrite, sidecar, ranks):
+    with start(models.old, tp_size=ranks) as engine:
+        check(engine, FIRST, models.before[0], cached=0)
+        rewrite(engine)
+        check(engine, FIRST, models.after[0], cached=0)
+        check(engine, FIRST, models.after[0], cached=HIT)
+
+        # With no flush between, no rank may store this under the weights that the engine had before.
+        engine.generate(prompt(4))
+        rewrite(engine)
+        check(engine, SECOND, models.before[1], cached=0)
+        check(engine, FIRST, models.before[0], cached=HIT)
+        rewrite(engine)
+        check(engine, SECOND, models.after[1], cached=0)
+        check(engine, SECOND, models.after[1], cached=HIT)
+    assert sidecar.stats()["engine_errors"] == 0
+
+
+@only("hicache")
+def test_the_first_stage_of_a_pipeline_is_in_the_identity_of_the_second(start, models):
+    with start(models.old, pp_size=2) as engine:
+        check(engine, FIRST, models.before[0], cached=0)
+        update(engine, models.new)
+        check(engine, FIRST, models.after[0], cached=0)
+        check(engine, FIRST, models.after[0], cached=HIT)
+
+
+@only("linker")
+def test_weights_are_not_read_while_their_memory_is_released(start, models, tmp_path, monkeypatch):
+    released, read = tmp_path / "released", tmp_path / "read while released"
+
+    def spy(name):
+        method = getattr(watch.Watch, name)
+
+        def spying(*arguments):
+            if released.exists():
+                read.touch()
+            return method(*arguments)
+
+        monkeypatch.setattr(watch.Watch, name, spying)
+
+    # A CPU keeps its memory, so the adapter only tells when it would be gone.
+    monkeypatch.setattr(_TorchMemorySaverAdapterNoop, "pause", lambda _, tag: released.touch())
+    monkeypatch.setattr(_TorchMemorySaverAdapterNoop, "resume", lambda _, tag: released.unlink())
+    spy("__init__")
+    spy("check")
+    with start(models.old) as engine:
+        check(engine, FIRST, models.before[0], cached=0)
+        engine.call("release_memory_occupation", tags=["weights"])
+        engine.flush()
+        engine.flush()
+        assert released.exists()
+        engine.call("resume_memory_occupation", tags=["weights"])
+        check(engine, FIRST, models.before[0], cached=HIT)
+    assert not read.exists()
+
+
+@only("hicache")
+def test_a_backend_that_is_attached_later_goes_by_the_weights_of_that_time(start, models, rewrite):
+    options = CONNECTORS["hicache"]
+    backend = {
+        name: options[name] for name in ("hicache_storage_backend", "hicache_storage_backend_extra_config")
+    }
+    with start(models.new) as engine:
+        check(engine, FIRST, models.after[0], cached=0)
+    with Engine(model_path=models.old, **options | dict.fromkeys(backend)) as engine:
+        engine.generate(FIRST)
+        rewrite(engine)
+        engine.attach(*backend.values())
+        check(engine, FIRST, models.after[0], cached=HIT)
