@@ -7,6 +7,7 @@ from transformers import DynamicCache
 
 import kvsidecar
 from engines import tiny
+from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines.transformers import PrefixCache
 from rigs.harness import BINARY, ROOT, eventually
 
@@ -143,13 +144,13 @@ def test_the_tokens_are_the_same_without_the_cache_with_it_and_with_it_gone(side
     assert all(torch.equal(output, expected) for _, output in runs)
 
 
-@pytest.mark.parametrize("call", ["lookup", "get_into", "put"])
+@pytest.mark.parametrize("call", ["find", "get_into", "put"])
 def test_an_exception_is_a_counted_miss(sidecar, monkeypatch, caplog, call):
     model = tiny.model()
     cache = PrefixCache(model, socket=sidecar.socket)
     assert f"PrefixCache is connected to the sidecar on {sidecar.socket!r}" in caplog.text
     _, expected = answer(model, cache)
-    monkeypatch.setattr(kvsidecar.Client, call, None)
+    monkeypatch.setattr(EngineClient, call, None)
     restored, output = answer(model, cache)
     assert torch.equal(output, expected) and restored == (96 if call == "put" else 0)
     stats = cache._client.stats()

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedConfig
 
-from kvsidecar import Group, Match, keys
+from kvsidecar import Group, keys
 from kvsidecar.client import Buffer
-from kvsidecar.engines._layer.audit import Comparison
+from kvsidecar.engines._layer.audit import Comparison, compared_chunks
 from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._older import Writer
 from kvsidecar.engines.transformers._rows import Row
 from kvsidecar.layout import Layer, PagedKV
 
@@ -37,16 +38,15 @@ class Format:
         if sample.states:
             self.sides.append(_Side(None, last=1))
 
-    def keys(self, root: bytes, tokens: Sequence[int]) -> list[bytes]:
-        return keys.chain(keys.derive(root, "format", self.sides) if self.sides else root, tokens, self._size)
+    def root(self, root: bytes, salt: str | None) -> bytes:
+        salted = keys.derive(root, salt)
+        return keys.derive(salted, "format", self.sides) if self.sides else salted
 
-    def match(self, chain: list[bytes]) -> Match:
-        cost = self._client.prefill.seconds(len(chain) * self._size)
-        return self._client.find(chain, self._groups(chain), None, cost)
-
-    def peek(self, chain: list[bytes]) -> int:
-        cost = self._client.prefill.seconds(len(chain) * self._size)
-        return self._client.peek(chain, (), cost).chunks if chain else 0
+    def groups(self, chain: list[bytes]) -> list[Group]:
+        return [
+            Group([keys.derive(key, "side", number) for key in chain], side.last, side.period)
+            for number, side in enumerate(self.sides)
+        ]
 
     def load(self, chain: list[bytes]) -> Row:
         """The row of these chunks, or of as many as could be read."""
@@ -71,7 +71,7 @@ class Format:
         )
 
     def remove(self, chain: list[bytes]) -> None:
-        for group in [Group(chain), *self._groups(chain)]:
+        for group in [Group(chain), *self.groups(chain)]:
             self._client.remove(group.keys)
 
     def first_whole_token(self, chunks: int) -> int:
@@ -82,32 +82,33 @@ class Format:
         return max(starts, default=0) * self._size
 
     def comparisons(self, fresh: Row, stored: Row) -> Iterator[Comparison]:
-        """Of the last chunk and the states of two rows of one length."""
+        """Of some chunks of each layer, and of the states, of two rows of one length."""
         chunks = fresh.tokens // self._size
-        unstored = [side for side in self.sides if not Group((), side.last, side.period).needed(chunks)]
-        for layer in sorted(fresh.kv.keys() - {layer for side in unstored for layer in side.layers or ()}):
-            pair = (
-                torch.cat([one[:, :, -self._size :].flatten(1) for one in row.kv[layer]], 1)
-                for row in (fresh, stored)
-            )
-            yield Comparison(f"layer {layer}", *pair)
+        kept = dict.fromkeys(self._chain, range(chunks))
+        for side in self.sides:
+            kept |= dict.fromkeys(side.layers or (), Group((), side.last, side.period).needed(chunks))
+        for layer, own in kept.items():
+            if own:
+                chosen = [own[index] for index in compared_chunks(len(own))]
+                yield Comparison(
+                    f"layer {layer}", *(self._blocks(row, layer, chosen) for row in (fresh, stored))
+                )
         for number, (one, other) in enumerate(zip(fresh.states, stored.states, strict=True)):
             yield Comparison(f"state {number}", one.flatten(1), other.flatten(1))
 
     def sample(self) -> list[Buffer]:
         return self._buffers(self._sample.blank(4 * self._size), list(self._sample.kv), 4)[::2]
 
-    def _groups(self, chain: list[bytes]) -> list[Group]:
-        return [
-            Group([keys.derive(key, "side", number) for key in chain], side.last, side.period)
-            for number, side in enumerate(self.sides)
-        ]
+    def _blocks(self, row: Row, layer: int, chunks: list[int]) -> torch.Tensor:
+        """A line for each chunk, with its keys and its values."""
+        halves = [one[0].unflatten(1, (-1, self._size))[:, chunks] for one in row.kv[layer]]
+        return torch.cat([half.transpose(0, 1).flatten(1) for half in halves], 1)
 
     def _ends(
         self, chain: list[bytes], row: Row
     ) -> Iterator[tuple[Sequence[bytes], list[bytes], list[Buffer]]]:
         """The keys, the anchors and the buffers of each group's chunks that the chain's end needs."""
-        for side, group in zip(self.sides, self._groups(chain), strict=True):
+        for side, group in zip(self.sides, self.groups(chain), strict=True):
             start = group.needed(len(chain)).start
             if start == len(chain):
                 continue
@@ -125,6 +126,15 @@ class Format:
         pairs = [[one.contiguous()[:, :, : chunks * self._size] for one in row.kv[layer]] for layer in layers]
         kv = PagedKV([Layer([one.unflatten(2, shape) for one in pair], block_dim=2) for pair in pairs])
         return [kv.blocks([chunk]) for chunk in range(chunks)]
+
+
+class Source(NamedTuple):
+    """A prompt's keys under one writer."""
+
+    format: Format
+    chain: list[bytes]
+    writer: Writer | None = None
+    """None for the model's own chunks."""
 
 
 def _windows(config: PreTrainedConfig, sample: Row, chunk_tokens: int) -> list[_Side]:

@@ -1,5 +1,6 @@
 """One sequence's share of a cache, and the way between such rows and the caches that a model takes."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
+from kvsidecar.engines._layer import checksum
 from kvsidecar.engines._layer.audit import Comparison, find_mismatch
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -48,23 +50,20 @@ class Runner:
     """Runs a model on rows. It refuses a model that cannot go on from a stored prefix."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
-        parameters = inspect.signature(model.forward).parameters
-        # Later releases of transformers have renamed this argument.
-        self._argument = "cache" if "cache" in parameters else "past_key_values"
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        self.model = model
         self._blank = _blank_cache(model)
-        self._template = self._forward(copy.deepcopy(self._blank), [0])
-        self.sample = self.row_of(self._template)
-        """The cache of one token."""
-        if self.sample.states:
-            self._check_continuation()
+        with evaluating(model):
+            self._template = _forward(model, copy.deepcopy(self._blank), [0])
+            self.sample = row_of(self._template)
+            """The cache of one token."""
+            if self.sample.states:
+                self._check_continuation()
 
     def advance(self, row: Row, tokens: Sequence[int]) -> Row:
         """The row after these further tokens. The given one is left as it is."""
         if not tokens:
             return row
-        return self.row_of(self._forward(self.fill(DynamicCache(), [row], row.tokens), tokens))
+        return row_of(_forward(self.model, self.fill(DynamicCache(), [row], row.tokens), tokens))
 
     def fill(self, cache: DynamicCache, rows: Sequence[Row], length: int) -> DynamicCache:
         """Puts rows into an empty cache, each padded on its left to `length`."""
@@ -83,17 +82,6 @@ class Runner:
                 layer.cumulative_length_linear.fill_(length)
         return cache
 
-    def row_of(self, cache: DynamicCache, index: int = 0) -> Row:
-        attention = [(n, one) for n, one in enumerate(cache.layers) if getattr(one, "keys", None) is not None]
-        kv = {n: [one.keys[index : index + 1], one.values[index : index + 1]] for n, one in attention}
-        return Row(kv, [states[name][index : index + 1] for states, name in _state_places(cache)])
-
-    def _forward(self, cache: DynamicCache, tokens: Sequence[int]) -> DynamicCache:
-        input_ids = torch.tensor([tokens], device=self._model.device)
-        with torch.no_grad():
-            self._model(input_ids, use_cache=True, **{self._argument: cache}, **self._options)
-        return cache
-
     def _check_continuation(self) -> None:
         """Some recurrent layers heed their state only when they are given one token."""
         empty = self.sample.blank(0)
@@ -101,11 +89,50 @@ class Runner:
         split = self.advance(self.advance(empty, range(1, 7)), range(7, 9))
         pairs = zip(whole.states, split.states, strict=True)
         comparisons = (Comparison("a state", one.flatten(1), other.flatten(1)) for one, other in pairs)
-        if find_mismatch(comparisons, self._model.dtype):
+        if find_mismatch(comparisons, self.model.dtype):
             raise ValueError(
-                f"PrefixCache cannot serve {self._model.config.model_type}, whose recurrent layers in this "
+                f"PrefixCache cannot serve {self.model.config.model_type}, whose recurrent layers in this "
                 "transformers do not go on from a state by several tokens"
             )
+
+
+def row_of(cache: DynamicCache, index: int = 0) -> Row:
+    attention = [(n, one) for n, one in enumerate(cache.layers) if getattr(one, "keys", None) is not None]
+    kv = {n: [one.keys[index : index + 1], one.values[index : index + 1]] for n, one in attention}
+    return Row(kv, [states[name][index : index + 1] for states, name in _state_places(cache)])
+
+
+def trial(model: PreTrainedModel) -> str:
+    """A checksum of the KV of a few tokens. It leaves the random number generators as they were."""
+    devices = {one.device for one in model.parameters() if not one.is_cpu}
+    kind = next((device.type for device in devices), "cpu")
+    with torch.random.fork_rng(devices, device_type=kind):
+        row = row_of(_forward(model, _blank_cache(model), range(1, 9)))
+    tensors = [one for pair in row.kv.values() for one in pair] + row.states
+    return checksum.of_tensors({str(number): one for number, one in enumerate(tensors)})
+
+
+@contextlib.contextmanager
+def evaluating(model: PreTrainedModel) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _forward(model: PreTrainedModel, cache: DynamicCache, tokens: Sequence[int]) -> DynamicCache:
+    parameters = inspect.signature(type(model).forward).parameters
+    # Later releases of transformers have renamed this argument.
+    options: dict[str, Any] = {"cache" if "cache" in parameters else "past_key_values": cache}
+    if "logits_to_keep" in parameters:
+        options["logits_to_keep"] = 1
+    with torch.no_grad():
+        model(torch.tensor([tokens], device=model.device), use_cache=True, **options)
+    return cache
 
 
 def _blank_cache(model: PreTrainedModel) -> DynamicCache:
