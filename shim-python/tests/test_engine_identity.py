@@ -1,25 +1,28 @@
-"""How the engine layer tells weights apart, and what a reset does to the keys."""
+"""The parts of an engine's identity that need no torch: options, code, keys, tenants and the older files."""
 
+import dataclasses
 import hashlib
+import importlib
 import os
 import shutil
+import struct
 import subprocess
+import sys
 import threading
 import time
-from concurrent.futures import Future
 
 import pytest
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import background, digests, weights
+from kvsidecar.engines._layer import background, code, options
 from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines._layer.namespace import Identities, Namespace, Resets, by_content
+from kvsidecar.engines._layer.namespace import Namespace, TokenChain, chunk_keys
 from kvsidecar.engines._layer.settings import Settings
-from rigs.chunks import KIB, chain, store, verified
+from kvsidecar.engines._layer.unseen import Unseen
+from kvsidecar.engines._older import Writers, by_content, digests, files
 from rigs.harness import eventually
 
 IDENTITY = keys.Identity("model", "abc", "float16", [[8, 16, 128]], 16)
-KNOWN = background.done(Identities(IDENTITY))
 WEIGHTS = bytes(range(256)) * 100
 
 
@@ -45,7 +48,7 @@ def reads(monkeypatch):
 
 
 def content(model):
-    return weights.of_model(str(model), None, Settings(str(model.parent / "socket"))).result().content
+    return files.of_model(str(model), None, Settings(str(model.parent / "socket"))).content
 
 
 def test_a_copy_has_the_same_fingerprint_until_one_byte_of_it_differs(model, tmp_path):
@@ -94,87 +97,46 @@ def test_a_hash_is_remembered_beside_the_socket_for_as_long_as_its_file_is_uncha
 
 
 def test_files_that_change_while_they_are_read_identify_nothing(model, monkeypatch):
-    may_read, read = threading.Event(), digests.read
-    monkeypatch.setattr(digests, "read", lambda file: may_read.wait(60) and read(file))
-    fingerprints = weights.of_model(str(model), None, Settings())
-    assert not fingerprints.done()
+    reading, may_read, read = threading.Event(), threading.Event(), digests.read
+    monkeypatch.setattr(digests, "read", lambda file: (reading.set() or may_read.wait(60)) and read(file))
+    fingerprints = background.start(lambda: content(model))
+    assert reading.wait(60)
     (model / "model.safetensors").write_bytes(WEIGHTS * 2)
     may_read.set()
     with pytest.raises(RuntimeError, match="changed while they were read"):
         fingerprints.result()
 
 
-def test_there_are_no_keys_until_the_weights_are_identified_and_then_no_name_is_in_them(sidecar):
-    with EngineClient("one", Settings(sidecar.socket, timeout=0.3)) as client:
-        namespace = Namespace(client, pending := Future())
-        assert namespace.root() is None
-        pending.set_result(by_content(IDENTITY, "the weights"))
-        renamed = by_content(keys.Identity("other", "def", "float16", [[8, 16, 128]], 16), "the weights")
-        assert eventually(namespace.root) == keys.derive(renamed.current.root(), 0)
-        assert namespace.older_root() == keys.derive(IDENTITY.root(), 0)
-        client.count_audit(is_mismatch=True)
-        assert namespace.older_root() is None
+def move_the_link(folder):
+    (folder / "current").unlink()
+    (folder / "current").symlink_to("other")
 
 
-def test_a_peek_leaves_no_trace_and_a_copy_takes_the_leading_chunks(sidecar):
-    older, newer = chain("older", 6), chain("newer", 6)
-    with EngineClient("one", Settings(sidecar.socket, timeout=10)) as client:
-        store(client, older[:4], KIB)
-        assert (client.peek(older).chunks, client.stats()["lookups"]) == (4, 0)
-        assert client.copy_chain(older, newer, 1) == 3
-        copies = [bytearray(KIB) for _ in range(2)]
-        assert client.get_into([older[3]], copies[:1]) == client.get_into([newer[3]], copies[1:]) == 1
-        assert copies[0] == copies[1] and verified(client, older, KIB) == 4
-        assert (client.peek(newer).chunks, client.peek(newer[1:]).chunks) == (0, 3)
+def swap_the_folder(folder):
+    (folder / "model").rename(folder / "before")
+    (folder / "other").rename(folder / "model")
 
 
-@pytest.mark.parametrize("read_whole", [1 << 30, 0])
-def test_new_weights_under_the_same_path_have_another_fingerprint(tmp_path, monkeypatch, read_whole):
-    monkeypatch.setattr(weights, "_WHOLE_BYTES", read_whole)
-    (tmp_path / "config.json").write_text("{}")
-    assert weights.of_adapter(str(tmp_path)) is None
-    (tmp_path / "model.safetensors").write_bytes(bytes(100_000))
-    before = weights.of_adapter(str(tmp_path))
-    (tmp_path / "notes.txt").write_text("no weights")
-    assert weights.of_adapter(str(tmp_path)) == before
-    (tmp_path / "model.safetensors").write_bytes(bytes(99_999) + b"\1")
-    assert weights.of_adapter(str(tmp_path)) != before
-
-
-def test_a_model_known_only_by_name_gets_a_warning(caplog):
-    assert weights.of_model("nobody/nothing", "v2", Settings()).result() == (None, "v2")
-    assert "only its name" in caplog.text
-
-
-@pytest.mark.parametrize("sidecar_is_up", [True, False])
-def test_after_a_reset_nothing_older_is_seen_even_after_restarts_and_that_shows(
-    sidecar, sidecar_is_up, caplog
+@pytest.mark.parametrize(
+    ("change", "is_loaded"),
+    [
+        (lambda folder: (folder / "model/notes.txt").write_text("no weights"), True),
+        (lambda folder: (folder / "model/model.safetensors").write_bytes(WEIGHTS), False),
+        (move_the_link, False),
+        (swap_the_folder, False),
+    ],
+)
+def test_files_stand_for_what_is_in_memory_only_if_nothing_has_touched_them_since_the_load(
+    model, tmp_path, change, is_loaded
 ):
-    def new_engines_root(model="m" * 1000):
-        with EngineClient(model, Settings(sidecar.socket), strict=True) as client:
-            return Namespace(client, KNOWN).root()
-
-    with EngineClient("m" * 1000, Settings(sidecar.socket, timeout=0.5)) as client:
-        engine = Namespace(client, KNOWN)
-        before = eventually(engine.root)
-        assert before == new_engines_root()
-        if not sidecar_is_up:
-            sidecar.stop()
-        engine.reset()
-        assert engine.root() != before
-        if not sidecar_is_up:
-            sidecar.start()
-        after = eventually(lambda: (root := new_engines_root()) != before and root)
-    assert after != engine.root(), (
-        "a new engine has the weights on disk, not those that were changed in place"
-    )
-    sidecar.restart()
-    assert (new_engines_root(), new_engines_root("another model")) == (after, before)
-    (name,) = sidecar.stats()["isolated_models"]
-    assert "shares nothing with other pods" in sidecar.log()
-    assert "shares no more" in caplog.text and "kvsidecar clear --model" in caplog.text
-    sidecar.run("clear", "--model", name)
-    assert (new_engines_root(), sidecar.stats()["isolated_models"]) == (before, [])
+    shutil.copytree(model, tmp_path / "other")
+    (tmp_path / "current").symlink_to("model")
+    loaded_after = time.time()
+    # A file's times lag behind the clock by a tick.
+    eventually(lambda: (tmp_path / "tick").touch() or (tmp_path / "tick").stat().st_ctime > loaded_after)
+    change(tmp_path)
+    found = files.of_loaded_model(str(tmp_path / "current"), None, loaded_after, Settings())
+    assert (found is not None) == is_loaded
 
 
 @pytest.fixture
@@ -183,24 +145,96 @@ def client(sidecar):
         yield client
 
 
-def test_ranks_cache_nothing_while_the_weights_change_and_agree_on_new_keys_afterwards(client):
-    launches = [Resets("ours"), Resets("ours"), Resets("another engine")]
-    ranks = [Namespace(client, KNOWN, resets=resets) for resets in launches]
-    (before,) = {rank.root() for rank in ranks}
-    for resets in launches:
-        resets.begin()
-    assert [rank.root() for rank in ranks] == [None] * 3
-    for resets in launches:
-        resets.end()
-    first, second, stranger = (rank.root() for rank in ranks)
-    assert first == second and len({None, before, first, stranger}) == 4
+def test_the_keys_of_each_version_never_change(client):
+    writers = Writers(client, lambda: {1: IDENTITY, 2: by_content(IDENTITY, "the weights")})
+    roots = [root for _, root in eventually(lambda: writers.of_request(None))]
+    roots += [root for _, root in writers.of_request("a")]
+    assert [root.hex()[:16] for root in roots] == ["82e8d53fb46183f8", "91324adaceb2781e", "ddc265dbdbd3c163"]
+    namespace = Namespace(client, IDENTITY)
+    current = [*chunk_keys(namespace.root(), range(200), 96), namespace.root("a")]
+    assert [key.hex()[:16] for key in current] == ["66325ecaafa28eef", "541d3808ec966a68", "c92088cc0bf5edd2"]
+
+
+def test_an_older_writer_is_dropped_at_its_first_mismatch_and_never_read_for_two_tenants(sidecar):
+    with EngineClient("model", Settings(sidecar.socket, tenant="team")) as client:
+        writers = Writers(client, lambda: {2: IDENTITY})
+        ((writer, _),) = eventually(lambda: writers.of_request("team"))
+        assert (writer.is_right, writers.of_request("ann")) == (None, [])
+        writer.conclude(None)
+        assert writer.is_right
+        writer.conclude("a layer differs")
+        writer.conclude(None)
+        assert writers.of_request(None) == []
+
+
+def test_the_chain_over_the_tokens_is_the_same_for_any_size_of_chunk():
+    tokens, first = list(range(1000, 1200)), hashlib.sha256(struct.pack("<64I", *range(1000, 1064))).digest()
+    second = hashlib.sha256(first + struct.pack("<64I", *tokens[64:128])).digest()
+    chain = TokenChain()
+    assert [chain.digest(tokens, end) for end in (128, 64)] == [second, first]
+    assert chunk_keys(b"", tokens, 32)[1::2] == chunk_keys(b"", tokens, 64)
+    assert len(set(chunk_keys(b"", tokens, 1))) == len(tokens)
+
+
+@dataclasses.dataclass
+class Config:
+    port: int = 8000
+    value: object = None
+
+
+def described(value, **more):
+    return options.of_config(Config(value=value, **more), options.Harmless("*port"))
+
+
+def test_values_that_differ_are_told_apart_and_what_cannot_be_read_equals_nothing(caplog):
+    def scaled(factor):
+        return lambda x: x * factor
+
+    values = [None, 0, False, "0", [0], {"a": 0}, {0}, Config(), Config(value=1), scaled(1), scaled(2), int]
+    encoded = [keys.encode(described(value)) for value in values]
+    assert len(set(encoded)) == len(values) - 1, "only a list and a set of the same items are alike"
+    assert encoded == [keys.encode(described(value, port=1)) for value in values]
+    assert described(scaled(1)) == described(scaled(1)) and described(Config(port=1)) == described(Config())
+    unreadable = threading.Lock()
+    assert described(unreadable) != described(unreadable)
+    assert "its option value has a lock" in caplog.text
+
+
+def test_an_option_that_names_a_file_stands_for_its_contents(tmp_path):
+    for name, text in [("a", "scales"), ("copy", "scales"), ("b", "others")]:
+        (tmp_path / name).write_text(text)
+    assert described(str(tmp_path / "a")) == described(tmp_path / "copy") != described(str(tmp_path / "b"))
+
+
+def test_an_engines_variables_count_but_not_those_that_kubernetes_sets_for_a_service(monkeypatch):
+    names = "NEW LOG_LEVEL SERVICE_HOST A_SERVICE_PORT_HTTP PORT PORT_8000_TCP_ADDR EXPORT"
+    for name in names.split():
+        monkeypatch.setenv(f"ENGINE_{name}", "1")
+    counted = options.of_variables(("ENGINE_",), options.Harmless("ENGINE_LOG_*"))
+    assert counted == {"ENGINE_NEW": "1", "ENGINE_EXPORT": "1"}
+
+
+def test_code_is_known_by_its_files_and_their_helpers_wherever_they_lie(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def identify(package, factor):
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "model.py").write_text("from .helpers import scale\nclass Model: ...\n")
+        (tmp_path / package / "helpers.py").write_text(f"def scale(x):\n    return {factor} * x\n")
+        importlib.invalidate_caches()
+        return code.of_objects([importlib.import_module(f"{package}.model").Model()])
+
+    assert identify("first", 1) == identify("second", 1) != identify("third", 2)
+    (tmp_path / "third/helpers.py").unlink()
+    with pytest.raises(Unseen, match=r"third\.helpers"):
+        code.of_objects([sys.modules["third.model"].Model()])
 
 
 def test_clear_takes_a_served_name_unless_several_models_have_it(sidecar, capfd):
     for model, served_name in [("v1", "llama"), ("v2", "llama"), ("other", "smol")]:
         with EngineClient(model, Settings(sidecar.socket), strict=True) as client:
             client.served_name = served_name
-            key = keys.derive(Namespace(client, KNOWN).root(), model)
+            key = keys.derive(Namespace(client, IDENTITY).root(), model)
             assert client.put([key], [b"kv"]) == client.lookup([key]) == 1
     with pytest.raises(subprocess.CalledProcessError):
         sidecar.run("clear", "--model", "llama")

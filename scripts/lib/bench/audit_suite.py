@@ -29,15 +29,15 @@ def main() -> None:
 
 
 def honest(name: str, dtype: torch.dtype) -> None:
-    """A chunk that was generated token by token, beside the same chunk computed in one step."""
+    """A chunk that was generated token by token, beside the same chunk in a prompt of one step."""
     runner = Runner(AutoModelForCausalLM.from_pretrained(name, dtype=dtype))
     pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
     for page in PAGES:
         tokens = AutoTokenizer.from_pretrained(name).encode((ROOT / f"docs/{page}.md").read_text())
-        stored = start = runner.advance(runner.sample.blank(0), tokens[:PREFIX])
+        stored = runner.advance(runner.sample.blank(0), tokens[:PREFIX])
         for token in tokens[PREFIX : PREFIX + CHUNK]:
             stored = runner.advance(stored, [token])
-        fresh = runner.advance(start, tokens[PREFIX : PREFIX + CHUNK])
+        fresh = runner.advance(runner.sample.blank(0), tokens[: PREFIX + CHUNK])
         pairs += zip(_blocks(fresh), _blocks(stored), strict=True)
     caches = [dtype, torch.float8_e4m3fn, torch.float8_e5m2] if dtype == torch.bfloat16 else [dtype]
     for cache in caches:
@@ -80,4 +80,4 @@ def cost() -> None:
         eventually(lambda: sidecar.stats()["audits"] == ROUNDS)
         require(sidecar.stats()["audit_mismatches"] == 0, "an honest audit failed")
     extra = DEFAULT_SHARE * (median(ratios) - 1)
-    print(f"\nan audited hit takes {median(ratios):.2f} times a plain one: {extra:.3%} at the default share")
+    print(f"\nan audited hit takes {median(ratios):.1f} times a plain one: {extra:.1%} at the default share")

@@ -29,7 +29,9 @@ install_vllm() {
 }
 
 install_test_tools() {
-    engines_pip pytest pytest-timeout pytest-xdist valkey
+    engines_pip pytest pytest-timeout pytest-xdist valkey 'runai-model-streamer[s3]==0.18.0' boto3
+    # Their declared dependencies would pull in a CUDA build of torch, and hiredis, which is kept apart.
+    engines_pip --no-deps tensorizer==2.12.1 libnacl peft accelerate
 }
 
 set_up_engines() {

@@ -35,11 +35,11 @@ INHERITED = {
     "for what we say that we do not support": "checkpoint_prepare checkpoint_restore "
     "get_loadable_window_group_ids load_range_alignment register_finished_partial_tail "
     "update_state_after_alloc_for_range",
-    "nothing to do then": "finish_forward on_kv_cache_ready on_new_request reset_capture_state "
+    "nothing to do then": "finish_forward on_kv_cache_ready reset_capture_state "
     "restore_kv_caches set_host_xfer_buffer_ops",
     "we have none": "build_kv_connector_stats build_prom_metrics get_kv_connector_kv_cache_events "
     "get_kv_connector_stats get_mem_pool_context",
-    "any layout, allocation and CUDA graph will do": "kv_cache_access "
+    "any layout, allocation and CUDA graph will do": "get_required_kvcache_layout kv_cache_access "
     "requires_piecewise_for_cudagraph supports_sleep_mode",
     "every rank loads every group, from host memory": "get_external_cache_hit_sources get_finished_count "
     "get_loaded_kv_cache_group_ids get_loaded_kv_cache_group_ids_for_prefix "
@@ -85,6 +85,8 @@ def defined(node):
         yield node.name
     elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
         yield node.attr
+    elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).isupper():
+        yield ast.unparse(node.targets[0])
     elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
         yield node.target.id
 
@@ -100,16 +102,18 @@ def read(node):
 PLAIN_TYPES = [str, bytes, list, dict, set, range, collections.deque, collections.Counter, struct.Struct]
 PLAIN_TYPES += [concurrent.futures.Future, threading.Semaphore, logging.Logger, asyncio.AbstractEventLoop]
 PLAIN_TYPES += [re.Pattern, collections.namedtuple("Named", []), Path, os.stat_result]
-PLAIN_TYPES += [types.CodeType, types.FrameType]
+PLAIN_TYPES += [types.CodeType, types.FrameType, int, collections.OrderedDict, torch.nn.Module()]
 PLAIN_TYPES += [torch.Tensor, torch.Size, torch.device, torch.dtype, torch.cuda.Event, torch.cuda]
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang", "lmcache"])
 def test_what_a_module_reads_of_its_engine_is_among_what_it_checks_at_start_up(engine):
     folder = PACKAGE / "engines" / engine
-    own = [*folder.glob("*.py"), *PACKAGE.glob("*.py*"), *PACKAGE.glob("engines/_layer/*.py")]
+    own = [*folder.glob("*.py"), *PACKAGE.glob("*.py*"), *PACKAGE.glob("engines/_*/*.py")]
     known = names_of(own, defined) | {name for kind in PLAIN_TYPES for name in dir(kind)}
     known |= set(
         re.findall(r"\w+", (folder / "_needs.py").read_text() + (folder / "_release.py").read_text())
     )
-    assert names_of(folder.glob("*.py"), read) - known == set()
+    assert (
+        names_of([*folder.glob("*.py"), *PACKAGE.glob(f"engines/_older/{engine}.py")], read) - known == set()
+    )

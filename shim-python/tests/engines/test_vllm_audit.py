@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from engines import tiny
-from engines.vllm_engine import OPTIONS, engine
+from engines.vllm_engine import OPTIONS, cold, engine
 from rigs import stores
 from rigs.harness import eventually
 from rigs.tiered import start_with
 
 PROMPT = tiny.prompt(0, 400)
-EVERY_HIT = {"audit": 1, "weights_version": "1"}
+EVERY_HIT = {"audit": 1}
 LAYERS = 4
 
 
@@ -61,10 +61,10 @@ def test_a_planted_fault_is_counted_logged_and_removed_from_the_pool_and_the_tie
             for number, fault in enumerate([swap_two_layers, zero_a_block]):
                 prompt = tiny.prompt(number, 400)
                 ((key, _),) = stored_keys(vllm, monkeypatch, prompt)
-                assert (vllm.hit(prompt), counts(vllm)) == (256, (2 * number + 1, number))
+                assert (vllm.hit(prompt), counts(vllm)) == (0, (2 * number + 1, number))
                 plant(client, key, None, fault)
                 assert client.flush()
-                assert (vllm.hit(prompt), counts(vllm)) == (256, (2 * number + 2, number + 1))
+                assert (vllm.hit(prompt), counts(vllm)) == (0, (2 * number + 2, number + 1))
                 eventually(lambda key=key: sidecar.stats()["chunks"] == client.lookup([key]) == 0)
                 assert vllm.run_warm(prompt)[0][1] == 0, "vLLM's own cache has forgotten it too"
                 vllm.settle()
@@ -74,44 +74,65 @@ def test_a_planted_fault_is_counted_logged_and_removed_from_the_pool_and_the_tie
     assert "model.layers.2.self_attn.attn differs by 1.00" in caplog.text
 
 
-def test_other_weights_under_the_same_version_stop_the_models_hits_until_it_is_cleared(
-    sidecar, tmp_path, monkeypatch
-):
-    # As for weights whose files the connector cannot see.
-    monkeypatch.setattr("kvsidecar.engines._layer.weights._hash_content", lambda *_: None)
-    prompts = [tiny.prompt(seed, 300) for seed in range(5)]
-    tiny.model().save_pretrained(tmp_path)
-    with engine(tmp_path, sidecar, {"weights_version": "1"}, dtype="bfloat16") as vllm:
+def store_wrongly(model, sidecar, prompts, monkeypatch):
+    """As an engine would whose copies go astray: each chunk gets the bytes of empty blocks."""
+    with engine(model, sidecar) as vllm, monkeypatch.context() as patch:
+        buffers = vllm.worker._buffers
+        patch.setattr(vllm.worker, "_buffers", lambda tables: [bytes(one.nbytes) for one in buffers(tables)])
         vllm.run(*prompts, tokens=1)
         vllm.settle()
-    tiny.model(seed=1).save_pretrained(tmp_path)
-    with engine(tmp_path, sidecar, {"weights_version": "1", "audit": 0.5}, dtype="bfloat16") as vllm:
-        hits = [(vllm.hit(prompt, tokens=1), counts(vllm))[0] for prompt in prompts]
-        assert hits == [256, 128, 128, 128, 0], "after one mismatch, each hit is audited"
-        stats = sidecar.stats()
-        assert (stats["audit_mismatches"], stats["stopped_models"]) == (3, [str(tmp_path)])
-        assert stats["misses"]["stopped"] == 1
-        assert "audits keep failing" in sidecar.log()
-        assert f'"{tmp_path}"' in sidecar.run("stats").split("stopped_models")[1].splitlines()[0]
 
+
+def test_audited_answers_are_right_and_the_stop_lasts_through_restarts_until_a_clear(
+    sidecar, tmp_path, monkeypatch
+):
+    tiny.model().save_pretrained(tmp_path)
+    prompts = [tiny.prompt(seed, 300) for seed in range(5)]
+    expected = cold(tmp_path, sidecar, *prompts)
+    store_wrongly(tmp_path, sidecar, prompts, monkeypatch)
+    with engine(tmp_path, sidecar, EVERY_HIT) as vllm:
+        for prompt, tokens in zip(prompts[:3], expected, strict=False):
+            assert vllm.run(prompt) == [(tokens, 0)]
+            vllm.settle()
+        assert counts(vllm) == (3, 3)
+    assert "audits keep failing" in sidecar.log()
+    sidecar.restart()
+    with engine(tmp_path, sidecar) as vllm:
+        assert vllm.run(prompts[3]) == [(expected[3], 0)]
+        stats = sidecar.stats()
+        assert (stats["stopped_models"], stats["misses"]["stopped"]) == ([str(tmp_path)], 1)
+        assert f'"{tmp_path}"' in sidecar.run("stats").split("stopped_models")[1].splitlines()[0]
+        vllm.settle()
         sidecar.run("clear", "--model", str(tmp_path))
-        assert [vllm.hit(prompts[0]), vllm.hit(prompts[0]), counts(vllm)] == [0, 128, (4, 3)]
+        assert [vllm.hit(prompts[4]), vllm.hit(prompts[4])] == [0, 256]
         assert sidecar.stats()["stopped_models"] == []
 
 
-@pytest.mark.parametrize("kind", OPTIONS)
-def test_a_state_or_a_window_is_audited_from_the_last_one_before_it(
-    sidecar, client, tmp_path, monkeypatch, kind
+def test_by_default_the_tenth_hit_is_audited_and_rests_on_nothing_that_was_loaded(
+    sidecar, tmp_path, monkeypatch
 ):
+    tiny.model().save_pretrained(tmp_path)
+    prompts = [PROMPT[:128] + tiny.prompt(seed, 140) for seed in range(11)]
+    expected = cold(tmp_path, sidecar, *prompts[-2:])
+    store_wrongly(tmp_path, sidecar, prompts, monkeypatch)
+    with engine(tmp_path, sidecar, {"audit": None}) as vllm:
+        # From the second on, vLLM's own cache has the wrong first chunk.
+        assert [vllm.run_warm(prompt, tokens=1)[0][1] for prompt in prompts[:9]] == [256] * 9
+        assert counts(vllm) == (0, 0)
+        assert vllm.run_warm(prompts[9]) == [(expected[0], 0)]
+        vllm.settle()
+        assert counts(vllm) == (1, 1)
+        assert vllm.run_warm(prompts[10]) == [(expected[1], 0)]
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_a_state_or_a_window_is_audited(sidecar, client, tmp_path, monkeypatch, kind):
     tiny.model(**tiny.HYBRIDS[kind]).save_pretrained(tmp_path)
     with engine(tmp_path, sidecar, EVERY_HIT, **OPTIONS[kind]) as vllm:
         _, (key, anchors) = stored_keys(vllm, monkeypatch, PROMPT)
-        assert (vllm.hit(PROMPT[:200], tokens=1), counts(vllm)) == (0, (0, 0))
-        # The window at the end of the prompt holds all of the one before it.
-        resumed = 256 if kind == "windows" else 128
-        assert (vllm.hit(PROMPT, tokens=1), counts(vllm)) == (resumed, (1, 0))
+        assert (vllm.hit(PROMPT, tokens=1), counts(vllm)) == (0, (1, 0))
         plant(client, key, anchors, torch.zeros_like)
-        assert (vllm.hit(PROMPT, tokens=1), counts(vllm)) == (resumed, (2, 1))
+        assert (vllm.hit(PROMPT, tokens=1), counts(vllm)) == (0, (2, 1))
         eventually(lambda: sidecar.stats()["chunks"] == 0)
         assert vllm.blocks_in_use() == 0
 
@@ -128,7 +149,7 @@ def test_honest_audits_in_bfloat16_raise_no_alarm(sidecar, tmp_path, count):
     with engine(tmp_path, sidecar, settings, max_num_batched_tokens=1000, **options) as vllm:
         vllm.run(*prompts, tokens=1)
         vllm.settle()
-        assert {hit for _, hit in vllm.run(*reversed(prompts), tokens=1)} == {32}
+        assert {hit for _, hit in vllm.run(*reversed(prompts), tokens=1)} == {0}
         vllm.settle()
         assert counts(vllm) == (count, 0)
 

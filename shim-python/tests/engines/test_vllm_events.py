@@ -54,6 +54,16 @@ def test_saved_blocks_are_reported_exactly_as_vllm_reports_its_own(vllm):
     assert [block["extra"] for block in vllm.router.cached.values()] == [["pepper"]] + [None] * 7
 
 
+def test_a_tenants_blocks_are_reported_as_its_own_and_with_no_salt(vllm):
+    prompt = tiny.prompt(15, 140)
+    for tenant in "ab":
+        vllm.run_warm(prompt, tokens=1, transfer={"tenant": tenant})
+    reported = vllm.router.catch_up().values()
+    assert sorted(block["tokens"] for block in reported) == sorted(2 * blocks(prompt))
+    assert vllm.router.agrees_with_vllm()
+    assert [block["extra"] for block in reported] == [None] * 8
+
+
 def test_a_block_stays_until_the_last_chunk_that_has_it_leaves(vllm, client, monkeypatch):
     first = tiny.prompt(2, 300)
     second, saves, save = first[:200] + tiny.prompt(3, 100), [], vllm.worker._save

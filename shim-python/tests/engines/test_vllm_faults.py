@@ -10,8 +10,10 @@ from engines import tiny, vllm_engine
 from engines.vllm_engine import Staged, after, greedy
 from kvsidecar.engines.vllm import KVSidecarConnector
 from kvsidecar.engines.vllm._held import HeldBlocks
+from kvsidecar.engines.vllm._identity import RunningEngine
 from kvsidecar.engines.vllm._lookups import Lookups
 from kvsidecar.engines.vllm._scheduler import Scheduler
+from kvsidecar.engines.vllm._weights import Weights
 from kvsidecar.engines.vllm._worker import Worker
 from rigs.harness import eventually
 
@@ -23,6 +25,7 @@ sidecar, vllm, nothing_stays_held = (
 
 # What does each hook's work.
 HOOKS = {
+    "on_new_request": (RunningEngine, "admit"),
     "get_num_new_matched_tokens": (Scheduler, "match"),
     "update_state_after_alloc": (Scheduler, "allocated"),
     "build_connector_meta": (Scheduler, "complete"),
@@ -35,13 +38,12 @@ HOOKS = {
     "wait_for_save": (Worker, "start_saves"),
     "get_transfer_results": (Worker, "poll_loads"),
     "build_connector_worker_meta": (Worker, "receipts"),
-    "a lookup's thread": (Lookups, "_root"),
+    "a lookup's thread": (Lookups, "_chain"),
     "a load": (Worker, "_load"),
     "a save": (Worker, "_save"),
 }
 TESTED_APART = {"has_pending_block_frees", "reset_cache", "shutdown", "unregister_kv_caches"}
 AT_START_UP = {
-    "get_required_kvcache_layout",
     "register_kv_caches",
     "get_handshake_metadata",
     "set_xfer_handshake_metadata_pp_aware",
@@ -118,15 +120,12 @@ def test_every_request_is_answered_rightly_and_all_that_was_stored_is_right(
     assert [cached for _, cached in answers[1::2]] == [384, 384]
 
 
-def test_after_a_reset_that_failed_nothing_is_loaded_or_saved_until_one_works(vllm, expected):
-    prompt = {"prompt_token_ids": PROMPTS[0], "cache_salt": "reset"}
+def test_an_engine_that_cannot_read_its_weights_shares_nothing_until_it_can(vllm, expected, caplog):
+    prompt = {"prompt_token_ids": PROMPTS[0], "cache_salt": "unread"}
     vllm.hit(prompt)
-    with broken(Scheduler, "reset", after_its_work=False):
-        assert vllm.llm.reset_prefix_cache(reset_connector=True)
-    written = vllm.stats()["written_bytes"]
-    assert vllm.run(prompt, tokens=TOKENS) == [(expected[0], 0)]
-    assert [vllm.hit(tiny.prompt(6, 200)), vllm.stats()["written_bytes"]] == [0, written]
-    assert vllm.llm.reset_prefix_cache(reset_connector=True)
+    with broken(Weights, "take", after_its_work=False):
+        assert vllm.run(prompt, tokens=TOKENS) == [(expected[0], 0)]
+    assert "shares no chunks with others" in caplog.text
     assert vllm.hit(prompt) == 256
 
 
@@ -139,4 +138,6 @@ def test_rare_hooks_that_fail_are_counted_and_go_unnoticed(vllm):
         connector.shutdown()
     with broken(HeldBlocks, "will_free_some", after_its_work=False):
         assert vllm.scheduler.connector.has_pending_block_frees() is False
-    assert vllm.stats()["engine_errors"] == errors + 3
+    with broken(Scheduler, "reset", after_its_work=False):
+        assert vllm.llm.reset_prefix_cache(reset_connector=True)
+    assert vllm.stats()["engine_errors"] == errors + 4

@@ -8,11 +8,10 @@ import sys
 import threading
 
 import pytest
-from vllm import SamplingParams
 
 from engines import tiny
-from engines.vllm_engine import OPTIONS, always_load, engine
-from kvsidecar.engines._layer import digests
+from engines.vllm_engine import OPTIONS, always_load, engine, greedy
+from kvsidecar.engines._older import digests
 from rigs import stores
 from rigs.harness import eventually
 from rigs.network import own_loopback
@@ -39,7 +38,6 @@ def test_a_copy_of_the_weights_hits_in_another_pod_until_one_tensor_differs(
     def hit(model, **options):
         sidecar = start_with(make_sidecar(), valkey.url())
         with engine(model, sidecar, {"timeout": 30}, **options) as vllm, sidecar.client() as client:
-            eventually(vllm.scheduler.connector._scheduler._lookups.namespace.root, 120)
             ((tokens, cached),) = vllm.run(PROMPT, tokens=2)
             vllm.settle()
             assert client.flush()
@@ -51,48 +49,21 @@ def test_a_copy_of_the_weights_hits_in_another_pod_until_one_tensor_differs(
     assert hit(copy)[1] == 0
 
 
-def test_an_engine_starts_and_serves_while_its_weights_are_still_being_read(sidecar, tmp_path, monkeypatch):
+def test_an_engine_caches_from_its_first_request_on_while_its_files_are_still_being_read(
+    sidecar, tmp_path, monkeypatch
+):
     tiny.model().save_pretrained(tmp_path)
     may_read, read = threading.Event(), digests.read
     monkeypatch.setattr(digests, "read", lambda file: may_read.wait() and read(file))
     with engine(tmp_path, sidecar) as vllm:
-        assert (vllm.hit(PROMPT, tokens=1), sidecar.stats()["chunks"]) == (0, 0)
+        assert [vllm.hit(PROMPT, tokens=1), vllm.hit(PROMPT, tokens=1)] == [0, 384]
         may_read.set()
-        eventually(vllm.scheduler.connector._scheduler._lookups.namespace.root)
-        assert [vllm.hit(PROMPT, tokens=1), vllm.hit(PROMPT, tokens=1)] == [0, 384]
-
-
-def test_sleep_keeps_the_cache_and_new_weights_end_the_sharing_visibly(sidecar, tmp_path, caplog):
-    tiny.model().save_pretrained(tmp_path)
-    with engine(tmp_path, sidecar) as vllm:
-        assert vllm.hit(PROMPT, tokens=1) == 0
-        vllm.llm.sleep()
-        vllm.llm.wake_up()
-        assert (vllm.hit(PROMPT, tokens=1), sidecar.stats()["isolated_models"]) == (384, [])
-
-        vllm.llm.sleep()
-        vllm.llm.wake_up()
-        vllm.change_weights()
-        assert [vllm.hit(PROMPT, tokens=1), vllm.hit(PROMPT, tokens=1)] == [0, 384]
-        assert sidecar.stats()["isolated_models"] == [str(tmp_path)]
-        assert "changed in place" in caplog.text
-        assert vllm.llm.reset_prefix_cache(reset_connector=True)
-        assert vllm.hit(PROMPT, tokens=1) == 384
-
-
-def sampling(tokens, transfer):
-    extra = {"kv_transfer_params": transfer}
-    return SamplingParams(
-        temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, extra_args=extra
-    )
 
 
 def prefill(vllm, prompts, **parameters):
     """What a proxy does first. It returns what it would hand to the decoder."""
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-    outputs = vllm.llm.generate(
-        requests, sampling(1, {"do_remote_decode": True} | parameters), use_tqdm=False
-    )
+    outputs = vllm.llm.generate(requests, greedy(1, {"do_remote_decode": True} | parameters), use_tqdm=False)
     vllm.settle()
     promises = [json.loads(json.dumps(output.kv_transfer_params)) for output in outputs]
     # With this, the decoder would report the prefiller's cached tokens in place of its own.
@@ -101,7 +72,7 @@ def prefill(vllm, prompts, **parameters):
 
 def decode(vllm, prompts, promises):
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-    outputs = vllm.llm.generate(requests, [sampling(4, promise) for promise in promises], use_tqdm=False)
+    outputs = vllm.llm.generate(requests, [greedy(4, promise) for promise in promises], use_tqdm=False)
     return [(list(output.outputs[0].token_ids), output.num_cached_tokens) for output in outputs]
 
 

@@ -1,18 +1,12 @@
 """Engines that differ in their model, their inputs or their split."""
 
-import json
-
-import PIL.Image
 import pytest
-import safetensors.torch
 import torch
-import transformers
-from vllm.lora.request import LoRARequest
 
 import kvsidecar
 from engines import tiny
 from engines.vllm_engine import OPTIONS, engine
-from rigs.harness import MODEL, eventually
+from rigs.harness import eventually
 
 PROMPT = tiny.prompt(0, 600)
 WINDOWS = tiny.HYBRIDS["windows"]
@@ -24,16 +18,13 @@ def llama(tmp_path):
     return tmp_path / "llama"
 
 
-def test_the_same_name_with_other_weights_dtype_or_blocks_or_after_a_change_in_place_misses(sidecar, llama):
-    def hit(settings=None, change=False, **options):
+def test_the_same_name_with_other_weights_dtype_blocks_or_version_misses(sidecar, llama):
+    def hit(settings=None, **options):
         with engine(llama, sidecar, settings, **options) as vllm:
-            if change:
-                vllm.change_weights()
-                vllm.llm.reset_prefix_cache(reset_connector=True)
             return vllm.hit(PROMPT, tokens=1)
 
     assert [hit(), hit(dtype="bfloat16"), hit(block_size=64), hit({"weights_version": "2"})] == [0, 0, 0, 0]
-    assert [hit({"fixed_weights": True}, change=True), hit(change=True), hit()] == [512, 0, 0]
+    assert hit({"fixed_weights": True}) == 512
     tiny.model(seed=1).save_pretrained(llama)
     assert hit() == 0
 
@@ -154,72 +145,3 @@ def test_an_engine_whose_device_cannot_copy_rightly_caches_nothing(sidecar, llam
         assert vllm.run(PROMPT) == [(expected, 0)]
         assert vllm.hit(tiny.prompt(1, 300)) == 0
     assert [sidecar.stats()[name] for name in ("lookups", "chunks")] == [before["lookups"], 4]
-
-
-def write_adapter(folder, seed):
-    torch.manual_seed(seed)
-    folder.mkdir(exist_ok=True)
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
-    weights = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(128, 8)}
-    safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
-    return str(folder)
-
-
-def test_another_adapter_or_new_weights_under_its_name_miss(sidecar, llama, tmp_path):
-    first, second = write_adapter(tmp_path / "first", 1), write_adapter(tmp_path / "second", 2)
-    with engine(llama, sidecar, events=True, enable_lora=True, max_lora_rank=8, dtype="bfloat16") as vllm:
-
-        def hit(*adapter):
-            return vllm.hit(PROMPT, lora_request=LoRARequest(*adapter))
-
-        assert [vllm.hit(PROMPT), hit("a", 1, first), hit("b", 2, second), hit("a", 1, first)] == [
-            0,
-            0,
-            0,
-            512,
-        ]
-        assert [block["lora_name"] for block in vllm.router.catch_up().values()] == ["a"] * 4
-        assert vllm.router.agrees_with_vllm()
-        write_adapter(tmp_path / "first", 3)
-        # The engine still has the old weights under id 1, so they must not be saved as the new ones.
-        assert [hit("a", 1, first), hit("a", 1, first), hit("a", 3, first), hit("a", 3, first)] == [
-            0,
-            0,
-            0,
-            512,
-        ]
-
-
-def test_another_image_misses_from_the_image_on(sidecar, tmp_path):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        MODEL, extra_special_tokens={"image_token": "<image>"}
-    )
-    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1}
-    config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(image_size=32, patch_size=8, **vision),
-        text_config=transformers.LlamaConfig(**tiny.SIZES | {"vocab_size": len(tokenizer)}),
-        image_token_id=tokenizer.image_token_id,
-    )
-    config.architectures = ["LlavaForConditionalGeneration"]
-    config.save_pretrained(tmp_path)
-    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
-    options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-    transformers.LlavaProcessor(images, tokenizer, **options).save_pretrained(tmp_path)
-
-    def prompt(colour, uuid=None):
-        tokens = [*PROMPT[:150], tokenizer.image_token_id, *PROMPT[:250]]
-        media = {"multi_modal_data": {"image": PIL.Image.new("RGB", (32, 32), colour)}}
-        return (
-            {"prompt_token_ids": tokens} | media | ({"multi_modal_uuids": {"image": [uuid]}} if uuid else {})
-        )
-
-    with engine(tmp_path, sidecar, events=True, skip_tokenizer_init=False, load_format="dummy") as vllm:
-        assert [vllm.hit(prompt(colour)) for colour in ("red", "blue", "red")] == [0, 128, 384]
-        assert [vllm.hit(prompt("green", "abcd" + end * 60)) for end in "010"] == [128, 128, 384]
-        assert [bool(block["extra"]) for block in vllm.router.catch_up().values()] == [False, True, False]
-        assert vllm.router.agrees_with_vllm()
-    options = {"mm_processor_cache_gb": 0, "enable_prefix_caching": False}
-    with engine(tmp_path, sidecar, skip_tokenizer_init=False, load_format="dummy", **options) as vllm:
-        assert [vllm.hit(prompt("red")) for _ in range(2)] == [0, 0], "vLLM has not hashed the image"

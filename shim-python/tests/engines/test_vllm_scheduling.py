@@ -1,6 +1,5 @@
 """One engine with little memory and short steps, so that prefill is chunked and requests are preempted."""
 
-import dataclasses
 import threading
 import time
 
@@ -8,10 +7,11 @@ import pytest
 import torch
 from vllm import SamplingParams
 from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
 from engines import tiny, vllm_engine
 from engines.vllm_engine import BLOCK, CHUNK, Staged, after, greedy
-from kvsidecar.engines.vllm import _identity, _lookups, _release, _scheduler, _worker
+from kvsidecar.engines.vllm import _chains, _lookups, _scheduler, _worker
 from rigs.harness import eventually
 
 sidecar, vllm, nothing_stays_held = (
@@ -63,7 +63,6 @@ def test_a_chunk_that_is_known_only_when_its_request_ends_is_saved_unless_the_en
     with monkeypatch.context() as patch:
         # Even with asynchronous scheduling, whether the last step knows its token depends on the timing.
         patch.setattr(half.saves, "plan", lambda *_: None)
-        patch.setattr(half, "_settings", dataclasses.replace(half._settings, fixed_weights=True))
         ((answer, _),) = vllm.run(prompt, tokens=9)
         vllm.llm.reset_prefix_cache(reset_connector=blocks_are_discarded)
     vllm.llm.llm_engine.step()
@@ -167,8 +166,8 @@ def test_requests_that_are_aborted_before_or_in_their_load_leave_nothing_held(vl
 
 
 def test_keys_are_derived_once_however_often_a_waiting_request_is_looked_up(vllm, sidecar, monkeypatch):
-    prompts, derived, derive = [tiny.prompt(seed, 900) for seed in (32, 33)], [], _identity.chunk_key
-    monkeypatch.setattr(_identity, "chunk_key", lambda *chunk: derived.append(chunk) or derive(*chunk))
+    prompts, derived, derive = [tiny.prompt(seed, 900) for seed in (32, 33)], [], _chains.chunk_key
+    monkeypatch.setattr(_chains, "chunk_key", lambda *chunk: derived.append(chunk) or derive(*chunk))
     monkeypatch.setattr(_scheduler, "_REFRESH", 0)
     core = vllm.llm.llm_engine
     vllm.llm.reset_prefix_cache()
@@ -178,8 +177,7 @@ def test_keys_are_derived_once_however_often_a_waiting_request_is_looked_up(vllm
         core.add_request(str(n), {"prompt_token_ids": one}, greedy(100)) for n, one in enumerate(prompts)
     ]
     eventually(lambda: core.step() is not None and sidecar.stats()["lookups"] - before > 3, 120)
-    # Where the released shim may have stored chunks, its keys are derived too.
-    assert len(derived) == 2 * (900 // CHUNK) * (1 + _release.HAS_FIRST_FORMAT)
+    assert len(derived) == 2 * (900 // CHUNK)
     core.abort_request(names, internal=True)
 
 
@@ -255,18 +253,54 @@ def test_another_salt_misses(vllm):
 def test_a_requests_tenant_is_in_its_keys_and_is_charged_and_its_salt_is_never_shown(vllm, sidecar):
     def hit(tenant):
         prompt = {"prompt_token_ids": tiny.prompt(41, 200), "cache_salt": "a secret salt"}
-        parameters = greedy(2)
-        parameters.extra_args = {"kv_transfer_params": {"tenant": tenant}}
-        assert vllm.llm.reset_prefix_cache()
-        (output,) = vllm.llm.generate([prompt], parameters, use_tqdm=False)
-        vllm.settle()
-        return output.num_cached_tokens
+        return vllm.hit(prompt, transfer={"tenant": tenant})
 
     assert [hit(tenant) for tenant in ["a", 7, None, "a", "7", ""]] == [0, 0, 0, 128, 128, 128]
     assert [hit(tenant) for tenant in [["a"], "a" * 200] * 2] == [0] * 4
     rows = {row["name"]: (row["chunks"], row["hit_chunks"]) for row in sidecar.stats()["tenants"]}
     assert (rows["a"], rows["7"], len(rows)) == ((1, 1), (1, 1), 3)
     assert "secret" not in sidecar.run("stats") + sidecar.run("top") + sidecar.log()
+
+
+def test_tenants_are_apart_in_vllms_own_cache_for_prompts_and_for_answers(vllm):
+    prompt = tiny.prompt(42, 70)
+
+    def cached(prompt, tenant):
+        ((_, count),) = vllm.run_warm(prompt, tokens=1, transfer={"tenant": tenant})
+        return count
+
+    ((answer, _),) = vllm.run(prompt, tokens=40, transfer={"tenant": "a"})
+    assert [cached(prompt, tenant) for tenant in ["b", None, ["a"], ["a"], "a", "b"]] == [0, 0, 0, 0, 64, 64]
+    assert [cached(prompt + answer, tenant) for tenant in "ab"] == [96, 64]
+
+
+@pytest.mark.parametrize(
+    ("transfer", "stored"),
+    [
+        ({"max_offload_tokens": 0}, 0),
+        ({"max_offload_tokens": 255}, 128),
+        ({"max_offload_tokens": "none"}, 0),
+        ({"lmcache.skip_save": True}, 0),
+        ({"lmcache.skip_save": False}, 256),
+    ],
+)
+def test_no_more_is_stored_than_a_request_allows_and_it_still_hits(vllm, transfer, stored):
+    prompt = tiny.prompt(str(transfer), 300)
+    assert [vllm.hit(prompt, transfer=transfer), vllm.hit(prompt)] == [0, stored]
+    assert vllm.hit(prompt, transfer=transfer) == 256
+
+
+def test_a_request_with_the_hint_to_invalidate_is_dropped(vllm, monkeypatch):
+    prompt, hints = tiny.prompt(43, 300), []
+    monkeypatch.setattr(vllm.scheduler.connector._client, "hint", lambda *hint: hints.append(hint[1]))
+    action = KvHintAction("1", "cpu.invalidate", "1.0", {"scope": "request"})
+    core = vllm.llm.llm_engine
+    name = core.add_request("hinted", {"prompt_token_ids": prompt}, greedy(1))
+    vllm.scheduler.requests[name].kv_hints = KvHintsEnvelope("1.0", "1", [action])
+    eventually(lambda: any(output.finished for output in core.step()))
+    vllm.settle()
+    assert eventually(lambda: hints) == ["drop"]
+    assert vllm.hit(prompt) == 0
 
 
 def test_other_prompt_embeddings_miss_from_the_change_on(vllm):

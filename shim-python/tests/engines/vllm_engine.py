@@ -62,9 +62,10 @@ class Engine:
         assert self.llm.reset_prefix_cache()
         return self.run_warm(*prompts, tokens=tokens, **options)
 
-    def run_warm(self, *prompts, tokens=8, **options):
+    def run_warm(self, *prompts, tokens=8, transfer=None, **options):
+        """`transfer` is the requests' `kv_transfer_params`."""
         prompts = [prompt if isinstance(prompt, dict) else {"prompt_token_ids": prompt} for prompt in prompts]
-        outputs = self.llm.generate(prompts, greedy(tokens), use_tqdm=False, **options)
+        outputs = self.llm.generate(prompts, greedy(tokens, transfer), use_tqdm=False, **options)
         return [(list(output.outputs[0].token_ids), output.num_cached_tokens) for output in outputs]
 
     def hit(self, prompt, **options):
@@ -133,8 +134,17 @@ def always_load(monkeypatch):
     monkeypatch.setattr("kvsidecar.engines._layer.prefill.PrefillRate.seconds", lambda rate, tokens: 600.0)
 
 
-def greedy(tokens):
-    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+def greedy(tokens, transfer=None):
+    extra = transfer and {"kv_transfer_params": transfer}
+    return SamplingParams(
+        temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, extra_args=extra
+    )
+
+
+def cold(model, sidecar, *prompts, lora_request=None, **options):
+    """Each prompt's new tokens in an engine that has no connector."""
+    with engine(model, sidecar, wrap=lambda _: None, **options) as vllm:
+        return [vllm.run(prompt, lora_request=lora_request)[0][0] for prompt in prompts]
 
 
 @contextlib.contextmanager

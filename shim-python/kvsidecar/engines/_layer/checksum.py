@@ -71,7 +71,7 @@ def memory(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.permute(_order(tensor)).is_contiguous()
+    return bool(tensor.permute(_order(tensor)).is_contiguous())
 
 
 def plain_tensors(tensors: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -2,24 +2,23 @@
 
 from dataclasses import dataclass, field
 
-from vllm.v1.request import Request
-
 from kvsidecar.engines._layer.audit import Audits
 from kvsidecar.engines.vllm._held import HeldBlocks
 from kvsidecar.engines.vllm._lookups import Found
 from kvsidecar.engines.vllm._messages import Receipts
+from kvsidecar.engines.vllm._own_cache import OwnCache
 from kvsidecar.engines.vllm._sidecars import Sidecars
 
 
 @dataclass
 class _Audit:
-    request: Request
     hit: Found
     results: list[str | None] = field(default_factory=list)
 
 
 class Auditor:
-    def __init__(self, sidecars: Sidecars, audits: Audits, held: HeldBlocks) -> None:
+    def __init__(self, sidecars: Sidecars, audits: Audits, held: HeldBlocks, own_cache: OwnCache) -> None:
+        self._own_cache = own_cache
         self._sidecars = sidecars
         self._audits = audits
         self._held = held
@@ -27,8 +26,8 @@ class Auditor:
         # Each with the number below which saves must have ended, or they would store it again.
         self._wrong: list[tuple[int, Found]] = []
 
-    def expect(self, number: int, request: Request, hit: Found) -> None:
-        self._expected[number] = _Audit(request, hit)
+    def expect(self, number: int, hit: Found) -> None:
+        self._expected[number] = _Audit(hit)
 
     def hear(self, receipts: Receipts) -> None:
         """Call it after the receipts have released their blocks."""
@@ -55,4 +54,5 @@ class Auditor:
         if mismatch:
             audit.hit.chain.may_save = False
             self._wrong.append((self._held.planned, audit.hit))
-            self._held.forget_contents(audit.request)
+            # Other wrong hits may have been loaded before this one was found.
+            self._own_cache.forget_all()

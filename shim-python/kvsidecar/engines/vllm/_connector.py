@@ -2,7 +2,8 @@
 
 Three things must hold whatever fails. A request that waits for a load hears how it ended, once nothing writes
 to its blocks. A save's blocks are held for as long as it reads them, and no longer. Once the weights have
-changed, nothing older is loaded or saved. The little state that those need is kept apart from the halves' work.
+changed, nothing older is loaded or saved. The little state that those need is kept apart from the halves'
+work.
 """
 
 from typing import Any

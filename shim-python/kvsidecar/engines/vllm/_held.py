@@ -4,8 +4,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.core.kv_cache_utils import get_block_hash
-from vllm.v1.request import Request
 
 
 class HeldBlocks:
@@ -59,12 +57,6 @@ class HeldBlocks:
     def will_free_some(self) -> bool:
         """Whether there is a block that only a save holds."""
         return any(block.ref_cnt == 1 for blocks in self._by_save.values() for block in blocks)
-
-    def forget_contents(self, request: Request) -> None:
-        """Takes a request's blocks out of vLLM's own cache."""
-        hashes = set(request.block_hashes)
-        cached = (block for block in self._pool.blocks if block.block_hash is not None)
-        self._pool.evict_blocks({one.block_id for one in cached if get_block_hash(one.block_hash) in hashes})
 
     def _touch(self, block_ids: Sequence[int]) -> list[Any]:
         blocks = [self._pool.blocks[block_id] for block_id in block_ids]

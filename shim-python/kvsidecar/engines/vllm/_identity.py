@@ -2,7 +2,8 @@
 
 vLLM tells no connector that its weights change. But a call reaches the workers only through the executor, so
 any call there that is not known to be harmless has the weights read again before the next step, and so does a
-reset. What is rewritten with no call at all, the workers' checks find: see `LoadedModel`.
+reset. What is rewritten with no call at all, the workers' checks find: one when an idle engine gets a
+request, and those that go with loads and saves.
 """
 
 import functools
@@ -24,11 +25,11 @@ from kvsidecar.engines.vllm._media import Media
 from kvsidecar.engines.vllm._own_cache import OwnCache
 from kvsidecar.engines.vllm._release import RELEASE
 
-_HARMLESS_CALLS = frozenset(
-    """check_health execute_dummy_batch execute_model get_kv_connector_handshake_metadata get_supported_tasks
-    list_loras pin_lora probe_forward profile reset_encoder_cache reset_mm_cache sample_tokens shutdown
-    take_draft_token_ids add_lora remove_lora""".split()
-)
+_HARMLESS_CALLS = {
+    *("execute_model", "sample_tokens", "take_draft_token_ids", "execute_dummy_batch", "probe_forward"),
+    *("check_health", "get_kv_connector_handshake_metadata", "get_supported_tasks", "list_loras", "pin_lora"),
+    *("profile", "reset_mm_cache", "shutdown"),
+}
 
 
 class RunningEngine:
@@ -42,13 +43,15 @@ class RunningEngine:
     ) -> None:
         scheduler = _caller.find(lambda owner: isinstance(owner, SchedulerInterface))
         self._executor = _caller.find(lambda owner: hasattr(owner, "model_executor")).model_executor
+        self._scheduler = scheduler
         self._ask = self._executor.collective_rpc
         self._guard = guard
         self._on_change = on_change
         self._has_fixed_weights = has_fixed_weights
         self.media = Media(config)
-        self._own_cache = OwnCache(scheduler)
+        self.own_cache = OwnCache(scheduler)
         self._adapters = _Adapters()
+        self._was_idle = False
         self.is_doubted = False
         """While the engine sleeps this stays true, and nothing may be loaded or saved."""
         self.fields = of_config(config) | _merge(self._ask(_model.describe))
@@ -60,10 +63,11 @@ class RunningEngine:
 
     def admit(self, request: Request) -> None:
         """Call it for each new request, before vLLM looks into its own cache."""
+        self._was_idle |= not self._scheduler.has_unfinished_requests()
         try:
-            self._own_cache.set_apart(request, "tenant", named_tenant(request.kv_transfer_params))
+            self.own_cache.set_apart(request, "tenant", named_tenant(request.kv_transfer_params))
         except ValueError:
-            self._own_cache.set_alone(request)
+            self.own_cache.set_alone(request)
 
     def adapter(self, request: Request) -> tuple[str | None, bool]:
         """The checksum of a request's adapter, which the workers load if they must, or None if they cannot.
@@ -79,7 +83,7 @@ class RunningEngine:
             checksum = keys.derive(b"", ranks).hex()
             if self._adapters.learn(adapter, checksum):
                 self._change()
-        return checksum, self._own_cache.set_apart(request, "adapter", self._adapters.mask(adapter, checksum))
+        return checksum, self.own_cache.set_apart(request, "adapter", self._adapters.mask(adapter, checksum))
 
     def holds(self, adapter: LoRARequest, checksum: str | None) -> bool:
         """Whether every worker still has that adapter, as far as their last steps have told."""
@@ -105,8 +109,14 @@ class RunningEngine:
         self._follow()
 
     def _follow(self, *arguments: Any, **more: Any) -> None:
-        if not self.is_doubted or self._executor.is_sleeping:
+        if not (self.is_doubted or self._was_idle) or self._executor.is_sleeping:
             return
+        self._was_idle = False
+        if not self.is_doubted:
+            with self._guard:
+                if all(self._ask(_model.is_unchanged)):
+                    return
+        self.is_doubted = True
         weights, has_changed = self._take_weights()
         has_changed |= weights != self.fields["weights"]
         self.fields["weights"] = weights
@@ -118,7 +128,7 @@ class RunningEngine:
             self.is_doubted = False
 
     def _change(self) -> None:
-        self._own_cache.forget_all()
+        self.own_cache.forget_all()
         self._on_change()
 
     def _take_weights(self) -> tuple[str, bool]:

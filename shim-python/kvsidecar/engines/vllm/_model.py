@@ -1,5 +1,6 @@
 """What one worker computes with. The scheduler's process asks for it through vLLM's executor."""
 
+import contextlib
 import logging
 import weakref
 from dataclasses import dataclass
@@ -101,6 +102,13 @@ def take_weights(worker: Any) -> tuple[str, bool]:
         return LoadedModel.of(worker).take_weights()
     except Exception as error:
         return private(_reason(error)), True
+
+
+def is_unchanged(worker: Any) -> bool:
+    with contextlib.suppress(Exception):
+        model = LoadedModel.of(worker)
+        return model.has_passed(model.check())
+    return False
 
 
 def load_adapter(worker: Any, request: LoRARequest) -> str | None:

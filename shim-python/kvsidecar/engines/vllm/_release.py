@@ -97,13 +97,12 @@ def lookahead(config: Any) -> int:
     return int(config.num_hash_lookahead_tokens)
 
 
-def compute_whole(request: Any) -> bool:
-    """Has vLLM take nothing of a request from its own cache when it next looks. False if that is so already."""
-    has_limit = hasattr(request, "prefix_cache_hit_limit")
-    name, value = ("prefix_cache_hit_limit", 0) if has_limit else ("skip_reading_prefix_cache", True)
-    is_new = getattr(request, name) != value
-    setattr(request, name, value)
-    return bool(is_new)
+def compute_whole(request: Any) -> None:
+    """Has vLLM take nothing of a request from any cache. It then no longer waits for a connector's answer."""
+    if hasattr(request, "prefix_cache_hit_limit"):
+        request.prefix_cache_hit_limit = 0
+    else:
+        request.skip_reading_prefix_cache = True
 
 
 GROUP_NEEDS: Needs

@@ -163,7 +163,7 @@ class Saves:
         compared += format.of_end(keys, last)
         number = self._held.hold([])
         step.audits[number] = [chunks for chunks in compared if -1 not in chunks.block_ids()]
-        self._auditor.expect(number, run.request, hit)
+        self._auditor.expect(number, hit)
 
     def _save(
         self, run: Run, known: int, blocks: BlockIds, ends: list[list[dict[int, Tables]]], step: Step

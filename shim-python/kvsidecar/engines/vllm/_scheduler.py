@@ -98,6 +98,7 @@ class Scheduler:
         self._namespace: Namespace | None = None
         self._writers: Writers | None = None
         self._requests: dict[str, _Tracked] = {}
+        self._to_compute_whole: list[Request] = []
         self._hint_lane = self.client.lane("hints")
         # For each request that is computing its prompt: when it began, and from which token.
         self._prefills: dict[str, tuple[float, int]] = {}
@@ -146,7 +147,7 @@ class Scheduler:
 
     def learn_blocks(self, blocks: BlockPool) -> None:
         self.held = HeldBlocks(blocks, self._paging.ranks)
-        self._auditor = Auditor(self._lookups.sidecars, self._audits, self.held)
+        self._auditor = Auditor(self._lookups.sidecars, self._audits, self.held, self.engine.own_cache)
         is_producer = self._config.kv_transfer_config.is_kv_producer
         self.saves = Saves(self._paging, self.held, self._auditor, is_producer, self._retention)
         # A router must not send requests after chunks that this engine will never load.
@@ -194,7 +195,8 @@ class Scheduler:
         stop = found.match.leading * size if found.match.leading > found.match.chunks else 0
         if has_hit and self._is_audited(tracked, found):
             # vLLM's own blocks may have been loaded from the chunks under test.
-            if local_tokens and _release.compute_whole(request):
+            if local_tokens:
+                self._to_compute_whole.append(request)
                 return None
             stop = found.match.chunks * size
             end = 0
@@ -209,7 +211,7 @@ class Scheduler:
         start = tracked.local_tokens
         found = tracked.found
         self._end_run(tracked)
-        # vLLM can put a load off until after a change of the weights, which takes the chain away. The load then fails.
+        # vLLM can put a load off until the weights have changed, which takes the chain away. It then fails.
         if found is None:
             self._unpin(tracked)
             return
@@ -233,6 +235,8 @@ class Scheduler:
     def complete(self, step: Step, output: SchedulerOutput) -> None:
         """Adds the saves and the audits to a step that vLLM has finished scheduling."""
         self._lookups.next_step()
+        while self._to_compute_whole:
+            _release.compute_whole(self._to_compute_whole.pop())
         self._loading = [load for load in self._loading if _awaits_load(load[0])]
         for request_id, scheduled in output.num_scheduled_tokens.items():
             tracked = self._requests.get(request_id)

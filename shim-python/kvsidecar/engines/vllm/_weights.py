@@ -113,7 +113,7 @@ def _unwatched(name: str, module: Any, dtype: torch.dtype) -> dict[str, torch.Te
 
 
 def _product(name: str, layer: Any, dtype: torch.dtype) -> Any:
-    """A CPU's kernel library takes a weight for itself. Its product with fixed rows depends on every value."""
+    """A CPU's kernel library takes a weight for itself. Its product with fixed rows has every value."""
     if not hasattr(layer, "cpu_linear"):
         raise Unseen(f"a kernel library has taken the weights of {name} for itself")
     shape = (_PROBE_ROWS, layer.input_size_per_partition)

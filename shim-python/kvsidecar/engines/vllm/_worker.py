@@ -1,7 +1,7 @@
 """A worker's half: it copies between its rank's blocks and the pool. It submits transfers and polls them.
 
 It submits on the engine's thread, so each transfer comes after the kernels that have been launched by then.
-Each step's transfers go with a check of the weights: a load counts only if that passes, and a save waits for it.
+Each step's transfers go with a check of the weights. A load counts only if that passes, and a save waits.
 """
 
 import contextlib

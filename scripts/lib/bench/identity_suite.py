@@ -1,0 +1,82 @@
+"""What an engine's identity costs: taking it beside the engine's start, and a check beside a step."""
+
+import os
+import time
+from statistics import median
+from typing import Any
+
+import torch
+
+from bench.timing import require, timed
+from kvsidecar.engines._layer import watch
+from rigs import vllm_plugin
+from rigs.harness import MODEL, Sidecar
+from rigs.vllm_server import CONNECTOR, long_prompt
+
+STEPS = 100
+GPU_STEP_SECONDS = 0.010
+# A rank of a 70B model has 80 layers, each with four matrices and two norms.
+LAYERS, TENSORS = 80, 6
+
+
+def main() -> None:
+    with Sidecar(size="512MiB") as sidecar:
+        in_vllm(sidecar.start())
+    at_a_gpus_geometry()
+
+
+def in_vllm(sidecar: Sidecar) -> None:
+    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
+    os.environ[vllm_plugin.SAMPLER] = "1"
+    began = time.perf_counter()
+    from vllm import LLM, SamplingParams
+
+    from kvsidecar.engines.vllm._identity import RunningEngine
+    from kvsidecar.engines.vllm._model import LoadedModel
+
+    identifying = []
+    identify = RunningEngine.__init__
+
+    def timed_identify(*arguments: Any) -> None:
+        identifying.append(timed(lambda: identify(*arguments))[0])
+
+    RunningEngine.__init__ = timed_identify  # type: ignore[assignment,method-assign]
+    transfer = CONNECTOR | {"kv_connector_extra_config": {"socket": sidecar.socket}}
+    sizes = {"max_model_len": 1024, "kv_cache_memory_bytes": 256 << 20, "gpu_memory_utilization": 0.1}
+    llm = LLM(
+        MODEL, kv_transfer_config=transfer, enforce_eager=True, distributed_executor_backend="uni", **sizes
+    )
+    start = time.perf_counter() - began
+    report("taking the identity, beside vLLM's start", identifying[0], start)
+
+    core = llm.llm_engine
+    (model,) = llm.collective_rpc(LoadedModel.of)
+    prompt = {"prompt_token_ids": long_prompt(16, 0)}
+    core.add_request("decoding", prompt, SamplingParams(temperature=0, max_tokens=STEPS + 1, ignore_eos=True))
+    core.step()
+    steps, checks = [], []
+    for _ in range(STEPS):
+        steps.append(timed(core.step)[0])
+        checks.append(timed(lambda: require(model.has_passed(model.check()), "a check failed"))[0])
+    report("a check in each step, beside decoding one request", sum(checks) / STEPS, median(steps))
+    core.engine_core.shutdown()
+
+
+def at_a_gpus_geometry() -> None:
+    """On a GPU the gathering is the device's work, so the host's share is what a check of few words takes."""
+    model = torch.nn.ParameterList(torch.zeros(1) for _ in range(LAYERS * TENSORS))
+    weights = watch.Watch(watch.parameters(model))
+    checks = []
+    for _ in range(STEPS):
+        began = time.perf_counter()
+        while time.perf_counter() < began + GPU_STEP_SECONDS:
+            pass
+        checks.append(timed(lambda: require(weights.check().passed(), "a check failed"))[0])
+    report("the host's work for 480 tensors, beside 10 ms", sum(checks) / STEPS, GPU_STEP_SECONDS)
+
+
+def report(name: str, seconds: float, yardstick: float) -> None:
+    print(
+        f"{name:56}{seconds * 1e3:10.3f} ms of {yardstick * 1e3:8.0f} ms{seconds / yardstick:8.2%}",
+        flush=True,
+    )
