@@ -11,7 +11,7 @@ ASYNC = "KVSIDECAR_DEV_ASYNC_SCHEDULING"
 SAMPLER = "KVSIDECAR_DEV_TORCH_SAMPLER"
 """If set, the V2 model runner samples greedily with torch, and not with Triton's slow interpreter."""
 LMCACHE = "KVSIDECAR_DEV_MEND_FOR_LMCACHE"
-"""If set, vLLM gets back the names that LMCache's multiprocess connector still uses. We use none."""
+"""If set, vLLM gets back the names that LMCache's own multiprocess connector uses, for the benchmark."""
 ALWAYS_LOAD = "KVSIDECAR_DEV_ALWAYS_LOAD"
 """If set, our connector takes computing to be so slow that it waits for any tier."""
 

@@ -18,7 +18,7 @@ from engines.lmcache_rig import (
     pool_offset,
     same_bits,
 )
-from kvsidecar.engines.lmcache import KVSidecarBackend, _release
+from kvsidecar.engines.lmcache import KVSidecarBackend, _marks, _release
 from rigs.chunks import KIB, MIB, chain, store, turn_over
 from rigs.harness import eventually
 
@@ -300,11 +300,25 @@ def test_one_object_can_be_put_under_two_keys(make_worker):
         ({"extra": {"kvsidecar.sockets": "x"}}, "no setting 'sockets': did you mean 'socket'"),
         ({"extra": {"kvsidecar.async_lookup": "no"}}, "must be true or false"),
         ({"extra": {"kvsidecar.max_puts_in_flight": 0}}, "at least 1"),
+        ({"extra": {"kvsidecar.assume_plain_requests": True}}, "remove it.*KVSidecarLMCacheConnector"),
     ],
 )
 def test_what_cannot_work_is_refused_at_the_start(make_worker, settings, message):
     with pytest.raises(ValueError, match=message):
         KVSidecarBackend(configure(**settings), describe(), make_worker().backend.loop)
+
+
+def test_under_another_vllm_connector_the_backend_refuses_to_start(make_worker):
+    with pytest.raises(ValueError, match="KVSidecarLMCacheConnector"):
+        KVSidecarBackend(configure(), describe(kv_connector_extra_config={}), make_worker().backend.loop)
+
+
+def test_an_engine_neither_reads_nor_stores_keys_that_lack_an_identity(make_worker, sidecar, caplog):
+    make_worker().store()
+    engine = make_worker(configure(), describe(kv_connector_extra_config={_marks.CONNECTOR_ENTRY: True}))
+    engine.store([7] * len(PROMPT))
+    assert (engine.engine.lookup(PROMPT), sidecar.stats()["chunks"]) == (0, 5)
+    assert "KVSidecarLMCacheConnector" in caplog.text
 
 
 @pytest.mark.parametrize(

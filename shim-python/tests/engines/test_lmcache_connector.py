@@ -1,153 +1,255 @@
-"""The scheduler's half of the connector. LMCache's worker half needs a GPU, so a CPU engine stores."""
+"""Both of our connectors in a real vLLM: with LMCache's real server, and with LMCache in the engine."""
 
-import dataclasses
-import importlib
 import itertools
-import os
-from unittest.mock import patch
 
 import pytest
 import torch
-from vllm import SamplingParams
-from vllm.config import KVTransferConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
-from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.request import Request, RequestStatus
 
-from engines import lmcache_rig
-from engines.lmcache_rig import DOCUMENTED, PROMPT, configure, nothing_is_held
-from engines.lmcache_vllm import save_tiny_model, vllm
-from kvsidecar.engines.lmcache import KVSidecarBackend
-from rigs.harness import eventually
+from engines import tiny
+from engines.lmcache_pods import (
+    CHUNK,
+    OPTIONS,
+    lmcache_server,
+    rewrite_weights,
+    through_server,
+    with_backend,
+)
+from engines.lmcache_rig import nothing_is_held
+from engines.vllm_engine import cold, greedy
+from rigs.harness import Sidecar, eventually, free_port
 
-make_worker = lmcache_rig.make_worker
-utils = importlib.import_module(f"{lmcache_rig.IN_PROCESS}.integration.vllm.utils")
-adapter = importlib.import_module(f"{lmcache_rig.IN_PROCESS}.integration.vllm.vllm_v1_adapter")
+HIT = 2 * CHUNK
+LORA = {"enable_lora": True, "max_lora_rank": 8, "dtype": "bfloat16"}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
+
+seeds = itertools.count()
 
 
-CONNECTOR = {
-    "kv_connector": "KVSidecarLMCacheConnector",
-    "kv_connector_module_path": "kvsidecar.engines.lmcache.connector",
-    "kv_role": "kv_both",
-}
+def new_prompt():
+    return tiny.prompt(next(seeds), HIT + 40)
+
+
+def answer(vllm, prompt, **options):
+    """The new tokens and the cached ones. What the request stores is in LMCache on return."""
+    (result,) = vllm.run(prompt, tokens=4, **options)
+    vllm.settle()
+    return result
+
+
+def recompute(vllm, prompt, **options):
+    """The new tokens with no cache at all."""
+    (tokens,) = vllm.expect(prompt, tokens=4, **options)
+    vllm.settle()
+    return tokens
+
+
+def hit(vllm, prompt, **transfer):
+    return vllm.hit(prompt, tokens=1, transfer=transfer)
 
 
 @pytest.fixture(scope="module")
-def vllm_config(tmp_path_factory):
-    connector = KVTransferConfig(**CONNECTOR)
-    model = save_tiny_model(tmp_path_factory.mktemp("model"))
-    arguments = EngineArgs(model, skip_tokenizer_init=True, enforce_eager=True, kv_transfer_config=connector)
-    # vLLM sets variables for its workers, which the processes of later tests must not inherit.
-    with patch.dict(os.environ):
-        yield arguments.create_engine_config()
+def sidecar():
+    with Sidecar(size="256MiB") as sidecar:
+        yield sidecar.start()
 
 
-@pytest.fixture
-def make_connector(vllm_config, make_worker, monkeypatch):
-    connectors = []
-
-    def make(config):
-        # LMCache reads its configuration file once in a process, and keeps the result here.
-        monkeypatch.setattr(utils, "_config_instance", config)
-        role, caches = KVConnectorRole.SCHEDULER, KVCacheConfig(0, [], [])
-        connectors.append(KVConnectorFactory.create_connector(vllm_config, role, caches))
-        return connectors[-1]
-
-    yield make
-    for connector in connectors:
-        connector._lmcache_engine.shutdown()
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folders = [tmp_path_factory.mktemp("model") for _ in range(2)]
+    for seed, folder in enumerate(folders):
+        tiny.model(seed=seed).save_pretrained(folder)
+    return folders
 
 
-@pytest.mark.parametrize("asynchronous", [False, True])
-def test_vllms_scheduler_asks_the_sidecar_with_no_worker_running(
-    make_connector, make_worker, sidecar, asynchronous
-):
-    config = configure(extra={"kvsidecar.async_lookup": asynchronous})
-    connector = make_connector(config)
-    metadata = connector._lmcache_engine.lmcache_engine_metadata
-    make_worker(config, dataclasses.replace(metadata, role="worker")).store()
-
-    request = Request("request", PROMPT, SamplingParams(), None)
-    first, _ = connector.get_num_new_matched_tokens(request, 0)
-    assert first == (None if asynchronous else len(PROMPT) - 1)
-    assert eventually(lambda: connector.get_num_new_matched_tokens(request, 0)[0]) == len(PROMPT) - 1
-    assert sidecar.stats()["pinned_chunks"] == 5
-    request.status = RequestStatus.FINISHED_ABORTED
-    connector.request_finished(request, [])
-    assert nothing_is_held(sidecar)
+@pytest.fixture(scope="module")
+def port(sidecar):
+    with lmcache_server(sidecar, port := free_port(), sidecar.directory / "server.log"):
+        yield port
 
 
-def test_a_whole_vllm_looks_up_and_generates_with_the_connector(sidecar, tmp_path):
-    (tmp_path / "lmcache.yaml").write_text(DOCUMENTED)
-    environment = {
-        "KVSIDECAR_SOCKET": sidecar.socket,
-        "LMCACHE_CONFIG_FILE": str(tmp_path / "lmcache.yaml"),
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    }
-    with vllm(save_tiny_model(tmp_path / "model"), CONNECTOR, tmp_path / "log", **environment) as complete:
-        _, tokens = complete(list(range(100, 700)))
-    assert (len(tokens), sidecar.stats()["asked_chunks"]) == (16, 2)
+@pytest.fixture(scope="class", params=["server", "backend", "layer-wise"])
+def vllm(request, models, sidecar):
+    """A process has room for one vLLM at a time, so the tests that share this one are in a class."""
+    options = LORA | {"enable_prompt_embeds": True}
+    if request.param == "server":
+        pod = through_server(models[0], sidecar, request.getfixturevalue("port"), **options)
+    else:
+        pod = with_backend(models[0], sidecar, {"use_layerwise": request.param != "backend"}, **options)
+    with pod as vllm:
+        yield vllm
 
 
-def test_a_salt_an_adapter_or_embeddings_keep_a_request_apart(make_connector, make_worker):
-    connector, shared = make_connector(configure()), SamplingParams()
-    metadata = connector._lmcache_engine.lmcache_engine_metadata
-    worker, names = make_worker(configure(), dataclasses.replace(metadata, role="worker")), itertools.count()
+class TestOnePod:
+    def test_an_adapter_is_known_by_its_weights(self, vllm, tmp_path):
+        prompt = new_prompt()
+        paths = [tiny.write_adapter(tmp_path / name, seed) for name, seed in [("a", 1), ("b", 2), ("c", 1)]]
+        adapters = [None, *(LoRARequest("same", number, path) for number, path in enumerate(paths, 1))]
+        right = [recompute(vllm, prompt, lora_request=adapter) for adapter in adapters[:3]]
+        assert len(set(map(tuple, right))) == 3
+        first = [answer(vllm, prompt, lora_request=adapter) for adapter in adapters]
+        assert first == [(right[0], 0), (right[1], 0), (right[2], 0), (right[1], HIT)]
+        assert answer(vllm, prompt) == (right[0], HIT)
 
-    def hits_and_stores(**inputs):
-        request = Request(str(next(names)), PROMPT, shared, None, **inputs)
-        hit, _ = connector.get_num_new_matched_tokens(request, 0)
-        worker.store(request_configs=adapter.extract_request_configs(request.sampling_params))
-        return hit > 0
+    def test_embeddings_are_known_by_their_values(self, vllm):
+        first, second = ({"prompt_embeds": torch.randn(HIT + 40, 128).bfloat16()} for _ in range(2))
+        tokens, cached = answer(vllm, first)
+        assert [cached, hit(vllm, second), answer(vllm, first)] == [0, 0, (tokens, HIT)]
 
-    assert [hits_and_stores(cache_salt=salt) for salt in [None, "a", "b"] * 2] == [False] * 3 + [True] * 3
-    for inputs in [
-        {"lora_request": LoRARequest("a", 1, "a")},
-        {"prompt_embeds": torch.ones(len(PROMPT), 128)},
-    ] * 2:
-        assert not hits_and_stores(**inputs)
+    def test_a_salt_or_a_tag_keeps_a_request_apart(self, vllm):
+        prompt = new_prompt()
+        for expected in (0, HIT):
+            assert hit(vllm, prompt) == expected
+            assert hit(vllm, {"prompt_token_ids": prompt, "cache_salt": "a"}) == expected
+            assert hit(vllm, prompt, **{"lmcache.tag.user": "a"}) == expected
 
+    def test_tenants_are_apart_and_charged(self, vllm, sidecar):
+        prompt = new_prompt()
+        tenant = f"a@b%c/{next(seeds)}"
+        assert [hit(vllm, prompt, tenant=tenant) for _ in range(2)] == [0, HIT]
+        assert vllm.run_warm(prompt, tokens=1, transfer={"tenant": "b"})[0][1] == 0, "vLLM's own cache has it"
+        vllm.settle()
+        assert hit(vllm, prompt, **{"lmcache.tag.kvsidecar_tenant": tenant.encode().hex()}) == 0
+        assert [hit(vllm, prompt, tenant=["no text"]) for _ in range(2)] == [0, 0]
+        eventually(lambda: any(row["name"] == tenant and row["chunks"] for row in sidecar.stats()["tenants"]))
 
-def test_under_another_vllm_connector_the_backend_needs_the_users_word(make_connector, make_worker):
-    ours = make_connector(configure())._lmcache_engine.lmcache_engine_metadata
-    theirs = dataclasses.replace(ours, role="worker", kv_connector_extra_config={})
-    with pytest.raises(ValueError, match=r"LoRA adapter.* KVSidecarLMCacheConnector.*assume_plain_requests"):
-        KVSidecarBackend(configure(), theirs, make_worker().backend.loop)
-    worker = make_worker(configure(extra={"kvsidecar.assume_plain_requests": True}), theirs)
-    assert worker.restores(worker.store())
-
-
-@pytest.mark.parametrize(
-    ("settings", "reason"),
-    [
-        ({"use_layerwise": True}, "cannot report a miss"),
-        ({"storage_plugins": None}, "not among its storage_plugins"),
-    ],
-)
-def test_lmcaches_own_client_stays_where_ours_cannot_work(make_connector, caplog, settings, reason):
-    connector = make_connector(configure(**settings))
-    assert type(connector._lmcache_engine.lookup_client).__name__ == "LMCacheLookupClient"
-    assert reason in caplog.text
-
-
-def test_a_requests_tenant_keeps_it_apart_and_is_charged(make_connector, make_worker, sidecar):
-    connector = make_connector(configure())
-    metadata = connector._lmcache_engine.lmcache_engine_metadata
-    worker = make_worker(configure(), dataclasses.replace(metadata, role="worker"))
-    hits = []
-    for number, tenant in enumerate(["a@b%c", "b", None] * 2):
-        parameters = SamplingParams(extra_args={"kv_transfer_params": {"tenant": tenant}})
-        request = Request(str(number), PROMPT, parameters, None)
-        hits.append(connector.get_num_new_matched_tokens(request, 0)[0] > 0)
-        worker.store(request_configs=adapter.extract_request_configs(request.sampling_params))
-    assert hits == [False] * 3 + [True] * 3
-    assert {row["name"]: row["chunks"] for row in sidecar.stats()["tenants"]} == {"a@b%c": 5, "b": 5, "": 5}
-
-    parameters = SamplingParams(
-        extra_args={"kv_transfer_params": {"lmcache.tag.kvsidecar_tenant": b"b".hex()}}
+    @pytest.mark.parametrize(
+        ("transfer", "stored"),
+        [
+            ({"max_offload_tokens": 0}, 0),
+            ({"max_offload_tokens": CHUNK + 5}, CHUNK),
+            ({"lmcache.max_offload_tokens": "nonsense"}, 0),
+            ({"lmcache.skip_save": True}, 0),
+        ],
     )
-    connector.get_num_new_matched_tokens(request := Request("tagged", PROMPT, parameters, None), 0)
-    assert not adapter.extract_request_configs(request.sampling_params)
+    def test_a_request_is_stored_only_as_far_as_it_allows(self, vllm, transfer, stored):
+        prompt = new_prompt()
+        assert [hit(vllm, prompt, **transfer), hit(vllm, prompt)] == [0, stored]
+        assert hit(vllm, prompt, **transfer) == HIT
+
+    def test_an_update_in_place_gives_a_new_identity(self, vllm, models):
+        prompt = new_prompt()
+        before, _ = answer(vllm, prompt)
+        vllm.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(models[1])})
+        try:
+            after, cached = answer(vllm, prompt)
+            assert (cached, answer(vllm, prompt)) == (0, (after, HIT))
+            assert before != after == recompute(vllm, prompt)
+        finally:
+            vllm.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(models[0])})
+        assert answer(vllm, prompt) == (before, HIT)
+
+    def test_a_request_that_runs_through_a_rewrite_stores_nothing_more(self, vllm):
+        prompt = tiny.prompt(next(seeds), 3 * CHUNK + 40)
+        front = vllm.llm.llm_engine
+        front.add_request("running", {"prompt_token_ids": prompt}, greedy(1))
+        while not any(request.num_computed_tokens for request in vllm.scheduler.running):
+            front.step()
+        rewrite_weights(vllm)
+        try:
+            while front.has_unfinished_requests():
+                front.step()
+            vllm.settle()
+            assert hit(vllm, prompt) == 0
+        finally:
+            rewrite_weights(vllm)
+        assert hit(vllm, prompt) == CHUNK
+
+    def test_a_busy_engine_loads_nothing_from_before_a_rewrite(self, vllm):
+        prompt = new_prompt()
+        before, _ = answer(vllm, prompt)
+        assert vllm.llm.reset_prefix_cache()
+        front = vllm.llm.llm_engine
+        front.add_request("busy", {"prompt_token_ids": [7]}, greedy(50))
+        front.step()
+        rewrite_weights(vllm)
+        try:
+            front.add_request("hit", {"prompt_token_ids": prompt}, greedy(4))
+            front.abort_request(["busy"])
+            outputs = []
+            while front.has_unfinished_requests():
+                outputs += front.step()
+            vllm.settle()
+            assert before != list(outputs[-1].outputs[0].token_ids) == recompute(vllm, prompt)
+        finally:
+            rewrite_weights(vllm)
+
+
+def test_pods_on_one_server_share_only_with_equal_weights_and_options(sidecar, port, tmp_path):
+    prompt, folder = new_prompt(), tmp_path / "model"
+    yarn = {"hf_overrides": {"rope_parameters": YARN}}
+
+    def ask(model, **options):
+        with through_server(model, sidecar, port, **options) as vllm:
+            return answer(vllm, prompt)
+
+    def right(**options):
+        return cold(folder, sidecar, prompt, **OPTIONS | options)[0][:4]
+
+    tiny.model().save_pretrained(folder)
+    chunks = sidecar.stats()["chunks"]
+    plain, _ = ask(folder)
+    with_yarn = right(**yarn)
+    assert with_yarn != plain
+    assert ask(folder, **yarn) == (with_yarn, 0)
+
+    # LMCache's own memory goes by the model's path, and ours does not.
+    eventually(lambda: sidecar.stats()["chunks"] >= chunks + 4)
+    tiny.model().save_pretrained(tmp_path / "copy")
+    assert ask(tmp_path / "copy") == (plain, HIT)
+
+
+def test_a_server_that_outlives_a_change_of_checkpoint_misses(sidecar, port, tmp_path):
+    prompt, answers = new_prompt(), []
+    for seed in (2, 3):
+        tiny.model(seed=seed).save_pretrained(tmp_path)
+        with through_server(tmp_path, sidecar, port) as vllm:
+            answers.append(answer(vllm, prompt))
+    assert answers[0][0] != answers[1][0]
+    assert answers[1] == (cold(tmp_path, sidecar, prompt, **OPTIONS)[0][:4], 0)
+
+
+def test_a_request_only_subdivides_its_engines_tenant(sidecar, port, models):
+    prompt = new_prompt()
+    with through_server(models[0], sidecar, port, {"lmcache.mp.eager_prefetch": True}) as vllm:
+        assert [hit(vllm, prompt, tenant="team") for _ in range(2)] == [0, HIT]
+    with through_server(models[0], sidecar, port, {"kvsidecar.tenant": "own"}) as vllm:
+        assert [hit(vllm, prompt, tenant="team") for _ in range(2)] == [0, HIT]
+    eventually(lambda: {row["name"]: row["chunks"] for row in sidecar.stats()["tenants"]}.get("own") == 2)
+
+
+@pytest.mark.parametrize("has_server", [False, True])
+def test_an_image_is_known_by_its_pixels_and_embeddings_stay_off(request, sidecar, tmp_path, has_server):
+    prompt = tiny.write_vision_model(tmp_path)
+    options = {"skip_tokenizer_init": False, "load_format": "dummy", "mm_processor_cache_gb": 0}
+    if has_server:
+        pod = through_server(tmp_path, sidecar, request.getfixturevalue("port"), **options)
+    else:
+        pod = with_backend(tmp_path, sidecar, **options)
+    with pod as vllm:
+        assert not vllm.llm.model_config.multimodal_config.enable_mm_embeds
+        images = [("red", "image-1"), ("blue", "image-2"), ("red", "image-3"), ("green", "image-1")]
+        assert [hit(vllm, prompt(*image)) for image in images] == [0, CHUNK, 3 * CHUNK, 0]
+
+
+def test_a_producer_with_our_lookup_client_keeps_to_a_requests_limit_and_leaves_no_pin(make_sidecar, models):
+    own, prompt = make_sidecar().start(), new_prompt()
+    changes = {"extra": {"kvsidecar.async_lookup": True}}
+    with with_backend(models[0], own, changes, role="kv_producer") as vllm:
+        assert (
+            type(vllm.scheduler.connector._lmcache_engine.lookup_client).__name__ == "KVSidecarLookupClient"
+        )
+        assert [hit(vllm, prompt, max_offload_tokens=0), hit(vllm, prompt), hit(vllm, prompt)] == [0, 0, HIT]
+        assert nothing_is_held(own)
+
+
+def test_nothing_is_stored_on_top_of_a_load_that_failed(make_sidecar, models, monkeypatch):
+    own, start = make_sidecar().start(), new_prompt()
+    longer = start + tiny.prompt(0, CHUNK)
+    with with_backend(models[0], own) as vllm:
+        right = recompute(vllm, longer)
+        hit(vllm, start)
+        with monkeypatch.context() as patch:
+            patch.setattr("kvsidecar.Client.view", lambda *_, **__: [])
+            assert answer(vllm, longer)[0] == right
+        assert answer(vllm, longer)[0] == right

@@ -1,9 +1,7 @@
 import contextlib
 import itertools
-import json
 import os
 import select
-import socket
 
 import pytest
 import torch
@@ -12,73 +10,43 @@ from lmcache.v1.distributed.l2_adapters import create_l2_adapter
 from lmcache.v1.distributed.l2_adapters.plugin_l2_adapter import PluginL2AdapterConfig
 from lmcache.v1.memory_management import MemoryObjMetadata, TensorMemoryObj
 
-from engines import lmcache_vllm
+from engines import tiny
+from engines.lmcache_pods import ADAPTER, CHUNK, lmcache_server, through_server
 from engines.lmcache_rig import nothing_is_held
-from rigs import vllm_plugin
 from rigs.chunks import MIB, payload, turn_over
-from rigs.harness import eventually, free_port, running
+from rigs.harness import eventually, free_port
 
-ADAPTER = {"type": "plugin", "module_path": "kvsidecar.engines.lmcache", "class_name": "KVSidecarL2Adapter"}
-PLAIN = {"assume_plain_requests": True}
+# As our connector names a model and a request.
+IDENTIFIED = {"model_name": "tiny##kvsidecar-3", "cache_salt": "a" * 40}
 LAYOUT = MemoryLayoutDesc([torch.Size([2, 3, 16, 64])], [torch.bfloat16])
 
 
-@contextlib.contextmanager
-def lmcache_server(sidecar, port, log):
-    flags = f"--host 127.0.0.1 --port {port} --http-host 127.0.0.1 --http-port {free_port()} --l1-size-gb 0.1"
-    flags += " --no-l1-use-lazy --eviction-policy LRU --supported-transfer-mode engine_driven"
-    command = [
-        "lmcache",
-        "server",
-        *flags.split(),
-        "--l2-adapter",
-        json.dumps(ADAPTER | {"adapter_params": PLAIN}),
-    ]
-    with running(command, log, KVSIDECAR_SOCKET=sidecar.socket) as server:
-        yield server
-
-
-def wait_for(server, port, log):
-    def is_listening():
-        assert server.poll() is None, log.read_text()
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    eventually(is_listening, 180)
-
-
 def test_vllm_hits_through_the_adapter_after_lmcaches_server_is_restarted(sidecar, tmp_path):
-    model, port, log = lmcache_vllm.save_tiny_model(tmp_path / "model"), free_port(), tmp_path / "server.log"
-    prompt, fillers = list(range(100, 700)), ([token] * 257 for token in itertools.count())
+    tiny.model().save_pretrained(tmp_path / "model")
+    port, log = free_port(), tmp_path / "server.log"
+    prompt, fillers = tiny.prompt(0, 300), (tiny.prompt(seed, CHUNK + 1) for seed in itertools.count(1))
 
     def caches_again():
         before = sidecar.stats()["chunks"], sidecar.stats()["lookups"]
-        complete(next(fillers))
+        vllm.hit(next(fillers), tokens=1)
         return sidecar.stats()["chunks"] > before[0] and sidecar.stats()["lookups"] > before[1]
 
-    transfer = {
-        "kv_connector": "LMCacheMPConnector",
-        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {
-            "lmcache.mp.host": "tcp://127.0.0.1",
-            "lmcache.mp.port": port,
-            "lmcache.mp.heartbeat_interval": 1.0,
-        },
-    }
-    with lmcache_vllm.vllm(model, transfer, tmp_path / "vllm.log", **{vllm_plugin.LMCACHE: "1"}) as complete:
-        with lmcache_server(sidecar, port, log) as server:
-            wait_for(server, port, log)
-            cached, cold = complete(prompt)
-            assert (cached, len(cold)) == (0, 16)
+    settings = {"lmcache.mp.heartbeat_interval": 1.0}
+    with contextlib.ExitStack() as servers:
+        servers.enter_context(lmcache_server(sidecar, port, log))
+        with through_server(tmp_path / "model", sidecar, port, settings) as vllm:
+            ((cold, cached),) = vllm.run(prompt)
+            vllm.settle()
+            assert cached == 0
             eventually(lambda: sidecar.stats()["chunks"] == 2)
             # Otherwise wrong KV could pass for right.
-            assert complete([7] * 512 + prompt[512:])[1] != cold
-        with lmcache_server(sidecar, port, log) as server:
-            wait_for(server, port, log)
+            assert vllm.run([7] * 256 + prompt[256:])[0][0] != cold
+            vllm.settle()
+            servers.close()
+            servers.enter_context(lmcache_server(sidecar, port, log))
             eventually(caches_again, 60)
             hits = sidecar.stats()["hit_chunks"]
-            assert complete(prompt) == (512, cold)
+            assert vllm.run(prompt) == [(cold, 256)]
             assert sidecar.stats()["hit_chunks"] == hits + 2
             assert nothing_is_held(sidecar)
 
@@ -129,9 +97,7 @@ def chunk(layout, key):
 
 
 def object_keys(count, **changes):
-    return [
-        ObjectKey(bytes([index]), **{"model_name": "tiny", "kv_rank": 0} | changes) for index in range(count)
-    ]
+    return [ObjectKey(bytes([index]), **IDENTIFIED | {"kv_rank": 0} | changes) for index in range(count)]
 
 
 @pytest.fixture
@@ -139,7 +105,7 @@ def make_adapter(sidecar):
     with contextlib.ExitStack() as stack:
 
         def make(**params):
-            adapter = Adapter(socket=sidecar.socket, **PLAIN | params)
+            adapter = Adapter(socket=sidecar.socket, **params)
             stack.callback(adapter.l2.close)
             return adapter
 
@@ -163,7 +129,7 @@ def test_each_rank_and_group_is_answered_key_by_key(make_adapter):
 def test_another_identity_misses_in_l2(make_adapter):
     adapter, keys = make_adapter(), object_keys(2)
     assert adapter.store(keys).is_successful()
-    for change in [{"model_name": "other"}, {"kv_rank": 1}, {"object_group_id": 1}, {"cache_salt": "user"}]:
+    for change in [{"kv_rank": 1}, {"object_group_id": 1}, {"cache_salt": "b" * 40}]:
         assert adapter.lock(object_keys(2, **change)) == []
     assert make_adapter(weights_version="2").lock(keys) == []
     assert adapter.lock(keys) == [0, 1]
@@ -196,9 +162,19 @@ def test_every_task_ends_while_the_sidecar_is_away(make_adapter, sidecar):
     assert eventually(lambda: adapter.load(keys)) == [0, 1]
 
 
-def test_the_adapter_needs_the_users_word_that_no_request_has_an_adapter(make_adapter):
-    with pytest.raises(ValueError, match=r"LoRA adapter.*assume_plain_requests"):
-        make_adapter(assume_plain_requests=None)
+def test_keys_that_lack_an_identity_are_refused_with_one_error_whatever_their_salt(
+    make_adapter, sidecar, caplog
+):
+    adapter, ours, theirs = make_adapter(), object_keys(2), object_keys(2, model_name="tiny")
+    assert not adapter.store(theirs + ours).is_successful()
+    assert sidecar.stats()["chunks"] == 2
+    assert adapter.lock(theirs + ours) == adapter.load(theirs + ours) == [2, 3]
+    assert caplog.text.count("KVSidecarLMCacheMPConnector") == 1
+
+
+def test_the_setting_that_is_gone_is_refused_with_the_step_to_take(make_adapter):
+    with pytest.raises(ValueError, match=r"assume_plain_requests': remove it.*KVSidecarLMCacheMPConnector"):
+        make_adapter(assume_plain_requests=True)
 
 
 def test_every_task_that_raises_ends_as_a_counted_miss(make_adapter, sidecar, monkeypatch):

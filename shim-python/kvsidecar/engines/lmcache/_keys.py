@@ -7,40 +7,45 @@ LMCache's ranks store and look up by themselves, and may be on different nodes.
 import dataclasses
 import logging
 import os
+import re
+import traceback
 from collections.abc import Sequence
-from concurrent.futures import Future
+from functools import partial
 
 from lmcache.utils import CacheEngineKey, LayerCacheEngineKey
 
 from kvsidecar import _core, keys
-from kvsidecar.engines._layer import background, weights
 from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines._layer.namespace import Identities, Namespace, by_content
-from kvsidecar.engines._layer.settings import Settings
+from kvsidecar.engines._layer.namespace import Namespace
+from kvsidecar.engines._older.lmcache import ProgramRoots
+from kvsidecar.engines.lmcache import _marks
 from kvsidecar.engines.lmcache._release import Config, Metadata
-from kvsidecar.engines.lmcache._settings import TENANT_TAG, EngineSettings
+from kvsidecar.engines.lmcache._settings import EngineSettings
 
 logger = logging.getLogger("kvsidecar")
 
 BATCH = _core.BATCH
 """The most keys that the sidecar takes in one call. A hit ends there."""
 
+_ENGINES_MODULE = re.compile(r"(vllm|sglang|tensorrt_llm|lmcache(\.inprocess)?\.integration)\.")
+_REFUSAL = (
+    "LMCache's keys do not say which weights, options and adapter this engine computes with, so it would get "
+    "wrong KV: give vLLM the kv_connector KVSidecarLMCacheConnector, with the kv_connector_module_path "
+    "kvsidecar.engines.lmcache, or use kvsidecar's own connector for the engine"
+)
 
-def identify(identity: keys.Identity, settings: Settings) -> Future[Identities]:
-    """Adds the weights that the identity's model names."""
-    fingerprints = weights.of_model(identity.model, None, settings)
 
-    def complete() -> Identities:
-        content, older = fingerprints.result()
-        return by_content(dataclasses.replace(identity, revision=older), content)
-
-    return background.start(complete)
+def check_caller(metadata: Metadata) -> None:
+    """A program that makes its own `LMCacheEngine` chooses the tags. In an engine, our connector must."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    is_engine = metadata.kv_connector_extra_config is not None or any(map(_ENGINES_MODULE.match, modules))
+    if is_engine and not _has_our_connector(metadata):
+        raise ValueError(_REFUSAL)
 
 
 def tenant_of(engine_keys: Sequence[CacheEngineKey]) -> str | None:
     """That of one request's keys, if our connector has named it."""
-    tags = dict(engine_keys[0].tags or ()) if engine_keys else {}
-    return bytes.fromhex(tags[TENANT_TAG]).decode() if TENANT_TAG in tags else None
+    return _marks.tenant_of_tags(engine_keys[0].tags) if engine_keys else None
 
 
 class EngineKeys:
@@ -81,29 +86,34 @@ class EngineKeys:
                 "weights_version": settings.weights_version,
             },
         )
-        self._identities = identify(identity, settings)
-        self._namespace = Namespace(client, self._identities, len(self.ranks) * self.per_chunk)
+        keys_per_chunk = len(self.ranks) * self.per_chunk
+        self._writer: Namespace | ProgramRoots
+        if _has_our_connector(metadata):
+            self._writer = Namespace(client, dataclasses.replace(identity, model=""), keys_per_chunk)
+        else:
+            self._writer = ProgramRoots(client, identity, settings, keys_per_chunk)
+        self._copy_lane = client.lane("copy")
 
-    def of(self, engine_keys: Sequence[CacheEngineKey]) -> list[bytes]:
-        """One key for each, or none at all until the sidecar has been reached once."""
-        root = self._namespace.root()
-        if root is None:
-            return []
-        is_named = self._identities.result().older is None
-        return [self._derive(root, key, key.model_name if is_named else "") for key in engine_keys]
-
-    def older(self, engine_keys: Sequence[CacheEngineKey]) -> list[bytes]:
-        """Their keys of version 1, or none if those are not read."""
-        root = self._namespace.older_root()
-        return [self._derive(root, key, key.model_name) for key in engine_keys] if root else []
+    def chains(self, engine_keys: Sequence[CacheEngineKey]) -> list[list[bytes]]:
+        """Their keys under each root that is read, the one that is written first. There may be none yet."""
+        if isinstance(self._writer, ProgramRoots):
+            roots = self._writer.get()
+            return [[root.key(key.model_name, *self._fields(key)) for key in engine_keys] for root in roots]
+        if any(_marks.IDENTITY_TAG not in dict(key.tags or ()) for key in engine_keys):
+            raise ValueError(_REFUSAL)
+        root = self._writer.root(tenant_of(engine_keys))
+        return [[keys.derive(root, *self._fields(key)) for key in engine_keys]]
 
     def look_up(self, engine_keys: Sequence[CacheEngineKey], pin: str | None = None) -> int:
-        chain = self.of(engine_keys[:BATCH])
-        count = self._client.lookup(chain, pin=pin, tenant=tenant_of(engine_keys))
-        older = self.older(engine_keys[:BATCH]) if count < len(chain) else []
-        if older and self._client.copy_chain(older, chain, count):
-            return self._client.lookup(chain, pin=pin)
-        return count
+        """It takes one round trip."""
+        chains = self.chains(engine_keys[:BATCH])
+        tenant = tenant_of(engine_keys)
+        if len(chains) < 2:
+            return self._client.lookup(chains[0], pin=pin, tenant=tenant) if chains else 0
+        own, older = self._client.find([(chain, ()) for chain in chains], pin, tenant=tenant)
+        if older.chunks > own.chunks:
+            self._copy_lane.submit(partial(self._copy, chains, range(own.chunks, older.chunks), tenant), None)
+        return max(own.chunks, older.chunks)
 
     def layers(self, key: CacheEngineKey) -> list[CacheEngineKey]:
         """The keys that make up the chunk that `key` belongs to."""
@@ -118,12 +128,26 @@ class EngineKeys:
         ]
         return len(firsts) * self._chunk_tokens
 
-    def _derive(self, root: bytes, key: CacheEngineKey, model: str) -> bytes:
+    def _fields(self, key: CacheEngineKey) -> tuple[int, int, int | None, dict[str, str]]:
         rank = 0 if self._ranks_share else key.worker_id
         layer = key.layer_id if isinstance(key, LayerCacheEngineKey) else None
         # A tag is whatever JSON the request had. LMCache's own stores key by its text too.
         tags = {name: str(value) for name, value in key.tags or ()}
-        return keys.derive(root, model, key.chunk_hash, rank, layer, tags)
+        return key.chunk_hash, rank, layer, tags
+
+    def _copy(self, chains: list[list[bytes]], chunks: range, tenant: str | None) -> None:
+        """LMCache stores only what follows a hit, and a lookup finds that only after a hit in its chain."""
+        own, older = chains
+        for chunk, view in zip(chunks, self._client.view(older[chunks.start : chunks.stop]), strict=False):
+            data = [bytearray(view.nbytes)]
+            self._client.read([view], data)
+            parent = own[chunk - 1] if chunk else None
+            if not self._client.put([own[chunk]], data, parent=parent, tenant=tenant):
+                return
+
+
+def _has_our_connector(metadata: Metadata) -> bool:
+    return _marks.CONNECTOR_ENTRY in (metadata.kv_connector_extra_config or {})
 
 
 def _warn_of_seeded_hashes(algorithm: str) -> None:

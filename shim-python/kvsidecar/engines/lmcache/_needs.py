@@ -1,7 +1,13 @@
 """All that each plug-in uses of LMCache beside what it imports, with the methods that it overrides."""
 
 from kvsidecar.engines._layer.release import Needs
-from kvsidecar.engines.lmcache._release import IN_PROCESS, VLLM_ADAPTER, VLLM_CONNECTOR
+from kvsidecar.engines.lmcache._release import (
+    IN_PROCESS,
+    MP_CONNECTOR,
+    VLLM_ADAPTER,
+    VLLM_CONNECTOR,
+    VLLM_UTILS,
+)
 
 _KEY_NEEDS: Needs = {
     "lmcache.utils:CacheEngineKey": "chunk_hash model_name split_layers tags with_new_worker_id worker_id",
@@ -43,20 +49,59 @@ LOOKUP_NEEDS: Needs = {
     f"{IN_PROCESS}.token_database:ChunkedTokenDatabase": "process_tokens",
 }
 
-CONNECTOR_NEEDS: Needs = {
-    f"{IN_PROCESS}.manager:LMCacheManager": "_lookup_client close_lookup_client lmcache_engine_metadata",
-    VLLM_ADAPTER: "_manager config",
-    VLLM_CONNECTOR: "_lmcache_engine build_connector_meta get_num_new_matched_tokens request_finished",
-    "vllm.config:VllmConfig": "kv_transfer_config parallel_config",
+_VLLM_NEEDS: Needs = {
+    "vllm.config:CacheConfig": "block_size",
+    "vllm.config:VllmConfig": "cache_config kv_transfer_config model_config parallel_config",
+    "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": (
+        "_get_connector_metadata _vllm_config bind_connector_metadata build_connector_worker_meta "
+        "has_connector_metadata on_new_request"
+    ),
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorRole": "SCHEDULER",
+    "vllm.v1.core.sched.output:NewRequestData": "mm_features prompt_token_ids req_id sampling_params",
+    "vllm.v1.core.sched.output:SchedulerOutput": "scheduled_cached_reqs scheduled_new_reqs",
+    "vllm.v1.outputs:KVConnectorOutput": "kv_connector_worker_meta",
+    "vllm.v1.request:Request": (
+        "cache_salt kv_hints kv_transfer_params lora_request mm_features num_prompt_tokens prompt_embeds "
+        "prompt_is_token_ids prompt_token_ids request_id resumable sampling_params"
+    ),
+}
+_HOOKS = (
+    "build_connector_meta get_finished get_num_new_matched_tokens register_kv_caches request_finished "
+    "save_kv_layer shutdown start_load_kv update_connector_output wait_for_save"
+)
+_ADAPTER_MODULE, _, _ = VLLM_ADAPTER.partition(":")
+
+CONNECTOR_NEEDS: Needs = {
+    **_VLLM_NEEDS,
+    f"{IN_PROCESS}.cache_engine:LMCacheEngine": "retrieve_layer store_layer",
+    f"{IN_PROCESS}.manager:LMCacheManager": "_lookup_client lmcache_engine_metadata",
+    f"{_ADAPTER_MODULE}:LMCacheConnectorMetadata": "requests",
+    f"{_ADAPTER_MODULE}:LoadSpec": "can_load lmcache_cached_tokens vllm_cached_tokens",
+    f"{_ADAPTER_MODULE}:ReqMeta": "load_spec req_id request_configs save_spec slot_mapping token_ids",
+    f"{_ADAPTER_MODULE}:SaveSpec": "can_save skip_leading_tokens",
+    VLLM_ADAPTER: "_invalid_block_ids _manager config kv_role layerwise_retrievers lmcache_engine load_specs",
+    VLLM_CONNECTOR: f"_lmcache_engine {_HOOKS}",
+    VLLM_UTILS: "lmcache_get_or_create_config",
     "vllm.config:ParallelConfig": (
         "distributed_executor_backend nnodes_within_dp pipeline_parallel_size tensor_parallel_size"
     ),
-    "vllm.v1.core.sched.output:SchedulerOutput": "scheduled_cached_reqs",
-    "vllm.sampling_params:SamplingParams": "extra_args",
-    "vllm.v1.request:Request": (
-        "arrival_time cache_salt kv_transfer_params lora_request prompt_embeds request_id sampling_params"
+}
+
+MP_CONNECTOR_NEEDS: Needs = {
+    **_VLLM_NEEDS,
+    MP_CONNECTOR: f"_eager_prefetch lazy_offload worker_adapter {_HOOKS}",
+    "lmcache.integration.vllm.lmcache_mp_metadata:LMCacheMPConnectorMetadata": "requests",
+    "lmcache.integration.vllm.lmcache_mp_metadata:LMCacheMPRequestMetadata": (
+        "direction op request_configs request_id"
     ),
+    "lmcache.integration.vllm.lmcache_mp_metadata:LMCacheMPRequestTracker": "cache_salt max_offload_tokens",
+    "lmcache.integration.vllm.vllm_multi_process_adapter:LMCacheMPWorkerAdapter": (
+        "_completed_store_requests _dropped_retrieves _failed_request_ids _failed_store_requests "
+        "error_block_ids"
+    ),
+    "lmcache.integration.vllm.vllm_multi_process_adapter:LoadStoreOp": "flat_block_ids",
+    "vllm.v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups",
+    "vllm.v1.kv_cache_interface:KVCacheSpecKind": "FULL_ATTENTION",
 }
 
 L2_NEEDS: Needs = {

@@ -15,11 +15,14 @@ RELEASE = Release("LMCache", lmcache.__version__, newest_tested="0.5.7.post1")
 if importlib.util.find_spec("lmcache.inprocess"):
     IN_PROCESS = "lmcache.inprocess.v1"
     VLLM_ADAPTER = "lmcache.inprocess.integration.vllm.vllm_v1_adapter:LMCacheConnectorV1Impl"
+    VLLM_UTILS = "lmcache.inprocess.integration.vllm.utils"
     VLLM_CONNECTOR = "lmcache.integration.vllm.lmcache_connector_v1:LMCacheConnectorV1Dynamic"
 else:
     IN_PROCESS = "lmcache.v1"
     VLLM_ADAPTER = "lmcache.integration.vllm.vllm_v1_adapter:LMCacheConnectorV1Impl"
+    VLLM_UTILS = "lmcache.integration.vllm.utils"
     VLLM_CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.lmcache_connector:LMCacheConnectorV1"
+MP_CONNECTOR = "lmcache.integration.vllm.lmcache_mp_connector:LMCacheMPConnector"
 
 Config: TypeAlias = Any
 """An `LMCacheEngineConfig`."""
@@ -43,7 +46,6 @@ def local_memory_tags() -> Any:
     return api.MemoryTags(api.MemorySegment.DRAM, api.MemoryResidency.LOCAL)
 
 
-def mark_resumed_requests(running: Any) -> None:
+def resumed_requests(running: Any) -> set[str]:
     """LMCache raises unless vLLM says which running requests were resumed. Later vLLMs send those as new."""
-    if not hasattr(running, "resumed_req_ids"):
-        running.resumed_req_ids = set()
+    return getattr(running, "resumed_req_ids", set())

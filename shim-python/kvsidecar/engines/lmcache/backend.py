@@ -13,12 +13,12 @@ from lmcache.v1.memory_management import MemoryFormat, MemoryObj
 from kvsidecar import Span, Unavailable
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines.lmcache import _needs, _release
-from kvsidecar.engines.lmcache._keys import BATCH, EngineKeys, tenant_of
+from kvsidecar.engines.lmcache._keys import BATCH, EngineKeys, check_caller, tenant_of
 from kvsidecar.engines.lmcache._memory import Form, PoolAllocator, PoolObject
 from kvsidecar.engines.lmcache._pins import Pins
 from kvsidecar.engines.lmcache._puts import Callback, Puts
 from kvsidecar.engines.lmcache._release import Config, Metadata
-from kvsidecar.engines.lmcache._settings import TAGS_REQUESTS, EngineSettings
+from kvsidecar.engines.lmcache._settings import EngineSettings
 
 AllocatorBackendInterface: Any = _release.in_process(
     "storage_backend.abstract_backend:AllocatorBackendInterface"
@@ -41,7 +41,7 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
         _release.RELEASE.check(_needs.BACKEND_NEEDS)
         super().__init__(dst_device, config, metadata, local_cpu_backend, loop)
         settings = EngineSettings.of(config)
-        _check_requests_are_told_apart(settings, metadata)
+        check_caller(metadata)
         device = torch.device(dst_device)
         self._cuda_device = (device.index or 0) if device.type == "cuda" else None
         self._client = EngineClient(
@@ -200,7 +200,7 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
             if any(key in self._puts for key in keys):
                 self._puts.drain()
             self._pins.drop(keys)
-            return self._client.remove(self._keys.of(keys) + self._keys.older(keys)) > 0
+            return self._client.remove([key for chain in self._keys.chains(keys) for key in chain]) > 0
         return False
 
     def clear(self) -> int:
@@ -244,16 +244,16 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
 
     def _views(self, keys: Sequence[CacheEngineKey]) -> list[Span]:
         views = self._pins.leading(keys)
-        if rest := keys[len(views) : BATCH]:
-            views += self._client.view(self._keys.of(rest), writable=True)
-        # LMCache may get what it has not looked up.
-        if older := self._keys.older(keys[len(views) : BATCH]):
-            views += self._client.view(older[: self._client.peek(older).chunks], writable=True)
+        pinned = len(views)
+        for chain in self._keys.chains(keys[pinned:BATCH]):
+            if rest := chain[len(views) - pinned :]:
+                views += self._client.view(rest, writable=True)
         return views
 
     def _store(self, engine_keys: list[CacheEngineKey], objects: list[MemoryObj]) -> int:
-        if not (keys := self._keys.of(engine_keys)):
+        if not engine_keys or not (chains := self._keys.chains(engine_keys)):
             return 0
+        keys = chains[0]
         if self._cuda_device is not None and self.config.use_layerwise:
             # The layer-wise connectors may hand a layer over while the device still writes it.
             torch.cuda.synchronize(self._cuda_device)
@@ -261,7 +261,7 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
         reservations = [span for span in taken if span is not None]
         # LMCache allocates before it says for which request, so reservations are the default tenant's.
         tenant = tenant_of(engine_keys)
-        if len(reservations) == len(keys) and tenant is None:
+        if len(reservations) == len(keys) and self._client.tenants(tenant)[:1] == self._client.tenants(None):
             return self._client.commit(keys, reservations)
         # Ranks and layers have chains of their own, which would be declined apart.
         optional = len(self._keys.ranks) * self._keys.per_chunk == 1
@@ -282,19 +282,3 @@ class KVSidecarBackend(StoragePluginInterface, AllocatorBackendInterface):
             lifetime, interval = _release.pin_seconds(self.config)
             self._pins.expire(lifetime)
             self.loop.call_later(interval, self._expire_pins)
-
-
-def _check_requests_are_told_apart(settings: EngineSettings, metadata: Metadata) -> None:
-    """A program that makes its own `LMCacheEngine` chooses the tags itself. Under vLLM, a connector must."""
-    vllm_settings = metadata.kv_connector_extra_config
-    if (
-        vllm_settings is not None
-        and not vllm_settings.get(TAGS_REQUESTS)
-        and not settings.assume_plain_requests
-    ):
-        raise ValueError(
-            "LMCache does not tell kvsidecar a request's LoRA adapter, prompt embeddings, tenant or "
-            "cache_salt, so requests that differ in those would get each other's KV: use "
-            "KVSidecarLMCacheConnector in vLLM, or set kvsidecar.assume_plain_requests to true if no "
-            "request has any"
-        )

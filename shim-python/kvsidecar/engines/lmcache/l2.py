@@ -1,5 +1,6 @@
 """The sidecar as the L2 of LMCache's multiprocess server: one copy between its L1 and the pool."""
 
+import logging
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,15 +12,15 @@ from lmcache.v1.distributed.internal_api import L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 from lmcache.v1.memory_management import MemoryObj
 
-from kvsidecar import Span
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
-from kvsidecar.engines.lmcache import _needs, _release
-from kvsidecar.engines.lmcache._keys import identify
+from kvsidecar.engines.lmcache import _marks, _needs, _release
 from kvsidecar.engines.lmcache._pins import Pins
-from kvsidecar.engines.lmcache._settings import ServerSettings
+from kvsidecar.engines.lmcache._settings import PluginSettings
 from kvsidecar.engines.lmcache._tasks import Tasks
 from kvsidecar.keys import Identity, derive
+
+logger = logging.getLogger("kvsidecar")
 
 _Layout = tuple[tuple[tuple[int, ...], str], ...]
 
@@ -32,51 +33,39 @@ def _layout_of(memory: MemoryObj) -> _Layout:
     return _layout(memory.get_shapes(), memory.get_dtypes())
 
 
-def _chains(keys: Sequence[ObjectKey]) -> Iterable[list[int]]:
-    """Sorts a batch's indices into prefix chains, which is what the sidecar evicts by."""
-    chains = defaultdict(list)
-    for index, key in enumerate(keys):
-        chains[key.model_name, key.kv_rank, key.object_group_id, key.cache_salt].append(index)
-    return chains.values()
-
-
 class _Model:
-    """One of the models that the server caches for."""
+    """One of the models that the server caches for. Its name is only a label, and is in no key."""
 
-    def __init__(self, name: str, settings: ServerSettings) -> None:
+    def __init__(self, name: str, settings: PluginSettings) -> None:
         self.client = EngineClient(name, settings)
         self.layouts: set[_Layout] = set()
-        # One server takes any dtype, chunk size and split, so those go into each key instead.
-        extra = {"weights_version": settings.weights_version}
-        identity = Identity(name, None, "", "lmcache-server", 0, extra=extra)
-        self._namespace = Namespace(self.client, identify(identity, settings))
+        # One server takes any engine, dtype, chunk size and split, so those go into each key instead.
+        self.namespace = Namespace(
+            self.client, Identity("", settings.weights_version, "", "lmcache-server", 0)
+        )
 
-    def keys(self, chunks: Iterable[tuple[ObjectKey, _Layout]]) -> list[bytes]:
-        """One key for each, or none at all until the sidecar has been reached once."""
-        return self._derive(self._namespace.root(), chunks)
 
-    def older_keys(self, chunks: Iterable[tuple[ObjectKey, _Layout]]) -> list[bytes]:
-        return self._derive(self._namespace.older_root(), chunks)
+class _Chain:
+    """Those of a batch's keys that are one prefix chain, which is what the sidecar evicts by."""
 
-    def view_each(self, chunks: Sequence[tuple[ObjectKey, _Layout]]) -> list[tuple[int, Span]]:
-        names = self.keys(chunks)
-        views = self.client.view_each(names)
-        gap = next((gap for gap, (position, _) in enumerate(views) if gap != position), len(views))
-        older = self.older_keys(chunks) if gap < len(names) else []
-        if older and self.client.copy_chain(older, names, gap):
-            return self.client.view_each(names)
-        return views
+    def __init__(self, model: _Model, batch: Sequence[ObjectKey], indices: list[int]) -> None:
+        self.model = model
+        self.client = model.client
+        self.indices = indices
+        self.object_keys = [batch[index] for index in indices]
+        self.tenant = _marks.tenant_of_salt(self.object_keys[0].cache_salt)
+        self._root = model.namespace.root(self.tenant)
 
-    def _derive(self, root: bytes | None, chunks: Iterable[tuple[ObjectKey, _Layout]]) -> list[bytes]:
-        if root is None:
-            return []
-        keys = []
-        for key, layout in chunks:
-            self.layouts.add(layout)
-            keys.append(
-                derive(root, key.chunk_hash, key.kv_rank, key.object_group_id, key.cache_salt, layout)
-            )
-        return keys
+    def keys(self, layouts: Sequence[_Layout]) -> list[bytes]:
+        self.model.layouts.update(layouts)
+        return [
+            derive(self._root, key.chunk_hash, key.kv_rank, key.object_group_id, key.cache_salt, layout)
+            for key, layout in zip(self.object_keys, layouts, strict=True)
+        ]
+
+    def keys_and_buffers(self, objects: Sequence[MemoryObj]) -> tuple[list[bytes], list[Any]]:
+        own = [objects[index] for index in self.indices]
+        return self.keys([_layout_of(memory) for memory in own]), [memory.byte_array for memory in own]
 
 
 class KVSidecarL2Adapter(L2AdapterInterface):
@@ -85,17 +74,12 @@ class KVSidecarL2Adapter(L2AdapterInterface):
     def __init__(self, params: Mapping[str, Any], l1_memory_desc: Any = None) -> None:
         _release.RELEASE.check(_needs.L2_NEEDS)
         super().__init__()
-        self._settings = ServerSettings.read(params)
-        if not self._settings.assume_plain_requests:
-            raise ValueError(
-                "LMCache's server does not tell kvsidecar a request's LoRA adapter, prompt embeddings or "
-                "tenant, so requests that differ in those would get each other's KV: add "
-                '"adapter_params": {"assume_plain_requests": true} if no request has any'
-            )
+        self._settings = PluginSettings.read(params)
         # It serves no model, and so stores nothing.
         self._client = EngineClient("", self._settings, populate=False)
         self._models: dict[str, _Model] = {}
         self._models_lock = threading.Lock()
+        self._refused_models: set[str] = set()
         self._locks = Pins()
         self._stores: Tasks[L2StoreResult] = Tasks(self._client.lane("store"))
         self._lookups: Tasks[Bitmap] = Tasks(self._client.lane("lookup"))
@@ -143,11 +127,9 @@ class KVSidecarL2Adapter(L2AdapterInterface):
     def delete(self, keys: list[ObjectKey]) -> None:
         """Removes them in every layout that this server has used."""
         with self._client.guard:
-            for chain in _chains(keys):
-                model = self._model(keys[chain[0]])
-                for layout in list(model.layouts):
-                    chunks = [(keys[index], layout) for index in chain]
-                    model.client.remove(model.keys(chunks) + model.older_keys(chunks))
+            for chain in self._chains(keys):
+                for layout in list(chain.model.layouts):
+                    chain.client.remove(chain.keys([layout] * len(chain.indices)))
 
     def report_status(self) -> dict[str, Any]:
         stats = self._client.stats()
@@ -161,37 +143,63 @@ class KVSidecarL2Adapter(L2AdapterInterface):
         for client in [self._client, *(model.client for model in self._models.values())]:
             client.close()
 
-    def _model(self, key: ObjectKey) -> _Model:
+    def _chains(self, keys: Sequence[ObjectKey]) -> list[_Chain]:
+        """It leaves out the keys that are refused, since a batch may have several engines' keys."""
+        sorted_indices = defaultdict(list)
+        for index, key in enumerate(keys):
+            sorted_indices[key.model_name, key.kv_rank, key.object_group_id, key.cache_salt].append(index)
+        chains = []
+        for (name, *_), indices in sorted_indices.items():
+            if model := self._model(name):
+                # A tenant's name may be one that cannot be used.
+                with self._client.guard:
+                    chains.append(_Chain(model, keys, indices))
+        return chains
+
+    def _model(self, name: str) -> _Model | None:
+        """None if its keys lack an identity."""
+        label, suffix, _ = name.partition(_marks.MODEL_SUFFIX)
         with self._models_lock:
-            if key.model_name not in self._models:
-                self._models[key.model_name] = _Model(key.model_name, self._settings)
-            return self._models[key.model_name]
+            if not suffix:
+                self._refuse(name)
+                return None
+            if label not in self._models:
+                self._models[label] = _Model(label, self._settings)
+            return self._models[label]
+
+    def _refuse(self, name: str) -> None:
+        if name not in self._refused_models:
+            self._refused_models.add(name)
+            logger.error(
+                "kvsidecar refuses an engine's keys for the model %r, since they do not say which weights, "
+                "options and adapter it computes with: give vLLM the kv_connector "
+                "KVSidecarLMCacheMPConnector, with the kv_connector_module_path kvsidecar.engines.lmcache",
+                name,
+            )
 
     def _store(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> L2StoreResult:
         stored: list[int] = []
-        for chain in _chains(keys):
-            model = self._model(keys[chain[0]])
-            if names := model.keys((keys[index], _layout_of(objects[index])) for index in chain):
-                stored += chain[: model.client.put(names, [objects[index].byte_array for index in chain])]
+        for chain in self._chains(keys):
+            count = chain.client.put(*chain.keys_and_buffers(objects), tenant=chain.tenant)
+            stored += chain.indices[:count]
         return L2StoreResult(len(stored) == len(keys), sum(objects[index].get_size() for index in stored))
 
     def _lock(self, keys: list[ObjectKey], layouts: dict[int, MemoryLayoutDesc], found: Bitmap) -> Bitmap:
-        for chain in _chains(keys):
-            model = self._model(keys[chain[0]])
-            described = layouts[keys[chain[0]].object_group_id]
-            layout = _layout(described.shapes, described.dtypes)
+        for chain in self._chains(keys):
+            described = layouts[chain.object_keys[0].object_group_id]
+            names = chain.keys([_layout(described.shapes, described.dtypes)] * len(chain.indices))
             # Even after a gap, since a sliding window or a prefix in L1 can use those.
-            for position, view in model.view_each([(keys[index], layout) for index in chain]):
-                self._locks.add(keys[chain[position]], view)
-                found.set(chain[position])
+            for position, view in chain.client._connection.view_each(
+                names, chain.client._tenant(chain.tenant)
+            ):
+                self._locks.add(chain.object_keys[position], view)
+                found.set(chain.indices[position])
         return found
 
     def _load(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> Bitmap:
         # Not from the locks' views: LMCache's key leaves out the dtype, so a lock may be on another's chunk.
         loaded = Bitmap(len(keys))
-        for chain in _chains(keys):
-            model = self._model(keys[chain[0]])
-            if names := model.keys((keys[index], _layout_of(objects[index])) for index in chain):
-                count = model.client.get_into(names, [objects[index].byte_array for index in chain])
-                loaded.batched_set(chain[:count])
+        for chain in self._chains(keys):
+            count = chain.client.get_into(*chain.keys_and_buffers(objects))
+            loaded.batched_set(chain.indices[:count])
         return loaded
