@@ -1,5 +1,7 @@
 """Weights that change in a running engine, as in reinforcement learning."""
 
+import pkgutil
+
 import pytest
 import torch
 
@@ -179,3 +181,52 @@ def test_weights_that_a_cpus_kernel_library_has_taken_are_still_told_apart(sidec
     tuned.save_pretrained(sidecar.directory / "tuned")
     monkeypatch.setattr("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm", take)
     assert [hit(old), hit(sidecar.directory / "tuned"), hit(old)] == [0, 0, 256]
+
+
+@pytest.mark.slow
+def test_a_change_on_one_rank_gives_the_whole_engine_a_new_identity(sidecar, models, ranks):
+    (old, _), _ = models
+
+    def negate_on_the_second(worker):
+        if worker.rank == 1:
+            worker.get_model().model.layers[0].mlp.down_proj.weight.data.neg_()
+
+    with engine(old, sidecar, distributed_executor_backend="mp", tensor_parallel_size=2) as vllm:
+        hits = []
+        for _ in range(3):
+            hits.append(answer(vllm, PROMPT)[1])
+            vllm.llm.collective_rpc(negate_on_the_second)
+        assert hits == [0, 0, 256]
+
+
+def test_load_balancing_may_move_experts_and_may_not_change_them(sidecar, tmp_path, monkeypatch):
+    """vLLM balances only on GPUs, so the test moves the experts of one rank itself."""
+    tiny.model("mixtral", num_local_experts=4).save_pretrained(tmp_path)
+    with engine(tmp_path, sidecar) as vllm:
+        runner = vllm.llm.llm_engine.model_executor.driver_worker.model_runner
+        monkeypatch.setattr(runner.vllm_config.parallel_config, "enable_eplb", True)
+        experts = [one.data for name, one in runner.get_model().named_parameters() if "w13_weight" in name]
+        monkeypatch.setattr(runner.get_model(), "expert_weights", [[one] for one in experts], raising=False)
+        weights = pkgutil.resolve_name("kvsidecar.engines.vllm._weights:Weights")(runner.vllm_config, runner)
+        checksum = weights.take()
+        experts[1].copy_(experts[1].roll(1, 0))
+        assert weights.check().passed() and weights.take() == checksum
+        experts[1][0].neg_()
+        with pytest.raises(Exception, match="its weights have changed"):
+            weights.take()
+
+
+def test_what_a_sibling_brings_from_a_prefiller_is_never_stored(sidecar, models):
+    (old, _), _ = models
+
+    def beside_others(ours):
+        return {
+            "kv_connector": "MultiConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {"connectors": [ours]},
+        }
+
+    with engine(old, sidecar, wrap=beside_others) as vllm:
+        vllm.run(PROMPT, transfer={"do_remote_prefill": True})
+        vllm.settle()
+        assert (sidecar.stats()["chunks"], answer(vllm, PROMPT)[1], sidecar.stats()["chunks"]) == (0, 0, 2)

@@ -85,10 +85,10 @@ def test_the_router_picks_the_replica_whose_sidecar_has_the_prefix_also_after_it
         # These push all else out of each replica's own cache.
         for port in (8100, 8101, 8100, 8101):
             complete(port, model, long_prompt(800, next(fresh)))
-        for owner, prompt in prompts:
+        for owner, prompt, tenant in prompts:
             expected = hits()
             expected[owner] += 256
-            complete(8000, model, prompt)
+            complete(8000, model, prompt, kv_transfer_params={"tenant": tenant})
             eventually(lambda: hits() == expected)  # noqa: B023
 
     with example("routed", model, make_sidecar().directory, tmp_path / "log") as (process, sidecars):
@@ -96,9 +96,10 @@ def test_the_router_picks_the_replica_whose_sidecar_has_the_prefix_also_after_it
         time.sleep(5)
         # Neither taking turns nor staying with one replica gives this order.
         owners = [1, 1, 0, 1, 0, 0, 0, 1]
-        prompts = [(owner, long_prompt(300, seed)) for seed, owner in enumerate(owners)]
-        for owner, prompt in prompts:
-            complete(8100 + owner, model, prompt)
+        tenants = itertools.cycle([None, "a", "b"])
+        prompts = [(owner, long_prompt(300, seed), next(tenants)) for seed, owner in enumerate(owners)]
+        for owner, prompt, tenant in prompts:
+            complete(8100 + owner, model, prompt, kv_transfer_params={"tenant": tenant})
         assert_routed_to_the_owners(prompts)
 
         *_, router = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()

@@ -95,7 +95,7 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Request) -> None:
         with self._client.guard:
-            self._scheduler.engine.admit(request)
+            self._scheduler.admit(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int

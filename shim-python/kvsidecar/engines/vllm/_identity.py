@@ -57,6 +57,8 @@ class RunningEngine:
         self.fields = of_config(config) | _merge(self._ask(_model.describe))
         """All that decides the KV of a request with no adapter."""
         self.fields["weights"], _ = self._take_weights()
+        self._first_weights = self.fields["weights"]
+        self._adapts_encoder = bool(config.lora_config and config.lora_config.enable_tower_connector_lora)
         _wrap(self._executor, "collective_rpc", before=self._note_call)
         _wrap(scheduler, "schedule", before=self._follow)
         _wrap(scheduler, "reset_prefix_cache", after=self._note_reset)
@@ -64,6 +66,7 @@ class RunningEngine:
     def admit(self, request: Request) -> None:
         """Call it for each new request, before vLLM looks into its own cache."""
         self._was_idle |= not self._scheduler.has_unfinished_requests()
+        self._set_apart_by_weights(request)
         try:
             self.own_cache.set_apart(request, "tenant", named_tenant(request.kv_transfer_params))
         except ValueError:
@@ -83,6 +86,8 @@ class RunningEngine:
             checksum = keys.derive(b"", ranks).hex()
             if self._adapters.learn(adapter, checksum):
                 self._change()
+            if self._adapts_encoder and self._adapters.mask(adapter, checksum):
+                self.media.set_stale(True)
         return checksum, self.own_cache.set_apart(request, "adapter", self._adapters.mask(adapter, checksum))
 
     def holds(self, adapter: LoRARequest, checksum: str | None) -> bool:
@@ -129,7 +134,14 @@ class RunningEngine:
 
     def _change(self) -> None:
         self.own_cache.forget_all()
+        for request in self._scheduler.requests.values():
+            self._set_apart_by_weights(request)
         self._on_change()
+
+    def _set_apart_by_weights(self, request: Request) -> None:
+        """vLLM's own offloading goes by the same hashes, and would load what other weights computed."""
+        weights = self.fields["weights"]
+        self.own_cache.set_apart(request, "weights", None if weights == self._first_weights else str(weights))
 
     def _take_weights(self) -> tuple[str, bool]:
         with self._guard:

@@ -9,7 +9,7 @@ NEEDS: Needs = {
     "transformers:PreTrainedConfig": "to_dict",
     "vllm.config:VllmConfig": (
         "cache_config compilation_config ec_transfer_config instance_id kv_transfer_config load_config "
-        "model_config num_hash_lookahead_tokens num_prefill_lookahead_tokens offload_config "
+        "lora_config model_config num_hash_lookahead_tokens num_prefill_lookahead_tokens offload_config "
         "parallel_config speculative_config"
     ),
     "vllm.config:CacheConfig": "cache_dtype enable_prefix_caching",
@@ -19,6 +19,7 @@ NEEDS: Needs = {
         "is_kv_consumer is_kv_producer kv_connector_extra_config kv_load_failure_policy"
     ),
     "vllm.config:LoadConfig": "load_format",
+    "vllm.config:LoRAConfig": "enable_tower_connector_lora",
     "vllm.config:ModelConfig": (
         "disable_sliding_window dtype get_total_num_hidden_layers get_total_num_kv_heads hf_config "
         "hf_text_config is_moe is_prefix_caching_supported max_model_len model "

@@ -48,6 +48,8 @@ _REFRESH = 10.0
 @dataclass
 class _Tracked:
     request: Request
+    is_siblings: bool = False
+    """A sibling brings its prompt from a prefiller, whose weights we cannot see. So we leave it alone."""
     lookup: Lookup | None = None
     """Kept for as long as its hit must stay pinned."""
     asked_after: Position = None
@@ -158,13 +160,19 @@ class Scheduler:
         self._promises.is_closed = True
         self.relay.close()
 
+    def admit(self, request: Request) -> None:
+        self.engine.admit(request)
+        if self._has_siblings and _promises.has_remote_prefill(request):
+            self._requests[request.request_id] = _Tracked(request, is_siblings=True)
+            self.engine.own_cache.set_apart(request, "source", "a prefiller")
+
     def match(self, request: Request, local_tokens: int, may_load: bool) -> int | None:
         """How many tokens past `local_tokens` can be loaded, or None if that is not known yet."""
         tracked = self._requests.get(request.request_id)
         if tracked is None:
             tracked = self._requests[request.request_id] = _Tracked(request)
         tracked.local_tokens = local_tokens
-        if not may_load or self._namespace is None or self.engine.is_doubted:
+        if not may_load or self._namespace is None or self.engine.is_doubted or tracked.is_siblings:
             return 0
         if request.lora_request and self._needs_adapter(tracked):
             adapter, must_ask_again = self.engine.adapter(request)
@@ -175,15 +183,13 @@ class Scheduler:
                 return 0
             if must_ask_again:
                 return None
-        # A sibling is about to get the whole prompt from a prefiller, and a shorter hit would displace that.
-        is_siblings = self._has_siblings and _promises.has_remote_prefill(request)
         lookup = tracked.lookup
         if lookup is None or (lookup.answer.done() and time.monotonic() > lookup.asked_at + _REFRESH):
             self._look_up(tracked)
         if tracked.lookup is None or not tracked.lookup.answer.done():
-            return 0 if is_siblings else None
+            return None
         found = tracked.found = tracked.lookup.answer.result()
-        if found is None or is_siblings:
+        if found is None:
             return 0
 
         size = self._paging.chunk_tokens
