@@ -187,6 +187,15 @@ def test_what_cannot_be_served_right_is_refused(sidecar):
         cache.save(output, past)
     with pytest.raises(ValueError, match="recurrent layers only beside full attention"):
         PrefixCache(tiny.model("mamba"), socket=sidecar.socket)
+    # tests/released imports this file, and needs neither.
+    import accelerate
+    import peft
+
+    with pytest.raises(ValueError, match="offloaded"):
+        PrefixCache(accelerate.cpu_offload(tiny.model(), "cpu"), socket=sidecar.socket)
+    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    with pytest.raises(ValueError, match="learned tokens"):
+        PrefixCache(peft.get_peft_model(tiny.model(), tuning), socket=sidecar.socket)
 
 
 def test_the_demo_answers_from_the_cache_in_a_new_process(tmp_path):

@@ -90,6 +90,7 @@ def test_a_call_that_is_not_plain_is_not_saved_and_may_not_rest_on_a_plain_prefi
     assert [hit(model, cache), hit(model, cache)] == [0, 96]
     with pytest.raises(ValueError, match="would compute otherwise"):
         call(model, cache.restore(PROMPT))
+    assert hit(model, cache) == 96, "the refusal has left the model as it was"
 
 
 def test_a_training_step_before_save_saves_nothing_and_one_after_restore_is_refused(connect):

@@ -45,7 +45,7 @@ def functions(classes: Set[type], attention: Set[str]) -> list[Function]:
         Function(owner, name, value)
         for owner in sorted(own | files - {None}, key=id)
         for name, value in vars(owner).items()
-        if _is_code(owner, value)
+        if _is_code(owner, name, value)
     ]
     for registry in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
         found += [Function(type(registry), name, registry.get(name)) for name in sorted(attention)]
@@ -75,11 +75,15 @@ def package(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _is_code(owner: Any, value: object) -> bool:
-    """A script that defines a model's class has other callables too, such as the model itself."""
-    if inspect.isclass(owner) or package(owner.__name__) in LIBRARIES:
+def _is_code(owner: Any, name: str, value: object) -> bool:
+    if inspect.isclass(owner):
         return callable(value)
-    return isinstance(value, types.FunctionType | type | functools.partial)
+    # `torch.compile` keeps what it has compiled under such names.
+    if name.startswith("__"):
+        return False
+    # A script that defines a model's class has other callables too, such as the model itself.
+    is_library = package(owner.__name__) in LIBRARIES
+    return callable(value) if is_library else isinstance(value, types.FunctionType | type | functools.partial)
 
 
 def _is_patched(function: Function) -> bool:

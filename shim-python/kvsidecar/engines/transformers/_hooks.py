@@ -3,6 +3,7 @@
 The hooks are plain functions that hold nothing, so a model can still be copied, pickled and freed.
 """
 
+import functools
 import threading
 import weakref
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from kvsidecar.engines.transformers import _inputs
+from kvsidecar.engines.transformers import _code, _inputs
 from kvsidecar.engines.transformers._identity import LiveModel
 from kvsidecar.engines.transformers._record import Restored
 
@@ -55,9 +56,22 @@ def _begin(
     cache: Restored, module: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]
 ) -> None:
     model = _models.get(module) or _owners.get(module)
-    cache.begin_pass(module, model, _inputs.of_forward(module, arguments, named))
+    try:
+        cache.begin_pass(module, model, _inputs.of_forward(module, arguments, named))
+    except ValueError:
+        _remove_peft_hooks(module)
+        raise
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _end(cache: Restored, module: torch.nn.Module) -> None:
     cache.end_pass(module)
+
+
+def _remove_peft_hooks(model: torch.nn.Module) -> None:
+    """PEFT leaves a call's hooks behind when it raises, and later calls would get its `adapter_names`."""
+    for module in model.modules():
+        for number, hook in list(module._forward_pre_hooks.items()):
+            if isinstance(hook, functools.partial) and _code.package(_code.home(hook.func)) == "peft":
+                del module._forward_pre_hooks[number]
+                module._forward_pre_hooks_with_kwargs.pop(number, None)

@@ -139,6 +139,8 @@ def _blank_cache(model: PreTrainedModel) -> DynamicCache:
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder:
         raise ValueError("PrefixCache cannot serve an encoder-decoder model")
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ValueError("PrefixCache cannot serve a model whose weights are offloaded")
     rope = str(getattr(config, "rope_parameters", None))
     if "'dynamic'" in rope or "'longrope'" in rope:
         raise ValueError(

@@ -23,7 +23,7 @@ _HARMLESS = options.Harmless(
     _keep_in_fp32_modules* _no_split_modules _skip_keys_device_placement _keys_to_ignore_on_*
     _output_capturing_hooks_installed _require_grads_hook* gradient_checkpointing _gradient_checkpointing_func
     _compiled_call* _last_compile_config _previous_cache_length model_tags warnings_issued
-    _is_buffer _is_param persistent _kernels_mode _use_kernels
+    _is_buffer _is_param persistent _kernels_mode _use_kernels _dynamo_*
     generate prepare_inputs_for_generation to cuda mlu musa npu sdaa xpu"""
 )
 # Saving a model sets the first two, and the weights have their own dtypes.
