@@ -127,9 +127,9 @@ fn check(request: &Request) -> Result<(), Refusal> {
             check_tenant(tenant)?;
             check_lookup(pin.as_deref(), *recompute_seconds)
         }
-        Request::Match(Match { keys, groups, pin, recompute_seconds, tenant, .. }) => {
+        Request::Match(Match { chains, pin, recompute_seconds, tenant, .. }) => {
             check_tenant(tenant)?;
-            check_groups(keys, groups)?;
+            check_chains(chains)?;
             check_lookup(pin.as_deref(), *recompute_seconds)
         }
         Request::LookupRequestMsg(lookup) => {
@@ -193,14 +193,25 @@ pub fn check_lookup(pin: Option<&str>, recompute_seconds: Option<f64>) -> Result
     text_within("pin", pin.unwrap_or_default(), limits::ID_BYTES)
 }
 
-pub fn check_groups(keys: &[Key], groups: &[Group]) -> Result<(), Refusal> {
+pub fn check_chains(chains: &[MatchChain]) -> Result<(), Refusal> {
+    require(!chains.is_empty(), || "chains: there must be at least one".into())?;
+    let (count, most) = (chains.len(), limits::CHAINS);
+    if count > most {
+        return Err(Code::Limit.because(format!("chains: {count} are past the limit of {most}")));
+    }
+    chains.iter().try_for_each(check_groups)?;
+    let all: usize = chains.iter().map(|chain| chain.keys.len() * (1 + chain.groups.len())).sum();
+    let most = limits::MATCH_KEYS;
+    if all > most {
+        return Err(Code::Limit.because(format!("{all} keys in one match are past the limit of {most}")));
+    }
+    Ok(())
+}
+
+fn check_groups(MatchChain { keys, groups }: &MatchChain) -> Result<(), Refusal> {
     let (count, most) = (groups.len(), limits::GROUPS);
     if count > most {
         return Err(Code::Limit.because(format!("groups: {count} are past the limit of {most}")));
-    }
-    let (all, most) = (keys.len() * (1 + count), limits::MATCH_KEYS);
-    if all > most {
-        return Err(Code::Limit.because(format!("{all} keys in one match are past the limit of {most}")));
     }
     for (number, group) in groups.iter().enumerate() {
         same_length(("keys", keys.len()), (&format!("group {number}"), group.keys.len()))?;

@@ -14,9 +14,11 @@ pub const TENANT_NAME_BYTES: usize = 128;
 pub const SOCKET_PATH_BYTES: usize = 107;
 /// Parts of one chunk.
 pub const PARTS: u16 = 1024;
-/// Groups in one match.
+/// Chains in one match.
+pub const CHAINS: usize = 8;
+/// Groups of one such chain.
 pub const GROUPS: usize = 64;
-/// The keys of a match's chain and groups together, which leaves room in `VALUES` for the rest.
+/// The keys of a match's chains and groups together, which leaves room in `VALUES` for the rest.
 pub const MATCH_KEYS: usize = 3 * BATCH;
 pub const RECOMPUTE_SECONDS: f64 = 86_400.0;
 pub const TIERS: usize = 8;

@@ -203,11 +203,11 @@ messages! {
         #[serde(default, skip_serializing_if = "String::is_empty")]
         pub tenant: String,
     }
-    /// Finds the longest prefix of a chain at whose end each group has what it needs, and pins all of that.
-    Match -> Matched {
+    /// Finds for each chain the longest prefix at whose end each group has what it needs, and pins all of that.
+    Match -> Matches {
         pub client: Option<ClientId>,
-        pub keys: Vec<Key>,
-        pub groups: Vec<Group>,
+        /// The first is the asker's own. The others are the same prompt under other keys.
+        pub chains: Vec<MatchChain>,
         pub pin: Option<String>,
         pub wait_ms: Option<u32>,
         pub recompute_seconds: Option<f64>,
@@ -216,13 +216,7 @@ messages! {
         #[serde(default, skip_serializing_if = "String::is_empty")]
         pub tenant: String,
     }
-    Matched {
-        pub count: u64,
-        /// How many leading chunks of the chain are cached in any tier, whatever the groups have.
-        pub leading: u64,
-        /// The shorter prefixes that the pool could serve too, in rising order. They are not pinned.
-        pub shorter: Vec<u64>,
-    }
+    Matches { pub chains: Vec<Matched> }
     Unpin -> Done { pub client: Option<ClientId>, pub pin: String }
 
     /// Tells eviction what an engine knows of the request whose last chunk has this key.
@@ -296,6 +290,25 @@ impl Reserve {
             tenant: String::new(),
         }
     }
+}
+
+/// One of the chains that a match asks for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MatchChain {
+    pub keys: Vec<Key>,
+    #[serde(default)]
+    pub groups: Vec<Group>,
+}
+
+/// What a match has found of one chain.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Matched {
+    pub count: u64,
+    /// How many leading chunks of the chain are cached in any tier, whatever the groups have.
+    pub leading: u64,
+    /// The shorter prefixes that the pool could serve too, in rising order. They are not pinned. A chain with no
+    /// groups can serve them all, and lists none.
+    pub shorter: Vec<u64>,
 }
 
 /// Chunks that go with those of a chain, such as a sliding window's or a recurrent state.

@@ -146,8 +146,29 @@ class Client:
         tenant: str | None = None,
     ) -> Match:
         """Like `lookup`, for the longest prefix at whose end each group has what it needs."""
-        fields = (pin, recompute_seconds, self._is_patient, False, self._tenant(tenant))
-        return Match(*self._connection.match_groups(keys, groups, fields))
+        return self._match_any([(keys, groups)], pin=pin, recompute_seconds=recompute_seconds, tenant=tenant)[0]
+
+    def _match_any(
+        self,
+        chains: Sequence[tuple[Sequence[bytes], Sequence[Group]]],
+        *,
+        pin: str | None = None,
+        recompute_seconds: float | None = None,
+        tenant: str | None = None,
+        peek: bool = False,
+    ) -> list[Match]:
+        """A `match` for each of up to 8 chains, in one round trip, which counts as one lookup.
+
+        The first chain is the caller's own, and the others are the same prompt under other keys. If the pool
+        has all of the first, the tiers are asked only for longer ones. A `peek` pins nothing, and counts
+        neither in statistics nor as a use.
+        """
+        fields = (pin, recompute_seconds, self._is_patient, peek, self._tenant(tenant))
+        replies = self._connection.match_chains(chains, fields)
+        return [
+            Match(chunks, leading, shorter if groups else list(range(1, chunks)))
+            for (_, groups), (chunks, leading, shorter) in zip(chains, replies, strict=True)
+        ]
 
     def unpin(self, pin: str) -> None:
         """Ends a pin, if there is one."""

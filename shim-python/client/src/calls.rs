@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::messages::{
-    Call, Clear, Departed, Departures, Describe, Flush, Group, Hint, Lookup, Match, Matched, Remove, Reset,
-    Statistics, Stats, Unpin,
+    Call, Clear, Departed, Departures, Describe, Flush, Hint, Lookup, Match, MatchChain, Matched, Remove,
+    Reset, Statistics, Stats, Unpin,
 };
 use kvsidecar_protocol::{ClientId, Key};
 
@@ -47,19 +47,18 @@ impl Session {
         Ok(self.look_up(terms, request)?.count)
     }
 
-    /// Finds the longest prefix at whose end each group has what it needs.
-    pub fn match_groups(&self, keys: &[Key], groups: &[Group], terms: &Terms) -> Result<Matched> {
+    /// Finds for each chain the longest prefix at whose end each group has what it needs.
+    pub fn match_chains(&self, chains: &[MatchChain], terms: &Terms) -> Result<Vec<Matched>> {
         let request = |client, wait_ms| Match {
             client,
-            keys: keys.to_vec(),
-            groups: groups.to_vec(),
+            chains: chains.to_vec(),
             pin: terms.pin.clone(),
             wait_ms,
             recompute_seconds: terms.recompute_seconds,
             peek: terms.peek,
             tenant: terms.tenant.clone(),
         };
-        self.look_up(terms, request)
+        Ok(self.look_up(terms, request)?.chains)
     }
 
     /// Ends a pin. If the sidecar is out of reach, the keeper does so when it is back.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kvsidecar_client::{Chain, Direction, Lease, Method, Options, Origin, Terms};
-use kvsidecar_protocol::messages::{Describe, Group, Hint, Outlook};
+use kvsidecar_protocol::messages::{Describe, Group, Hint, MatchChain, Matched, Outlook};
 use kvsidecar_protocol::{ClientId, codec, limits};
 use pyo3::prelude::*;
 
@@ -20,6 +20,9 @@ type Trial = (u16, &'static str, &'static str, Option<f64>, Option<String>);
 
 /// A group's keys, `last` and `period`.
 type GroupFields<'py> = (Bound<'py, PyAny>, Option<u32>, Option<u32>);
+
+/// A chain's keys and groups.
+type ChainFields<'py> = (Bound<'py, PyAny>, Vec<GroupFields<'py>>);
 
 /// The fields of `Terms`, in order.
 type TermFields = (Option<String>, Option<f64>, bool, bool, String);
@@ -43,6 +46,14 @@ fn chain(
     let anchors = anchors.unwrap_or_default();
     codec::check_anchors(&keys, &anchors, parent).map_err(misuse)?;
     Ok(Chain { keys, parent, anchors, part, parts, optional: false, tenant: String::new() })
+}
+
+fn match_chain((keys, groups): ChainFields<'_>) -> PyResult<MatchChain> {
+    let group = |(keys, last, period)| Ok(Group { keys: crate::keys(&keys)?, last, period });
+    Ok(MatchChain {
+        keys: crate::keys(&keys)?,
+        groups: groups.into_iter().map(group).collect::<PyResult<_>>()?,
+    })
 }
 
 fn leases<'a>(spans: &'a [Bound<'_, Span>]) -> PyResult<Vec<&'a Lease>> {
@@ -204,23 +215,20 @@ impl Connection {
         self.run(py, |session| session.lookup(&keys, &terms))
     }
 
-    /// The fields of `Matched`.
-    fn match_groups(
+    /// The fields of each chain's `Matched`.
+    fn match_chains(
         &self,
-        keys: &Bound<'_, PyAny>,
-        groups: Vec<GroupFields<'_>>,
+        py: Python<'_>,
+        chains: Vec<ChainFields<'_>>,
         fields: TermFields,
-    ) -> PyResult<(u64, u64, Vec<u64>)> {
-        let py = keys.py();
-        let keys = crate::keys(keys)?;
-        let group = |(keys, last, period)| Ok(Group { keys: crate::keys(&keys)?, last, period });
-        let groups: Vec<Group> = groups.into_iter().map(group).collect::<PyResult<_>>()?;
-        codec::check_groups(&keys, &groups).map_err(misuse)?;
+    ) -> PyResult<Vec<(u64, u64, Vec<u64>)>> {
+        let chains: Vec<MatchChain> = chains.into_iter().map(match_chain).collect::<PyResult<_>>()?;
+        codec::check_chains(&chains).map_err(misuse)?;
         let terms = self.terms(fields)?;
-        self.run(py, |session| {
-            let matched = session.match_groups(&keys, &groups, &terms)?;
-            Ok((matched.count, matched.leading, matched.shorter))
-        })
+        let mut matches = self.run(py, |session| session.match_chains(&chains, &terms))?;
+        // A sidecar that is out of reach has matched nothing.
+        matches.resize(chains.len(), Matched::default());
+        Ok(matches.into_iter().map(|matched| (matched.count, matched.leading, matched.shorter)).collect())
     }
 
     fn unpin(&self, py: Python<'_>, pin: String) -> PyResult<()> {

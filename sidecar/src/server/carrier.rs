@@ -16,9 +16,9 @@ use super::Doorbell;
 use crate::cutoffs::Cutoff;
 use crate::fleet::ErasureLog;
 use crate::pool::{Access, Pages, Pool, Segment};
-use crate::store::{Query, Store};
+use crate::store::Store;
 use crate::tiering::{
-    Answer, Command, Erasure, Event, FlightId, Loan, Moment, Provenance, Received, Tiering, Work,
+    Answer, Command, Erasure, Event, FlightId, Loan, Moment, Ready, Received, Tiering, Work,
 };
 use crate::tiers::{Arrival, Fault, Header, Monitored, Object, Planned, Progress, Traits};
 
@@ -152,12 +152,7 @@ impl<T> Carrier<T> {
     }
 
     /// Acts on what has happened, and returns the lookups to answer now.
-    pub fn advance(
-        &mut self,
-        pool: &Pool,
-        store: &mut Store<Segment>,
-        now: Instant,
-    ) -> Vec<(T, Query, Provenance)> {
+    pub fn advance(&mut self, pool: &Pool, store: &mut Store<Segment>, now: Instant) -> Vec<Ready<T>> {
         let is_growing_for =
             &|store: &mut _, request: &_, waited| pool.is_growing_for(store, request, waited);
         let mut moment = Moment { store, now, is_growing_for };

@@ -1,11 +1,12 @@
 //! The requests that ask for a prefix of a chain, and so may have to wait for the tiers.
 
+use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::Namespace;
 use kvsidecar_protocol::codec::{self, Envelope};
 use kvsidecar_protocol::lookup::LookupResponseMsg;
-use kvsidecar_protocol::messages::{Acquire, Count, Matched, Refusal};
+use kvsidecar_protocol::messages::{Acquire, Count, Matched, Matches, Refusal};
 
 use super::{Caller, Service};
 use crate::observe::{Timed, Timing};
@@ -45,13 +46,14 @@ impl Form {
     }
 }
 
-fn of_run(hits: usize) -> Matched {
-    Matched { count: hits as u64, leading: hits as u64, shorter: Vec::new() }
-}
-
 impl Service {
     /// Returns the reply, unless it has to wait.
-    pub(super) fn ask(&mut self, question: Question, query: Query, wait_ms: Option<u32>) -> Option<Vec<u8>> {
+    pub(super) fn ask(
+        &mut self,
+        question: Question,
+        queries: Vec<Query>,
+        wait_ms: Option<u32>,
+    ) -> Option<Vec<u8>> {
         if let Some(pin) = &question.pin {
             self.cancel_pin(&question.owner, pin);
         }
@@ -61,15 +63,15 @@ impl Service {
         };
         let is_stopped = self.is_stopped(&question.owner);
         let Some(carrier) = self.carrier.as_mut().filter(|_| !is_stopped) else {
-            return Some(self.answer(question, query, Provenance::default()));
+            return Some(self.answer_at_once(question, queries, Provenance::default()));
         };
-        if let Some(provenance) = carrier.tiering.answer_now(&self.store, &query) {
-            return Some(self.answer(question, query, provenance));
+        if let Some(provenance) = carrier.tiering.answer_now(&self.store, &queries) {
+            return Some(self.answer_at_once(question, queries, provenance));
         }
         let model =
             question.owner.client().and_then(|client| self.store.model_of(client)).unwrap_or_default();
         let namespace = Namespace::new(model, &question.tenant);
-        let request = Request { query, namespace, deadline, recompute: question.recompute };
+        let request = Request { queries, namespace, deadline, recompute: question.recompute };
         let arrived = question.arrived;
         carrier.tiering.fetch(&mut self.store, question, request, arrived);
         None
@@ -81,11 +83,21 @@ impl Service {
         self.observer.repeats.end(owner, pin);
     }
 
-    pub(super) fn answer(&mut self, question: Question, query: Query, provenance: Provenance) -> Vec<u8> {
+    fn answer_at_once(&mut self, question: Question, queries: Vec<Query>, provenance: Provenance) -> Vec<u8> {
+        let provenances = vec![provenance; queries.len()];
+        self.answer(question, queries, &provenances)
+    }
+
+    pub(super) fn answer(
+        &mut self,
+        question: Question,
+        mut queries: Vec<Query>,
+        provenances: &[Provenance],
+    ) -> Vec<u8> {
         // An acquire that passes over gaps stands for a lookup and a read, and counts as both.
         let is_lookup = !matches!(&question.form, Form::Acquire(request) if !request.skip_missing);
-        let matched = match is_lookup.then(|| self.look_up(&question, &query, &provenance)).transpose() {
-            Ok(matched) => matched.unwrap_or_else(|| of_run(0)),
+        let chains = match is_lookup.then(|| self.look_up(&question, &queries, provenances)).transpose() {
+            Ok(chains) => chains.unwrap_or_default(),
             Err(refusal) => {
                 let lookup_id = question.form.lookup_id();
                 return self
@@ -94,14 +106,14 @@ impl Service {
         };
         let seq = question.seq;
         match question.form {
-            Form::Chunks => codec::encode(&Count { count: matched.count }, seq),
-            Form::Match => codec::encode(&matched, seq),
+            Form::Chunks => codec::encode(&Count { count: chains[0].count }, seq),
+            Form::Match => codec::encode(&Matches { chains }, seq),
             Form::Tokens { lookup_id, offsets } => {
-                let num_hit_tokens = offsets[..matched.count as usize].iter().copied().map(u64::from).sum();
+                let num_hit_tokens = offsets[..chains[0].count as usize].iter().copied().map(u64::from).sum();
                 codec::encode(&LookupResponseMsg { lookup_id, num_hit_tokens }, seq)
             }
             Form::Acquire(request) => {
-                self.acquire(&Acquire { keys: query.keys, ..request }, seq, &provenance)
+                self.acquire(&Acquire { keys: queries.swap_remove(0).keys, ..request }, seq, &provenances[0])
             }
         }
     }
@@ -109,30 +121,37 @@ impl Service {
     fn look_up(
         &mut self,
         question: &Question,
-        query: &Query,
-        provenance: &Provenance,
-    ) -> Result<Matched, Refusal> {
+        queries: &[Query],
+        provenances: &[Provenance],
+    ) -> Result<Vec<Matched>, Refusal> {
         let Question { owner, pin, form, .. } = question;
         let is_stopped = self.is_stopped(owner);
         let expires = || Instant::now() + self.pin_ttl;
         let pinning = pin.clone().map(|id| Pin { owner: owner.clone(), id, expires: expires() });
-        let mut matched = match form {
-            _ if question.is_peek && is_stopped => of_run(0),
-            _ if question.is_peek => self.store.peek(query),
-            _ if is_stopped => of_run(self.store.lookup(&[], pinning)?),
-            Form::Match => self.store.match_groups(query, pinning)?,
-            _ => of_run(self.store.lookup(&query.keys, pinning)?),
+        let mut chains = match (question.is_peek, is_stopped) {
+            (true, true) => vec![Matched::default(); queries.len()],
+            (true, false) => queries.iter().map(|query| self.store.peek(query)).collect(),
+            (false, true) => self.store.match_chains(&vec![Query::default(); queries.len()], pinning)?,
+            (false, false) => self.store.match_chains(queries, pinning)?,
         };
-        matched.leading = matched.leading.max(provenance.leading as u64);
-        if question.is_peek {
-            return Ok(matched);
+        for (matched, provenance) in chains.iter_mut().zip(provenances).filter(|_| !is_stopped) {
+            matched.leading = matched.leading.max(provenance.leading as u64);
         }
-        self.observer.tenants.add_lookup(&question.tenant, query.keys.len() as u64, matched.count);
+        if question.is_peek {
+            return Ok(chains);
+        }
+
+        // It counts as a lookup of the first chain, which has hit as far as the longest match goes.
+        let keys = &queries[0].keys;
+        let best = (0..chains.len()).min_by_key(|&chain| Reverse(chains[chain].count)).unwrap_or(0);
+        let count = chains[best].count.min(keys.len() as u64);
+        let matched = Matched { count, leading: chains[best].leading, shorter: Vec::new() };
+        self.observer.tenants.add_lookup(&question.tenant, keys.len() as u64, count);
         let offsets = if let Form::Tokens { offsets, .. } = form { Some(offsets.as_slice()) } else { None };
         let waited = question.arrived.elapsed();
         let timing = question.recompute.map(|recompute| Timing { recompute, waited });
-        self.note_lookup((owner, pin.as_deref()), (&query.keys, offsets), &matched, provenance, timing);
-        Ok(matched)
+        self.note_lookup((owner, pin.as_deref()), (keys, offsets), &matched, &provenances[best], timing);
+        Ok(chains)
     }
 
     fn acquire(&mut self, request: &Acquire, seq: Option<u64>, provenance: &Provenance) -> Vec<u8> {

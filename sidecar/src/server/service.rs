@@ -175,14 +175,14 @@ impl Service {
                 question.recompute = recompute_seconds.map(Duration::from_secs_f64);
                 question.is_peek = peek;
                 question.tenant = tenant;
-                return Ok(self.ask(question, Query::of_chain(keys), wait_ms));
+                return Ok(self.ask(question, vec![Query::of_chain(keys)], wait_ms));
             }
-            Request::Match(Match { client, keys, groups, pin, wait_ms, recompute_seconds, peek, tenant }) => {
+            Request::Match(Match { client, chains, pin, wait_ms, recompute_seconds, peek, tenant }) => {
                 let mut question = question(self.owner(peer, client), pin, Form::Match);
                 question.recompute = recompute_seconds.map(Duration::from_secs_f64);
                 question.is_peek = peek;
                 question.tenant = tenant;
-                return Ok(self.ask(question, Query { groups, ..Query::of_chain(keys) }, wait_ms));
+                return Ok(self.ask(question, chains.into_iter().map(Query::from).collect(), wait_ms));
             }
             Request::Acquire(mut request) => {
                 let (keys, wait_ms) = (std::mem::take(&mut request.keys), request.wait_ms);
@@ -190,7 +190,7 @@ impl Service {
                 let tenant = std::mem::take(&mut request.tenant);
                 let mut question = question(PinOwner::Client(request.client), None, Form::Acquire(request));
                 question.tenant = tenant;
-                return Ok(self.ask(question, query, wait_ms));
+                return Ok(self.ask(question, vec![query], wait_ms));
             }
             Request::Reserve(request) => {
                 return Ok(self.reserve(Write { caller: caller.clone(), seq, arrived, request }));
@@ -211,7 +211,7 @@ impl Service {
                 let keys = self.keys_of(&owner, &request)?;
                 let LookupRequestMsg { lookup_id, offsets, .. } = request;
                 let question = question(owner, Some(lookup_id.clone()), Form::Tokens { lookup_id, offsets });
-                return Ok(self.ask(question, Query::of_chain(keys), None));
+                return Ok(self.ask(question, vec![Query::of_chain(keys)], None));
             }
             Request::LookupCleanupMsg(cleanup) => {
                 self.unpin(&self.owner(peer, cleanup.client), &cleanup.lookup_id);

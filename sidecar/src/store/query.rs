@@ -1,7 +1,7 @@
 //! What a lookup asks for: a chain, and the groups that go with it. It knows nothing of where chunks are.
 
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::messages::Group;
+use kvsidecar_protocol::messages::{Group, MatchChain, Matched};
 
 /// How a chunk relates to the others.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,6 +27,12 @@ pub struct Query {
     pub groups: Vec<Group>,
     /// Whether each chunk is of use by itself, even after a gap.
     pub is_scattered: bool,
+}
+
+impl From<MatchChain> for Query {
+    fn from(MatchChain { keys, groups }: MatchChain) -> Self {
+        Self { groups, ..Self::of_chain(keys) }
+    }
 }
 
 impl Query {
@@ -56,13 +62,18 @@ impl Query {
         (1..=leading).filter(|length| is_met[length - 1]).collect()
     }
 
+    /// The answer, given how many leading chunks of the chain there are.
+    pub fn matched(&self, leading: usize, has: impl Fn(&Key) -> bool) -> Matched {
+        if self.groups.is_empty() {
+            return Matched { count: leading as u64, leading: leading as u64, shorter: Vec::new() };
+        }
+        let mut shorter: Vec<u64> = self.prefixes(leading, has).into_iter().map(|it| it as u64).collect();
+        Matched { count: shorter.pop().unwrap_or(0), leading: leading as u64, shorter }
+    }
+
     /// The longest prefix that can be served.
     pub fn longest(&self, has: impl Fn(&Key) -> bool) -> usize {
-        let leading = self.leading(&has);
-        if self.groups.is_empty() {
-            return leading;
-        }
-        self.prefixes(leading, has).pop().unwrap_or(0)
+        self.matched(self.leading(&has), has).count as usize
     }
 
     /// The groups' chunks that a prefix needs, each with its anchor.
@@ -72,7 +83,6 @@ impl Query {
     }
 
     /// All that a prefix needs, each after what it depends on.
-    #[cfg(test)]
     pub fn needs(&self, prefix: usize) -> impl Iterator<Item = (Key, Place)> {
         let before = |index: usize| index.checked_sub(1).map(|before| self.keys[before]);
         let chain = (0..prefix).map(move |index| (self.keys[index], Place::After(before(index))));

@@ -10,28 +10,50 @@ use super::eviction::Call;
 use super::index::ChunkId;
 use super::{Pin, Query, Store};
 
+/// What the pool has of one chain.
+struct Hit {
+    matched: Matched,
+    /// The leading chunks of the chain.
+    run: Vec<ChunkId>,
+    /// The groups' chunks that the matched prefix needs.
+    anchored: Vec<ChunkId>,
+}
+
+impl Hit {
+    fn needed(&self) -> impl Iterator<Item = ChunkId> {
+        self.run[..self.matched.count as usize].iter().chain(&self.anchored).copied()
+    }
+}
+
 impl<M: Memory> Store<M> {
     pub fn lookup(&mut self, keys: &[Key], pin: Option<Pin>) -> Result<usize, Refusal> {
-        let run = self.leading_run(keys);
-        self.grant(keys, &run, run.len(), &[], pin)?;
-        Ok(run.len())
+        Ok(self.match_chains(&[Query::of_chain(keys.to_vec())], pin)?[0].count as usize)
     }
 
-    pub fn match_groups(&mut self, query: &Query, pin: Option<Pin>) -> Result<Matched, Refusal> {
-        let run = self.leading_run(&query.keys);
-        let mut prefixes = query.prefixes(run.len(), |key| self.has(key));
-        let hits = prefixes.pop().unwrap_or(0);
-        let anchored: Vec<ChunkId> = query.anchored(hits).filter_map(|(key, _)| self.whole(&key)).collect();
-        self.grant(&query.keys, &run, hits, &anchored, pin)?;
-        anchored.iter().for_each(|&id| self.visit_anchored(id));
-        let shorter = prefixes.into_iter().map(|length| length as u64).collect();
-        Ok(Matched { count: hits as u64, leading: run.len() as u64, shorter })
+    /// It counts as one lookup, of the first chain. Of the others, eviction hears only what the pool has.
+    pub fn match_chains(&mut self, queries: &[Query], pin: Option<Pin>) -> Result<Vec<Matched>, Refusal> {
+        let hits: Vec<Hit> = queries.iter().map(|query| self.hit(query)).collect();
+        let holds_pin = pin.as_ref().is_some_and(|pin| self.pins.has(pin));
+        if let Some(pin) = pin {
+            self.pin(pin, hits.iter().flat_map(Hit::needed).collect())?;
+        }
+        for (number, (query, hit)) in queries.iter().zip(&hits).enumerate() {
+            if number == 0 {
+                self.use_hit(&query.keys, hit, holds_pin);
+            } else if !hit.run.is_empty() {
+                self.use_hit(&query.keys[..hit.run.len()], hit, holds_pin);
+            }
+        }
+        let asked = queries[0].keys.len() as u64;
+        self.counters.lookups += 1;
+        self.counters.asked_chunks += asked;
+        self.counters.hit_chunks += hits.iter().map(|hit| hit.matched.count).max().unwrap_or(0).min(asked);
+        Ok(hits.into_iter().map(|hit| hit.matched).collect())
     }
 
     /// What a match would find. It is no use of any chunk.
     pub fn peek(&self, query: &Query) -> Matched {
-        let has = |key: &Key| self.has(key);
-        Matched { count: query.longest(has) as u64, leading: query.leading(has) as u64, shorter: Vec::new() }
+        self.hit(query).matched
     }
 
     pub fn acquire(&mut self, request: &Acquire) -> Result<Acquired, Refusal> {
@@ -64,26 +86,19 @@ impl<M: Memory> Store<M> {
         Ok(Acquired { parts: parts.into_iter().map(found).collect(), positions })
     }
 
+    fn hit(&self, query: &Query) -> Hit {
+        let run = self.leading_run(&query.keys);
+        let matched = query.matched(run.len(), |key| self.has(key));
+        let anchored = query.anchored(matched.count as usize).filter_map(|(key, _)| self.whole(&key));
+        Hit { anchored: anchored.collect(), run, matched }
+    }
+
     /// The whole run counts as used, even past the hit: the engine will store what that part lacks.
-    fn grant(
-        &mut self,
-        keys: &[Key],
-        run: &[ChunkId],
-        hits: usize,
-        anchored: &[ChunkId],
-        pin: Option<Pin>,
-    ) -> Result<(), Refusal> {
-        let holds_pin = pin.as_ref().is_some_and(|pin| self.pins.has(pin));
-        if let Some(pin) = pin {
-            self.pin(pin, [&run[..hits], anchored].concat())?;
-        }
+    fn use_hit(&mut self, keys: &[Key], Hit { run, anchored, .. }: &Hit, holds_pin: bool) {
         self.visit_chain(run);
         self.expected.note(keys, run.len());
         self.observe((Call::Lookup, holds_pin), None, keys, run.iter().copied().map(Some));
-        self.counters.lookups += 1;
-        self.counters.asked_chunks += keys.len() as u64;
-        self.counters.hit_chunks += hits as u64;
-        Ok(())
+        anchored.iter().for_each(|&id| self.visit_anchored(id));
     }
 
     fn leading_run(&self, keys: &[Key]) -> Vec<ChunkId> {

@@ -16,6 +16,7 @@ mod reads;
 mod search;
 #[cfg(test)]
 mod tests;
+mod waiters;
 mod wants;
 mod warming;
 mod worth;
@@ -33,6 +34,7 @@ use self::link::Link;
 use self::port::Port;
 pub use self::port::{Answer, Command, Event, FlightId, Loan, Received, Work};
 use self::reads::Reads;
+pub use self::waiters::Ready;
 use crate::cutoffs::Cutoff;
 use crate::store::{Outline, Query, Store, TierSet};
 use crate::tiers::Traits;
@@ -52,7 +54,7 @@ pub enum Shortfall {
     TooSlow,
 }
 
-/// What the tiers did for one lookup.
+/// What the tiers did for one chain of a lookup.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Provenance {
     /// How many of its hits came from each.
@@ -64,11 +66,12 @@ pub struct Provenance {
 
 /// A lookup that the pool cannot answer whole.
 pub struct Request {
-    pub query: Query,
+    /// The first is the asker's own, and the others are the same prompt under other keys.
+    pub queries: Vec<Query>,
     /// Its chunks are taken to be as large as this model's last, and this tenant makes room for them.
     pub namespace: Namespace,
     pub deadline: Option<Instant>,
-    /// What computing the whole chain would take. The lookup then waits only while loading is quicker.
+    /// What computing the whole prompt would take. The lookup then waits only while loading is quicker.
     pub recompute: Option<Duration>,
 }
 
@@ -126,11 +129,11 @@ impl<T> Tiering<T> {
     }
 
     pub fn waiting_lookups(&self) -> usize {
-        self.reads.askers()
+        self.reads.waiters.len()
     }
 
     pub fn askers(&mut self) -> impl Iterator<Item = &mut T> {
-        self.reads.askers_mut()
+        self.reads.waiters.askers()
     }
 
     /// When `advance` has something to do even if nothing happens.
@@ -152,13 +155,15 @@ impl<T> Tiering<T> {
     }
 
     /// What to answer with at once, unless this lookup should go to `fetch`.
-    pub fn answer_now(&mut self, store: &Store<impl Memory>, query: &Query) -> Option<Provenance> {
-        self.states.iter_mut().for_each(|state| state.backlog.raise(store, &query.keys));
-        let shortfall = if query.longest(|key| store.has(key)) == query.keys.len() {
+    pub fn answer_now(&mut self, store: &Store<impl Memory>, queries: &[Query]) -> Option<Provenance> {
+        for query in queries {
+            self.states.iter_mut().for_each(|state| state.backlog.raise(store, &query.keys));
+        }
+        let shortfall = if reads::worth_fetching(store, queries).next().is_none() {
             None
         } else if self.states.iter().all(|state| state.is_down) {
             Some(Shortfall::Unreachable)
-        } else if !self.reads.has_room(query.key_count()) {
+        } else if !self.reads.has_room(queries.iter().map(Query::key_count).sum()) {
             Some(Shortfall::TooSlow)
         } else {
             return None;
@@ -265,7 +270,7 @@ impl<T> Tiering<T> {
     }
 
     /// Decides what to do next, and returns the lookups to answer now, before anything can evict their hits.
-    pub fn advance<M: Memory>(&mut self, moment: &mut Moment<'_, M>) -> Vec<(T, Query, Provenance)> {
+    pub fn advance<M: Memory>(&mut self, moment: &mut Moment<'_, M>) -> Vec<Ready<T>> {
         let Self { states, reads, port } = self;
         let tiers = states.len();
         for (tier, state) in states.iter_mut().enumerate().filter(|(_, state)| !state.is_down) {

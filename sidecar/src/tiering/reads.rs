@@ -9,6 +9,7 @@ use kvsidecar_protocol::{Key, limits};
 use super::fetch::{Fetch, Item};
 use super::flights::{Dispatcher, Flights};
 use super::port::{Answer, FlightId, Port};
+use super::waiters::{Ready, WaiterId, Waiters};
 use super::wants::Wants;
 use super::warming::Warming;
 use super::worth::Load;
@@ -28,10 +29,20 @@ const RETRIAL_BYTES: u64 = 16 << 20;
 /// No chunk has this key, so asking for it measures the latency alone.
 const PROBE_KEY: Key = Key([0; 32]);
 
-struct Lookup<T> {
+/// The lengths of the parts of the last chunks, by model and by the chain's place in its request: the chain's own,
+/// and each group's.
+type Shapes = HashMap<(String, usize), Vec<Option<Vec<u64>>>>;
+
+/// The fetch of one chain.
+struct Lookup {
     /// `None` once it has been answered. It may then go on, for the next lookup's sake.
-    asker: Option<T>,
-    request: Request,
+    asker: Option<WaiterId>,
+    /// Its place among the asker's chains.
+    chain: usize,
+    query: Query,
+    model: String,
+    /// What the whole chain would spare in computing.
+    recompute: Option<Duration>,
     fetch: Fetch,
     is_searching: bool,
     /// What the pool had of it when it came.
@@ -44,12 +55,12 @@ struct Lookup<T> {
 }
 
 pub struct Reads<T> {
-    lookups: Vec<Lookup<T>>,
+    pub waiters: Waiters<T>,
+    lookups: Vec<Lookup>,
     pub warming: Warming,
     wants: Wants,
     flights: Flights,
-    /// The lengths of the parts of each model's last chunks: the chain's, and each group's.
-    shapes: HashMap<String, Vec<Option<Vec<u64>>>>,
+    shapes: Shapes,
     /// Whether anything has happened since the last `advance`.
     is_dirty: bool,
     next_deadline: Option<Instant>,
@@ -58,15 +69,16 @@ pub struct Reads<T> {
 impl<T> Reads<T> {
     pub fn new() -> Self {
         let (warming, wants, flights, shapes) = Default::default();
-        Self { lookups: Vec::new(), warming, wants, flights, shapes, is_dirty: false, next_deadline: None }
-    }
-
-    pub fn askers(&self) -> usize {
-        self.lookups.iter().filter(|lookup| lookup.asker.is_some()).count()
-    }
-
-    pub fn askers_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.lookups.iter_mut().filter_map(|lookup| lookup.asker.as_mut())
+        Self {
+            waiters: Waiters::new(),
+            lookups: Vec::new(),
+            warming,
+            wants,
+            flights,
+            shapes,
+            is_dirty: false,
+            next_deadline: None,
+        }
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -74,7 +86,8 @@ impl<T> Reads<T> {
     }
 
     pub fn has_room(&self, keys: usize) -> bool {
-        self.lookups.len() < LOOKUPS && self.wants.len() + keys <= WANTED_KEYS
+        let unawaited = self.lookups.iter().filter(|lookup| lookup.asker.is_none()).count();
+        self.waiters.len() + unawaited < LOOKUPS && self.wants.len() + keys <= WANTED_KEYS
     }
 
     pub fn mark_dirty(&mut self) {
@@ -82,25 +95,53 @@ impl<T> Reads<T> {
     }
 
     pub fn add(&mut self, store: &mut Store<impl Memory>, asker: T, request: Request, now: Instant) {
-        let query = &request.query;
+        let waiter = self.waiters.add(asker, request.queries.clone());
+        let fetched: Vec<usize> = worth_fetching(store, &request.queries).collect();
+        for chain in 0..request.queries.len() {
+            if fetched.contains(&chain) {
+                self.start(store, waiter, &request, chain, now);
+            } else {
+                self.waiters.end_chain(store, waiter, chain, Provenance::default());
+            }
+        }
+        self.mark_dirty();
+    }
+
+    fn start(
+        &mut self,
+        store: &mut Store<impl Memory>,
+        waiter: WaiterId,
+        request: &Request,
+        chain: usize,
+        now: Instant,
+    ) {
+        let query = request.queries[chain].clone();
         let in_pool = query.longest(|key| store.has(key));
         let mut guarded = Guarded::default();
         query.anchored(in_pool).for_each(|(key, _)| _ = store.guard(&mut guarded, &key));
-        let mut items = search::possible(query, in_pool);
+        let mut items = search::possible(&query, in_pool);
         items.retain(|((key, _), _)| !store.guard(&mut guarded, key));
 
-        let mut shapes = self.shapes.get(&request.namespace.model).cloned().unwrap_or_default();
+        let model = request.namespace.model.clone();
+        let known = [chain, 0].into_iter().find_map(|chain| self.shapes.get(&(model.clone(), chain)));
+        let mut shapes = known.cloned().unwrap_or_default();
         shapes.resize(1 + query.groups.len(), None);
         let last_in_pool = query.keys[..query.leading(|key| store.has(key))].last();
         shapes[0] = last_in_pool.and_then(|key| store.lengths(key)).or(shapes[0].take());
 
+        // Another chain spares no more computing than the asker's own has left to do.
+        let missing = missing_share(store, &query);
+        let own_missing = missing_share(store, &request.queries[0]);
+        let spared = if own_missing > 0.0 { missing.min(own_missing) } else { missing };
         // However it goes, waiting for longer than computing takes cannot pay.
-        let missing = (query.keys.len() - in_pool) as f64 / query.keys.len() as f64;
-        let pays_until = request.recompute.map(|whole| now + whole.mul_f64(missing));
+        let pays_until = request.recompute.map(|whole| now + whole.mul_f64(spared));
         let mut fetch = Fetch::new(self.wants.add_all(items), shapes, TierSet::default());
         fetch.tenant = request.namespace.tenant.clone();
         self.lookups.push(Lookup {
-            asker: Some(asker),
+            asker: Some(waiter),
+            chain,
+            model,
+            recompute: request.recompute.map(|whole| whole.mul_f64(spared / missing)),
             fetch,
             is_searching: query.is_scattered || !query.groups.is_empty(),
             guarded,
@@ -108,9 +149,8 @@ impl<T> Reads<T> {
             prefix: query.keys.len(),
             leading: 0,
             deadline: request.deadline.into_iter().chain(pays_until).min().unwrap_or(now),
-            request,
+            query,
         });
-        self.mark_dirty();
     }
 
     /// These chunks must not come back from any flight that is in the air.
@@ -139,18 +179,18 @@ impl<T> Reads<T> {
         moment: &mut Moment<'_, M>,
         states: &mut [TierState],
         port: &mut Port,
-    ) -> Vec<(T, Query, Provenance)> {
+    ) -> Vec<Ready<T>> {
         let now = moment.now;
         if !std::mem::take(&mut self.is_dirty) && self.next_deadline.is_none_or(|deadline| now < deadline) {
             return Vec::new();
         }
-        let Self { lookups, warming, wants, flights, shapes, .. } = self;
+        let Self { waiters, lookups, warming, wants, flights, shapes, .. } = self;
         let mut dispatcher = Dispatcher { flights, wants, states, port, now };
         dispatcher.cancel_hopeless();
 
         // The shortest goes first, which gives the least waiting in all.
         lookups.sort_by_key(|lookup| (lookup.asker.is_none(), lookup.fetch.left().len()));
-        let (mut answers, mut ahead) = (Vec::new(), 0);
+        let (mut has_ended_one, mut ahead) = (false, 0);
         lookups.retain_mut(|lookup| {
             let end = lookup.advance(moment, &mut dispatcher, &mut ahead);
             let is_late = now >= lookup.deadline;
@@ -158,10 +198,13 @@ impl<T> Reads<T> {
             if end.is_none() && !is_late {
                 return true;
             }
-            let was_awaited = lookup.asker.is_some();
-            answers.extend(lookup.answer(dispatcher.wants, shortfall));
-            if was_awaited && lookup.goes_on(moment.store, &mut dispatcher, shortfall) {
-                return true;
+            if let Some(waiter) = lookup.asker.take() {
+                has_ended_one = true;
+                let provenance = lookup.provenance(dispatcher.wants, shortfall);
+                waiters.end_chain(moment.store, waiter, lookup.chain, provenance);
+                if lookup.goes_on(moment.store, &mut dispatcher, shortfall) {
+                    return true;
+                }
             }
             lookup.end(moment.store, dispatcher.wants, shapes);
             false
@@ -169,7 +212,7 @@ impl<T> Reads<T> {
         probe_latency(&mut dispatcher);
         warming.advance(moment, &mut dispatcher, lookups.iter().all(|lookup| lookup.asker.is_none()));
         // A retrial has yet to be sent, and a lookup may have been waiting for room that another held.
-        self.is_dirty = !answers.is_empty() && !lookups.is_empty();
+        self.is_dirty = has_ended_one && !lookups.is_empty();
 
         let stall = dispatcher.cancel_hopeless();
         let pauses = states.iter().filter_map(|state| state.link.pace.paused_until()).filter(|&at| at > now);
@@ -178,11 +221,11 @@ impl<T> Reads<T> {
         let deadlines = lookups.iter().map(|lookup| lookup.deadline);
         let again = self.is_dirty.then_some(now);
         self.next_deadline = deadlines.chain(again).chain(pauses).chain(growth).chain(stall).min();
-        answers
+        waiters.take_ready(moment.store)
     }
 }
 
-impl<T> Lookup<T> {
+impl Lookup {
     /// Returns its end once it has one: why it fell short, if it did.
     fn advance<M: Memory>(
         &mut self,
@@ -192,13 +235,9 @@ impl<T> Lookup<T> {
     ) -> Option<Option<Shortfall>> {
         if self.is_searching {
             self.choose_tiers(dispatcher.states, &Load::of_search());
-            let plan =
-                search::advance(moment.store, dispatcher, &self.fetch, &self.request.query, self.in_pool)?;
-            let end = self
-                .fetch
-                .items
-                .first()
-                .filter(|_| plan.prefix == self.in_pool && !self.request.query.is_scattered);
+            let plan = search::advance(moment.store, dispatcher, &self.fetch, &self.query, self.in_pool)?;
+            let end =
+                self.fetch.items.first().filter(|_| plan.prefix == self.in_pool && !self.query.is_scattered);
             let shortfall =
                 end.map(|(key, _)| self.fetch.why_not(dispatcher.states, key, dispatcher.wants.of(key)));
             (self.is_searching, self.prefix, self.leading) = (false, plan.prefix, plan.leading);
@@ -225,7 +264,7 @@ impl<T> Lookup<T> {
     }
 
     fn choose_tiers(&mut self, states: &[TierState], load: &Load) {
-        let query = &self.request.query;
+        let query = &self.query;
         // A prefix with groups is of no use until all of it is there.
         let chunks = if query.groups.is_empty() {
             self.fetch.left().len()
@@ -233,17 +272,16 @@ impl<T> Lookup<T> {
             self.prefix.saturating_sub(self.in_pool)
         };
         let share = chunks as f64 / query.keys.len() as f64;
-        let whole = self.request.recompute.filter(|_| self.asker.is_some());
+        let whole = self.recompute.filter(|_| self.asker.is_some());
         self.fetch.tiers =
             load.quicker_tiers(states, whole.map_or(f64::INFINITY, |it| it.as_secs_f64() * share));
     }
 
-    fn answer(&mut self, wants: &Wants, shortfall: Option<Shortfall>) -> Option<(T, Query, Provenance)> {
-        let asker = self.asker.take()?;
+    fn provenance(&self, wants: &Wants, shortfall: Option<Shortfall>) -> Provenance {
         let mut from_tiers = [0; limits::TIERS];
         let of_chain = self.fetch.items[..self.fetch.done].iter().filter(|&&(_, role)| role == 0);
         of_chain.filter_map(|(key, _)| wants.get(key)?.from).for_each(|tier| from_tiers[tier] += 1);
-        Some((asker, self.request.query.clone(), Provenance { from_tiers, shortfall, leading: self.leading }))
+        Provenance { from_tiers, shortfall, leading: self.leading }
     }
 
     /// An asker that has said what computing costs will compute the rest, so only a retrial goes on for it.
@@ -254,7 +292,7 @@ impl<T> Lookup<T> {
         why: Option<Shortfall>,
     ) -> bool {
         self.deadline = dispatcher.now;
-        if self.request.recompute.is_none() {
+        if self.recompute.is_none() {
             self.deadline += ABANDON_AFTER;
             return why == Some(Shortfall::TooSlow);
         }
@@ -291,12 +329,7 @@ impl<T> Lookup<T> {
         self.fetch.done = 0;
     }
 
-    fn end(
-        &mut self,
-        store: &mut Store<impl Memory>,
-        wants: &mut Wants,
-        shapes: &mut HashMap<String, Vec<Option<Vec<u64>>>>,
-    ) {
+    fn end(&mut self, store: &mut Store<impl Memory>, wants: &mut Wants, shapes: &mut Shapes) {
         // The first of each kind, since the last chunk of a chain may be short.
         for &(key, role) in self.fetch.items[..self.fetch.done].iter().rev() {
             self.fetch.shapes[role] = store.lengths(&key);
@@ -305,11 +338,25 @@ impl<T> Lookup<T> {
             if shapes.len() >= limits::NAMESPACES {
                 shapes.clear();
             }
-            shapes.insert(self.request.namespace.model.clone(), self.fetch.shapes.clone());
+            shapes.insert((self.model.clone(), self.chain), self.fetch.shapes.clone());
         }
         self.fetch.items.drain(..).for_each(|(key, _)| wants.drop_one(store, key));
         store.unguard(std::mem::take(&mut self.guarded));
     }
+}
+
+/// The chains that the pool lacks a part of. If it has all of the asker's own, only a longer one can add to that.
+pub fn worth_fetching(store: &Store<impl Memory>, queries: &[Query]) -> impl Iterator<Item = usize> {
+    let own_is_whole = missing_share(store, &queries[0]) == 0.0;
+    let served = if own_is_whole { queries[0].keys.len() } else { 0 };
+    (0..queries.len()).filter(move |&chain| {
+        queries[chain].keys.len() > served && missing_share(store, &queries[chain]) > 0.0
+    })
+}
+
+/// The share of a chain that the pool cannot serve.
+fn missing_share(store: &Store<impl Memory>, query: &Query) -> f64 {
+    (query.keys.len() - query.longest(|key| store.has(key))) as f64 / query.keys.len().max(1) as f64
 }
 
 fn probe_latency(dispatcher: &mut Dispatcher<'_>) {

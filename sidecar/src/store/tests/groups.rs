@@ -27,7 +27,7 @@ fn keep_end(pool: &mut Fixture, prefix: u64) {
 }
 
 fn matched(pool: &mut Fixture, length: u64) -> (u64, u64, Vec<u64>) {
-    let reply = pool.store.match_groups(&hybrid(length), None).unwrap();
+    let reply = pool.store.match_chains(&[hybrid(length)], None).unwrap().remove(0);
     (reply.count, reply.leading, reply.shorter)
 }
 
@@ -77,7 +77,7 @@ fn a_pin_keeps_the_chain_and_what_its_end_needs_and_nothing_else() {
     [2, 6].into_iter().for_each(|prefix| keep_end(&mut pool, prefix));
     let expires = Instant::now() + Duration::from_secs(60);
     let pin = Pin { owner: PinOwner::Client(CLIENT), id: "request".into(), expires };
-    pool.store.match_groups(&hybrid(8), Some(pin)).unwrap();
+    pool.store.match_chains(&[hybrid(8)], Some(pin)).unwrap();
     flood(&mut pool, 200);
     assert_eq!(matched(&mut pool, 8), (6, 6, vec![]));
 }

@@ -21,6 +21,8 @@ pub fn run_all(seed: u64) {
     a_long_chain_costs_as_much_to_write_as_short_ones(seed);
     throttling_loses_nothing(seed);
     a_miss_asks_all_tiers_at_once(seed);
+    further_chains_cost_no_round_trip(seed);
+    what_one_chain_has_found_stays_while_another_is_fetched(seed);
     a_tier_is_waited_for_while_that_beats_computing(seed);
     a_declined_tier_is_used_again_once_it_is_fast(seed);
     a_tier_that_is_outrun_loses_the_tails_of_the_least_used_chains(seed);
@@ -122,6 +124,35 @@ fn a_miss_asks_all_tiers_at_once(seed: u64) {
         vec![Tier::like_valkey(100, GIGABIT), Tier::like_s3(100, GIGABIT), Tier::like_s3(100, GIGABIT)];
     let outcome = World::new(seed, 10, tiers).look_up(&chain(1, 300), Deadline(1000));
     assert!(outcome.waited < 120 && outcome.shortfall == Some(Shortfall::Absent), "{outcome:?}");
+}
+
+fn further_chains_cost_no_round_trip(seed: u64) {
+    let (first, stored) = (chain(0, 1), chain(1, 20));
+    for make_tier in [Tier::like_valkey, Tier::like_s3] {
+        let ask = |names: &[u64]| {
+            let tier = make_tier(100, 10 * GIGABIT).with(&first, PAGE).with(&stored, PAGE);
+            let mut world = World::new(seed, 200, vec![tier]);
+            world.look_up(&first, Deadline(1000));
+            let queries = names.iter().map(|&name| Query::of_chain(chain(name, 20))).collect();
+            let lookup = world.ask_any(queries, Deadline(1000));
+            let outcome = world.outcome(lookup);
+            world.settle();
+            (outcome.hits, outcome.waited / 100)
+        };
+        assert_eq!(ask(&[2, 3, 4, 5, 6, 7, 8, 9]), (0, 1));
+        assert_eq!(ask(&[2, 3, 4, 5, 6, 7, 8, 1]), (20, ask(&[1]).1));
+    }
+}
+
+fn what_one_chain_has_found_stays_while_another_is_fetched(seed: u64) {
+    let (absent, cached) = (chain(1, 8), chain(2, 8));
+    let mut world = World::new(seed, 32, vec![Tier::like_valkey(100, GIGABIT)]);
+    world.put(&cached, PAGE, None);
+    world.settle();
+    let lookup = world.ask_any(vec![Query::of_chain(absent), Query::of_chain(cached)], Deadline(1000));
+    (10..200).for_each(|name| world.put(&chain(name, 1), PAGE, None));
+    assert_eq!(world.outcome(lookup).hits, 8);
+    world.settle();
 }
 
 fn a_tier_is_waited_for_while_that_beats_computing(seed: u64) {

@@ -12,7 +12,7 @@ use crate::cutoffs::Cutoff;
 use crate::store::Query;
 use crate::store::tests::fixture::Fixture;
 use crate::store::tests::{attach, empty_pool};
-use crate::tiering::{Command, Erasure, Event, Loan, Moment, Provenance, Request, Shortfall, Tiering};
+use crate::tiering::{Command, Erasure, Event, Loan, Moment, Provenance, Ready, Request, Shortfall, Tiering};
 
 pub const PAGE: u64 = 256 << 10;
 const CARRIER: ClientId = ClientId(2);
@@ -120,18 +120,23 @@ impl World {
 
     /// Returns its number, for `outcome`.
     pub fn ask(&mut self, query: Query, terms: Terms) -> usize {
+        self.ask_any(vec![query], terms)
+    }
+
+    /// The outcome is that of the chain with the most hits.
+    pub fn ask_any(&mut self, queries: Vec<Query>, terms: Terms) -> usize {
         let (Terms::Deadline(most) | Terms::Recompute(most)) = terms;
         let (number, now, span) = (self.asked.len(), self.now(), Duration::from_millis(most));
         self.asked.push(Asked { at: self.clock, most, outcome: None });
-        if let Some(provenance) = self.tiering.answer_now(&self.pool.store, &query) {
-            self.answer(number, &query, provenance);
+        if let Some(provenance) = self.tiering.answer_now(&self.pool.store, &queries) {
+            self.answer(number, &queries, &vec![provenance; queries.len()]);
             return number;
         }
         let (deadline, recompute) = match terms {
             Terms::Deadline(_) => (Some(now + span), None),
             Terms::Recompute(_) => (None, Some(span)),
         };
-        let request = Request { query, namespace: Namespace::new("model", ""), deadline, recompute };
+        let request = Request { queries, namespace: Namespace::new("model", ""), deadline, recompute };
         self.tiering.fetch(&mut self.pool.store, number, request, now);
         self.step(Vec::new());
         number
@@ -192,8 +197,8 @@ impl World {
         self.pool.store.set_time(self.time());
         let mut moment = Moment { store: &mut self.pool.store, now, is_growing_for: &|_, _, _| false };
         events.into_iter().for_each(|event| self.tiering.handle(&mut moment, event));
-        for (number, query, provenance) in self.tiering.advance(&mut moment) {
-            self.answer(number, &query, provenance);
+        for Ready { asker, queries, provenances } in self.tiering.advance(&mut moment) {
+            self.answer(asker, &queries, &provenances);
         }
         for command in self.tiering.take_commands() {
             match command {
@@ -206,8 +211,11 @@ impl World {
         assert!(!self.erased.iter().any(|key| self.pool.store.has(key)), "an erased chunk is back");
     }
 
-    fn answer(&mut self, number: usize, query: &Query, Provenance { shortfall, .. }: Provenance) {
-        let hits = query.longest(|key| self.pool.store.has(key));
+    fn answer(&mut self, number: usize, queries: &[Query], provenances: &[Provenance]) {
+        let hits_of = |query: &Query| query.longest(|key| self.pool.store.has(key));
+        let (query, provenance) =
+            queries.iter().zip(provenances).max_by_key(|(query, _)| hits_of(query)).unwrap();
+        let (hits, shortfall) = (hits_of(query), provenance.shortfall);
         for (key, _) in query.anchored(hits) {
             self.contents.check(&self.pool.find(key).unwrap(), key);
         }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use fastrand::Rng;
 use kvsidecar_client::{Batch, Buffer, Chain, Fault, Lease, Piece, Session};
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::messages::Group;
+use kvsidecar_protocol::messages::{Group, MatchChain};
 
 use super::process::pause;
 use crate::store::tests::{PAGE, key};
@@ -147,7 +147,8 @@ impl Program {
 
     fn get_match(&self, chain: &Chain) -> Result<(), Fault> {
         let groups = groups_of(&chain.keys);
-        let hits = self.session.match_groups(&chain.keys, &groups, &pinned())?.count as usize;
+        let asked = MatchChain { keys: chain.keys.clone(), groups: groups.clone() };
+        let hits = self.session.match_chains(&[asked], &pinned())?[0].count as usize;
         self.record.lock().unwrap().grouped_hits += u64::from(hits > 0);
         for group in groups.iter().filter(|_| hits > 0) {
             let keys = group.keys[group.needed(hits)].to_vec();

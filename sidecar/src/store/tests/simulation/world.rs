@@ -253,21 +253,21 @@ impl World {
         Ok(reply.map(|hits| hits as u64))
     }
 
-    fn pin_match(&mut self, request: Match) -> Result<Result<Matched, Refusal>, Violation> {
-        let Match { client: Some(client), keys, groups, pin: Some(id), .. } = request else { unreachable!() };
-        let query = Query { keys, groups, is_scattered: false };
+    fn pin_match(&mut self, request: Match) -> Result<Result<Matches, Refusal>, Violation> {
+        let Match { client: Some(client), mut chains, pin: Some(id), .. } = request else { unreachable!() };
+        let query = Query::from(chains.remove(0));
         let mut seen = query.clone();
         if self.has(Flaw::WindowIsTakenForState) {
             seen.groups.iter_mut().for_each(|group| group.last = Some(1));
         }
-        let reply = self.store.match_groups(&seen, Some(self.new_pin(client, id)));
-        if let Ok(Matched { count, .. }) = reply {
+        let reply = self.store.match_chains(&[seen], Some(self.new_pin(client, id)));
+        if let Ok(&[Matched { count, .. }]) = reply.as_deref() {
             let needed: Vec<Key> = query.needs(count as usize).map(|(key, _)| key).collect();
             require(needed.iter().all(|key| self.store.has(key)), Violation::PartialHit)?;
             require(count as usize >= query.longest(|&key| self.promised(&[key]) == 1), Violation::Lost)?;
             self.pinned.insert(client, needed);
         }
-        Ok(reply)
+        Ok(reply.map(|chains| Matches { chains }))
     }
 
     fn new_pin(&self, client: ClientId, id: String) -> Pin {
