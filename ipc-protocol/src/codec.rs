@@ -25,7 +25,7 @@ macro_rules! requests {
 
 requests! {
     Lookup, Match, Acquire, Reserve, Commit, Release, Unpin, LookupRequestMsg, LookupCleanupMsg,
-    Hello, Attach, Describe, Tally, Declare, Hint, Remove, Clear, Erase, Reset, Flush, Departures, Reuse, Stats
+    Hello, Attach, Describe, Tally, Declare, Hint, Remove, Clear, Erase, Flush, Departures, Reuse, Stats
 }
 
 /// The envelope comes back even for a refused request, as far as it could be read.

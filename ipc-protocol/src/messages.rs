@@ -45,16 +45,13 @@ messages! {
         pub version: u32,
         pub client: ClientId,
         pub layout: LayoutId,
-        /// What `Clear` and `Reset` call this client's chunks.
+        /// What `Clear` calls this client's chunks.
         #[serde(default)]
         pub model: String,
         /// Scopes the integer hashes that this client looks up.
         pub identity: Option<Key>,
     }
-    Attached {
-        /// Zero until the model is first reset.
-        pub nonce: u64,
-    }
+    Attached {}
 
     /// Says what a client's keys are made from, which only statistics use. A restarted sidecar has forgotten it.
     Describe -> Done {
@@ -242,8 +239,6 @@ messages! {
         /// For each tier.
         pub fates: Vec<Fate>,
     }
-    /// Sets the nonce that this client's model gives to clients that attach from now on.
-    Reset -> Done { pub client: ClientId, pub nonce: u64 }
 
     /// Waits until each chunk committed so far has reached every tier, or has been given up.
     Flush -> Flushed { pub wait_ms: u32 }

@@ -25,8 +25,11 @@ fn the_formats_never_change() {
     let (model, client, head, key) =
         (NamespaceSlot(2), ClientSlot(3), Page(4), Key(std::array::from_fn(|at| at as u8)));
     let name = Namespace::new("a model", "");
-    let mut entry = NamespaceEntry { name, quota: None, nonce: 5, cleared_at: Timestamp(11) };
+    let mut entry = NamespaceEntry { name, quota: None, is_stopped: false, cleared_at: Timestamp(11) };
     control.set_namespace(model, Some(&entry));
+    // Release 0.1 kept a random number in the word that now says whether a model is stopped.
+    let leave_a_number = |slot: usize| words[(68 << 10) / 8 + 64 * slot + 1].set(5);
+    leave_a_number(2);
     control.set_client(
         client,
         Some(&ClientEntry { id: ClientId(6), layout: LayoutId(1), namespace: model, identity: Some(key) }),
@@ -62,11 +65,17 @@ fn the_formats_never_change() {
     entry.name.tenant = "a tenant".into();
     entry.quota = Some(19);
     control.set_namespace(NamespaceSlot(20), Some(&entry));
+    leave_a_number(20);
     control.set_birth(head, Timestamp(21 << 8));
     control.set_owner(Page(7), NamespaceSlot(20));
     control.set(Header::Scrubbing, 1);
     control.set(Header::Sweeping, 1);
     control.write_format();
-    assert_eq!(control.namespace(NamespaceSlot(20)), Ok(Some(entry)));
+    assert_eq!(control.namespace(NamespaceSlot(20)), Ok(Some(entry.clone())));
     assert_eq!(digest(), "2101199d813f5d42b71e2526cafab972ec9012c82a9b97f484740b9f5c474a88");
+
+    entry.is_stopped = true;
+    control.update_namespace(NamespaceSlot(20), &entry);
+    assert_eq!(control.namespace(NamespaceSlot(20)), Ok(Some(entry)));
+    assert_eq!(words[(68 << 10) / 8 + 64 * 20 + 1].get().to_le_bytes(), *b" stopped");
 }

@@ -74,3 +74,59 @@ def test_anchors_must_be_one_for_each_key_and_come_without_a_parent(client):
         store(client, STATES[:2], KIB, anchors=[])
     with pytest.raises(ValueError, match="parent"):
         store(client, STATES[:1], KIB, anchors=KEYS[:1], parent=KEYS[0])
+
+
+def test_each_of_several_chains_is_matched_and_pinned(client):
+    own, older, absent = chain("own", 8), chain("older", 5), chain("absent", 12)
+    store(client, own[:2], KIB)
+    store(client, older, KIB)
+    store(client, KEYS[:7], KIB)
+    store_end(client, 6)
+    chains = [(own, []), (older, []), (KEYS, GROUPS), (absent, []), ([], [])]
+    expected = [(2, 2, [1]), (5, 5, [1, 2, 3, 4]), (6, 7, []), (0, 0, []), (0, 0, [])]
+    assert client._match_any(chains, pin="request") == expected
+    turn_over(client, "others", 128 << 20)
+    assert [match.chunks for match in client._match_any(chains)] == [2, 5, 6, 0, 0]
+    client.unpin("request")
+    assert client.stats()["pinned_chunks"] == 0
+
+
+def test_several_chains_count_as_one_lookup_and_a_peek_as_none(client):
+    def counts():
+        stats = client.stats()
+        misses = {reason: count for reason, count in stats["misses"].items() if count}
+        return stats["lookups"], stats["asked_chunks"], stats["hit_chunks"], misses, stats["pins"]
+
+    own, older, absent = chain("own", 8), chain("older", 12), chain("absent", 8)
+    store(client, older, KIB)
+    assert client._match_any([(own, []), (older, [])], pin="request", peek=True)[1].chunks == 12
+    assert counts() == (0, 0, 0, {}, 0)
+    client._match_any([(own, []), (absent, []), (older, [])])
+    assert counts() == (1, 8, 8, {}, 0)
+    client._match_any([(own, []), (absent, []), (older[:3], [])])
+    assert counts() == (2, 16, 11, {"never_seen": 1}, 0)
+
+
+def test_an_absent_chain_teaches_eviction_nothing(sidecar, client):
+    def requests():
+        """Eviction's clock, which is a word of the control file's header."""
+        return int.from_bytes(sidecar.control.read_bytes()[80:88], "little")
+
+    before = requests()
+    client._match_any([(chain(name, 8), []) for name in range(8)])
+    assert requests() == before + 1
+
+
+def test_with_no_sidecar_each_chain_has_matched_nothing(sidecar):
+    sidecar.stop()
+    with sidecar.client(strict=False, timeout=0.1) as client:
+        assert client._match_any([(KEYS, GROUPS), (KEYS, [])]) == [(0, 0, [])] * 2
+        assert not client._connection.is_connected()
+        sidecar.start()
+        eventually(client._connection.is_connected)
+
+
+@pytest.mark.parametrize(("count", "cause"), [(0, "at least one"), (9, "9 are past the limit of 8")])
+def test_too_few_or_too_many_chains_are_refused(client, count, cause):
+    with pytest.raises(ValueError, match=cause):
+        client._match_any([(KEYS, [])] * count)

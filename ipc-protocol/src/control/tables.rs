@@ -6,6 +6,9 @@ use crate::{ClientId, HoldId, Key, LayoutId, Namespace, Timestamp, limits};
 /// Not zero, so that a table that was wiped is seen as damaged rather than as holding nothing.
 const VACANT: u64 = u64::from_le_bytes(*b"(vacant)");
 
+/// Any other value of its word means that a model is not stopped. Release 0.1 left zero or an odd number there.
+const STOPPED: u64 = u64::from_le_bytes(*b" stopped");
+
 const CLIENT_WORDS: usize = 8;
 const NAMESPACE_WORDS: usize = 4 + NAME_WORDS;
 const NAME_WORDS: usize = limits::MODEL_NAME_BYTES / 8;
@@ -39,8 +42,8 @@ pub struct NamespaceEntry {
     pub name: Namespace,
     /// The most pages that its tenant may have, over all models.
     pub quota: Option<u32>,
-    /// The generation of the model's weights, which each reset changes. Only an entry with no tenant has one.
-    pub nonce: u64,
+    /// Whether the model's audits have stopped its hits. Only an entry with no tenant is ever stopped.
+    pub is_stopped: bool,
     /// With no tenant, when the model was last cleared. With a tenant and no model, when the tenant was.
     pub cleared_at: Timestamp,
 }
@@ -98,9 +101,14 @@ impl<M: Memory> Control<M> {
         let mut take =
             |bytes: u32| String::from_utf8(text.by_ref().take(bytes as usize).collect()).map_err(|_| Damaged);
         let name = Namespace { model: take(model_bytes)?, tenant: take(tenant_bytes)? };
-        let [first, nonce, cleared_at] = self.load_array(start);
+        let [first, stop, cleared_at] = self.load_array(start);
         let quota = halves(first).1.checked_sub(1);
-        Ok(Some(NamespaceEntry { name, quota, nonce, cleared_at: Timestamp(cleared_at) }))
+        Ok(Some(NamespaceEntry {
+            name,
+            quota,
+            is_stopped: stop == STOPPED,
+            cleared_at: Timestamp(cleared_at),
+        }))
     }
 
     pub fn set_namespace(&self, slot: NamespaceSlot, entry: Option<&NamespaceEntry>) {
@@ -114,7 +122,7 @@ impl<M: Memory> Control<M> {
     /// For an entry whose name stays. The other fields are outside the check, so each changes in one store.
     pub fn update_namespace(&self, slot: NamespaceSlot, entry: &NamespaceEntry) {
         let start = namespace_start(slot);
-        self.store_all(start + 1, &[entry.nonce, entry.cleared_at.0]);
+        self.store_all(start + 1, &[if entry.is_stopped { STOPPED } else { 0 }, entry.cleared_at.0]);
         let quota = entry.quota.map_or(0, |pages| pages + 1);
         self.memory.store(start, pair(checksum(name_words(&entry.name)), quota));
     }

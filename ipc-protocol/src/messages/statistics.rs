@@ -48,8 +48,6 @@ records! {
         pub audit_mismatches: u64,
         /// The models whose lookups all miss, since their audits have failed repeatedly.
         pub stopped_models: Vec<String>,
-        /// The models that share nothing with other pods, since an engine has changed their weights in place.
-        pub isolated_models: Vec<String>,
         /// Chunks that were fetched from other sidecars' lists, and those on the lists that are still to be tried.
         pub warmed_chunks: u64,
         pub warming_chunks: u64,

@@ -9,10 +9,18 @@ import contextlib
 import math
 import socket
 import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 _PIECE = 64 << 10
 # How far a sender may be ahead of the cap, since timers are no finer.
 _SLACK = 0.004
+
+
+@dataclass
+class _Connection:
+    trip: int = 0
+    """The number of the round trip that its last counted request belongs to."""
 
 
 class Link:
@@ -20,7 +28,9 @@ class Link:
 
     def __init__(self, server_port: int, round_trip: float = 0.0, bandwidth: float = math.inf) -> None:
         self.round_trip, self.bandwidth = round_trip, bandwidth
-        self.bytes_down = self.stalls = 0
+        self.bytes_down = self.stalls = self.round_trips = 0
+        self._marks: list[bytes] = []
+        self._answered_trips = 0
         self._server_port = server_port
         self._stall_at = math.inf
         self._free_at = {"up": 0.0, "down": 0.0}
@@ -33,6 +43,10 @@ class Link:
     def stall_after(self, count: int) -> None:
         """After this many more bytes from the server, the connection that brings the next goes silent."""
         self._stall_at = self.bytes_down + count
+
+    def count_round_trips(self, marks: Iterable[bytes]) -> None:
+        """From now on, `round_trips` is the most requests with a mark that each came after the last's reply."""
+        self._marks, self.round_trips, self._answered_trips = list(marks), 0, 0
 
     def __enter__(self) -> "Link":
         self._thread.start()
@@ -57,11 +71,15 @@ class Link:
             from_server, to_server = await asyncio.open_connection("127.0.0.1", self._server_port)
             with contextlib.closing(to_server):
                 await handshake
+                connection = _Connection()
                 await asyncio.gather(
-                    self._carry("up", from_client, to_server), self._carry("down", from_server, to_client)
+                    self._carry("up", connection, from_client, to_server),
+                    self._carry("down", connection, from_server, to_client),
                 )
 
-    async def _carry(self, way: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _carry(
+        self, way: str, connection: _Connection, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         arrival = 0.0
         while piece := await reader.read(_PIECE):
             if way == "down" and self._stalls_on(piece):
@@ -70,10 +88,21 @@ class Link:
             sent = self._free_at[way] = max(now, self._free_at[way]) + len(piece) / self.bandwidth
             arrival = max(arrival + 1e-6, sent + self.round_trip / 2)
             self._loop.call_at(arrival, _deliver, writer, piece)
+            if way == "up":
+                self._note_request(connection, piece)
+            else:
+                self._loop.call_at(arrival, self._note_reply, connection.trip)
             if sent > now + _SLACK:
                 await asyncio.sleep(sent - now - _SLACK)
         await asyncio.sleep(arrival + _SLACK - self._loop.time())
         writer.close()
+
+    def _note_request(self, connection: _Connection, piece: bytes) -> None:
+        connection.trip = self._answered_trips + 1 if any(mark in piece for mark in self._marks) else 0
+        self.round_trips = max(self.round_trips, connection.trip)
+
+    def _note_reply(self, trip: int) -> None:
+        self._answered_trips = max(self._answered_trips, trip)
 
     def _stalls_on(self, piece: bytes) -> bool:
         self.bytes_down += len(piece)

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::messages::{
     Call, Clear, Departed, Departures, Describe, Flush, Hint, Lookup, Match, MatchChain, Matched, Remove,
-    Reset, Statistics, Stats, Unpin,
+    Statistics, Stats, Unpin,
 };
 use kvsidecar_protocol::{ClientId, Key};
 
@@ -120,18 +120,9 @@ impl Session {
         Ok((attachment.path.clone(), attachment.data.bytes()))
     }
 
-    /// The model's nonce, as of the last attach.
-    pub fn nonce(&self) -> Result<u64> {
-        self.attachment(self.deadline())?;
-        Ok(self.state().nonce)
-    }
-
-    /// Records the model's new nonce. If the sidecar is out of reach, the keeper does so when it is back.
-    pub fn reset(&self, nonce: u64) -> Result<()> {
-        self.state().pending_nonce = Some(nonce);
-        self.ask(|attachment| Reset { client: attachment.id, nonce })?;
-        self.state().pending_nonce.take_if(|pending| *pending == nonce);
-        Ok(())
+    /// Waits for the sidecar as any call would, and sends nothing.
+    pub fn connect(&self) -> Result<()> {
+        self.attachment(self.deadline()).map(drop)
     }
 
     /// The sidecar's statistics, which take in this client's counts.

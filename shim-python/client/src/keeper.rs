@@ -4,7 +4,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use kvsidecar_protocol::messages::{Attach, Call, Code, Hello, Release, Reset, Unpin};
+use kvsidecar_protocol::messages::{Attach, Call, Code, Hello, Release, Unpin};
 use kvsidecar_protocol::{PROTOCOL_VERSION, limits};
 
 use crate::attachment::{Attachment, Populator};
@@ -55,7 +55,7 @@ fn turn(session: &Session, attachments: &mut Vec<Weak<Attachment>>) -> Result<()
     if was_down {
         current.ledger.doubt();
     }
-    match settle(session, &current).and_then(|()| record_reset(session, &current)) {
+    match settle(session, &current) {
         Err(Fault::Refused(refusal)) if refusal.code == Code::NotAttached => session.detach(&current),
         Ok(()) if was_down => session.regain(current),
         result => result?,
@@ -80,7 +80,7 @@ fn attach(session: &Session) -> Result<Arc<Attachment>> {
         model: options.model.clone(),
         identity: None,
     };
-    session.state().nonce = call(session, &attachment, &request)?.nonce;
+    call(session, &attachment, &request)?;
     if options.populate {
         *session.populator.lock().unwrap() = Populator::start(&attachment).ok();
     }
@@ -109,13 +109,6 @@ fn settle(session: &Session, attachment: &Attachment) -> Result<()> {
         unsent.unpinned.into_iter().for_each(|pin| attachment.ledger.unpin_later(pin));
     }
     outcome
-}
-
-fn record_reset(session: &Session, attachment: &Attachment) -> Result<()> {
-    let Some(nonce) = session.state().pending_nonce else { return Ok(()) };
-    call(session, attachment, &Reset { client: attachment.id, nonce })?;
-    session.state().pending_nonce.take_if(|pending| *pending == nonce);
-    Ok(())
 }
 
 fn call<C: Call>(session: &Session, attachment: &Attachment, request: &C) -> Result<C::Reply> {

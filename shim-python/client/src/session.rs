@@ -66,10 +66,6 @@ pub(crate) struct State {
     pub(crate) attachment: Option<Arc<Attachment>>,
     /// Why calls fail at once.
     outage: Option<String>,
-    /// The model's nonce, as of the last attach.
-    pub(crate) nonce: u64,
-    /// A reset that the sidecar has yet to record.
-    pub(crate) pending_nonce: Option<u64>,
     /// The pool's count of losses as of the last flush, or else the first put.
     pub(crate) losses: Option<u64>,
     /// What to tell each sidecar about this client's keys. Its `client` is filled in then.

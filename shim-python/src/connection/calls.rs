@@ -112,7 +112,7 @@ impl Connection {
             strict,
         };
         if connection.strict {
-            connection.nonce(py)?;
+            connection.is_connected(py)?;
         }
         if let Some(device) = cuda_device {
             connection.run(py, |session| session.register(device))?;
@@ -366,12 +366,9 @@ impl Connection {
         &self.socket
     }
 
-    fn nonce(&self, py: Python<'_>) -> PyResult<Option<u64>> {
-        self.run(py, |session| session.nonce().map(Some))
-    }
-
-    fn reset(&self, py: Python<'_>, nonce: u64) -> PyResult<bool> {
-        self.run(py, |session| session.reset(nonce).map(|()| true))
+    /// It waits for the sidecar as any call would.
+    fn is_connected(&self, py: Python<'_>) -> PyResult<bool> {
+        self.run(py, |session| session.connect().map(|()| true))
     }
 
     /// As JSON.

@@ -34,7 +34,7 @@ fn write(control: &Control<Heap>, heap: &Heap, [kind, a, b, c, d, e]: [u8; 6]) {
             Some(&NamespaceEntry {
                 name: Namespace::new(&(a % 3).to_string(), ["", "a"][usize::from(c % 2)]),
                 quota: Some(d.into()),
-                nonce: extreme,
+                is_stopped: b % 2 == 0,
                 cleared_at: Timestamp(extreme),
             }),
         ),

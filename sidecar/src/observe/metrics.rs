@@ -129,13 +129,6 @@ impl Collector for Scrape {
 
         let stopped = stats.stopped_models.iter().map(|model| (vec![("model", &**model)], 1.0));
         gauges(out, "model_stopped", "A model whose lookups miss, since its audits keep failing.", stopped)?;
-        let isolated = stats.isolated_models.iter().map(|model| (vec![("model", &**model)], 1.0));
-        gauges(
-            out,
-            "model_isolated",
-            "A model that shares nothing, since its weights were changed.",
-            isolated,
-        )?;
 
         let version = [(vec![("version", &*stats.version)], 1.0)];
         gauges(out, "build_info", "The release.", version)?;

@@ -1,11 +1,11 @@
-//! Stops the hits of a model whose audits keep failing. One mismatch may be one bad chunk, which the engine
-//! removes. Several in a short run mean that something is still storing wrong ones.
+//! Decides when to stop the hits of a model whose audits keep failing. One mismatch may be one bad chunk, which the
+//! engine removes. Several in a short run mean that something is still storing wrong ones.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use kvsidecar_protocol::Namespace;
 use kvsidecar_protocol::messages::{Selection, Tally};
-use tracing::{error, warn};
+use tracing::warn;
 
 /// A model is stopped by this many mismatches within `AUDITS` audits.
 const MISMATCHES: usize = 3;
@@ -19,39 +19,26 @@ struct Record {
     mismatches: VecDeque<u64>,
 }
 
-impl Record {
-    fn is_stopped(&self) -> bool {
-        self.mismatches.len() == MISMATCHES
-    }
-}
-
 #[derive(Default)]
 pub struct AuditBreaker(BTreeMap<String, Record>);
 
 impl AuditBreaker {
-    pub fn note(&mut self, model: &str, tally: &Tally) {
+    /// Returns whether the model is to be stopped.
+    pub fn note(&mut self, model: &str, tally: &Tally) -> bool {
         if tally.audit_mismatches > 0 {
             warn!(?model, mismatches = tally.audit_mismatches, "a hit differed from its recomputation");
             self.0.entry(model.to_owned()).or_default();
         }
-        let Some(record) = self.0.get_mut(model).filter(|record| !record.is_stopped()) else { return };
+        let Some(record) = self.0.get_mut(model) else { return false };
         record.audits = record.audits.saturating_add(tally.audits);
         record.mismatches.retain(|&audit| record.audits - audit < AUDITS);
-        for _ in 0..tally.audit_mismatches {
-            record.mismatches.push_back(record.audits);
-            if record.is_stopped() {
-                error!(?model, "this model's audits keep failing, so its lookups miss until it is cleared");
-                return;
-            }
+        let new = tally.audit_mismatches.min(MISMATCHES as u64) as usize;
+        record.mismatches.extend(std::iter::repeat_n(record.audits, new));
+        let is_tripped = record.mismatches.len() >= MISMATCHES;
+        if is_tripped {
+            self.0.remove(model);
         }
-    }
-
-    pub fn is_stopped(&self, model: &str) -> bool {
-        self.0.get(model).is_some_and(Record::is_stopped)
-    }
-
-    pub fn stopped(&self) -> Vec<String> {
-        self.0.keys().filter(|model| self.is_stopped(model)).cloned().collect()
+        is_tripped
     }
 
     /// For the models of which nothing is left.

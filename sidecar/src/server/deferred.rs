@@ -39,6 +39,7 @@ impl Service {
         let Some(carrier) = &mut self.carrier else { return replies };
         let answered = carrier.advance(&self.pool, &mut self.store, now);
         for selection in carrier.take_cleared() {
+            self.store.lift_stops(&selection);
             self.audit_breaker.forget(&selection);
         }
         let tiering = &carrier.tiering;

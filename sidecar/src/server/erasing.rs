@@ -49,7 +49,7 @@ impl Service {
         }
         let cutoffs = vec![Cutoff::at_any_time(selection.clone())];
         let chunks = self.store.clear(&cutoffs);
-        self.store.end_isolation(selection);
+        self.store.lift_stops(selection);
         self.audit_breaker.forget(selection);
         if let Some(carrier) = &mut self.carrier {
             carrier.tiering.stop_warming();

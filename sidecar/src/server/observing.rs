@@ -2,6 +2,7 @@
 
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::messages::{Commit, Describe, Matched, Refusal, Tally};
+use tracing::error;
 
 use super::Service;
 use crate::observe::{Answered, Miss, Timing};
@@ -24,7 +25,7 @@ impl Service {
         let model = client.and_then(|client| self.store.model_of(client)).unwrap_or_default();
         let hits = matched.count as usize;
         let miss = keys.get(hits).and_then(|next| match provenance.shortfall {
-            _ if self.audit_breaker.is_stopped(model) => Some(Miss::Stopped),
+            _ if self.is_stopped(owner) => Some(Miss::Stopped),
             _ if self.store.lacks_parts(next) => Some(Miss::RankMissing),
             None | Some(Shortfall::Absent) => (matched.leading > matched.count).then_some(Miss::StateMissing),
             Some(Shortfall::Expired) => Some(Miss::Expired),
@@ -61,14 +62,16 @@ impl Service {
         self.store.identity(request.client)?;
         let model = self.store.model_of(request.client).unwrap_or_default();
         self.observer.tally(model, request);
-        self.audit_breaker.note(model, request);
+        if self.audit_breaker.note(model, request) && !self.store.is_stopped(request.client) {
+            error!(?model, "this model's audits keep failing, so it misses until it is cleared");
+            self.store.stop_model_of(request.client)?;
+        }
         Ok(())
     }
 
-    /// Whether this asker's lookups must miss.
+    /// Whether this asker's lookups and reads must miss.
     pub(super) fn is_stopped(&self, owner: &PinOwner) -> bool {
-        let model = owner.client().and_then(|client| self.store.model_of(client));
-        model.is_some_and(|model| self.audit_breaker.is_stopped(model))
+        owner.client().is_some_and(|client| self.store.is_stopped(client))
     }
 
     pub(super) fn post_statistics(&mut self) {

@@ -113,7 +113,9 @@ impl Service {
                 codec::encode(&LookupResponseMsg { lookup_id, num_hit_tokens }, seq)
             }
             Form::Acquire(request) => {
-                self.acquire(&Acquire { keys: queries.swap_remove(0).keys, ..request }, seq, &provenances[0])
+                let is_stopped = self.store.is_stopped(request.client);
+                let keys = if is_stopped { Vec::new() } else { queries.swap_remove(0).keys };
+                self.acquire(&Acquire { keys, ..request }, seq, &provenances[0])
             }
         }
     }

@@ -240,7 +240,6 @@ impl Service {
             Request::Flush(flush) => {
                 return self.flush(caller, seq, Duration::from_millis(flush.wait_ms.into()));
             }
-            Request::Reset(request) => self.reset(&request).map(done)?,
             Request::Departures(request) => {
                 let epoch = self.store.control().get(Header::Epoch);
                 codec::encode(&self.departures.since(&request, epoch, |key| self.store.has(key)), seq)
@@ -276,18 +275,6 @@ impl Service {
         self.attached_on.insert(peer.to_vec(), client);
         debug!(client = client.0, model = ?request.model, "a client has attached");
         Ok(attached)
-    }
-
-    fn reset(&mut self, request: &Reset) -> Result<(), Refusal> {
-        let was_isolated = self.store.isolated_models().len();
-        self.store.reset(request)?;
-        if self.store.isolated_models().len() > was_isolated {
-            warn!(
-                model = ?self.store.model_of(request.client).unwrap_or_default(),
-                "an engine has changed its weights in place, so this model shares nothing with other pods until it is cleared"
-            );
-        }
-        Ok(())
     }
 
     pub(super) fn note_departures(&mut self) {
@@ -333,8 +320,6 @@ impl Service {
             statistics.tiers = carrier.statistics();
             (statistics.warmed_chunks, statistics.warming_chunks) = carrier.tiering.warming();
         }
-        statistics.stopped_models = self.audit_breaker.stopped();
-        statistics.isolated_models = self.store.isolated_models();
         self.observer.report(&mut statistics);
         statistics
     }

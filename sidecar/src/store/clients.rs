@@ -2,7 +2,7 @@
 
 use hashbrown::{HashMap, HashSet};
 use kvsidecar_protocol::control::{ClientEntry, ClientSlot, HoldKind, Memory, NamespaceSlot};
-use kvsidecar_protocol::messages::{Attach, Attached, Code, Refusal, Reset, Selection};
+use kvsidecar_protocol::messages::{Attach, Attached, Code, Refusal};
 use kvsidecar_protocol::{ClientId, HoldId, Key, Namespace, limits};
 
 use super::holds::{Hold, HoldSlots};
@@ -93,8 +93,7 @@ impl<M: Memory> Store<M> {
             self.control.set_client(slot, Some(&entry));
             self.clients.add(slot, entry);
         }
-        let namespace = self.clients.get(request.client)?.entry.namespace;
-        Ok(Attached { nonce: self.namespaces[namespace].entry.nonce })
+        Ok(Attached {})
     }
 
     /// Frees all that a client held. Call it only once the client can no longer touch the pool.
@@ -103,26 +102,6 @@ impl<M: Memory> Store<M> {
         client.holds.into_values().for_each(|hold| self.end_hold(hold));
         self.unpin_all(&PinOwner::Client(id));
         self.control.set_client(client.slot, None);
-    }
-
-    pub fn reset(&mut self, request: &Reset) -> Result<(), Refusal> {
-        let namespace = self.clients.get(request.client)?.entry.namespace;
-        self.change_namespace(namespace, |entry| entry.nonce = request.nonce);
-        Ok(())
-    }
-
-    /// The models that have been reset, whose keys no other pool has.
-    pub fn isolated_models(&self) -> Vec<String> {
-        let reset = self.namespaces.iter().filter(|(_, record)| record.entry.nonce != 0);
-        reset.map(|(_, record)| record.entry.name.model.clone()).collect()
-    }
-
-    /// For the models of which nothing is left that their resets were to hide.
-    pub fn end_isolation(&mut self, cleared: &Selection) {
-        let covered = self.namespaces.iter().filter(|(_, record)| cleared.covers(&record.entry.name));
-        for slot in covered.map(|(slot, _)| slot).collect::<Vec<_>>() {
-            self.change_namespace(slot, |entry| entry.nonce = 0);
-        }
     }
 
     /// A client that mapped an earlier layout may finish what it holds, but is given no new offsets.

@@ -26,6 +26,7 @@ mod restore;
 mod room;
 mod scrub;
 mod shards;
+mod stops;
 mod survey;
 mod tenants;
 #[cfg(test)]
@@ -205,6 +206,7 @@ impl<M: Memory> Store<M> {
             views,
             pins: self.pins.len() as u64,
             models: self.namespaces.model_statistics(),
+            stopped_models: self.stopped_models(),
             tenants: self.tenant_statistics(),
             ..self.counters.clone()
         }

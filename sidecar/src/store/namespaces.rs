@@ -109,7 +109,7 @@ impl<M: Memory> Store<M> {
             Code::Exhausted.because(format!("the limit of {most} model names and tenants is reached"))
         })?;
         let quota = self.quotas.get(&name.tenant).copied();
-        let entry = NamespaceEntry { name: name.clone(), quota, nonce: 0, cleared_at: Timestamp(0) };
+        let entry = NamespaceEntry { name: name.clone(), quota, is_stopped: false, cleared_at: Timestamp(0) };
         self.control.set_namespace(slot, Some(&entry));
         self.namespaces.set(slot, entry);
         Ok(slot)
@@ -121,14 +121,14 @@ impl<M: Memory> Store<M> {
         self.control.update_namespace(slot, entry);
     }
 
-    /// Frees an entry of a full table, in the way that loses least. A nonce is never forgotten, nor is a clear.
+    /// Frees an entry of a full table, in the way that loses least. A stop is never forgotten, nor is a clear.
     fn vacate(&mut self) -> Option<NamespaceSlot> {
         let attached: HashSet<NamespaceSlot> = self.clients.namespaces().collect();
         let all_cleared_at = Timestamp(self.control.get(Header::ClearedAt));
         let mut candidates = Vec::new();
         for (slot, Record { entry, pages, tenant, .. }) in self.namespaces.iter() {
             let may_evict = *pages == 0 || !entry.name.tenant.is_empty();
-            if may_evict && entry.nonce == 0 && !attached.contains(&slot) {
+            if may_evict && !entry.is_stopped && !attached.contains(&slot) {
                 // To empty it may take all that its tenant has, of any model.
                 let cost = if *pages == 0 { 0 } else { self.pages_of(*tenant) };
                 candidates.push((cost, entry.cleared_at.max(all_cleared_at), slot.0));

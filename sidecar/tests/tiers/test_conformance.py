@@ -7,10 +7,6 @@ import uuid
 import pytest
 
 from kvsidecar import keys as derivation
-from kvsidecar.engines._layer import background
-from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines._layer.namespace import Identities, Namespace
-from kvsidecar.engines._layer.settings import Settings
 from rigs import stores
 from rigs.chunks import KIB, MIB, fresh, payload, store, turn_over, verified
 from rigs.harness import eventually
@@ -154,27 +150,12 @@ def test_a_clear_hides_older_objects_at_once_and_after_a_restart(pod):
         assert verified(client, ours, SIZE) == 3, "what is put after a clear replaces the older object"
 
 
-def test_another_salt_and_a_reset_are_misses_even_after_a_restart(pod):
-    identity = derivation.Identity(str(uuid.uuid4()), "1", "float16", None, chunk_tokens=4)
-
-    def engine_client(sidecar):
-        return EngineClient("m", Settings(sidecar.socket, timeout=10), strict=True)
-
-    def prompt(engine, salt):
-        return derivation.chain(derivation.derive(engine.root(), salt), range(8), 4)
-
-    sidecar = pod()
-    with engine_client(sidecar) as client:
-        stored(sidecar, prompt(Namespace(client, background.done(Identities(identity))), "a"))
-    sidecar = pod()
-    with engine_client(sidecar) as client:
-        engine = Namespace(client, background.done(Identities(identity)))
-        assert (client.lookup(prompt(engine, "b")), client.lookup(prompt(engine, "a"))) == (0, 2)
-        engine.reset()
-        assert client.lookup(prompt(engine, "a")) == 0
-    sidecar.stop()
-    with engine_client(start_with(sidecar, sidecar.settings["tier"])) as client:
-        assert client.lookup(prompt(Namespace(client, background.done(Identities(identity))), "a")) == 0
+def test_another_salt_is_a_miss_in_another_pod(pod):
+    root = derivation.Identity(str(uuid.uuid4()), "1", "float16", None, chunk_tokens=4).root()
+    a, b = (derivation.chain(derivation.derive(root, salt), range(8), 4) for salt in "ab")
+    stored(pod(), a)
+    with pod().client() as client:
+        assert (client.lookup(b), client.lookup(a)) == (0, 2)
 
 
 def test_remove_reaches_the_tier(pod, rig):

@@ -1,0 +1,73 @@
+"""How many round trips in series a lookup makes to a real Valkey that is far away."""
+
+import pytest
+
+from kvsidecar import Group
+from rigs import stores
+from rigs.chunks import KIB, fresh, store, verified
+from rigs.harness import Sidecar
+from rigs.tiered import link_to, start_with
+
+SIZE = 4 * KIB
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    with stores.make("valkey", tmp_path) as rig:
+        yield rig
+
+
+@pytest.fixture
+def writer(valkey):
+    with start_with(Sidecar(page_size=SIZE), valkey.url()) as sidecar, sidecar.client() as client:
+        yield client
+
+
+@pytest.fixture
+def far(valkey, writer, make_sidecar):
+    """A link, and a client whose sidecar has opened its connections over it and knows the chunks' size."""
+    link, url = link_to(valkey, round_trip=0.12)
+    with link, start_with(make_sidecar(page_size=SIZE), url).client() as client:
+        first = fresh(1)
+        assert store(writer, first, SIZE) == 1 and writer.flush()
+        assert client.lookup(first) == 1
+        for _ in range(2):
+            client._match_any([(fresh(1), []) for _ in range(8)])
+        yield link, client
+
+
+def match(far, chains):
+    """The chunks that each chain has matched, and the round trips."""
+    link, client = far
+    link.count_round_trips(key.hex().encode() for keys, _ in chains for key in keys)
+    return [match.chunks for match in client._match_any(chains)], link.round_trips
+
+
+def test_further_chains_add_no_round_trip_to_a_miss_or_to_a_hit(writer, far):
+    alone, older, oldest = fresh(40), fresh(40), fresh(10)
+    assert [store(writer, keys, SIZE) for keys in (alone, older, oldest)] == [40, 40, 10] and writer.flush()
+    assert match(far, [(fresh(40), [])]) == ([0], 1)
+    assert match(far, [(fresh(40), []) for _ in range(7)]) == ([0] * 7, 1)
+    assert match(far, [(alone, [])]) == ([40], 2)
+    assert match(far, [(fresh(40), []), (older, []), (oldest, [])]) == ([0, 40, 10], 2)
+    assert verified(far[1], older, SIZE) == 40
+
+
+def test_chains_with_groups_are_searched_side_by_side(writer, far):
+    def hybrid(is_stored):
+        keys, states = fresh(6), fresh(6)
+        if is_stored:
+            assert store(writer, keys, SIZE) == 6
+            assert store(writer, states[3:4], SIZE, anchors=keys[3:4]) == 1 and writer.flush()
+        return keys, [Group(states, last=1)]
+
+    # The first teaches the sidecar the size of a state.
+    assert match(far, [hybrid(True)])[0] == [4]
+    assert match(far, [hybrid(True)]) == ([4], 3)
+    assert match(far, [hybrid(False), hybrid(True), hybrid(True)]) == ([0, 4, 4], 3)
+
+
+def test_no_tier_is_asked_if_the_pool_has_all_of_the_first_chain(far):
+    own = fresh(8)
+    assert store(far[1], own, SIZE) == 8 and far[1].flush()
+    assert match(far, [(own, []), (fresh(8), []), (fresh(3), [])]) == ([8, 0, 0], 0)
