@@ -111,12 +111,14 @@ fn check(request: &Request) -> Result<(), Refusal> {
             require(reserve.slice_bytes != Some(0), || "slice_bytes: must be at least 1".into())?;
             hold_within(reserve.first_hold)
         }
-        Request::Commit(Commit { keys, holds, parent, anchors, part, parts, .. }) => {
+        Request::Commit(Commit { keys, holds, parent, anchors, part, parts, tenant, .. }) => {
+            check_tenant(tenant)?;
             check_anchors(keys, anchors, *parent)?;
             same_length(("keys", keys.len()), ("holds", holds.len()))?;
             check_part(*part, *parts)
         }
         Request::Clear(Clear { model: Some(model), .. }) => check_selection(&Selection::Model(model.clone())),
+        Request::Remove(remove) => check_tenant(&remove.tenant),
         Request::Erase(erase) => check_selection(&erase.selection),
         Request::Acquire(acquire) => {
             check_tenant(&acquire.tenant)?;

@@ -4,10 +4,22 @@ use std::fmt;
 
 use serde::de::{self, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use sha2::{Digest, Sha256};
 
 /// Names a chunk: its place in a prefix chain, and all that decides its bytes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub [u8; 32]);
+
+impl Key {
+    /// What a tenant's chunk with this key is stored under. With no tenant, that is the key itself.
+    pub fn of_tenant(self, tenant: &str) -> Self {
+        if tenant.is_empty() {
+            return self;
+        }
+        let hasher = Sha256::new().chain_update(b"kvsidecar/tenant/1").chain_update(self.0);
+        Self(hasher.chain_update(tenant).finalize().into())
+    }
+}
 
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

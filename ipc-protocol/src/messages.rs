@@ -50,6 +50,10 @@ messages! {
         pub model: String,
         /// Scopes the integer hashes that this client looks up.
         pub identity: Option<Key>,
+        /// Whether the client keeps tenants apart by itself. Its keys are then used as they are, and a request's
+        /// `tenant` only says who is charged.
+        #[serde(default)]
+        pub keys_name_tenant: bool,
     }
     Attached {}
 
@@ -121,7 +125,7 @@ messages! {
         /// Lets the list end early at a chunk that is worth less than what it would evict.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub optional: bool,
-        /// Whom the pages are charged to, and the chunks that they become.
+        /// Whose keys these are, and whom the pages are charged to.
         #[serde(default, skip_serializing_if = "String::is_empty")]
         pub tenant: String,
     }
@@ -152,6 +156,9 @@ messages! {
         /// Whether the holds live on as views.
         #[serde(default)]
         pub keep: bool,
+        /// That of the reservations.
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        pub tenant: String,
     }
 
     /// Asks where one part of each leading cached chunk is.
@@ -167,7 +174,7 @@ messages! {
         /// Gives every cached chunk, even after a gap.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub skip_missing: bool,
-        /// With `skip_missing` it is a lookup too, and this is as in `Lookup`.
+        /// As in `Lookup`. Only with `skip_missing` does it count as one.
         #[serde(default, skip_serializing_if = "String::is_empty")]
         pub tenant: String,
     }
@@ -196,7 +203,7 @@ messages! {
         /// Fetches and answers as usual, but pins nothing, and counts neither in statistics nor as a use.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub peek: bool,
-        /// Whose statistics it counts in, and who makes room for what it fetches.
+        /// Whose chunks it finds, whose statistics it counts in, and who makes room for what it fetches.
         #[serde(default, skip_serializing_if = "String::is_empty")]
         pub tenant: String,
     }
@@ -224,7 +231,13 @@ messages! {
         pub session: Option<u64>,
     }
 
-    Remove -> Count { pub keys: Vec<Key>, pub wait_ms: Option<u32> }
+    Remove -> Count {
+        pub client: Option<ClientId>,
+        pub keys: Vec<Key>,
+        pub wait_ms: Option<u32>,
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        pub tenant: String,
+    }
     /// Removes every chunk, or one model's.
     Clear -> Count { pub model: Option<String>, pub wait_ms: Option<u32> }
     /// Like `Clear`, but it does not wait for the tiers: their `pending_erasures` tell when they have finished.

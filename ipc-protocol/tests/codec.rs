@@ -39,6 +39,7 @@ fn commits() -> impl Strategy<Value = Commit> {
                 part: 1,
                 parts: 2,
                 keep: true,
+                tenant: "a".into(),
             }
         },
     )

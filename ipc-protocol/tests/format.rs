@@ -32,7 +32,13 @@ fn the_formats_never_change() {
     leave_a_number(2);
     control.set_client(
         client,
-        Some(&ClientEntry { id: ClientId(6), layout: LayoutId(1), namespace: model, identity: Some(key) }),
+        Some(&ClientEntry {
+            id: ClientId(6),
+            layout: LayoutId(1),
+            namespace: model,
+            identity: Some(key),
+            keys_name_tenant: true,
+        }),
     );
     control.set_hold(HoldSlot(7), Some(&HoldEntry { id: HoldId(8), client, kind: HoldKind::View, head }));
     control.set_shape(9000, &[Run { start: head, pages: 2 }, Run { start: Page(1), pages: 1 }]);

@@ -54,6 +54,8 @@ class Client:
     until the client has found it again by itself. A `strict` client raises `Unavailable` instead of
     missing. Misuse always raises `ValueError` or `TypeError`.
 
+    Each `tenant` has chunks of its own: a call finds only those that were stored with the same name.
+
     Args:
         socket: A path or an ipc:// URL. The default is $KVSIDECAR_SOCKET, else /dev/shm/kvsidecar.sock.
         model: The name under which `stats` and `clear` know the chunks that this client stores.
@@ -66,6 +68,9 @@ class Client:
 
     _is_patient = True
     _default_tenant = ""
+    # True for a subclass that puts the tenant in its keys. They are then stored and read exactly as given, and
+    # `tenant` only says who is charged.
+    _keys_name_tenant = False
 
     def __init__(
         self,
@@ -83,6 +88,7 @@ class Client:
             strict=bool(strict),
             timeout=timeout,
             model=model,
+            keys_name_tenant=self._keys_name_tenant,
             populate=bool(populate),
             cuda_device=cuda_device,
             copy_threads=copy_threads or min(4, len(os.sched_getaffinity(0))),
@@ -110,7 +116,7 @@ class Client:
 
         An `optional` put stops, with no copy, at a chunk that is worth less than what it would evict.
 
-        The chunks are charged to `tenant`. To hide them from others, put the name in the keys too.
+        The chunks are charged to `tenant`, and no call with another tenant or with none finds them.
         """
         fields = (optional, self._tenant(tenant))
         return self._connection.put(keys, buffers, parent, anchors, part, parts, fields)
@@ -174,9 +180,9 @@ class Client:
         """Ends a pin, if there is one."""
         self._connection.unpin(pin)
 
-    def get_into(self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0) -> int:
+    def get_into(self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0, tenant: str | None = None) -> int:
         """Returns how many leading buffers were filled, each whole and right. The rest are undefined."""
-        return self._connection.get_into(keys, buffers, part)
+        return self._connection.get_into(keys, buffers, part, self._tenant(tenant))
 
     def submit_put(
         self,
@@ -200,10 +206,10 @@ class Client:
         return self._connection.submit_put(keys, buffers, parent, anchors, part, parts, fields, after)
 
     def submit_get(
-        self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0, after: Any = None
+        self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0, tenant: str | None = None, after: Any = None
     ) -> Transfer:
         """Starts a `get_into`, as `submit_put` does a `put`. It does not wait for puts that are under way."""
-        return self._connection.submit_get(keys, buffers, part, after)
+        return self._connection.submit_get(keys, buffers, part, self._tenant(tenant), after)
 
     def calibrate(self, buffers: Sequence[Buffer], *, method: str | None = None) -> bool:
         """Tries each way to copy on these device buffers, and keeps the fastest that gives the right bytes.
@@ -217,12 +223,12 @@ class Client:
         """Call it before capturing CUDA graphs. No more of the pool is registered until bytes next move."""
         self._connection.pause_registration()
 
-    def view(self, keys: Sequence[bytes], *, part: int = 0, writable: bool = False) -> list[Span]:
+    def view(self, keys: Sequence[bytes], *, part: int = 0, writable: bool = False, tenant: str | None = None) -> list[Span]:
         """Lends the leading cached chunks without a copy. Each stays until its last reference is gone.
 
         `writable` is for consumers that reject read-only memory, as torch does. Never write to a view.
         """
-        return self._connection.view(keys, part, writable)
+        return self._connection.view(keys, part, writable, self._tenant(tenant))
 
     def read(self, spans: Sequence[Span], buffers: Sequence[Buffer], *, offset: int = 0) -> None:
         """Fills each buffer from its span, starting `offset` bytes in. It works without the sidecar."""
@@ -244,12 +250,15 @@ class Client:
         part: int = 0,
         parts: int = 1,
     ) -> int:
-        """Like `put` for reserved spans, with no copy. They become views: do not write to them again."""
+        """Like `put` for reserved spans, with no copy. They become views: do not write to them again.
+
+        The chunks belong to the tenant that the spans were reserved for.
+        """
         return self._connection.commit(keys, spans, parent, part, parts)
 
-    def remove(self, keys: Sequence[bytes]) -> int:
+    def remove(self, keys: Sequence[bytes], *, tenant: str | None = None) -> int:
         """Removes these chunks, from the tiers too, and returns how many of them the pool had."""
-        return self._connection.remove(keys)
+        return self._connection.remove(keys, self._tenant(tenant))
 
     def clear(self, model: str | None = None) -> int:
         """Removes every chunk, or one model's, and returns how many."""

@@ -9,6 +9,9 @@ const VACANT: u64 = u64::from_le_bytes(*b"(vacant)");
 /// Any other value of its word means that a model is not stopped. Release 0.1 left zero or an odd number there.
 const STOPPED: u64 = u64::from_le_bytes(*b" stopped");
 
+/// Beside a client's namespace: the sidecar keeps its tenants apart, since its keys do not.
+const SCOPED: u32 = 1 << 16;
+
 const CLIENT_WORDS: usize = 8;
 const NAMESPACE_WORDS: usize = 4 + NAME_WORDS;
 const NAME_WORDS: usize = limits::MODEL_NAME_BYTES / 8;
@@ -35,6 +38,7 @@ pub struct ClientEntry {
     /// That of its model, with no tenant.
     pub namespace: NamespaceSlot,
     pub identity: Option<Key>,
+    pub keys_name_tenant: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -79,6 +83,7 @@ impl<M: Memory> Control<M> {
             layout: LayoutId(words[1]),
             namespace: NamespaceSlot(namespace as u16),
             identity: (has_identity != 0).then(|| to_key(&words[3..])),
+            keys_name_tenant: namespace & SCOPED == 0,
         }))
     }
 
@@ -87,7 +92,8 @@ impl<M: Memory> Control<M> {
         self.memory.store(start, VACANT);
         let Some(entry) = entry else { return };
         let [a, b, c, d] = to_words(&entry.identity.map_or([0; 32], |identity| identity.0));
-        let details = pair(entry.namespace.0.into(), entry.identity.is_some().into());
+        let scoped = if entry.keys_name_tenant { 0 } else { SCOPED };
+        let details = pair(u32::from(entry.namespace.0) | scoped, entry.identity.is_some().into());
         let words = [entry.id.0, entry.layout.0, details, a, b, c, d];
         self.store_all(start + 1, &words);
         self.memory.store(start, checksum(words).into());

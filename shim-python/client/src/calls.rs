@@ -73,8 +73,14 @@ impl Session {
     }
 
     /// Returns how many of the chunks the pool had.
-    pub fn remove(&self, keys: &[Key]) -> Result<u64> {
-        Ok(self.ask(|_| Remove { keys: keys.to_vec(), wait_ms: self.tier_wait_ms() })?.count)
+    pub fn remove(&self, keys: &[Key], tenant: &str) -> Result<u64> {
+        let request = |attachment: &Attachment| Remove {
+            client: Some(attachment.id),
+            keys: keys.to_vec(),
+            wait_ms: self.tier_wait_ms(),
+            tenant: tenant.to_owned(),
+        };
+        Ok(self.ask(request)?.count)
     }
 
     /// Removes every chunk, or one model's, and returns how many.

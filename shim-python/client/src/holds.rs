@@ -136,9 +136,15 @@ impl Drop for Holds {
 pub struct Lease {
     pub(crate) hold: Holds,
     pub(crate) extents: Vec<Extent>,
+    pub(crate) tenant: String,
 }
 
 impl Lease {
+    /// The tenant that it was reserved or viewed for.
+    pub fn tenant(&self) -> &str {
+        &self.tenant
+    }
+
     /// In bytes.
     pub fn length(&self) -> u64 {
         total_length(&self.extents)

@@ -79,6 +79,7 @@ fn attach(session: &Session) -> Result<Arc<Attachment>> {
         layout: welcome.layout,
         model: options.model.clone(),
         identity: None,
+        keys_name_tenant: options.keys_name_tenant,
     };
     call(session, &attachment, &request)?;
     if options.populate {

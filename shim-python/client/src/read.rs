@@ -21,14 +21,14 @@ struct Acquired {
 
 impl Session {
     /// Returns how many leading buffers were filled, each whole and right.
-    pub fn get_into(self: &Arc<Self>, keys: &[Key], part: u16, batch: &Batch) -> Result<u64> {
+    pub fn get_into(self: &Arc<Self>, keys: &[Key], part: u16, tenant: &str, batch: &Batch) -> Result<u64> {
         self.begin_transfer(batch)?;
-        self.load(keys, part, batch)
+        self.load(keys, part, tenant, batch)
     }
 
     /// Lends the leading cached chunks.
-    pub fn view(&self, keys: &[Key], part: u16) -> Result<Vec<Lease>> {
-        Ok(self.lend(keys, part, false, "")?.0)
+    pub fn view(&self, keys: &[Key], part: u16, tenant: &str) -> Result<Vec<Lease>> {
+        Ok(self.lend(keys, part, false, tenant)?.0)
     }
 
     /// Lends every cached chunk, even after a gap, each with its place among the keys.
@@ -61,10 +61,10 @@ impl Session {
         Ok(())
     }
 
-    pub(crate) fn load(&self, keys: &[Key], part: u16, batch: &Batch) -> Result<u64> {
+    pub(crate) fn load(&self, keys: &[Key], part: u16, tenant: &str, batch: &Batch) -> Result<u64> {
         // A copy to a device can wait for long, in which an unheld chunk might be evicted.
         let hold = !batch.after.is_empty() || !batch.devices().is_empty();
-        let Acquired { attachment, views, parts, .. } = self.acquire(keys, part, hold, false, "")?;
+        let Acquired { attachment, views, parts, .. } = self.acquire(keys, part, hold, false, tenant)?;
         let mut plan = Plan::new(Direction::FromPool);
         for (index, (buffer, found)) in batch.buffers.iter().zip(&parts).enumerate() {
             let length = total_length(&found.extents);
@@ -96,7 +96,10 @@ impl Session {
             self.acquire(keys, part, true, skip_missing, tenant)?;
         let views = views.into_iter().flat_map(Holds::one_by_one);
         Ok((
-            views.zip(parts).map(|(hold, found)| Lease { hold, extents: found.extents }).collect(),
+            views
+                .zip(parts)
+                .map(|(hold, found)| Lease { hold, extents: found.extents, tenant: tenant.to_owned() })
+                .collect(),
             positions,
         ))
     }

@@ -28,6 +28,8 @@ pub struct Options {
     pub timeout: Duration,
     /// The name under which the sidecar knows the chunks that this client stores.
     pub model: String,
+    /// Whether the caller keeps tenants apart by its keys, so that a tenant only says who is charged.
+    pub keys_name_tenant: bool,
     /// Whether to build the pool's page tables in the background.
     pub populate: bool,
     /// The most threads that one copy on the host uses.

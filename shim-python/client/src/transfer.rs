@@ -48,10 +48,16 @@ impl Session {
     }
 
     /// Starts a `get_into`, and does not wait.
-    pub fn submit_get(self: &Arc<Self>, keys: Vec<Key>, part: u16, batch: Batch) -> Result<Transfer> {
+    pub fn submit_get(
+        self: &Arc<Self>,
+        keys: Vec<Key>,
+        part: u16,
+        tenant: String,
+        batch: Batch,
+    ) -> Result<Transfer> {
         let begun = self.begin_transfer(&batch);
         let session = self.clone();
-        self.loads.submit(Box::new(move || begun.and_then(|()| session.load(&keys, part, &batch))))
+        self.loads.submit(Box::new(move || begun.and_then(|()| session.load(&keys, part, &tenant, &batch))))
     }
 }
 

@@ -35,7 +35,7 @@ pub struct Chain {
     pub parts: u16,
     /// Whether the sidecar may decline chunks that are worth less than what they would evict.
     pub optional: bool,
-    /// Whom a put is charged to, or empty. What was reserved beforehand has its tenant already.
+    /// Whose chunks they are, or empty.
     pub tenant: String,
 }
 
@@ -57,6 +57,7 @@ impl Chain {
             part: self.part,
             parts: self.parts,
             keep,
+            tenant: self.tenant.clone(),
         }
     }
 }
@@ -82,7 +83,7 @@ impl Session {
         let wanted = Wanted { sizes, tenant, chain: None, first_item: 0, slice_bytes: None };
         let Reservation { holds, places, .. } = self.reserve_pages(wanted, None, &mut self.deadline())?;
         let leases = holds.one_by_one().into_iter().zip(places.into_iter().flatten());
-        Ok(leases.map(|(hold, extents)| Lease { hold, extents }).collect())
+        Ok(leases.map(|(hold, extents)| Lease { hold, extents, tenant: tenant.to_owned() }).collect())
     }
 
     /// Like `put` for what `reserve` lent. The leases live on as views.

@@ -86,6 +86,7 @@ impl Connection {
         strict: bool,
         timeout: f64,
         model: String,
+        keys_name_tenant: bool,
         populate: bool,
         cuda_device: Option<u16>,
         copy_threads: usize,
@@ -98,6 +99,7 @@ impl Connection {
         let options = Options {
             timeout: Duration::from_secs_f64(timeout),
             model,
+            keys_name_tenant,
             populate,
             copy_threads,
             sliced_put_bytes: Options::SLICED_PUT_BYTES,
@@ -149,10 +151,18 @@ impl Connection {
         self.conclude(keys.py(), outcome)
     }
 
-    fn get_into(&self, keys: &Bound<'_, PyAny>, buffers: &Bound<'_, PyAny>, part: u16) -> PyResult<u64> {
+    fn get_into(
+        &self,
+        keys: &Bound<'_, PyAny>,
+        buffers: &Bound<'_, PyAny>,
+        part: u16,
+        tenant: &str,
+    ) -> PyResult<u64> {
+        self.check_tenant(tenant)?;
         let keys = crate::keys(keys)?;
         let (batch, owners) = borrow(buffers, keys.len(), Direction::FromPool, None)?;
-        let outcome = self.run_copy(buffers.py(), owners, |session| session.get_into(&keys, part, &batch))?;
+        let outcome =
+            self.run_copy(buffers.py(), owners, |session| session.get_into(&keys, part, tenant, &batch))?;
         self.conclude(buffers.py(), outcome)
     }
 
@@ -179,11 +189,13 @@ impl Connection {
         keys: &Bound<'_, PyAny>,
         buffers: &Bound<'_, PyAny>,
         part: u16,
+        tenant: String,
         after: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Transfer> {
+        this.get().check_tenant(&tenant)?;
         let keys = crate::keys(keys)?;
         let (batch, owners) = borrow(buffers, keys.len(), Direction::FromPool, after)?;
-        let transfer = this.get().submit(|session| session.submit_get(keys, part, batch))?;
+        let transfer = this.get().submit(|session| session.submit_get(keys, part, tenant, batch))?;
         Ok(Transfer::new(this, transfer, Direction::FromPool, owners))
     }
 
@@ -236,10 +248,11 @@ impl Connection {
         self.run(py, |session| session.unpin(pin))
     }
 
-    fn view(&self, keys: &Bound<'_, PyAny>, part: u16, writable: bool) -> PyResult<Vec<Span>> {
+    fn view(&self, keys: &Bound<'_, PyAny>, part: u16, writable: bool, tenant: &str) -> PyResult<Vec<Span>> {
+        self.check_tenant(tenant)?;
         let py = keys.py();
         let keys = crate::keys(keys)?;
-        let leases = self.run(py, |session| session.view(&keys, part))?;
+        let leases = self.run(py, |session| session.view(&keys, part, tenant))?;
         Ok(leases.into_iter().map(|lease| Span::new(lease, writable)).collect())
     }
 
@@ -281,6 +294,11 @@ impl Connection {
         if leases.len() != chain.keys.len() {
             return Err(misuse(format!("there are {} spans for {} chunks", leases.len(), chain.keys.len())));
         }
+        let tenant = leases.first().map_or("", |lease| lease.tenant());
+        if !self.options.keys_name_tenant && leases.iter().any(|lease| lease.tenant() != tenant) {
+            return Err(misuse("the spans of one commit must all be reserved for the same tenant"));
+        }
+        let chain = Chain { tenant: tenant.to_owned(), ..chain };
         self.run(keys.py(), |session| session.commit(&chain, &leases))
     }
 
@@ -289,10 +307,11 @@ impl Connection {
         self.run(last.py(), |session| session.hint(&hint))
     }
 
-    fn remove(&self, keys: &Bound<'_, PyAny>) -> PyResult<u64> {
+    fn remove(&self, keys: &Bound<'_, PyAny>, tenant: &str) -> PyResult<u64> {
+        self.check_tenant(tenant)?;
         let py = keys.py();
         let keys = crate::keys(keys)?;
-        self.run(py, |session| session.remove(&keys))
+        self.run(py, |session| session.remove(&keys, tenant))
     }
 
     fn clear(&self, py: Python<'_>, model: Option<String>) -> PyResult<u64> {

@@ -40,7 +40,13 @@ fn write(control: &Control<Heap>, heap: &Heap, [kind, a, b, c, d, e]: [u8; 6]) {
         ),
         4 => control.set_client(
             client,
-            Some(&ClientEntry { id: ClientId(c.into()), layout: LayoutId(0), namespace, identity: None }),
+            Some(&ClientEntry {
+                id: ClientId(c.into()),
+                layout: LayoutId(0),
+                namespace,
+                identity: None,
+                keys_name_tenant: true,
+            }),
         ),
         5 => {
             let kind = if c % 2 == 0 { HoldKind::View } else { HoldKind::Reservation };
@@ -73,7 +79,14 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     store.clients().collect::<Vec<_>>().into_iter().for_each(|client| store.detach(client));
     let client = ClientId(1000);
     store
-        .attach(&Attach { version: 1, client, layout: control.layout(), model: "new".into(), identity: None })
+        .attach(&Attach {
+            version: 1,
+            client,
+            layout: control.layout(),
+            model: "new".into(),
+            identity: None,
+            keys_name_tenant: true,
+        })
         .unwrap();
     let all = Reserve { contiguous: true, ..Reserve::new(client, HoldId(0), vec![size]) };
     assert_eq!(store.reserve(&all).unwrap().extents.len(), 1);

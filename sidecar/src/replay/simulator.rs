@@ -47,6 +47,7 @@ impl Simulator {
             layout,
             model: String::new(),
             identity: None,
+            keys_name_tenant: true,
         };
         store.attach(&attach).expect("an empty store has room");
         Self { store, holds: 0 }
@@ -80,6 +81,7 @@ impl Simulator {
             part: 0,
             parts: 1,
             keep: false,
+            tenant: String::new(),
         };
         self.store.commit(&commit).expect("the client is attached");
         hits

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use kvsidecar_protocol::messages::{Attach, Fate, Selection, TierStatistics};
 use kvsidecar_protocol::{HoldId, Key, PROTOCOL_VERSION};
 use tokio::runtime::Handle;
@@ -18,7 +18,7 @@ use crate::fleet::ErasureLog;
 use crate::pool::{Access, Pages, Pool, Segment};
 use crate::store::Store;
 use crate::tiering::{
-    Answer, Command, Erasure, Event, FlightId, Loan, Moment, Ready, Received, Tiering, Work,
+    Answer, Command, Erasure, Event, FlightId, Loan, Moment, Ready, Received, Removal, Tiering, Work,
 };
 use crate::tiers::{Arrival, Fault, Header, Monitored, Object, Planned, Progress, Traits};
 
@@ -89,6 +89,7 @@ impl<T> Carrier<T> {
             layout,
             model: String::new(),
             identity: None,
+            keys_name_tenant: true,
         })?;
         let (sender, messages) = mpsc::channel();
         let mailbox = Mailbox { sender, doorbell };
@@ -234,7 +235,7 @@ impl<T> Carrier<T> {
         match work {
             Work::Contains(keys) => Work::Contains(keys),
             Work::Peek(keys) => Work::Peek(keys),
-            Work::Remove(keys) => Work::Remove(keys),
+            Work::Remove(removal) => Work::Remove(removal),
             Work::Clear(cutoffs) => Work::Clear(cutoffs),
             Work::Read(chunks) => {
                 let empty = |(key, loan)| Object::empty(key, pages(loan, true), progress.clone());
@@ -301,11 +302,39 @@ async fn run(
                 if touch.is_empty() { Ok(Vec::new()) } else { monitored.run(tier.touch(&touch)).await };
             Answer::Written { lacking: lacking.unwrap_or_default() }
         }
-        Work::Remove(keys) => monitored.run(tier.remove(&keys)).await.map(|()| Answer::Erased)?,
+        Work::Remove(Removal { mut keys, tenant }) => {
+            if let Some(tenant) = tenant {
+                let foreign = of_other_tenants(monitored, &keys, &tenant).await?;
+                keys.retain(|key| !foreign.contains(key));
+            }
+            if !keys.is_empty() {
+                monitored.run(tier.remove(&keys)).await?;
+            }
+            Answer::Erased
+        }
         Work::Clear(cutoffs) => {
             // It may read the header of every file on a large disk.
             monitored.run_within(Duration::MAX, tier.clear(&cutoffs)).await?;
             Answer::Erased
         }
     })
+}
+
+/// The keys whose objects have an intact header that names another tenant than this.
+async fn of_other_tenants(monitored: &Monitored, keys: &[Key], tenant: &str) -> Result<HashSet<Key>, Fault> {
+    let (tier, mut foreign) = (&monitored.tier, HashSet::new());
+    for keys in keys.chunks(tier.traits().asked_keys) {
+        let has = monitored.run(tier.contains(keys)).await?;
+        let present: Vec<Key> = keys.iter().zip(has).filter(|&(_, has)| has).map(|(&key, _)| key).collect();
+        let mut left = &present[..];
+        while !left.is_empty() {
+            let found = monitored.run(tier.find(left)).await?;
+            let headers = found.iter().zip(left).filter_map(|(bytes, key)| Header::decode(bytes, key));
+            foreign
+                .extend(headers.filter(|header| header.namespace.tenant != tenant).map(|header| header.key));
+            // The key after the last header has gone meanwhile.
+            left = left.get(found.len() + 1..).unwrap_or_default();
+        }
+    }
+    Ok(foreign)
 }

@@ -8,7 +8,7 @@ use kvsidecar_protocol::messages::{Code, Count, Flushed, Refusal};
 
 use super::{Caller, Service};
 use crate::pool::GROWTH_POLL;
-use crate::tiering::{Erasure, Mark, Ready};
+use crate::tiering::{Erasure, Mark};
 use crate::tiers::time;
 
 const DEFERRED: usize = 4096;
@@ -51,9 +51,10 @@ impl Service {
             .map(|it| (tiering.has_reached(&it.mark), it))
             .collect::<Vec<_>>();
 
-        for Ready { asker: question, queries, provenances } in answered {
+        for ready in answered {
+            let question = &ready.asker;
             let (timed, arrived) = (question.form.timed(), question.arrived);
-            replies.push((question.caller.clone(), self.answer(question, queries, &provenances)));
+            replies.push((question.caller.clone(), self.answer_fetched(ready)));
             self.observer.latencies.add(timed, arrived.elapsed());
         }
         for (done, Deferred { caller, seq, removed, .. }) in due {

@@ -1,13 +1,15 @@
-//! Clears, and the work that goes on after them and under an age limit: overwriting the pool, and sweeping the disk.
+//! Removals and clears, and the work that goes on after them and under an age limit: overwriting the pool, and sweeping the disk.
 
 use std::time::{Duration, Instant};
 
-use kvsidecar_protocol::messages::{Erase, Erased, Selection};
+use kvsidecar_protocol::Key;
+use kvsidecar_protocol::messages::{Erase, Erased, Refusal, Selection};
 use tracing::info;
 
 use super::Service;
 use crate::cutoffs::Cutoff;
-use crate::tiering::Erasure;
+use crate::store::PinOwner;
+use crate::tiering::{Erasure, Removal};
 
 /// The loop overwrites this much at a time, and then only serves requests for a pause.
 const SCRUBBED_BYTES: u64 = 2 << 20;
@@ -39,6 +41,28 @@ impl Service {
             carrier.announce(&Cutoff { selection, time });
         }
         Erased { count, fates: carrier.fates(everywhere) }
+    }
+
+    /// Returns what `clear` does.
+    pub(super) fn remove(
+        &mut self,
+        owner: &PinOwner,
+        tenant: String,
+        given: Vec<Key>,
+    ) -> Result<(u64, Erasure), Refusal> {
+        let tenant = self.is_scoped(owner)?.then_some(tenant);
+        let mut keys = given.clone();
+        if let Some(tenant) = &tenant {
+            self.scope(tenant, &mut keys);
+        }
+        let anchored = self.store.anchored_to(&keys);
+        let chunks = self.store.remove(&keys);
+        // The tiers may still have the tenant's chunks under the keys as given.
+        if keys != given {
+            keys.extend(given);
+        }
+        keys.extend(anchored);
+        Ok((chunks, Erasure::Remove(Removal { keys, tenant })))
     }
 
     /// Returns how many chunks the pool had, and what the tiers are to do.

@@ -11,6 +11,7 @@ mod membership;
 mod observing;
 mod questions;
 mod service;
+mod tenancy;
 mod writes;
 
 pub use self::doorbell::Doorbell;

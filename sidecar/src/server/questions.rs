@@ -11,7 +11,7 @@ use kvsidecar_protocol::messages::{Acquire, Count, Matched, Matches, Refusal};
 use super::{Caller, Service};
 use crate::observe::{Timed, Timing};
 use crate::store::{Pin, PinOwner, Query};
-use crate::tiering::{Provenance, Request};
+use crate::tiering::{Provenance, Ready, Request};
 
 /// A request without its keys.
 pub struct Question {
@@ -27,6 +27,8 @@ pub struct Question {
     /// Whether it leaves no trace in the store or the statistics.
     pub is_peek: bool,
     pub tenant: String,
+    /// While it waits for the tiers, its chains with the keys as given, if the sidecar keeps its tenants apart.
+    pub given: Vec<Query>,
 }
 
 pub enum Form {
@@ -50,10 +52,16 @@ impl Service {
     /// Returns the reply, unless it has to wait.
     pub(super) fn ask(
         &mut self,
-        question: Question,
-        queries: Vec<Query>,
+        mut question: Question,
+        mut queries: Vec<Query>,
         wait_ms: Option<u32>,
-    ) -> Option<Vec<u8>> {
+    ) -> Result<Option<Vec<u8>>, Refusal> {
+        let is_scoped = self.is_scoped(&question.owner)?;
+        let mut given = None;
+        if is_scoped {
+            given = (!question.tenant.is_empty() && self.carrier.is_some()).then(|| queries.clone());
+            self.scope_queries(&question.tenant, &mut queries);
+        }
         if let Some(pin) = &question.pin {
             self.cancel_pin(&question.owner, pin);
         }
@@ -62,19 +70,42 @@ impl Service {
             None => Some(self.deadline(wait_ms)),
         };
         let is_stopped = self.is_stopped(&question.owner);
-        let Some(carrier) = self.carrier.as_mut().filter(|_| !is_stopped) else {
-            return Some(self.answer_at_once(question, queries, Provenance::default()));
+        let at_once = match self.carrier.as_mut().filter(|_| !is_stopped) {
+            Some(carrier) => carrier.tiering.answer_now(&self.store, &queries),
+            None => Some(Provenance::default()),
         };
-        if let Some(provenance) = carrier.tiering.answer_now(&self.store, &queries) {
-            return Some(self.answer_at_once(question, queries, provenance));
+        if let Some(provenance) = at_once {
+            let provenances = vec![provenance; queries.len()];
+            return Ok(Some(self.answer(question, queries, &provenances)));
         }
+
+        if is_scoped {
+            question.given = given.clone().unwrap_or_else(|| queries.clone());
+        }
+        queries.extend(given.into_iter().flatten().map(|given| self.unscoped_rest(&question.tenant, given)));
         let model =
             question.owner.client().and_then(|client| self.store.model_of(client)).unwrap_or_default();
         let namespace = Namespace::new(model, &question.tenant);
-        let request = Request { queries, namespace, deadline, recompute: question.recompute };
+        let request = Request { queries, namespace, is_scoped, deadline, recompute: question.recompute };
         let arrived = question.arrived;
+        let carrier = self.carrier.as_mut().expect("a question waits only for tiers");
         carrier.tiering.fetch(&mut self.store, question, request, arrived);
-        None
+        Ok(None)
+    }
+
+    /// The reply to a question that has waited. The tiers may have brought chunks under the keys as given.
+    pub(super) fn answer_fetched(
+        &mut self,
+        Ready { mut asker, mut queries, mut provenances }: Ready<Question>,
+    ) -> Vec<u8> {
+        let mut given = std::mem::take(&mut asker.given);
+        if !given.is_empty() {
+            given.iter_mut().flat_map(Query::key_lists).for_each(|keys| self.rekey(keys));
+            queries.truncate(given.len());
+            let unscoped = provenances.split_off(given.len());
+            provenances.iter_mut().zip(unscoped).for_each(|(own, other)| own.add(&other));
+        }
+        self.answer(asker, queries, &provenances)
     }
 
     pub(super) fn unpin(&mut self, owner: &PinOwner, pin: &str) {
@@ -83,17 +114,7 @@ impl Service {
         self.observer.repeats.end(owner, pin);
     }
 
-    fn answer_at_once(&mut self, question: Question, queries: Vec<Query>, provenance: Provenance) -> Vec<u8> {
-        let provenances = vec![provenance; queries.len()];
-        self.answer(question, queries, &provenances)
-    }
-
-    pub(super) fn answer(
-        &mut self,
-        question: Question,
-        mut queries: Vec<Query>,
-        provenances: &[Provenance],
-    ) -> Vec<u8> {
+    fn answer(&mut self, question: Question, mut queries: Vec<Query>, provenances: &[Provenance]) -> Vec<u8> {
         // An acquire that passes over gaps stands for a lookup and a read, and counts as both.
         let is_lookup = !matches!(&question.form, Form::Acquire(request) if !request.skip_missing);
         let chains = match is_lookup.then(|| self.look_up(&question, &queries, provenances)).transpose() {

@@ -27,7 +27,6 @@ use crate::fleet::Exchange;
 use crate::observe::{Miss, Observer, Timed};
 use crate::pool::{Pool, Segment};
 use crate::store::{Departure, PinOwner, Query, Store};
-use crate::tiering::Erasure;
 use crate::tiers::{Planned, time};
 
 pub struct Service {
@@ -168,6 +167,7 @@ impl Service {
             recompute: None,
             is_peek: false,
             tenant: String::new(),
+            given: Vec::new(),
         };
         Ok(Some(match request {
             Request::Lookup(Lookup { client, keys, pin, wait_ms, recompute_seconds, peek, tenant }) => {
@@ -175,14 +175,14 @@ impl Service {
                 question.recompute = recompute_seconds.map(Duration::from_secs_f64);
                 question.is_peek = peek;
                 question.tenant = tenant;
-                return Ok(self.ask(question, vec![Query::of_chain(keys)], wait_ms));
+                return self.ask(question, vec![Query::of_chain(keys)], wait_ms);
             }
             Request::Match(Match { client, chains, pin, wait_ms, recompute_seconds, peek, tenant }) => {
                 let mut question = question(self.owner(peer, client), pin, Form::Match);
                 question.recompute = recompute_seconds.map(Duration::from_secs_f64);
                 question.is_peek = peek;
                 question.tenant = tenant;
-                return Ok(self.ask(question, chains.into_iter().map(Query::from).collect(), wait_ms));
+                return self.ask(question, chains.into_iter().map(Query::from).collect(), wait_ms);
             }
             Request::Acquire(mut request) => {
                 let (keys, wait_ms) = (std::mem::take(&mut request.keys), request.wait_ms);
@@ -190,12 +190,14 @@ impl Service {
                 let tenant = std::mem::take(&mut request.tenant);
                 let mut question = question(PinOwner::Client(request.client), None, Form::Acquire(request));
                 question.tenant = tenant;
-                return Ok(self.ask(question, vec![query], wait_ms));
+                return self.ask(question, vec![query], wait_ms);
             }
             Request::Reserve(request) => {
                 return Ok(self.reserve(Write { caller: caller.clone(), seq, arrived, request }));
             }
-            Request::Commit(request) => {
+            Request::Commit(mut request) => {
+                let keys = [&mut request.keys[..], request.parent.as_mut_slice(), &mut request.anchors[..]];
+                self.scope_write(&PinOwner::Client(request.client), &request.tenant, keys)?;
                 let stored = self.store.commit(&request)?;
                 self.note_commit(&request);
                 self.write_behind(&request.keys);
@@ -211,7 +213,7 @@ impl Service {
                 let keys = self.keys_of(&owner, &request)?;
                 let LookupRequestMsg { lookup_id, offsets, .. } = request;
                 let question = question(owner, Some(lookup_id.clone()), Form::Tokens { lookup_id, offsets });
-                return Ok(self.ask(question, vec![Query::of_chain(keys)], None));
+                return self.ask(question, vec![Query::of_chain(keys)], None);
             }
             Request::LookupCleanupMsg(cleanup) => {
                 self.unpin(&self.owner(peer, cleanup.client), &cleanup.lookup_id);
@@ -226,11 +228,9 @@ impl Service {
                 self.store.hint(&hint);
                 done(())
             }
-            Request::Remove(Remove { mut keys, wait_ms }) => {
-                let anchored = self.store.anchored_to(&keys);
-                let chunks = self.store.remove(&keys);
-                keys.extend(anchored);
-                return Ok(self.erase_in_tiers(caller, seq, Erasure::Remove(keys), chunks, wait_ms));
+            Request::Remove(Remove { client, keys, wait_ms, tenant }) => {
+                let (chunks, erasure) = self.remove(&self.owner(peer, client), tenant, keys)?;
+                return Ok(self.erase_in_tiers(caller, seq, erasure, chunks, wait_ms));
             }
             Request::Clear(Clear { model, wait_ms }) => {
                 let (chunks, erasure) = self.clear(&model.map_or(Selection::All, Selection::Model));

@@ -8,6 +8,7 @@ use kvsidecar_protocol::messages::{Reserve, Reserved};
 
 use super::{Caller, Service};
 use crate::observe::{Miss, Timed};
+use crate::store::PinOwner;
 
 /// How long a request that names no `wait_ms` waits before it evicts instead.
 const DEFAULT_WAIT: Duration = Duration::from_secs(1);
@@ -40,8 +41,10 @@ impl Service {
             }
         }
 
-        let Write { seq, request, .. } = write;
-        let reserved = match self.store.reserve(&request) {
+        let Write { seq, mut request, .. } = write;
+        let keys = [&mut request.keys[..], request.parent.as_mut_slice(), &mut request.anchors[..]];
+        let scoped = self.scope_write(&PinOwner::Client(request.client), &request.tenant, keys);
+        let reserved = match scoped.and_then(|()| self.store.reserve(&request)) {
             Ok(reserved) => reserved,
             Err(refusal) => return Some(self.refuse(&refusal, Envelope { seq, ..Envelope::default() })),
         };

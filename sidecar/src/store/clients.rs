@@ -70,6 +70,10 @@ impl<M: Memory> Store<M> {
         Ok(self.clients.get(client)?.entry.identity)
     }
 
+    pub fn keys_name_tenant(&self, client: ClientId) -> Result<bool, Refusal> {
+        Ok(self.clients.get(client)?.entry.keys_name_tenant)
+    }
+
     pub fn model_of(&self, client: ClientId) -> Option<&str> {
         Some(&self.namespaces.name(self.clients.get(client).ok()?.entry.namespace).model)
     }
@@ -89,6 +93,7 @@ impl<M: Memory> Store<M> {
                 layout: request.layout,
                 namespace,
                 identity: request.identity,
+                keys_name_tenant: request.keys_name_tenant,
             };
             self.control.set_client(slot, Some(&entry));
             self.clients.add(slot, entry);

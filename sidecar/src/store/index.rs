@@ -209,9 +209,7 @@ impl Index {
             standing: Standing::default(),
             reprieves: 0,
         });
-        let Self { by_key, chunks, hasher, .. } = self;
-        let hash = hasher.hash_one(key);
-        by_key.of_mut(hash).insert_unique(hash, id, |&id| hasher.hash_one(chunks[id].key));
+        self.list(id);
         self.totals.guarded_chunks += 1;
         self.arriving.push(id);
         id
@@ -236,13 +234,30 @@ impl Index {
         }
     }
 
-    /// Its children become orphans.
-    pub fn remove(&mut self, id: ChunkId) -> Chunk {
-        let chunk = self.chunks.remove(id).expect("a chunk is removed once");
-        let hash = self.hasher.hash_one(chunk.key);
+    /// No chunk may have that key yet.
+    pub fn rekey(&mut self, id: ChunkId, key: Key) {
+        let old = std::mem::replace(&mut self.chunks[id].key, key);
+        self.unlist(id, &old);
+        self.list(id);
+    }
+
+    fn list(&mut self, id: ChunkId) {
+        let Self { by_key, chunks, hasher, .. } = self;
+        let hash = hasher.hash_one(chunks[id].key);
+        by_key.of_mut(hash).insert_unique(hash, id, |&id| hasher.hash_one(chunks[id].key));
+    }
+
+    fn unlist(&mut self, id: ChunkId, key: &Key) {
+        let hash = self.hasher.hash_one(key);
         if let Ok(entry) = self.by_key.of_mut(hash).find_entry(hash, |&other| other == id) {
             entry.remove();
         }
+    }
+
+    /// Its children become orphans.
+    pub fn remove(&mut self, id: ChunkId) -> Chunk {
+        let chunk = self.chunks.remove(id).expect("a chunk is removed once");
+        self.unlist(id, &chunk.key);
         self.evictable[usize::from(chunk.tenant.0)].remove(&(chunk.last_use, id));
         if let Some(leaves) = &mut self.leaves {
             leaves.remove(id, chunk.tenant, chunk.standing);

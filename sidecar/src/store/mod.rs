@@ -21,6 +21,7 @@ mod pages;
 mod pins;
 mod query;
 mod read;
+mod rekey;
 mod relayout;
 mod restore;
 mod room;

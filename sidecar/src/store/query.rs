@@ -40,6 +40,11 @@ impl Query {
         Self { keys, ..Self::default() }
     }
 
+    /// The chain's keys, and then each group's.
+    pub fn key_lists(&mut self) -> impl Iterator<Item = &mut Vec<Key>> {
+        std::iter::once(&mut self.keys).chain(self.groups.iter_mut().map(|group| &mut group.keys))
+    }
+
     pub fn key_count(&self) -> usize {
         self.keys.len() * (1 + self.groups.len())
     }

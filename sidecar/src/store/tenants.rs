@@ -49,6 +49,10 @@ impl Tenants {
         self[id].namespaces -= 1;
     }
 
+    pub fn has_named_one(&self) -> bool {
+        self.0.iter().any(|tenant| tenant.pages > 0 && !tenant.name.is_empty())
+    }
+
     pub fn ids(&self) -> impl Iterator<Item = TenantId> + use<> {
         (0..self.0.len() as u16).map(TenantId)
     }

@@ -135,7 +135,7 @@ impl Backlog {
     /// Forgets the queued chunks that were removed on purpose.
     pub fn forget(&mut self, erasure: &Erasure, is_removed: impl Fn(&Key) -> bool) {
         let keys = match erasure {
-            Erasure::Remove(keys) => keys.clone(),
+            Erasure::Remove(removal) => removal.keys.clone(),
             Erasure::Clear(_) => self.queue.values().copied().collect(),
         };
         for key in keys.iter().filter(|key| is_removed(key)) {

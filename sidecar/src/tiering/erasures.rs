@@ -17,8 +17,22 @@ const ATTEMPTS: u8 = 8;
 
 #[derive(Clone)]
 pub enum Erasure {
-    Remove(Vec<Key>),
+    Remove(Removal),
     Clear(Vec<Cutoff>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Removal {
+    pub keys: Vec<Key>,
+    /// If given, an object whose header names another tenant stays.
+    pub tenant: Option<String>,
+}
+
+impl Removal {
+    /// Of whatever is under these keys.
+    pub fn of(keys: Vec<Key>) -> Self {
+        Self { keys, tenant: None }
+    }
 }
 
 #[derive(Default)]
@@ -59,9 +73,12 @@ impl Erasures {
         }
         match erasure {
             Erasure::Clear(_) => self.queue.push_back(erasure.clone()),
-            Erasure::Remove(keys) => {
+            Erasure::Remove(Removal { keys, tenant }) => {
                 keys.iter().for_each(|&key| *self.hidden.entry(key).or_default() += 1);
-                self.queue.extend(keys.chunks(REMOVED_KEYS).map(|keys| Erasure::Remove(keys.to_vec())));
+                self.queue
+                    .extend(keys.chunks(REMOVED_KEYS).map(|keys| {
+                        Erasure::Remove(Removal { keys: keys.to_vec(), tenant: tenant.clone() })
+                    }));
             }
         }
         Some(self.ended + self.queue.len() as u64)
@@ -69,7 +86,7 @@ impl Erasures {
 
     pub fn pump(&mut self, port: &mut Port, tier: usize) {
         let work = match self.queue.front().filter(|_| self.flight.is_none()) {
-            Some(Erasure::Remove(keys)) => Work::Remove(keys.clone()),
+            Some(Erasure::Remove(removal)) => Work::Remove(removal.clone()),
             Some(Erasure::Clear(cutoffs)) => Work::Clear(cutoffs.clone()),
             None => return,
         };
@@ -85,8 +102,8 @@ impl Erasures {
             return false;
         }
         (self.attempts, self.ended) = (0, self.ended + 1);
-        if let Some(Erasure::Remove(keys)) = self.queue.pop_front() {
-            self.reveal(keys);
+        if let Some(Erasure::Remove(removal)) = self.queue.pop_front() {
+            self.reveal(removal.keys);
         }
         outcome.is_err()
     }

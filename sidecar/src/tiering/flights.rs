@@ -12,7 +12,7 @@ use super::backlog::Cause;
 use super::flaws::Flaw;
 use super::port::{Answer, FlightId, Loan, Port, Received, Work};
 use super::wants::{Shape, Want, Wants};
-use super::{Erasure, Moment, Shortfall, TierState};
+use super::{Erasure, Moment, Removal, Shortfall, TierState};
 use crate::store::Store;
 use crate::tiers::{Fault, Header};
 
@@ -346,6 +346,6 @@ fn why_unserved(store: &Store<impl Memory>, header: &Header) -> Option<Shortfall
 fn discard(state: &mut TierState, tier: usize, key: &Key, want: &mut Want) {
     warn!(tier = tier + 1, ?key, "removing a corrupt chunk");
     state.counts.corrupt_chunks += 1;
-    state.erase(&Erasure::Remove(vec![*key]));
+    state.erase(&Erasure::Remove(Removal::of(vec![*key])));
     want.rule_out(tier, Shortfall::Corrupt);
 }

@@ -28,8 +28,8 @@ use kvsidecar_protocol::messages::{Reserve, Selection, TierStatistics};
 use kvsidecar_protocol::{ClientId, Key, Namespace, limits};
 
 use self::backlog::{Backlog, Cause};
-pub use self::erasures::Erasure;
 use self::erasures::Erasures;
+pub use self::erasures::{Erasure, Removal};
 use self::link::Link;
 use self::port::Port;
 pub use self::port::{Answer, Command, Event, FlightId, Loan, Received, Work};
@@ -64,12 +64,22 @@ pub struct Provenance {
     pub leading: usize,
 }
 
+impl Provenance {
+    /// Takes in what the tiers did for the same chunks under other keys.
+    pub fn add(&mut self, other: &Self) {
+        self.from_tiers.iter_mut().zip(other.from_tiers).for_each(|(own, other)| *own += other);
+        self.shortfall = self.shortfall.max(other.shortfall);
+    }
+}
+
 /// A lookup that the pool cannot answer whole.
 pub struct Request {
     /// The first is the asker's own, and the others are the same prompt under other keys.
     pub queries: Vec<Query>,
     /// Its chunks are taken to be as large as this model's last, and this tenant makes room for them.
     pub namespace: Namespace,
+    /// Whether a chain ends at a chunk of any other tenant.
+    pub is_scoped: bool,
     pub deadline: Option<Instant>,
     /// What computing the whole prompt would take. The lookup then waits only while loading is quicker.
     pub recompute: Option<Duration>,
@@ -199,10 +209,18 @@ impl<T> Tiering<T> {
         self.reads.mark_dirty();
     }
 
+    /// For chunks that the store has moved from one key to another.
+    pub fn note_rekeyed(&mut self, store: &Store<impl Memory>, moved: Vec<(Key, Key)>) {
+        let (old, new): (_, Vec<Key>) = moved.into_iter().unzip();
+        let old = Erasure::Remove(Removal::of(old));
+        self.states.iter_mut().for_each(|state| state.backlog.forget(&old, |_| true));
+        self.write_behind(store, &new);
+    }
+
     /// Call it after the store has done the same.
     pub fn erase(&mut self, store: &Store<impl Memory>, erasure: &Erasure) -> Mark {
         match erasure {
-            Erasure::Remove(keys) => self.reads.void(keys),
+            Erasure::Remove(removal) => self.reads.void(&removal.keys),
             Erasure::Clear(_) => store.control().set(Header::Sweeping, 1),
         }
         let erase = |state: &mut TierState| {

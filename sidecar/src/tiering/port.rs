@@ -5,6 +5,7 @@ use kvsidecar_protocol::control::Memory;
 use kvsidecar_protocol::messages::Release;
 use kvsidecar_protocol::{ClientId, Extent, Generation, HoldId, Key};
 
+use super::Removal;
 use crate::cutoffs::Cutoff;
 use crate::store::Store;
 use crate::tiers::{Fault, Header};
@@ -31,7 +32,7 @@ pub enum Work<Lent = Loan, Empty = (Key, Loan)> {
         chunks: Vec<(Header, Lent)>,
         touch: Vec<Key>,
     },
-    Remove(Vec<Key>),
+    Remove(Removal),
     Clear(Vec<Cutoff>),
 }
 

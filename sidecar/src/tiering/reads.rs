@@ -41,6 +41,7 @@ struct Lookup {
     chain: usize,
     query: Query,
     model: String,
+    is_scoped: bool,
     /// What the whole chain would spare in computing.
     recompute: Option<Duration>,
     fetch: Fetch,
@@ -141,6 +142,7 @@ impl<T> Reads<T> {
             asker: Some(waiter),
             chain,
             model,
+            is_scoped: request.is_scoped,
             recompute: request.recompute.map(|whole| whole.mul_f64(spared / missing)),
             fetch,
             is_searching: query.is_scattered || !query.groups.is_empty(),
@@ -246,8 +248,16 @@ impl Lookup {
                 return Some(shortfall);
             }
         }
+        let done = self.fetch.done;
         if self.fetch.catch_up(moment.store, dispatcher.wants) && self.asker.is_none() {
             self.deadline = moment.now + ABANDON_AFTER;
+        }
+        let is_foreign = |(key, _): &Item| moment.store.tenant_of(key) != Some(&self.fetch.tenant);
+        if self.is_scoped
+            && let Some(own) = self.fetch.items[done..self.fetch.done].iter().position(is_foreign)
+        {
+            (self.fetch.done, self.leading) = (done + own, 0);
+            return Some(Some(Shortfall::Absent));
         }
         if self.fetch.left().is_empty() {
             return Some(None);

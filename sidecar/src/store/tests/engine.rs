@@ -121,7 +121,17 @@ impl Engine {
         if holds.iter().any(Option::is_some) {
             let (keys, parts) = (keys[..holds.len()].to_vec(), 1 + u16::from(self.style == Style::Ranks));
             self.store
-                .commit(&Commit { client: CLIENT, keys, holds, parent, anchors: vec![], part, parts, keep })
+                .commit(&Commit {
+                    client: CLIENT,
+                    keys,
+                    holds,
+                    parent,
+                    anchors: vec![],
+                    part,
+                    parts,
+                    keep,
+                    tenant: String::new(),
+                })
                 .unwrap();
         }
         self.release(first_hold);

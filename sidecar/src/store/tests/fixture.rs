@@ -74,7 +74,17 @@ impl Fixture {
             (first_hold.0..).zip(&places).map(|(id, place)| place.as_ref().map(|_| HoldId(id))).collect();
         keys.truncate(places.len());
         anchors.truncate(places.len());
-        Commit { client: CLIENT, keys, holds, parent, anchors, part, parts, keep: false }
+        Commit {
+            client: CLIENT,
+            keys,
+            holds,
+            parent,
+            anchors,
+            part,
+            parts,
+            keep: false,
+            tenant: String::new(),
+        }
     }
 
     /// Holds a view of a chunk for good.

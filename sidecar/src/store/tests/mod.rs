@@ -42,5 +42,12 @@ fn open(control: &Control<Heap>, is_alive: impl Fn(ClientId) -> bool) -> (Store<
 }
 
 pub fn attach(client: ClientId) -> Attach {
-    Attach { version: 1, client, layout: LAYOUT, model: "model".into(), identity: None }
+    Attach {
+        version: 1,
+        client,
+        layout: LAYOUT,
+        model: "model".into(),
+        identity: None,
+        keys_name_tenant: true,
+    }
 }

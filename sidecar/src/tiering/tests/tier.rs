@@ -97,7 +97,8 @@ impl Tier {
 
     pub fn start(&mut self, id: FlightId, work: Work, rng: &mut Rng) {
         let keys: Vec<Key> = match &work {
-            Work::Contains(keys) | Work::Peek(keys) | Work::Remove(keys) => keys.clone(),
+            Work::Contains(keys) | Work::Peek(keys) => keys.clone(),
+            Work::Remove(removal) => removal.keys.clone(),
             Work::Read(chunks) => chunks.iter().map(|&(key, _)| key).collect(),
             Work::Write { chunks, touch } => {
                 chunks.iter().map(|it| it.0.key).chain(touch.iter().copied()).collect()
@@ -201,8 +202,8 @@ impl Tier {
                 let lacking = touch.iter().filter(|key| !self.objects.contains_key(*key) || lies());
                 Answer::Written { lacking: lacking.copied().collect() }
             }
-            Work::Remove(keys) => {
-                keys.iter().for_each(|key| _ = self.objects.remove(key));
+            Work::Remove(removal) => {
+                removal.keys.iter().for_each(|key| _ = self.objects.remove(key));
                 Answer::Erased
             }
             Work::Clear(cutoffs) => {

@@ -12,7 +12,9 @@ use crate::cutoffs::Cutoff;
 use crate::store::Query;
 use crate::store::tests::fixture::Fixture;
 use crate::store::tests::{attach, empty_pool};
-use crate::tiering::{Command, Erasure, Event, Loan, Moment, Provenance, Ready, Request, Shortfall, Tiering};
+use crate::tiering::{
+    Command, Erasure, Event, Loan, Moment, Provenance, Ready, Removal, Request, Shortfall, Tiering,
+};
 
 pub const PAGE: u64 = 256 << 10;
 const CARRIER: ClientId = ClientId(2);
@@ -104,7 +106,7 @@ impl World {
 
     pub fn remove(&mut self, keys: &[Key]) {
         self.pool.store.remove(keys);
-        self.tiering.erase(&self.pool.store, &Erasure::Remove(keys.to_vec()));
+        self.tiering.erase(&self.pool.store, &Erasure::Remove(Removal::of(keys.to_vec())));
         self.erased.extend(keys);
         self.step(Vec::new());
     }
@@ -136,7 +138,13 @@ impl World {
             Terms::Deadline(_) => (Some(now + span), None),
             Terms::Recompute(_) => (None, Some(span)),
         };
-        let request = Request { queries, namespace: Namespace::new("model", ""), deadline, recompute };
+        let request = Request {
+            queries,
+            is_scoped: false,
+            namespace: Namespace::new("model", ""),
+            deadline,
+            recompute,
+        };
         self.tiering.fetch(&mut self.pool.store, number, request, now);
         self.step(Vec::new());
         number

@@ -77,6 +77,7 @@ impl Process {
             // It is the world that says when a request has timed out.
             timeout: Duration::from_secs(3600),
             model: "model".into(),
+            keys_name_tenant: true,
             populate: false,
             copy_threads: 1,
             sliced_put_bytes: 4 * PAGE,

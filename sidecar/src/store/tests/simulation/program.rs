@@ -173,13 +173,14 @@ impl Program {
 
     fn get(&self, chain: &Chain, contents: &[Vec<u8>]) -> Result<(), Fault> {
         let mut chunks = blanks(contents);
-        let hits = lend(&mut chunks, |batch| self.session.get_into(&chain.keys, chain.part, batch))? as usize;
+        let hits =
+            lend(&mut chunks, |batch| self.session.get_into(&chain.keys, chain.part, "", batch))? as usize;
         self.compare(&chunks[..hits], &contents[..hits]);
         Ok(())
     }
 
     fn view(&mut self, chain: &Chain, contents: &[Vec<u8>]) -> Result<(), Fault> {
-        let leases = self.session.view(&chain.keys, chain.part)?;
+        let leases = self.session.view(&chain.keys, chain.part, "")?;
         self.use_in_place(&leases, contents)
     }
 
