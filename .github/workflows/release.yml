@@ -1,4 +1,4 @@
-# For a tag such as v0.1.0: the wheels, the images and the chart, as the files of a draft release.
+# For a tag such as v0.2.0: the wheels, the images and the chart, as the files of a draft release.
 name: release
 
 on:

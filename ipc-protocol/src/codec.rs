@@ -68,7 +68,9 @@ pub fn decode_reply<T: DeserializeOwned>(message: &[u8], seq: u64) -> Result<T, 
         r#type: &'a str,
         seq: Option<u64>,
     }
-    let malformed = |error| Code::Malformed.because(format!("the reply is not a sidecar's: {error}"));
+    let malformed = |error| {
+        Code::Malformed.because(format!("the reply is not that of a sidecar of this release: {error}"))
+    };
     let head: Head<'_> = rmp_serde::from_slice(message).map_err(malformed)?;
     if head.seq != Some(seq) {
         return Err(Code::Malformed.because(format!("the reply is not to request {seq}")));

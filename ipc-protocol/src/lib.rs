@@ -11,8 +11,8 @@ mod scan;
 
 pub use ids::{ClientId, Extent, Generation, HoldId, Key, LayoutId, Namespace, Timestamp};
 
-/// The newest version of the messages. `Hello` agrees on the one to use.
-pub const PROTOCOL_VERSION: u32 = 1;
+/// The version of the messages. A shim works only with a sidecar that has its own.
+pub const PROTOCOL_VERSION: u32 = 2;
 
 pub const DEFAULT_SOCKET: &str = "/dev/shm/kvsidecar.sock";
 

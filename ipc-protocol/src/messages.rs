@@ -27,14 +27,13 @@ macro_rules! messages {
 }
 
 messages! {
-    /// Asks where the pool is. `version` is the newest that the client speaks.
+    /// Asks where the pool is. Any `version` is answered with the sidecar's own.
     Hello -> Welcome { pub version: u32 }
     Welcome {
         pub version: u32,
         pub layout: LayoutId,
         pub size_bytes: u64,
         /// Where the pool starts in the data file.
-        #[serde(default)]
         pub data_offset: u64,
         /// Where to look for the pool, in order. A relative path starts at the socket's directory.
         pub locations: Vec<Location>,
@@ -133,10 +132,8 @@ messages! {
         /// From `first_item` on, with nil for what is cached already. The list ends early if the pool has no more room.
         pub extents: Vec<Option<Vec<Extent>>>,
         /// True if `wait_ms` ran out while the pool was growing. Nothing was reserved: ask again.
-        #[serde(default)]
         pub growing: bool,
         /// True if it is `slice_bytes` that ended the list.
-        #[serde(default)]
         pub more: bool,
     }
 
@@ -444,8 +441,6 @@ pub enum Code {
     Version,
     /// The client must attach anew.
     NotAttached,
-    #[serde(other)]
-    Other,
 }
 
 impl Code {

@@ -98,8 +98,8 @@ def test_unknown_fields_are_ignored_and_a_req_socket_works(sidecar):
     assert reply == {"type": "Count", "count": 0, "seq": 2**64 - 1}
 
 
-def test_the_version_is_agreed(peer):
-    assert ask(peer, {"type": "Hello", "version": 99})["version"] == 1
+def test_the_sidecar_names_its_own_version_and_refuses_a_later_one(peer):
+    assert [ask(peer, {"type": "Hello", "version": version})["version"] for version in (1, 99)] == [2, 2]
     assert ask(peer, {"type": "Attach", "version": 99, "client": 1, "layout": 0})["code"] == "version"
 
 

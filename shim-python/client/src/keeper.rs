@@ -72,9 +72,16 @@ fn turn(session: &Session, attachments: &mut Vec<Weak<Attachment>>) -> Result<()
 fn attach(session: &Session) -> Result<Arc<Attachment>> {
     let options = &session.options;
     let welcome = session.link.call(&Hello { version: PROTOCOL_VERSION }, None, session.deadline())?;
+    if welcome.version != PROTOCOL_VERSION {
+        return Err(Fault::Refused(Code::Version.because(format!(
+            "it is of another release, with version {} of the protocol and not {PROTOCOL_VERSION}: run the sidecar of kvsidecar {}",
+            welcome.version,
+            env!("CARGO_PKG_VERSION")
+        ))));
+    }
     let attachment = Arc::new(Attachment::new(session.link.transport.map(&welcome)?, welcome.layout));
     let request = Attach {
-        version: welcome.version,
+        version: PROTOCOL_VERSION,
         client: attachment.id,
         layout: welcome.layout,
         model: options.model.clone(),

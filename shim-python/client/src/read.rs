@@ -34,8 +34,7 @@ impl Session {
     /// Lends every cached chunk, even after a gap, each with its place among the keys.
     pub fn view_each(&self, keys: &[Key], part: u16, tenant: &str) -> Result<Vec<(u32, Lease)>> {
         let (leases, positions) = self.lend(keys, part, true, tenant)?;
-        // An older sidecar gives the leading ones, and no positions.
-        Ok(positions.into_iter().chain(0..).zip(leases).collect())
+        Ok(positions.into_iter().zip(leases).collect())
     }
 
     /// Fills each buffer from its lease, starting `offset` bytes in. It needs no sidecar. After `Fault::Stuck`,

@@ -205,11 +205,8 @@ impl Session {
         }
         drop(state);
         let request = Describe { client: attachment.id, ..Describe::clone(&description) };
-        match self.link.call(&request, Some(attachment), deadline) {
-            // Only statistics need it, so an older sidecar that refuses it is no fault.
-            Ok(_) | Err(Fault::Refused(_)) => self.state().described = Some(told),
-            Err(fault) => return Err(fault),
-        }
+        self.link.call(&request, Some(attachment), deadline)?;
+        self.state().described = Some(told);
         Ok(())
     }
 
@@ -222,11 +219,7 @@ impl Session {
         }
         let Counts { loaded_tokens, errors, audits, audit_mismatches } = counts;
         let request = Tally { client: attachment.id, loaded_tokens, errors, audits, audit_mismatches };
-        match self.link.call(&request, Some(attachment), deadline) {
-            // An older sidecar does not know the message.
-            Ok(_) | Err(Fault::Refused(_)) => Ok(()),
-            Err(fault) => Err(fault),
-        }
+        self.link.call(&request, Some(attachment), deadline).map(drop)
     }
 
     pub(crate) fn attachment(&self, deadline: Instant) -> Result<Arc<Attachment>> {

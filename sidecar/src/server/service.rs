@@ -219,7 +219,7 @@ impl Service {
                 self.unpin(&self.owner(peer, cleanup.client), &cleanup.lookup_id);
                 return Ok(None);
             }
-            Request::Hello(hello) => codec::encode(&self.welcome(&hello)?, seq),
+            Request::Hello(_) => codec::encode(&self.welcome(), seq),
             Request::Attach(request) => codec::encode(&self.attach(peer, &request)?, seq),
             Request::Describe(request) => self.describe(request).map(done)?,
             Request::Tally(request) => self.tally(&request).map(done)?,
@@ -252,12 +252,11 @@ impl Service {
         }))
     }
 
-    fn welcome(&self, hello: &Hello) -> Result<Welcome, Refusal> {
-        let (version, control) = (hello.version.min(PROTOCOL_VERSION), self.store.control());
-        check_version(version)?;
+    fn welcome(&self) -> Welcome {
+        let control = self.store.control();
         let (size_bytes, data_offset) = (control.geometry().data_bytes(), self.pool.data_offset());
         let locations = self.locations.clone();
-        Ok(Welcome { version, layout: control.layout(), size_bytes, data_offset, locations })
+        Welcome { version: PROTOCOL_VERSION, layout: control.layout(), size_bytes, data_offset, locations }
     }
 
     fn attach(&mut self, peer: &[u8], request: &Attach) -> Result<Attached, Refusal> {
@@ -341,6 +340,7 @@ impl Service {
     }
 }
 
+/// The public messages are the same in each version so far.
 fn check_version(version: u32) -> Result<(), Refusal> {
     if !(1..=PROTOCOL_VERSION).contains(&version) {
         return Err(Code::Version.because(format!("version: {version} is not from 1 to {PROTOCOL_VERSION}")));
