@@ -152,7 +152,9 @@ class Client:
         tenant: str | None = None,
     ) -> Match:
         """Like `lookup`, for the longest prefix at whose end each group has what it needs."""
-        return self._match_any([(keys, groups)], pin=pin, recompute_seconds=recompute_seconds, tenant=tenant)[0]
+        return self._match_any([(keys, groups)], pin=pin, recompute_seconds=recompute_seconds, tenant=tenant)[
+            0
+        ]
 
     def _match_any(
         self,
@@ -180,7 +182,9 @@ class Client:
         """Ends a pin, if there is one."""
         self._connection.unpin(pin)
 
-    def get_into(self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0, tenant: str | None = None) -> int:
+    def get_into(
+        self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0, tenant: str | None = None
+    ) -> int:
         """Returns how many leading buffers were filled, each whole and right. The rest are undefined."""
         return self._connection.get_into(keys, buffers, part, self._tenant(tenant))
 
@@ -206,7 +210,13 @@ class Client:
         return self._connection.submit_put(keys, buffers, parent, anchors, part, parts, fields, after)
 
     def submit_get(
-        self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0, tenant: str | None = None, after: Any = None
+        self,
+        keys: Sequence[bytes],
+        buffers: Sequence[Buffer],
+        *,
+        part: int = 0,
+        tenant: str | None = None,
+        after: Any = None,
     ) -> Transfer:
         """Starts a `get_into`, as `submit_put` does a `put`. It does not wait for puts that are under way."""
         return self._connection.submit_get(keys, buffers, part, self._tenant(tenant), after)
@@ -223,7 +233,9 @@ class Client:
         """Call it before capturing CUDA graphs. No more of the pool is registered until bytes next move."""
         self._connection.pause_registration()
 
-    def view(self, keys: Sequence[bytes], *, part: int = 0, writable: bool = False, tenant: str | None = None) -> list[Span]:
+    def view(
+        self, keys: Sequence[bytes], *, part: int = 0, writable: bool = False, tenant: str | None = None
+    ) -> list[Span]:
         """Lends the leading cached chunks without a copy. Each stays until its last reference is gone.
 
         `writable` is for consumers that reject read-only memory, as torch does. Never write to a view.

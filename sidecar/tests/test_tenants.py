@@ -28,7 +28,7 @@ def test_a_flood_of_ten_pools_leaves_another_tenant_its_chunks(make_sidecar, evi
             assert store(client, keys, SIZE, tenant="b") == 24
         for name in range(0, 10 * 32 * MIB // SIZE, length):
             client.put(chain(f"flood {name}", length), [bytes(SIZE)] * length, tenant="a", optional=optional)
-        assert [verified(client, keys, SIZE) for keys in kept] == [24] * 10
+        assert [verified(client, keys, SIZE, tenant="b") for keys in kept] == [24] * 10
     assert tenants(sidecar)["a"]["used_bytes"] == 17 * MIB, "it gets all that the other does not use"
 
 
@@ -98,6 +98,10 @@ def test_a_bad_name_is_refused_and_nothing_is_stored(sidecar, model, tenant, cau
         for call in (
             lambda: store(client, chain("a", 1), KIB, tenant=tenant),
             lambda: client.lookup([], tenant=tenant),
+            lambda: client.get_into([], [], tenant=tenant),
+            lambda: client.submit_get([], [], tenant=tenant),
+            lambda: client.view([], tenant=tenant),
+            lambda: client.remove([], tenant=tenant),
         ):
             with pytest.raises(ValueError, match=cause):
                 call()

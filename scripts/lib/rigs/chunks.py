@@ -19,6 +19,11 @@ def fresh(count: int) -> list[bytes]:
     return chain(uuid.uuid4(), count)
 
 
+def of_tenant(tenant: str, keys: Sequence[bytes]) -> list[bytes]:
+    """The keys that a tenant's chunks are stored under."""
+    return [hashlib.sha256(b"kvsidecar/tenant/1" + key + tenant.encode()).digest() for key in keys]
+
+
 def payload(key: bytes, size: int) -> bytes:
     pattern = hashlib.shake_128(key).digest(min(size, 4099))
     return (pattern * (size // len(pattern) + 1))[:size]

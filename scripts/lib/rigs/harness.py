@@ -52,6 +52,12 @@ def running(command: Sequence[str], log: Path, **environment: str) -> Iterator[s
         process.wait()
 
 
+class PlainKeysClient(kvsidecar.Client):
+    """Stores a tenant's chunks under the keys as given, as engines do, and as every client of release 0.1 did."""
+
+    _keys_name_tenant = True
+
+
 class Sidecar:
     """A sidecar with its socket and pool in a directory of their own. Settings are flags: `size="1GiB"`."""
 
@@ -70,7 +76,7 @@ class Sidecar:
     def launch(self, prefix: Sequence[str] = (), **changes: object) -> subprocess.Popen[bytes]:
         """Starts it, behind a command such as `unshare`, and does not wait. The changes last."""
         self.settings |= changes
-        # A test's new pool stays empty unless it asks for `warm`. The released sidecar has no such flag.
+        # A test's new pool stays empty unless it asks for `warm`. The first release has no such flag.
         environment = os.environ | {"KVSIDECAR_WARM": "off"}
         self.process = subprocess.Popen([*prefix, *self.command()], stderr=self._log, env=environment)
         return self.process
@@ -101,10 +107,10 @@ class Sidecar:
         self.stop()
         return self.start(**changes)
 
-    def client(self, **options: Any) -> kvsidecar.Client:
+    def client(self, kind: type[kvsidecar.Client] = kvsidecar.Client, **options: Any) -> kvsidecar.Client:
         """A strict client unless told otherwise, so that a fault cannot pass for a miss."""
         options = {"strict": True, "timeout": 10.0} | options
-        return kvsidecar.Client(self.socket, **options)
+        return kind(self.socket, **options)
 
     def run(self, subcommand: str, *arguments: str) -> str:
         command = [BINARY, subcommand, "--socket", self.socket, *arguments]

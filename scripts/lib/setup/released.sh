@@ -1,20 +1,21 @@
-# Builds the released commit in $KVSIDECAR_DEV_RELEASED, for the tests of what later releases promise to keep.
-RELEASED_COMMIT=b9e24e4
-export KVSIDECAR_DEV_RELEASED="$CACHE/released-$RELEASED_COMMIT"
+# Builds each released commit in $KVSIDECAR_DEV_RELEASED-COMMIT, for the tests of what later releases promise to keep.
+export KVSIDECAR_DEV_RELEASED="$CACHE/released" KVSIDECAR_DEV_RELEASED_COMMITS="b9e24e4 182a66b"
 
+# Builds $commit in $tree.
 build_released() {
-    say "building the released commit, $RELEASED_COMMIT"
-    local tree="$KVSIDECAR_DEV_RELEASED"
+    say "building the released commit $commit"
     rm -rf "$tree"
     mkdir -p "$tree/target"
-    git -C "$ROOT" archive "$RELEASED_COMMIT" | tar --extract --touch --directory "$tree"
-    # A copy of today's build has the dependencies compiled already.
+    git -C "$ROOT" archive "$commit" | tar --extract --touch --directory "$tree"
+    # A copy of today's build has the dependencies compiled already. Our own crates are newer than it.
     cp --archive "$TARGET/release" "$tree/target"
     (
         cd "$tree"
         export CARGO_TARGET_DIR="$tree/target"
-        cargo clean --release --quiet --package kvsidecar --package kvsidecar-protocol --package kvsidecar-shim
-        local quickly=(--release --locked --quiet --config profile.release.package.kvsidecar.opt-level=0)
+        local quickly=(--release --locked --quiet)
+        for crate in kvsidecar kvsidecar-protocol; do
+            quickly+=(--config "profile.release.package.$crate.opt-level=0")
+        done
         cargo build "${quickly[@]}"
         PYO3_BUILD_EXTENSION_MODULE=1 cargo build "${quickly[@]}" --package kvsidecar-shim
         cp target/release/kvsidecar .
@@ -25,5 +26,9 @@ build_released() {
 
 # Call it after today's sidecar and shim have been built.
 set_up_released() {
-    once "$KVSIDECAR_DEV_RELEASED/.done" build_released
+    local commit tree
+    for commit in $KVSIDECAR_DEV_RELEASED_COMMITS; do
+        tree="$KVSIDECAR_DEV_RELEASED-$commit"
+        once "$tree/.done" build_released
+    done
 }

@@ -1,15 +1,19 @@
-"""The build of the released commit. `KVSIDECAR_DEV_ENGINES=oldest scripts/with-engines` makes it."""
+"""The builds of the released commits. `KVSIDECAR_DEV_ENGINES=oldest scripts/with-engines` makes them."""
 
 import os
 from pathlib import Path
 
 from rigs.harness import ROOT
 
-RELEASED = Path(os.environ["KVSIDECAR_DEV_RELEASED"])
-SHIMS = {"released": RELEASED / "shim-python", "today": ROOT / "shim-python"}
+RELEASED: dict[str, Path] = {
+    commit: Path(f"{os.environ['KVSIDECAR_DEV_RELEASED']}-{commit}")
+    for commit in os.environ["KVSIDECAR_DEV_RELEASED_COMMITS"].split()
+}
+"""Each commit's tree, the oldest first, with its binary as `kvsidecar` and its shim in `shim-python`."""
+SHIMS = {name: tree / "shim-python" for name, tree in (RELEASED | {"today": ROOT}).items()}
 
 
 def with_shim(name):
-    """The environment of a process that imports that shim, and today's rigs."""
+    """The environment of a process that imports the shim of a commit or of "today", and today's rigs."""
     path = [SHIMS[name], ROOT / "shim-python/tests", *os.environ["PYTHONPATH"].split(os.pathsep)]
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}

@@ -3,9 +3,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use kvsidecar_protocol::messages::{
-    Code, Erase, Fate, Refusal, Selection, Statistics, Stats, TierStatistics,
-};
+use kvsidecar_protocol::messages::{Erase, Fate, Selection, Statistics, Stats, TierStatistics};
 
 use super::remote::Remote;
 
@@ -35,7 +33,7 @@ pub fn run(options: &Options) -> Result<()> {
         (None, None) => Selection::All,
     };
     let request = Erase { selection: selection.clone(), everywhere: options.everywhere };
-    let erased = options.remote.call(&request, TIMEOUT).map_err(explain_old_sidecar)?;
+    let erased = options.remote.call(&request, TIMEOUT)?;
     // The status tells whether the erasure is complete, even if nobody reads the output.
     let _ = writeln!(std::io::stdout(), "removed {} chunks", erased.count);
     if erased.count == 0 {
@@ -94,13 +92,6 @@ fn stored_name(name: &str, stats: &Statistics) -> Result<String> {
     let models: Vec<&str> = served.map(|traffic| traffic.model.as_str()).collect();
     ensure!(models.len() <= 1, "several models are served as {name:?}, so name one of {models:?}");
     Ok(models.first().copied().unwrap_or(name).to_owned())
-}
-
-fn explain_old_sidecar(error: anyhow::Error) -> anyhow::Error {
-    if error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.code == Code::UnknownType) {
-        return error.context("the sidecar is older than this command: restart it, and clear again");
-    }
-    error
 }
 
 fn is_changed(fate: Fate) -> bool {

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from rigs import stores
-from rigs.chunks import KIB, MIB, fresh, store, verified
+from rigs.chunks import KIB, MIB, fresh, of_tenant, store, verified
 from rigs.harness import BINARY, eventually
 from rigs.stores import object_name, valkey
 from rigs.tiered import start_with, tier
@@ -48,38 +48,40 @@ def test_a_tenant_is_erased_for_running_stopped_and_new_sidecars(rig, make_sidec
     second = start_with(make_sidecar(), disk.url(), rig.url())
     stopped = start_with(make_sidecar(), rig.url())
     of_a, of_b = fresh(40), fresh(40)
+    stored_a, stored_b = of_tenant("a", of_a), of_tenant("b", of_b)
     with first.client(model="one") as client, first.client(model="other") as other:
         put_secrets(client, of_a[:20], tenant="a")
         put_secrets(other, of_a[20:], tenant="a", parent=of_a[19])
         assert store(client, of_b, SIZE, tenant="b") == 40 and client.flush()
     for sidecar in (second, stopped):
         with sidecar.client() as client:
-            assert (client.lookup(of_a), client.lookup(of_b)) == (40, 40) and has_secrets(sidecar)
-    eventually(lambda: all(map(disk.read, of_a + of_b)))
+            assert (client.lookup(of_a, tenant="a"), client.lookup(of_b, tenant="b")) == (40, 40)
+            assert has_secrets(sidecar)
+    eventually(lambda: all(map(disk.read, stored_a + stored_b)))
     stopped.stop()
 
     result = clear(first, "--tenant", "a", "--everywhere")
     can_list = "mooncake" not in rig.url()
     assert (result.returncode, result.stdout) == (0, "removed 40 chunks\n")
     assert ("are deleted" if can_list else "they remain until it evicts them") in result.stderr
-    assert [rig.read(key) is None for key in of_a] == [can_list] * 40
+    assert [rig.read(key) is None for key in stored_a] == [can_list] * 40
     # A new sidecar is asked at once, before its tier is known to be up.
     new = make_sidecar(tier=rig.url(), tier_deadline="7s").start()
     with new.client() as client:
-        assert client.lookup(of_a) == 0
+        assert client.lookup(of_a, tenant="a") == 0
     eventually(lambda: tier(new)["up"], 60)
     for sidecar in (new, first, second, stopped.start()):
         eventually(lambda sidecar=sidecar: sidecar.stats()["chunks"] <= 40)
         with sidecar.client() as client:
-            assert not any(client.lookup([key]) for key in of_a)
-            assert verified(client, of_b, SIZE) == 40
+            assert not any(client.lookup([key], tenant="a") for key in of_a)
+            assert verified(client, of_b, SIZE, tenant="b") == 40
         assert not has_secrets(sidecar)
-    eventually(lambda: not any(map(disk.read, of_a)))
-    assert all(map(disk.read, of_b))
+    eventually(lambda: not any(map(disk.read, stored_a)))
+    assert all(map(disk.read, stored_b))
 
     with second.client() as client, new.client() as other:
         assert store(client, of_a, SIZE, tenant="a") == 40 and client.flush()
-        assert verified(other, of_a, SIZE) == 40, "what is stored afterwards is shared again"
+        assert verified(other, of_a, SIZE, tenant="a") == 40, "what is stored afterwards is shared again"
 
 
 def test_bytes_of_evicted_chunks_and_of_views_are_overwritten_too_even_after_a_kill(make_sidecar):
@@ -89,13 +91,13 @@ def test_bytes_of_evicted_chunks_and_of_views_are_overwritten_too_even_after_a_k
         short = fresh(16)
         assert store(client, short, KIB, tenant="b") == 16
         put_secrets(client, viewed := fresh(1), tenant="a")
-        (view,) = client.view(viewed)
+        (view,) = client.view(viewed, tenant="a")
         assert "are being overwritten" in clear(sidecar, "--tenant", "a").stderr
         sidecar.restart()
         eventually(lambda: sidecar.stats()["erasing_bytes"] == 256 * KIB)
         assert bytes(view).startswith(SECRET)
         del view
-        assert not has_secrets(sidecar) and verified(client, short, KIB) == 16
+        assert not has_secrets(sidecar) and verified(client, short, KIB, tenant="b") == 16
 
 
 @on("valkey")
@@ -142,13 +144,14 @@ def test_an_erased_prefix_is_not_written_back_and_the_erasure_outlasts_its_note(
 def test_a_sidecar_that_comes_back_does_not_write_what_was_erased_meanwhile(rig, make_sidecar):
     away = make_sidecar(tier=rig.url())
     of_a, of_b = fresh(8), fresh(8)
+    stored_a, stored_b = of_tenant("a", of_a), of_tenant("b", of_b)
     with stores.outage(rig, "frozen"), away.start().client() as client:
         assert store(client, of_a, SIZE, tenant="a") + store(client, of_b, SIZE, tenant="b") == 16
         away.stop()
     assert clear(start_with(make_sidecar(), rig.url()), "--tenant", "a", "--everywhere").returncode == 0
     away.start()
-    eventually(lambda: all(map(rig.read, of_b)) and tier(away)["queued_chunks"] == 0)
-    assert not any(map(rig.read, of_a)) and away.stats()["chunks"] == 8
+    eventually(lambda: all(map(rig.read, stored_b)) and tier(away)["queued_chunks"] == 0)
+    assert not any(map(rig.read, stored_a)) and away.stats()["chunks"] == 8
 
 
 def test_each_node_of_a_valkey_cluster_is_erased(make_sidecar, tmp_path):

@@ -1,11 +1,13 @@
 """How many round trips in series a lookup makes to a real Valkey that is far away."""
 
+import concurrent.futures
+
 import pytest
 
 from kvsidecar import Group
 from rigs import stores
-from rigs.chunks import KIB, fresh, store, verified
-from rigs.harness import Sidecar
+from rigs.chunks import KIB, fresh, of_tenant, store, verified
+from rigs.harness import PlainKeysClient, Sidecar
 from rigs.tiered import link_to, start_with
 
 SIZE = 4 * KIB
@@ -19,7 +21,10 @@ def valkey(tmp_path):
 
 @pytest.fixture
 def writer(valkey):
-    with start_with(Sidecar(page_size=SIZE), valkey.url()) as sidecar, sidecar.client() as client:
+    with (
+        start_with(Sidecar(page_size=SIZE), valkey.url()) as sidecar,
+        sidecar.client(PlainKeysClient) as client,
+    ):
         yield client
 
 
@@ -31,16 +36,17 @@ def far(valkey, writer, make_sidecar):
         first = fresh(1)
         assert store(writer, first, SIZE) == 1 and writer.flush()
         assert client.lookup(first) == 1
-        for _ in range(2):
-            client._match_any([(fresh(1), []) for _ in range(8)])
+        # A new connection costs a round trip, and the sidecar's own checks of the tier use some too.
+        with concurrent.futures.ThreadPoolExecutor(4) as threads:
+            list(threads.map(client._match_any, [[(fresh(1), []) for _ in range(8)] for _ in range(8)]))
         yield link, client
 
 
-def match(far, chains):
+def match(far, chains, **options):
     """The chunks that each chain has matched, and the round trips."""
     link, client = far
     link.count_round_trips(key.hex().encode() for keys, _ in chains for key in keys)
-    return [match.chunks for match in client._match_any(chains)], link.round_trips
+    return [match.chunks for match in client._match_any(chains, **options)], link.round_trips
 
 
 def test_further_chains_add_no_round_trip_to_a_miss_or_to_a_hit(writer, far):
@@ -71,3 +77,18 @@ def test_no_tier_is_asked_if_the_pool_has_all_of_the_first_chain(far):
     own = fresh(8)
     assert store(far[1], own, SIZE) == 8 and far[1].flush()
     assert match(far, [(own, []), (fresh(8), []), (fresh(3), [])]) == ([8, 0, 0], 0)
+
+
+def test_a_tenants_chunks_under_their_plain_keys_cost_no_further_round_trip(writer, far):
+    link, client = far
+
+    def look_up(keys):
+        link.count_round_trips(key.hex().encode() for key in keys + of_tenant("a", keys))
+        hits = client.lookup(keys, tenant="a")
+        return hits, link.round_trips
+
+    keys = fresh(8)
+    assert store(writer, keys, SIZE, tenant="a") == 8 and writer.flush()
+    assert look_up(fresh(8)) == (0, 1)
+    assert look_up(keys) == (8, 1)
+    assert client.flush() and look_up(keys) == (8, 0)
