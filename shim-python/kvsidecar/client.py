@@ -68,8 +68,8 @@ class Client:
 
     _is_patient = True
     _default_tenant = ""
-    # True for a subclass that puts the tenant in its keys. They are then stored and read exactly as given, and
-    # `tenant` only says who is charged.
+    # True for a subclass that puts the tenant in its keys. They are then stored and read exactly as given,
+    # and `tenant` only says who is charged.
     _keys_name_tenant = False
 
     def __init__(

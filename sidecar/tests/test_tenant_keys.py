@@ -1,6 +1,6 @@
 """Tenants that give the same keys have chunks of their own.
 
-A `PlainKeysClient` stores a tenant's chunks as release 0.1 did. `shim-python/tests/released` has the real one.
+A `PlainKeysClient` stores a tenant's chunks as release 0.1 did.
 """
 
 import pytest

@@ -53,7 +53,7 @@ def running(command: Sequence[str], log: Path, **environment: str) -> Iterator[s
 
 
 class PlainKeysClient(kvsidecar.Client):
-    """Stores a tenant's chunks under the keys as given, as engines do, and as every client of release 0.1 did."""
+    """Stores a tenant's chunks under the keys as given, as engines do and as release 0.1 did."""
 
     _keys_name_tenant = True
 

@@ -45,7 +45,7 @@ class Link:
         self._stall_at = self.bytes_down + count
 
     def count_round_trips(self, marks: Iterable[bytes]) -> None:
-        """From now on, `round_trips` is the most requests with a mark that each came after the last's reply."""
+        """From now on, `round_trips` is the most requests with a mark that were made in series."""
         self._marks, self.round_trips, self._answered_trips = list(marks), 0, 0
 
     def __enter__(self) -> "Link":

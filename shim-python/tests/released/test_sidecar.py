@@ -31,7 +31,7 @@ client = kvsidecar.Client(sys.argv[1], strict=True, timeout=20, model="m")
 
 @pytest.fixture
 def released(make_sidecar, monkeypatch):
-    """Starts a commit's sidecar, and stops it at the end of the block. When it starts again, it is today's."""
+    """Runs a commit's sidecar for the length of a block. When it starts again, it is today's."""
 
     @contextlib.contextmanager
     def run(commit, *tiers, end=signal.SIGKILL, **settings):

@@ -34,7 +34,7 @@ impl<M: Memory> Store<M> {
     }
 
     /// The tiers are owed it under the new key. Its bytes stay, and so its generations do. A crash loses at most
-    /// this chunk.
+    /// this chunk and what is anchored to it.
     fn rekey(&mut self, id: ChunkId, key: Key) {
         for &part in self.index[id].parts.iter().flatten() {
             let (head, generation) = (self.parts[part].head(), self.parts[part].generation);

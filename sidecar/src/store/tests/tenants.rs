@@ -122,3 +122,26 @@ fn random_writers_never_pass_a_quota_or_push_a_small_tenant_out() {
     }
     assert_eq!(pool.pages_of("small"), 40);
 }
+
+#[test]
+fn a_crash_while_chunks_move_to_their_tenants_keys_loses_one_at_most() {
+    let given = chain(0, 3);
+    let moved: Vec<Key> = given.iter().map(|key| key.of_tenant("a")).collect();
+    for stores in 0.. {
+        let mut pool = Fixture::new(16);
+        pool.put_for("a", &given, PAGE);
+        pool.heap.crash_after(stores);
+        pool.store.rekey_for_tenants(&given);
+        let has_ended = !pool.heap.has_crashed();
+        pool.heap.crash_after(u64::MAX);
+        let (mut store, is_damaged) = open(&pool.control, |_| true);
+        store.rekey_for_tenants(&given);
+        let kept = moved.iter().filter(|key| store.tenant_of(key) == Some("a")).count();
+        assert!(!is_damaged && kept >= 2 && !given.iter().any(|key| store.has(key)), "after {stores} stores");
+        store.audit().unwrap();
+        if has_ended {
+            assert_eq!((kept, store.parent(&moved[2])), (3, Some(moved[1])));
+            break;
+        }
+    }
+}

@@ -64,7 +64,12 @@ fn act(world: &mut World, rng: &mut Rng) {
     let keys = keys_of(name)[..rng.usize(1..=LENGTH)].to_vec();
     let terms = if rng.bool() { Terms::Deadline(rng.u64(..600)) } else { Terms::Recompute(rng.u64(..2000)) };
     match rng.u8(..40) {
-        0..14 => _ = world.ask(Query::of_chain(keys), terms),
+        0..11 => _ = world.ask(Query::of_chain(keys), terms),
+        11..14 => {
+            let others =
+                (0..rng.usize(1..4)).map(|_| keys_of(rng.u64(..CHAINS))[..rng.usize(..=LENGTH)].to_vec());
+            world.ask_any(std::iter::once(keys).chain(others).map(Query::of_chain).collect(), terms);
+        }
         14..18 => {
             let group =
                 Group { keys: chain(200 + name, keys.len() as u64), last: Some(rng.u32(1..4)), period: None };

@@ -147,7 +147,7 @@ impl Program {
 
     fn get_match(&self, chain: &Chain) -> Result<(), Fault> {
         let groups = groups_of(&chain.keys);
-        let asked = MatchChain { keys: chain.keys.clone(), groups: groups.clone() };
+        let asked = MatchChain { keys: chain.keys.clone(), groups: groups.to_vec() };
         let hits = self.session.match_chains(&[asked], &pinned())?[0].count as usize;
         self.record.lock().unwrap().grouped_hits += u64::from(hits > 0);
         for group in groups.iter().filter(|_| hits > 0) {
