@@ -74,7 +74,8 @@ fn attach(session: &Session) -> Result<Arc<Attachment>> {
     let welcome = session.link.call(&Hello { version: PROTOCOL_VERSION }, None, session.deadline())?;
     if welcome.version != PROTOCOL_VERSION {
         return Err(Fault::Refused(Code::Version.because(format!(
-            "it is of another release, with version {} of the protocol and not {PROTOCOL_VERSION}: run the sidecar of kvsidecar {}",
+            "it is of another release, with version {} of the protocol and not {PROTOCOL_VERSION}: \
+             run the sidecar of kvsidecar {}",
             welcome.version,
             env!("CARGO_PKG_VERSION")
         ))));

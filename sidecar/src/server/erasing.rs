@@ -1,4 +1,5 @@
-//! Removals and clears, and the work that goes on after them and under an age limit: overwriting the pool, and sweeping the disk.
+//! Removals and clears, and the work that goes on after them and under an age limit: overwriting the pool, and
+//! sweeping the disk.
 
 use std::time::{Duration, Instant};
 

@@ -19,7 +19,9 @@ impl Service {
     /// Turns the keys that a client gave into those that the tenant's chunks are stored under.
     pub(super) fn scope(&mut self, tenant: &str, keys: &mut [Key]) {
         self.rekey(keys);
-        keys.iter_mut().for_each(|key| *key = key.of_tenant(tenant));
+        if !tenant.is_empty() {
+            keys.iter_mut().for_each(|key| *key = key.of_tenant(tenant));
+        }
     }
 
     /// The same for the keys of a reservation or a commit: its own, its parent and its anchors.

@@ -20,8 +20,8 @@ struct Hit {
 }
 
 impl Hit {
-    fn needed(&self) -> impl Iterator<Item = ChunkId> {
-        self.run[..self.matched.count as usize].iter().chain(&self.anchored).copied()
+    fn needed(&self) -> [&[ChunkId]; 2] {
+        [&self.run[..self.matched.count as usize], &self.anchored]
     }
 }
 
@@ -35,7 +35,8 @@ impl<M: Memory> Store<M> {
         let hits: Vec<Hit> = queries.iter().map(|query| self.hit(query)).collect();
         let holds_pin = pin.as_ref().is_some_and(|pin| self.pins.has(pin));
         if let Some(pin) = pin {
-            self.pin(pin, hits.iter().flat_map(Hit::needed).collect())?;
+            let needed: Vec<&[ChunkId]> = hits.iter().flat_map(Hit::needed).collect();
+            self.pin(pin, needed.concat())?;
         }
         for (number, (query, hit)) in queries.iter().zip(&hits).enumerate() {
             if number == 0 {
