@@ -66,7 +66,7 @@ class EngineClient(Client):
         return lane
 
     def is_connected(self) -> bool:
-        return self._connection.nonce() is not None
+        return self._connection.is_connected()
 
     def tenants(self, named: str | None) -> list[str]:
         """Whose a request is: the engine's tenant, and within that the one that the request names."""
@@ -86,16 +86,6 @@ class EngineClient(Client):
         A `peek` pins nothing, and counts neither in statistics nor as a use.
         """
         return self._match_any(chains, pin=pin, recompute_seconds=recompute_seconds, tenant=tenant, peek=peek)
-
-    def _match_any(self, chains, *, pin, recompute_seconds, tenant, peek):  # TEMPORARY
-        def one(keys, groups, pin, peek):
-            fields = (pin, recompute_seconds, self._is_patient, peek, self._tenant(tenant))
-            if groups:
-                return Match(*self._connection.match_groups(keys, groups, fields))
-            chunks = self._connection.lookup(keys, fields)
-            return Match(chunks, chunks, list(range(1, chunks)))
-
-        return [one(*chain, None if n else pin, peek or n > 0) for n, chain in enumerate(chains)]
 
     def view_each(self, keys: Sequence[bytes]) -> list[tuple[int, Span]]:
         """Lends every cached chunk, even after a gap, each with its place among the keys."""
