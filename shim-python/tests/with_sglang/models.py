@@ -1,12 +1,11 @@
 """Tiny randomly initialised models."""
 
 import json
-import re
 from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from engines import tiny
 from rigs.harness import MODEL
@@ -47,6 +46,14 @@ _CONFIGS = {
             "original_max_position_embeddings": 2048,
         },
     ),
+    "moe": lambda: transformers.Qwen3MoeConfig(
+        **_COMMON,
+        num_key_value_heads=2,
+        head_dim=32,
+        num_experts=8,
+        num_experts_per_tok=2,
+        moe_intermediate_size=64,
+    ),
     "swa": lambda: transformers.Gemma2Config(
         **_COMMON,
         num_key_value_heads=2,
@@ -72,29 +79,23 @@ def save_model(directory, kind="mha", seed=0):
 
 
 def save_vision_model(directory):
-    """Returns the token that stands for an image."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        MODEL, extra_special_tokens={"image_token": "<image>"}
-    )
-    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1}
-    config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(image_size=32, patch_size=8, **vision),
-        text_config=transformers.LlamaConfig(**_COMMON | {"vocab_size": len(tokenizer)}),
-        image_token_id=tokenizer.image_token_id,
+    """Returns the tokens of a prompt with one image."""
+    marks = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
+    marks |= {"vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, extra_special_tokens=marks)
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 6, 6]}
+    config = transformers.Qwen2VLConfig(
+        text_config=_COMMON
+        | {"vocab_size": len(tokenizer), "num_key_value_heads": 2, "rope_parameters": rope},
+        vision_config={"depth": 1, "embed_dim": 64, "hidden_size": 128, "num_heads": 2, "in_chans": 3},
+        **{f"{name}_id": tokenizer.convert_tokens_to_ids(mark) for name, mark in marks.items()},
     )
     torch.manual_seed(0)
-    transformers.LlavaForConditionalGeneration(config).save_pretrained(directory)
-    # SGLang knows the encoder's weights by their earlier names.
-    file = Path(directory) / "model.safetensors"
-    renamed = {
-        re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name): tensor
-        for name, tensor in load_file(file).items()
-    }
-    save_file(renamed, file)
-    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
-    options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-    transformers.LlavaProcessor(images, tokenizer, **options).save_pretrained(directory)
-    return tokenizer.image_token_id
+    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(directory)
+    images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen2VLVideoProcessor()
+    transformers.Qwen2VLProcessor(images, tokenizer, videos).save_pretrained(directory)
+    words = " one two three four" * (PAGE // 2)
+    return tokenizer.encode(f"{words}<|vision_start|><|image_pad|><|vision_end|>{words}")
 
 
 def save_adapter(directory, seed):

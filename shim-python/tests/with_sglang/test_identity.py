@@ -114,18 +114,17 @@ def test_a_request_that_says_not_to_store_it_is_not_stored_and_still_hits(start,
 
 @only("linker")
 def test_an_image_counts_by_its_contents_whatever_the_client_calls_it(start, sidecar, tmp_path):
-    image_token = save_vision_model(tmp_path)
-    tokens = [*prompt(1, 2 * PAGE), image_token, *prompt(2, 2 * PAGE)]
+    tokens = save_vision_model(tmp_path)
 
     def ask(engine, colour, name, **request):
-        image = PIL.Image.new("RGB", (32, 32), colour)
+        image = PIL.Image.new("RGB", (112, 112), colour)
         return answer(engine, tokens, image_data=[[image]], mm_hashes=[[name]], **request)
 
     with start(str(tmp_path), skip_tokenizer_init=False) as engine:
         cold = ask(engine, "blue", "b", cache_salt="cold")
         red = ask(engine, "red", "a")
         assert red.tokens != cold.tokens
-        assert_same(ask(engine, "red", "a"), red, cached=4 * PAGE)
+        assert_same(ask(engine, "red", "a"), red, cached=5 * PAGE)
         blue = ask(engine, "blue", "a")
         assert blue.tokens == cold.tokens and blue.cached <= 2 * PAGE
     assert sidecar.stats()["engine_errors"] == 0

@@ -5,12 +5,12 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
 
 from kvsidecar import keys
+from kvsidecar.engines._layer import background
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines._older import sglang as older_keys
 from kvsidecar.engines.sglang._keys import Keys
 from kvsidecar.engines.sglang._release import RELEASE
-from rigs.harness import eventually
 from with_sglang.launches import assert_same, only
 from with_sglang.models import PAGE, PAGE_BYTES, prompt, save_model
 from with_sglang.pools import hashes
@@ -33,7 +33,8 @@ def write_fixed_model(folder):
 
 @pytest.fixture
 def old_files(monkeypatch):
-    """As if the process had started after the files were written."""
+    """As if the process had started well after the files were written, and had read them by now."""
+    monkeypatch.setattr(background, "start", lambda work: background.done(work()))
     monkeypatch.setattr("psutil.Process.create_time", lambda _: float("inf"))
 
 
@@ -49,7 +50,7 @@ def test_the_keys_are_those_that_earlier_releases_made(
     pool_format = keys.encode([str(PoolName.KV), "layout", "split"])
     found = {
         writer.version: older_keys.page_keys(root, pool_format, hashes(1))[0].hex()[:16]
-        for writer, root in eventually(lambda: writers.of_request(None))
+        for writer, root in writers.of_request(None)
     }
     assert found == GOLDEN[RELEASE.installed][tenant]
 
@@ -58,7 +59,7 @@ def as_version_2(patch):
     """Makes the engines that are forked from this process store under keys of version 2."""
 
     def own(self, version, pool, pages):
-        (_, root), *_ = eventually(lambda: self._writers.of_request(None))
+        (_, root), *_ = self._writers.of_request(None)
         return older_keys.page_keys(root, self._formats[pool], pages)
 
     patch.setattr(Keys, "own", own)

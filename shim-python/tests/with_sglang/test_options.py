@@ -11,7 +11,8 @@ from kvsidecar.engines.sglang import _harmless, _identity
 pytest_plugins = ["with_sglang.pools"]
 
 HARMFUL = """attention_backend context_length dtype enable_lora kv_cache_dtype lora_target_modules
-    mm_process_config model_impl page_size quantization quantization_param_path speculative_algorithm tp_size"""
+    mm_process_config model_impl page_size quantization quantization_param_path speculative_algorithm
+    tp_size"""
 
 
 def test_each_field_changes_the_identity_or_is_on_the_harmless_list(configure):

@@ -280,6 +280,14 @@ def test_a_hit_that_is_asked_for_in_batches_is_audited_at_its_first_or_not_at_al
     assert backend.batch_exists(keys[:5]) == 0, "SGLang would give these pages to the audited request too"
 
 
+def test_a_decoder_reads_what_a_prefiller_stored_and_stores_nothing(attach, sidecar):
+    backend = attach(host_pool())
+    backend.batch_set_v1(KEYS[:2], SOURCE[: 2 * PAGE])
+    runtime_context.get_context().override("test", disaggregation_mode="decode")
+    assert attach(host_pool()).batch_set_v1(KEYS, SOURCE) == [True] * 5
+    assert attach(host_pool()).batch_exists(KEYS) == sidecar.stats()["chunks"] == 2
+
+
 def test_the_tenth_hit_is_audited(attach, sidecar):
     backend = attach(host_pool(), {"audit": 0.001})
     backend.batch_set_v1(KEYS, SOURCE)

@@ -4,11 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+from sglang.srt.layers.moe import fused_moe_native
 from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.platforms import current_platform
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterNoop
 
-from kvsidecar.engines._layer import watch
 from with_sglang.cpu import CONNECTORS, Engine
 from with_sglang.launches import assert_same, only
 from with_sglang.models import PAGE, prompt, save_model
@@ -23,7 +25,7 @@ CHANGED = "model.layers.0.mlp.down_proj.weight"
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """Two models, and the answers of an engine with no cache. With two ranks, only the second's share differs."""
+    """Two models, and the answers of an engine with no cache. Of two ranks, only the second's differ."""
     old, new = (tmp_path_factory.mktemp(name) for name in ("old", "new"))
     save_model(old)
     save_model(new)
@@ -115,7 +117,38 @@ def test_the_first_stage_of_a_pipeline_is_in_the_identity_of_the_second(start, m
 
 
 @only("linker")
+def test_experts_that_load_balancing_moves_do_not_cost_the_cache(start, tmp_path, monkeypatch):
+    def placement(worker, request):
+        return get_global_expert_location_metadata().physical_to_logical_map_cpu.tolist()
+
+    def without_others(layer, rows, choices, *arguments):
+        """SGLang's plain kernel cannot leave out another rank's experts, which are numbered -1."""
+        weights = choices.topk_weights * (choices.topk_ids >= 0)
+        columns = zip(weights.split(1, dim=1), choices.topk_ids.clamp(min=0).split(1, dim=1), strict=True)
+        return sum(forward(layer, rows, (*column, None), *arguments) for column in columns)
+
+    forward = fused_moe_native.moe_forward_native
+    monkeypatch.setattr(fused_moe_native, "moe_forward_native", without_others)
+    monkeypatch.setattr("torch.cpu.empty_cache", lambda: None, raising=False)
+    monkeypatch.setattr(type(current_platform), "get_device", lambda *_: "cpu")
+    monkeypatch.setattr(TpModelWorker, "get_weights_by_name", placement)
+    balancing = {
+        "enable_eplb": True,
+        "eplb_rebalance_num_iterations": 5,
+        "expert_distribution_recorder_buffer_size": 5,
+    }
+    with start(save_model(tmp_path, "moe"), tp_size=2, ep_size=2, **balancing) as engine:
+        launched = engine.call("get_weights_by_name", name="")
+        cold = engine.generate(FIRST)
+        engine.flush()
+        assert engine.call("get_weights_by_name", name="") != launched
+        check(engine, FIRST, cold, cached=HIT)
+
+
+@only("linker")
 def test_weights_are_not_read_while_their_memory_is_released(start, models, tmp_path, monkeypatch):
+    from kvsidecar.engines._layer import watch
+
     released, read = tmp_path / "released", tmp_path / "read while released"
 
     def spy(name):

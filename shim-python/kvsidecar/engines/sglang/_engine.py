@@ -26,8 +26,9 @@ from kvsidecar.engines.sglang._weights import Weights
 _WRITING = re.compile("UpdateWeights?From|WeightUpdate|MemoryOccupation|CheckWeights|Rpc")
 # A trainer that writes the weights by itself makes one of these afterwards.
 _FOLLOWING = re.compile("FlushCache|ContinueGeneration|UpdateWeightVersion")
-# Each save has a check of its own. Between decode steps, one serves only to warn the other ranks early.
-_DECODE_CHECK_SECONDS = 0.05
+# Each save has a check of its own. One between decode steps serves only to warn the other ranks early, so
+# those get no more than this share of the time.
+_DECODE_CHECK_SHARE = 0.005
 
 
 class RunningEngine:
@@ -36,7 +37,7 @@ class RunningEngine:
     def __init__(self, scheduler: Any, guard: Guard, patience: float) -> None:
         self._scheduler = scheduler
         self._guard = guard
-        self._checked_at = 0.0
+        self._next_check = 0.0
         runners = list(scheduler.tp_worker.weight_update_runners())
         if scheduler.draft_worker is not None:
             runners += scheduler.draft_worker.weight_update_runners()
@@ -108,16 +109,17 @@ class RunningEngine:
     def _note_step(self, batch: Any, *arguments: Any, **more: Any) -> None:
         try:
             self._follow()
-            if batch.forward_mode.is_extend() or time.monotonic() > self._checked_at + _DECODE_CHECK_SECONDS:
+            if batch.forward_mode.is_extend() or time.monotonic() > self._next_check:
                 self._check()
         finally:
             self.updates.note_step()
 
     def _check(self) -> None:
         self._follow()
+        began = time.monotonic()
         self.updates.check()
+        self._next_check = began + (time.monotonic() - began) / _DECODE_CHECK_SHARE
         self._follow()
-        self._checked_at = time.monotonic()
 
     def _follow(self) -> None:
         updater = self._scheduler.weight_updater

@@ -24,7 +24,7 @@ _COMMON_NEEDS: Needs = {
     ),
     f"{_MANAGERS}.schedule_batch:ScheduleBatch": "forward_mode",
     f"{_MANAGERS}.scheduler:Scheduler": (
-        "_add_request_to_queue _prefetch_kvcache _request_dispatcher draft_worker enable_lora flush_cache "
+        "_add_request_to_queue _prefetch_kvcache _request_dispatcher draft_worker flush_cache "
         "init_request_dispatcher is_initializing process_input_requests processor "
         "run_batch tp_worker tree_cache weight_updater"
     ),

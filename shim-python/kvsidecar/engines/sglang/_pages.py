@@ -97,6 +97,9 @@ class Pages:
         self.client.count_loaded(pages * self._page_tokens)
 
     def put(self, pool: PoolName, pages: PageKeys, buffers: Sequence[Buffer], parent: bytes | None) -> Stored:
+        # A decoder's pages build on a prefiller's, whose weights it cannot see.
+        if _identity.option("disaggregation_mode") == "decode":
+            return Stored(0, len(pages.own))
         if pool == PoolName.KV:
             # SGLang stores a prompt's last page as soon as it has computed it.
             for began, tokens in filter(None, (self._prefills.pop(key, None) for key in pages.own)):

@@ -58,7 +58,8 @@ class Requests:
 
     def take_adapters(self) -> None:
         """The time goes to an adapter's load, and not to its first request."""
-        for adapter in self._manager().loras.values() if self._scheduler.enable_lora else ():
+        manager = self._manager()
+        for adapter in manager.loras.values() if manager else ():
             self._adapter(adapter)
 
     def has_waiting_media(self) -> bool:
