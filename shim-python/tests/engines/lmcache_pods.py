@@ -35,7 +35,7 @@ def lmcache_server(sidecar, port, log):
         yield server
 
 
-def through_server(model, sidecar, port, settings=None, **options):
+def through_server(model, sidecar, port, settings=None, wrap=dict, **options):
     address = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}
     transfer = {
         "kv_connector": "KVSidecarLMCacheMPConnector",
@@ -43,7 +43,7 @@ def through_server(model, sidecar, port, settings=None, **options):
         "kv_role": "kv_both",
         "kv_connector_extra_config": address | (settings or {}),
     }
-    return vllm_engine.engine(model, sidecar, wrap=lambda _: transfer, **OPTIONS | options)
+    return vllm_engine.engine(model, sidecar, wrap=lambda _: wrap(transfer), **OPTIONS | options)
 
 
 def copy_blocks(memory, cache, slots, is_load):
@@ -114,13 +114,18 @@ def with_backend(model, sidecar, changes=None, role="kv_both", **options):
         utils = importlib.import_module(f"{lmcache_rig.IN_PROCESS}.integration.vllm.utils")
         patch.setattr(utils, "_config_instance", config)
         patch.setattr(f"{lmcache_rig.IN_PROCESS}.v1.gpu_connector.CreateGPUConnector", make_copier)
-        patch.setattr(lmcache_rig.in_process("manager:LMCacheManager"), "stop_services", stop_all_but_sockets)
+        patch.setattr(lmcache_rig.in_process("manager:LMCacheManager"), "stop_services", lambda manager: None)
         with vllm_engine.engine(model, sidecar, wrap=lambda _: transfer, **OPTIONS | options) as vllm:
-            engine = vllm_engine.get_kv_transfer_group()._lmcache_engine.lmcache_engine
-            backend = engine.storage_manager.storage_backends["MaruBackend"]
+            halves = [vllm_engine.get_kv_transfer_group(), vllm.scheduler.connector]
+            managers = [half._lmcache_engine._manager for half in halves]
+            backend = managers[0].lmcache_engine.storage_manager.storage_backends["MaruBackend"]
             # No step waits for the backend's puts.
             vllm.settle = lambda: backend.batched_submit_put_task([], [])[0].result()
-            yield vllm
+            try:
+                yield vllm
+            finally:
+                for manager in managers:
+                    stop_all_but_sockets(manager)
     multiprocessing.set_start_method(start_method, force=True)
 
 

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from vllm.lora.request import LoRARequest
+from vllm.v1 import kv_cache_interface
 
 from engines import tiny
 from engines.lmcache_pods import (
@@ -253,3 +254,50 @@ def test_nothing_is_stored_on_top_of_a_load_that_failed(make_sidecar, models, mo
             patch.setattr("kvsidecar.Client.view", lambda *_, **__: [])
             assert answer(vllm, longer)[0] == right
         assert answer(vllm, longer)[0] == right
+
+
+@pytest.mark.parametrize("kind", ["server", "lazy", "backend"])
+def test_answers_are_right_under_preemption_and_asynchronous_scheduling(request, sidecar, models, kind):
+    prompts = [tiny.prompt(next(seeds), HIT + 28) for _ in range(2)]
+    # Both prompts fit, and their answers do not.
+    options = {"async_scheduling": True, "num_gpu_blocks_override": 19, "max_model_len": 512}
+    if kind == "backend":
+        pod = with_backend(models[0], sidecar, **options)
+    else:
+        settings = {"lmcache.mp.lazy_offload": kind == "lazy"}
+        pod = through_server(models[0], sidecar, request.getfixturevalue("port"), settings, **options)
+    with pod as vllm:
+        preempted, preempt = [], vllm.scheduler._preempt_request
+        vllm.scheduler._preempt_request = lambda *given, **more: preempted.append(preempt(*given, **more))
+        right = []
+        for prompt in prompts:
+            right += vllm.expect(prompt, tokens=12)
+            vllm.settle()
+        assert [tokens for tokens, _ in vllm.run(*prompts, tokens=12)] == right
+        assert preempted
+
+
+def test_under_a_multi_connector_a_prompt_from_a_prefiller_is_not_stored(sidecar, port, models):
+    def wrap(child):
+        children = {"connectors": [child]}
+        return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": children}
+
+    prompt = new_prompt()
+    with through_server(models[0], sidecar, port, wrap=wrap) as vllm:
+        assert [hit(vllm, prompt, do_remote_prefill=True), hit(vllm, prompt), hit(vllm, prompt)] == [
+            0,
+            0,
+            HIT,
+        ]
+
+
+@pytest.mark.skipif(
+    hasattr(kv_cache_interface, "SlidingWindowSpec"), reason="LMCache sees this vLLM's windows"
+)
+def test_windows_that_lmcaches_server_cannot_see_are_refused(sidecar, port, tmp_path):
+    tiny.model(**tiny.HYBRIDS["windows"]).save_pretrained(tmp_path)
+    with (
+        pytest.raises(ValueError, match=r"sliding_window layers.*KVSidecarConnector"),
+        through_server(tmp_path, sidecar, port),
+    ):
+        pass

@@ -48,7 +48,7 @@ class Identified(KVConnectorBase_V1):
     def _prepare(self, config: VllmConfig) -> None:
         VLLM_RELEASE.check(VLLM_NEEDS)
         _embeddings.restore(config)
-        _siblings.join(config)
+        self._has_siblings = _siblings.join(config)
         # A connector has no sidecar to count in, since LMCache's server may be on another machine.
         self._guard = Guard(lambda: None)
 
@@ -61,7 +61,7 @@ class Identified(KVConnectorBase_V1):
 
     def on_new_request(self, request: Request) -> None:
         with self._guard:
-            self._requests.engine.admit(request)
+            self._requests.admit(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int

@@ -41,7 +41,8 @@ class KVSidecarLMCacheConnector(Identified, LMCacheConnector):
         self._failed: set[str] = set()
         self._has_limited_stores = False
         if role == KVConnectorRole.SCHEDULER:
-            self._requests = Requests(vllm_config, EngineSettings.of(self._config), self._guard, _mark)
+            settings = EngineSettings.of(self._config)
+            self._requests = Requests(vllm_config, settings, self._guard, _mark, self._has_siblings)
             self._replace_lookup_client(vllm_config)
 
     # The scheduler's calls.

@@ -25,7 +25,7 @@ class KVSidecarLMCacheMPConnector(Identified, LMCacheMPConnector):
         marked = StandIn(vllm_config, model_config=StandIn(model, model=model.model + _marks.MODEL_SUFFIX))
         super().__init__(marked, role, _groups.for_lmcache(kv_cache_config))
         if role == KVConnectorRole.SCHEDULER:
-            self._requests = Requests(vllm_config, settings, self._guard, _mark)
+            self._requests = Requests(vllm_config, settings, self._guard, _mark, self._has_siblings)
 
     # The scheduler's calls.
 
