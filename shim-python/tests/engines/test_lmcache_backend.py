@@ -159,6 +159,24 @@ def test_new_weights_under_the_same_path_miss(make_worker, tmp_path):
     assert make_worker(configure(), metadata).engine.lookup(PROMPT) == 0
 
 
+def test_a_programs_keys_of_version_1_take_one_lookup_and_are_carried_over(make_worker, sidecar, tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(b"weights")
+    metadata = describe(model_name=str(tmp_path))
+    writer = make_worker(configure(), metadata)
+    # It then writes under the last of the roots that it reads.
+    del writer.backend._keys._writer.get()[0]
+    kv = writer.store()
+    only_new = make_worker(configure(extra={"kvsidecar.older_keys": False}), metadata)
+    assert only_new.engine.lookup(PROMPT) == 0
+    reader = make_worker(configure(), metadata)
+    assert reader.restores(kv)
+    eventually(lambda: sidecar.stats()["chunks"] == 10)
+    assert only_new.restores(kv)
+    lookups = sidecar.stats()["lookups"]
+    assert reader.backend.batched_contains(reader.keys([7] * len(PROMPT))) == 0
+    assert sidecar.stats()["lookups"] == lookups + 1
+
+
 def test_pins_are_counted_and_outlast_heavy_writes(make_worker, sidecar, client):
     worker = make_worker()
     kv, keys, backend = worker.store(), worker.keys(), worker.backend
