@@ -152,9 +152,9 @@ class Client:
         tenant: str | None = None,
     ) -> Match:
         """Like `lookup`, for the longest prefix at whose end each group has what it needs."""
-        return self._match_any([(keys, groups)], pin=pin, recompute_seconds=recompute_seconds, tenant=tenant)[
-            0
-        ]
+        chains = [(keys, groups)]
+        (match,) = self._match_any(chains, pin=pin, recompute_seconds=recompute_seconds, tenant=tenant)
+        return match
 
     def _match_any(
         self,

@@ -60,7 +60,7 @@ def test_the_connector_is_taken_to_reach_the_cache_from_its_own_process_only():
 
 def test_the_installed_releases_have_all_that_the_modules_need():
     _release.RELEASE.check(_needs.NEEDS | _release.GROUP_NEEDS)
-    for part in ("BACKEND", "LOOKUP", "CONNECTOR", "L2"):
+    for part in ("BACKEND", "LOOKUP", "CONNECTOR", "MP_CONNECTOR", "L2"):
         lmcache_release.RELEASE.check(getattr(lmcache_needs, f"{part}_NEEDS"))
 
 
@@ -110,6 +110,8 @@ PLAIN_TYPES += [torch.Tensor, torch.Size, torch.device, torch.dtype, torch.cuda.
 def test_what_a_module_reads_of_its_engine_is_among_what_it_checks_at_start_up(engine):
     folder = PACKAGE / "engines" / engine
     own = [*folder.glob("*.py"), *PACKAGE.glob("*.py*"), *PACKAGE.glob("engines/_*/*.py")]
+    # LMCache's connectors are built on parts of vLLM's.
+    own += PACKAGE.glob("engines/vllm/*.py") if engine == "lmcache" else []
     known = names_of(own, defined) | {name for kind in PLAIN_TYPES for name in dir(kind)}
     known |= set(
         re.findall(r"\w+", (folder / "_needs.py").read_text() + (folder / "_release.py").read_text())

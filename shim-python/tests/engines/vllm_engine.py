@@ -151,6 +151,7 @@ def cold(model, sidecar, *prompts, lora_request=None, **options):
 def engine(model, sidecar, settings=None, events=False, role="kv_both", wrap=dict, **options):
     """With `events`, its `router` follows its KV events. `wrap` is given the connector's configuration."""
     settings = {"socket": sidecar.socket, "timeout": 5, "audit": 0} | (settings or {})
+    settings = {name: value for name, value in settings.items() if value is not None}
     transfer = CONNECTOR | {"kv_connector_extra_config": settings}
     transfer["kv_role"] = role
     defaults = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "max_model_len": 1024}

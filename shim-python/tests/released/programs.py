@@ -1,88 +1,109 @@
-"""A user of each engine module, to run under either shim. Each answers a prompt and stores what it computed.
+"""A user of each engine module, to run under any shim. Each answers prompts and stores what it computed.
 
-The arguments are a program's name and a folder. The result goes to a file there, as engines print a lot.
+The arguments are a program's name, a folder, and a seed for each prompt. The result goes to a file in that
+folder, as engines print a lot. It has each prompt's cached tokens and its answer.
 """
 
 import contextlib
 import json
 import os
 import sys
+import threading
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import kvsidecar
 
 
-def vllm(folder, **changes):
+def vllm(folder, seeds, transfer=None, poisons=False, **changes):
     from engines import tiny
     from engines.vllm_engine import engine
 
     if not folder.exists():
         tiny.model(**changes).save_pretrained(folder)
     sidecar = SimpleNamespace(socket=os.environ["KVSIDECAR_SOCKET"], directory=folder)
-    with engine(folder, sidecar, enable_prompt_embeds=True, async_scheduling=False) as vllm:
-        embeddings = tiny.model().model.embed_tokens.weight[:300].detach()
-        salted = {"prompt_token_ids": tiny.prompt(1, 300), "cache_salt": "salt"}
-        answers = vllm.run(tiny.prompt(0, 300), salted, {"prompt_embeds": embeddings})
-        vllm.settle()
-    return sum(cached for _, cached in answers), [tokens for tokens, _ in answers]
+    # The first release has no such setting.
+    with engine(folder, sidecar, {"audit": None}, async_scheduling=False) as vllm:
+        wait_for_the_files_hashes()
+        if poisons and kvsidecar.__version__ == "0.1.0":
+            vllm.llm.apply_model(lambda model: model.model.embed_tokens.weight.data.neg_())
+        results = []
+        for seed in seeds:
+            prompt = {"prompt_token_ids": tiny.prompt(seed, 300), "cache_salt": "salt" if seed % 2 else None}
+            ((tokens, cached),) = vllm.run(prompt, transfer=transfer)
+            vllm.settle()
+            results.append((cached, tokens))
+    return results
 
 
-def transformers(folder, *kind, **changes):
-    from engines.test_transformers import answer, tiny
+def wait_for_the_files_hashes():
+    for thread in threading.enumerate():
+        if thread.name == "kvsidecar-start":
+            thread.join()
+
+
+def transformers(folder, seeds, kind="llama", **changes):
+    import torch
+
+    from engines import tiny
     from kvsidecar.engines.transformers import PrefixCache
 
-    model = tiny.model(*kind, **changes)
-    restored, output = answer(model, PrefixCache(model))
-    return restored, output.tolist()
+    model = tiny.model(kind, **changes)
+    cache = PrefixCache(model)
+    results = []
+    for seed in seeds:
+        prompt = torch.tensor([tiny.prompt(seed, 128)])
+        past = cache.restore(prompt)
+        (restored,) = getattr(past, "restored_tokens", [past.get_seq_length()])
+        output = model.generate(prompt, past_key_values=past, do_sample=False, max_new_tokens=8)
+        cache.save(output, past)
+        results.append((restored, output.tolist()))
+    return results
 
 
-def lmcache_backend(folder):
-    from engines.lmcache_rig import Worker, same_bits
+def lmcache_backend(folder, seeds):
+    from engines.lmcache_rig import PROMPT, Worker, same_bits
 
+    results = []
     with contextlib.closing(Worker()) as worker:
-        count, retrieved = worker.retrieve()
-        return count, same_bits(retrieved, worker.store(), count)
+        for seed in seeds:
+            tokens = [token + seed for token in PROMPT]
+            count, retrieved = worker.retrieve(tokens)
+            results.append((count, same_bits(retrieved, worker.store(tokens), count)))
+    return results
 
 
-def lmcache_l2(folder):
-    from engines.test_lmcache_server import PLAIN, Adapter, object_keys
-
-    is_released = kvsidecar.__file__.startswith(os.environ["KVSIDECAR_DEV_RELEASED"])
-    adapter = Adapter() if is_released else Adapter(**PLAIN)
-    keys = object_keys(3, cache_salt="salt")
-    loaded = adapter.load(keys)
-    return len(loaded), adapter.store(keys).is_successful()
-
-
-def sglang(folder, connector, kind="mha"):
+def sglang(folder, seeds, connector, kind="mha"):
     from with_sglang.cpu import CONNECTORS, Engine
     from with_sglang.models import prompt, save_model
 
     if not folder.exists():
         save_model(folder, kind)
+    results = []
     with Engine(model_path=str(folder), **CONNECTORS[connector]) as engine:
-        answer = engine.generate(prompt(1))
-        engine.flush()
-    return answer.cached, answer.tokens
+        for seed in seeds:
+            answer = engine.generate(prompt(seed))
+            engine.flush()
+            results.append((answer.cached, answer.tokens))
+    return results
 
 
 WINDOWS = {"sliding_window": 160, "layer_types": ["sliding_attention", "full_attention"] * 2}
 PROGRAMS = {
     "vllm": vllm,
-    "vllm with windows": lambda folder: vllm(folder, **WINDOWS),
+    "vllm with windows": partial(vllm, **WINDOWS),
+    "vllm with a tenant": partial(vllm, transfer={"tenant": "a"}),
+    "vllm that poisons": partial(vllm, poisons=True),
     "transformers": transformers,
-    "transformers with windows": lambda folder: transformers(folder, "gemma2", sliding_window=48),
+    "transformers with windows": partial(transformers, kind="gemma2", sliding_window=48),
     "lmcache backend": lmcache_backend,
-    "lmcache l2": lmcache_l2,
-    "sglang hicache": lambda folder: sglang(folder, "hicache"),
-    "sglang linker": lambda folder: sglang(folder, "linker"),
-    "sglang linker with windows": lambda folder: sglang(folder, "linker", "swa"),
+    "sglang hicache": partial(sglang, connector="hicache"),
+    "sglang linker": partial(sglang, connector="linker"),
+    "sglang linker with windows": partial(sglang, connector="linker", kind="swa"),
 }
 
 if __name__ == "__main__":
-    name, folder = sys.argv[1], Path(sys.argv[2])
-    cached, output = PROGRAMS[name](folder / "model")
-    (folder / "result").write_text(
-        json.dumps({"shim": kvsidecar.__file__, "cached": cached, "output": output})
-    )
+    name, folder, *seeds = sys.argv[1:]
+    results = PROGRAMS[name](Path(folder, "model"), list(map(int, seeds)))
+    Path(folder, "result").write_text(json.dumps({"shim": kvsidecar.__file__, "results": results}))

@@ -7,9 +7,8 @@ import pytest
 
 import kvsidecar
 from kvsidecar import keys
-from kvsidecar.engines._layer import background
 from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines._layer.namespace import Namespace, by_content
+from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines._layer.settings import Settings
 from rigs import stores
 from rigs.chunks import KIB, chain, store, verified
@@ -42,8 +41,8 @@ def wait_until_warm(sidecar):
 
 def engine(sidecar, name, weights="the weights", dtype="float16"):
     client = EngineClient(name, Settings(sidecar.socket, timeout=10))
-    identities = by_content(keys.Identity(name, None, dtype, None, 16), weights)
-    client.root = Namespace(client, background.done(identities)).root()
+    identity = keys.Identity("", None, dtype, None, 16, extra={"weights": weights})
+    client.root = Namespace(client, identity).root()
     return client
 
 

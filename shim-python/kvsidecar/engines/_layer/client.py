@@ -87,9 +87,9 @@ class EngineClient(Client):
         """
         return self._match_any(chains, pin=pin, recompute_seconds=recompute_seconds, tenant=tenant, peek=peek)
 
-    def view_each(self, keys: Sequence[bytes]) -> list[tuple[int, Span]]:
+    def view_each(self, keys: Sequence[bytes], tenant: str | None) -> list[tuple[int, Span]]:
         """Lends every cached chunk, even after a gap, each with its place among the keys."""
-        return self._connection.view_each(keys, self._tenant(None))
+        return self._connection.view_each(keys, self._tenant(tenant))
 
     def hint(self, key: bytes, outlook: str | None, session: str | None) -> None:
         """Tells eviction how the request that last used this key has ended, and whose it was."""

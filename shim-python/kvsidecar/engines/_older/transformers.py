@@ -31,7 +31,7 @@ class OlderKeys(Writers):
         found = identities(model, sample, chunk_tokens, version)
         super().__init__(client, lambda: found)
         # The very first restore can then be the proof.
-        self._writers.result()
+        self.wait()
         self._size = chunk_tokens
         self._formats = {
             1: Format(client, sample, chunk_tokens, None),

@@ -51,6 +51,9 @@ class Writers:
         self._client = client
         self._writers: Future[list[Writer]] = background.start(find)
 
+    def wait(self) -> None:
+        self._writers.result()
+
     def of_request(self, tenant: str | None) -> list[tuple[Writer, bytes]]:
         """Each writer to look under, with its root for a request that names this tenant."""
         tenants = self._client.tenants(tenant)

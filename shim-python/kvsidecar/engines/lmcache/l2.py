@@ -189,9 +189,7 @@ class KVSidecarL2Adapter(L2AdapterInterface):
             described = layouts[chain.object_keys[0].object_group_id]
             names = chain.keys([_layout(described.shapes, described.dtypes)] * len(chain.indices))
             # Even after a gap, since a sliding window or a prefix in L1 can use those.
-            for position, view in chain.client._connection.view_each(
-                names, chain.client._tenant(chain.tenant)
-            ):
+            for position, view in chain.client.view_each(names, chain.tenant):
                 self._locks.add(chain.object_keys[position], view)
                 found.set(chain.indices[position])
         return found
