@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 import sglang
 from sglang.srt import runtime_context
 from sglang.srt.server_args import ServerArgs

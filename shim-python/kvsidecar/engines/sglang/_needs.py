@@ -11,8 +11,13 @@ _MANAGERS = "sglang.srt.managers"
 # - mm_items, with the feature, modality, model_specific_data, offsets and precomputed_embeddings of each,
 #   which are read only in the releases whose page hashes do not cover media.
 _COMMON_NEEDS: Needs = {
+    "msgspec.structs": "asdict fields",
+    "msgspec.structs:FieldInfo": "default name",
+    "numpy": "ndarray",
+    "psutil:Process": "create_time",
     "sglang.srt.configs.model_config:ModelConfig": "dtype hf_config",
     "sglang.srt.eplb.expert_location:ExpertLocationMetadata": "physical_to_logical_map_cpu",
+    "sglang.srt.layers.linear:LinearBase": "quant_method",
     "sglang.srt.lora.lora:LoRAAdapter": "added_tokens_embeddings config embedding_layers layers scaling",
     "sglang.srt.lora.lora:LoRALayer": "weights",
     "sglang.srt.lora.lora_config:LoRAConfig": "added_tokens_config hf_config",
