@@ -13,7 +13,8 @@ from rigs import vllm_plugin
 from rigs.harness import MODEL, Sidecar
 from rigs.vllm_server import CONNECTOR, long_prompt
 
-STEPS = 100
+REQUESTS, ANSWER_TOKENS = 8, 130
+STEPS = 500
 GPU_STEP_SECONDS = 0.010
 # A rank of a 70B model has 80 layers, each with four matrices and two norms.
 LAYERS, TENSORS = 80, 6
@@ -34,32 +35,37 @@ def in_vllm(sidecar: Sidecar) -> None:
     from kvsidecar.engines.vllm._identity import RunningEngine
     from kvsidecar.engines.vllm._model import LoadedModel
 
-    identifying = []
-    identify = RunningEngine.__init__
-
-    def timed_identify(*arguments: Any) -> None:
-        identifying.append(timed(lambda: identify(*arguments))[0])
-
-    RunningEngine.__init__ = timed_identify  # type: ignore[assignment,method-assign]
+    identifying = time_calls(RunningEngine, "__init__")
     transfer = CONNECTOR | {"kv_connector_extra_config": {"socket": sidecar.socket}}
-    sizes = {"max_model_len": 1024, "kv_cache_memory_bytes": 256 << 20, "gpu_memory_utilization": 0.1}
+    sizes = {"max_model_len": 512, "kv_cache_memory_bytes": 256 << 20, "gpu_memory_utilization": 0.1}
     llm = LLM(
         MODEL, kv_transfer_config=transfer, enforce_eager=True, distributed_executor_backend="uni", **sizes
     )
     start = time.perf_counter() - began
     report("taking the identity, beside vLLM's start", identifying[0], start)
 
-    core = llm.llm_engine
-    (model,) = llm.collective_rpc(LoadedModel.of)
-    prompt = {"prompt_token_ids": long_prompt(16, 0)}
-    core.add_request("decoding", prompt, SamplingParams(temperature=0, max_tokens=STEPS + 1, ignore_eos=True))
-    core.step()
-    steps, checks = [], []
-    for _ in range(STEPS):
-        steps.append(timed(core.step)[0])
-        checks.append(timed(lambda: require(model.has_passed(model.check()), "a check failed"))[0])
-    report("a check in each step, beside decoding one request", sum(checks) / STEPS, median(steps))
-    core.engine_core.shutdown()
+    checks, reports = time_calls(LoadedModel, "check"), time_calls(LoadedModel, "report")
+    prompts = [{"prompt_token_ids": long_prompt(130 + 16 * seed, seed)} for seed in range(REQUESTS)]
+    sampling = SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS, ignore_eos=True)
+    seconds, _ = timed(lambda: llm.generate(prompts, sampling, use_tqdm=False))
+    require(sidecar.stats()["chunks"] >= 2 * REQUESTS, "the requests were not saved")
+    report(f"watching, beside the steps of {REQUESTS} requests", sum(checks + reports), seconds)
+    report("one check, beside their mean step", median(checks), seconds / ANSWER_TOKENS)
+    llm.llm_engine.engine_core.shutdown()
+
+
+def time_calls(owner: type, name: str) -> list[float]:
+    """A list that gets the seconds of each call of a method."""
+    method = getattr(owner, name)
+    seconds: list[float] = []
+
+    def timing(*arguments: Any) -> Any:
+        took, result = timed(method, *arguments)
+        seconds.append(took)
+        return result
+
+    setattr(owner, name, timing)
+    return seconds
 
 
 def at_a_gpus_geometry() -> None:

@@ -61,6 +61,12 @@ def of_loaded_model(
     return fingerprints
 
 
+def of_addition(source: str) -> str | None:
+    """The fingerprint of an adapter, or of a file of scales. None if it cannot be read."""
+    path = _locate(source, "adapter_config.json")
+    return _hash_files(path, {}) if path else None
+
+
 def _is_unchanged(path: Path, since: float) -> bool:
     return all(_is_in_place(file, since) for file in _files(path.absolute()))
 

@@ -84,9 +84,9 @@ def writers(client: EngineClient, settings: Settings) -> Writers:
         own = files.of_loaded_model(path, commit, psutil.Process().create_time(), settings)
         if own is None or own.content is None:
             return {}
-        extra["adapters"] = {name: _addition(source) for name, source in adapters.items()}
+        extra["adapters"] = {name: files.of_addition(source) for name, source in adapters.items()}
         if scales:
-            extra["scales"] = _addition(scales)
+            extra["scales"] = files.of_addition(scales)
         replaced: dict[str, keys.Value] = {}
         if draft_path:
             draft = files.of_model(draft_path, draft_revision, settings)
@@ -101,9 +101,3 @@ def writers(client: EngineClient, settings: Settings) -> Writers:
 
 def _option(name: str) -> Any:
     return runtime_context.get_context().config_leaf(name)
-
-
-def _addition(source: str) -> str | None:
-    """The fingerprint of an adapter, or of a file of scales."""
-    path = files._locate(source, "adapter_config.json")
-    return files._hash_files(path, {}) if path else None
