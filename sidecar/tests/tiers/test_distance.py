@@ -116,7 +116,7 @@ def test_scattered_chunks_are_found_by_one_request_to_the_sidecar(far, make_side
     keys = chain("absent", 40)
     keys[7], keys[30] = LONG[3], LONG[9]
     with EngineClient("m", Settings(socket=sidecar.socket, timeout=10.0)) as client:
-        assert [(position, view.nbytes) for position, view in client.view_each(keys)] == [
+        assert [(position, view.nbytes) for position, view in client.view_each(keys, None)] == [
             (7, SIZE),
             (30, SIZE),
         ]

@@ -6,15 +6,14 @@ registry cannot do that: it passes silently over any method that another plug-in
 """
 
 import functools
-import inspect
 import re
 import time
-from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
 
 from kvsidecar import keys
+from kvsidecar.engines._layer import hooks
 from kvsidecar.engines._layer.guard import Guard
 from kvsidecar.engines.sglang import _identity
 from kvsidecar.engines.sglang._ranks import Ranks
@@ -36,7 +35,7 @@ class RunningEngine:
 
     def __init__(self, scheduler: Any, guard: Guard, patience: float) -> None:
         self._scheduler = scheduler
-        self._guard = guard
+        self._wrap = functools.partial(hooks.wrap, guard)
         self._next_check = 0.0
         runners = list(scheduler.tp_worker.weight_update_runners())
         if scheduler.draft_worker is not None:
@@ -71,16 +70,13 @@ class RunningEngine:
     @classmethod
     def of_caller(cls, guard: Guard, patience: float) -> "RunningEngine | None":
         """Call it while SGLang is making a connector. None if no scheduler is among the callers."""
-        frame = inspect.currentframe()
-        while frame is not None:
-            owner = frame.f_locals.get("self")
-            if hasattr(type(owner), "process_input_requests"):
-                if "_kvsidecar_engine" not in vars(owner):
-                    vars(owner)["_kvsidecar_engine"] = cls(owner, guard, patience)
-                engine: RunningEngine = vars(owner)["_kvsidecar_engine"]
-                return engine
-            frame = frame.f_back
-        return None
+        scheduler = hooks.find_caller(lambda owner: hasattr(type(owner), "process_input_requests"))
+        if scheduler is None:
+            return None
+        if "_kvsidecar_engine" not in vars(scheduler):
+            vars(scheduler)["_kvsidecar_engine"] = cls(scheduler, guard, patience)
+        engine: RunningEngine = vars(scheduler)["_kvsidecar_engine"]
+        return engine
 
     def _wrap_parts(self) -> None:
         """The scheduler makes these after its connector."""
@@ -125,23 +121,3 @@ class RunningEngine:
         updater = self._scheduler.weight_updater
         if GPU_MEMORY_TYPE_WEIGHTS not in updater.offload_tags and updater._session is None:
             self.updates.follow()
-
-    def _wrap(
-        self,
-        owner: object,
-        name: str,
-        before: Callable[..., None] = lambda *arguments, **more: None,
-        after: Callable[[], None] = lambda: None,
-    ) -> None:
-        method = getattr(owner, name)
-
-        @functools.wraps(method)
-        def wrapped(*arguments: Any, **more: Any) -> Any:
-            with self._guard:
-                before(*arguments, **more)
-            result = method(*arguments, **more)
-            with self._guard:
-                after()
-            return result
-
-        setattr(owner, name, wrapped)

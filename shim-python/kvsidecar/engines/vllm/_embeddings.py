@@ -5,7 +5,7 @@ That lets every client send embeddings for the model to take unchecked, which ou
 
 from vllm.config import VllmConfig
 
-from kvsidecar.engines.vllm import _caller
+from kvsidecar.engines._layer import hooks
 
 # It travels with the configuration to the engine's other processes, which turn the option on again.
 _AS_SET = "_kvsidecar_enable_mm_embeds"
@@ -13,7 +13,7 @@ _AS_SET = "_kvsidecar_enable_mm_embeds"
 
 def restore_for_caller() -> None:
     """Call it when vLLM asks for a connector's class, as it does while it completes its configuration."""
-    if config := _caller.find(lambda owner: isinstance(owner, VllmConfig)):
+    if config := hooks.find_caller(lambda owner: isinstance(owner, VllmConfig)):
         restore(config)
 
 
@@ -22,7 +22,7 @@ def restore(config: VllmConfig) -> None:
     if not media or (config.ec_transfer_config and config.ec_transfer_config.is_ec_consumer):
         return
     if not hasattr(media, _AS_SET):
-        arguments = _caller.find(lambda owner: hasattr(type(owner), "create_engine_config"))
+        arguments = hooks.find_caller(lambda owner: hasattr(type(owner), "create_engine_config"))
         if arguments is None:
             return
         setattr(media, _AS_SET, bool(arguments.enable_mm_embeds))

@@ -6,7 +6,6 @@ reset. What is rewritten with no call at all, the workers' checks find: one when
 request, and those that go with loads and saves.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +15,11 @@ from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.request import Request
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import options
+from kvsidecar.engines._layer import hooks, options
 from kvsidecar.engines._layer.guard import Guard
 from kvsidecar.engines._layer.requests import named_tenant
 from kvsidecar.engines._layer.unseen import private
-from kvsidecar.engines.vllm import _caller, _harmless, _model
+from kvsidecar.engines.vllm import _harmless, _model
 from kvsidecar.engines.vllm._media import Media
 from kvsidecar.engines.vllm._own_cache import OwnCache
 from kvsidecar.engines.vllm._release import RELEASE
@@ -41,8 +40,8 @@ class RunningEngine:
     def __init__(
         self, config: VllmConfig, guard: Guard, on_change: Callable[[], None], has_fixed_weights: bool = False
     ) -> None:
-        scheduler = _caller.find(lambda owner: isinstance(owner, SchedulerInterface))
-        self._executor = _caller.find(lambda owner: hasattr(owner, "model_executor")).model_executor
+        scheduler = hooks.find_caller(lambda owner: isinstance(owner, SchedulerInterface))
+        self._executor = hooks.find_caller(lambda owner: hasattr(owner, "model_executor")).model_executor
         self._scheduler = scheduler
         self._ask = self._executor.collective_rpc
         self._guard = guard
@@ -59,9 +58,9 @@ class RunningEngine:
         self.fields["weights"], _ = self._take_weights()
         self._first_weights = self.fields["weights"]
         self._adapts_encoder = bool(config.lora_config and config.lora_config.enable_tower_connector_lora)
-        _wrap(self._executor, "collective_rpc", before=self._note_call)
-        _wrap(scheduler, "schedule", before=self._follow)
-        _wrap(scheduler, "reset_prefix_cache", after=self._note_reset)
+        hooks.wrap(guard, self._executor, "collective_rpc", before=self._note_call)
+        hooks.wrap(guard, scheduler, "schedule", before=self._follow)
+        hooks.wrap(guard, scheduler, "reset_prefix_cache", after=self._note_reset)
 
     def admit(self, request: Request) -> None:
         """Call it for each new request, before vLLM looks into its own cache."""
@@ -126,11 +125,10 @@ class RunningEngine:
         has_changed |= weights != self.fields["weights"]
         self.fields["weights"] = weights
         self._adapters.held.clear()
-        with self._guard:
-            if has_changed:
-                self.media.set_stale(True)
-                self._change()
-            self.is_doubted = False
+        if has_changed:
+            self.media.set_stale(True)
+            self._change()
+        self.is_doubted = False
 
     def _change(self) -> None:
         self.own_cache.forget_all()
@@ -191,21 +189,3 @@ def _merge(ranks: list[dict[str, keys.Value]]) -> dict[str, keys.Value]:
         values = [rank.get(name) for rank in ranks]
         merged[name] = values[0] if values.count(values[0]) == len(values) else values
     return merged
-
-
-def _wrap(
-    owner: object,
-    name: str,
-    before: Callable[..., None] = lambda *arguments, **more: None,
-    after: Callable[[], None] = lambda: None,
-) -> None:
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def wrapped(*arguments: Any, **more: Any) -> Any:
-        before(*arguments, **more)
-        result = method(*arguments, **more)
-        after()
-        return result
-
-    setattr(owner, name, wrapped)

@@ -9,10 +9,10 @@ from typing import Any
 from vllm.lora.request import LoRARequest
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import code, options
+from kvsidecar.engines._layer import code, hooks, options
 from kvsidecar.engines._layer.unseen import Unseen, private
 from kvsidecar.engines._layer.watch import Check
-from kvsidecar.engines.vllm import _caller, _harmless, _packing
+from kvsidecar.engines.vllm import _harmless, _packing
 from kvsidecar.engines.vllm._adapters import Adapters
 from kvsidecar.engines.vllm._weights import Weights, models_of
 
@@ -48,7 +48,7 @@ class LoadedModel:
     @classmethod
     def of_caller(cls) -> "LoadedModel":
         """Call it while vLLM is registering its KV cache with a connector."""
-        return cls.of(_caller.find(lambda owner: hasattr(type(owner), "get_model")))
+        return cls.of(hooks.find_caller(lambda owner: hasattr(type(owner), "get_model")))
 
     def check(self) -> Check:
         """Start one with each step's loads, and after its forward pass with its saves."""

@@ -6,13 +6,13 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 
-from kvsidecar.engines.vllm import _caller
+from kvsidecar.engines._layer import hooks
 from kvsidecar.engines.vllm._release import SHARES_ONE_HANDSHAKE
 
 
 def join(config: VllmConfig) -> bool:
     """Call it from the connector's constructor. Returns whether the connector has siblings."""
-    parent = _caller.find(lambda owner: isinstance(owner, MultiConnector))
+    parent = hooks.find_caller(lambda owner: isinstance(owner, MultiConnector))
     # A child has only a copy of the configuration.
     transfer = (parent._vllm_config if parent else config).kv_transfer_config
     # vLLM's default would end the user's request when a load fails. Its scheduler reads this next.
