@@ -46,6 +46,7 @@ impl Underway {
 /// Evictions that are only thought through.
 struct DryRun<'a, M, I> {
     store: &'a Store<M>,
+    free: u64,
     /// For each tenant.
     accounts: Vec<Account<I>>,
 }
@@ -63,15 +64,18 @@ impl<'a, M: Memory, I: Iterator<Item = &'a Chunk>> DryRun<'a, M, I> {
 
     fn grant(&mut self, demand: Demand) {
         self.accounts[usize::from(demand.tenant.0)].pages += demand.pages;
+        self.free -= demand.pages;
     }
 
     fn evict(&mut self, demand: Demand) -> Option<&'a Chunk> {
         loop {
             let can_give = |tenant: TenantId| !self.accounts[usize::from(tenant.0)].is_spent;
-            let donor = self.store.choose_donor(Some(demand), |tenant| self.pages_of(tenant), can_give)?;
+            let donor =
+                self.store.choose_donor(Some(demand), self.free, |tenant| self.pages_of(tenant), can_give)?;
             let account = &mut self.accounts[usize::from(donor.0)];
             if let Some(chunk) = account.removable.next() {
                 account.pages -= u64::from(chunk.pages());
+                self.free += u64::from(chunk.pages());
                 return Some(chunk);
             }
             account.is_spent = true;
@@ -128,7 +132,6 @@ impl<M: Memory> Store<M> {
         cached: &[Option<ChunkId>],
     ) -> usize {
         let mut dry_run = self.dry_run();
-        let mut room = u64::from(self.free.count());
         let needs = self.needs(request, parent, cached);
         for (item, &pages) in needs.iter().enumerate() {
             // It saves a walk through the whole pool.
@@ -136,11 +139,11 @@ impl<M: Memory> Store<M> {
                 return item;
             }
             let demand = self.demand(namespace, pages);
-            while room < pages || pages > 0 && demand.exceeds_quota(dry_run.pages_of(demand.tenant)) {
-                let Some(chunk) = dry_run.evict(demand) else { return item };
-                room += u64::from(chunk.pages());
+            while dry_run.free < pages || pages > 0 && demand.exceeds_quota(dry_run.pages_of(demand.tenant)) {
+                if dry_run.evict(demand).is_none() {
+                    return item;
+                }
             }
-            room -= pages;
             dry_run.grant(demand);
         }
         needs.len()
@@ -171,7 +174,11 @@ impl<M: Memory> Store<M> {
             removable: self.index.removable(tenant),
             is_spent: false,
         };
-        DryRun { store: self, accounts: self.namespaces.tenants.ids().map(account).collect() }
+        DryRun {
+            store: self,
+            free: self.free.count().into(),
+            accounts: self.namespaces.tenants.ids().map(account).collect(),
+        }
     }
 
     /// For each item up to the end of the slice, the pages that must be found for it and for the other ranks, whose

@@ -140,15 +140,17 @@ impl<M: Memory> Store<M> {
     pub(super) fn next_donor(&self, demand: Option<Demand>) -> Option<TenantId> {
         self.choose_donor(
             demand,
+            self.free.count().into(),
             |tenant| self.pages_of(tenant),
             |tenant| self.index.oldest_leaf(tenant).is_some(),
         )
     }
 
-    /// The same, if tenants had other numbers of pages and other chunks to evict than they do.
+    /// The same, if `free` pages were free, and tenants had other pages and other chunks to evict than they do.
     pub(super) fn choose_donor(
         &self,
         demand: Option<Demand>,
+        free: u64,
         pages_of: impl Fn(TenantId) -> u64,
         can_give: impl Fn(TenantId) -> bool,
     ) -> Option<TenantId> {
@@ -156,7 +158,8 @@ impl<M: Memory> Store<M> {
         if demand.is_some_and(|demand| demand.exceeds_quota(pages_of(demand.tenant))) {
             return asker.filter(|&tenant| can_give(tenant));
         }
-        let least = demand.map_or(0, |demand| pages_of(demand.tenant).saturating_add(demand.pages));
+        // To free one run may take far more pages than it has, and they all count as the asker's.
+        let least = demand.map_or(0, |demand| pages_of(demand.tenant).saturating_add(demand.pages.max(free)));
         let rank = |tenant: TenantId| {
             let used_at = self.namespaces.tenants[tenant].used_at;
             if Some(tenant) == asker {

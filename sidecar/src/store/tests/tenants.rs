@@ -47,6 +47,29 @@ fn a_flood_takes_the_unused_memory_and_no_more_whatever_its_shape() {
 }
 
 #[test]
+fn a_span_takes_no_more_than_a_share_from_a_tenant_of_small_chunks() {
+    for eviction in [Eviction::Learned, Eviction::Lru] {
+        for (span, is_given) in [(3, true), (32, false)] {
+            let mut pool = Fixture::new(1024);
+            pool.store.set_eviction(eviction);
+            let mut names: Vec<u64> = (0..1024).collect();
+            for &name in &names {
+                pool.put_for("small", &chain(name, 1), PAGE);
+            }
+            // The order of eviction then has nothing to do with the order of the pages.
+            fastrand::Rng::with_seed(1).shuffle(&mut names);
+            for &name in &names {
+                pool.hits(&chain(name, 1));
+            }
+            let request = Reserve { contiguous: true, tenant: "a".into(), ..pool.request(vec![span * PAGE]) };
+            let places = pool.store.reserve(&request).unwrap().extents;
+            assert!(pool.pages_of("small") >= 512, "{} pages are left", pool.pages_of("small"));
+            assert_eq!(places.len(), usize::from(is_given));
+        }
+    }
+}
+
+#[test]
 fn newcomers_get_an_equal_share_of_a_full_pool() {
     let mut pool = Fixture::new(120);
     for (number, tenant) in (0..).zip(["", "a", "b"]) {
