@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use kvsidecar_protocol::Timestamp;
 use kvsidecar_protocol::control::{Memory, NamespaceSlot};
-use kvsidecar_protocol::messages::TenantStatistics;
+use kvsidecar_protocol::messages::{Reserve, TenantStatistics};
 
 use super::Store;
 
@@ -115,6 +115,11 @@ impl<M: Memory> Store<M> {
             row.chunks += record.chunks;
         }
         rows.into_values().collect()
+    }
+
+    /// Whether it matters who makes the room for this request: it would evict, and there are tenants.
+    pub fn is_contested(&self, request: &Reserve) -> bool {
+        self.namespaces.tenants.has_named_one() && self.shortfall(request) > 0
     }
 
     pub(super) fn demand(&self, slot: NamespaceSlot, pages: u64) -> Demand {

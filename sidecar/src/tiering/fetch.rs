@@ -34,8 +34,8 @@ pub struct Fetch {
     pub source: Option<usize>,
     /// The lengths to expect, for the chain and for each group.
     pub shapes: Vec<Option<Vec<u64>>>,
-    /// Who makes room for the chunks.
-    pub tenant: String,
+    /// The tenant that makes room for the chunks. If it is not given, it is that of the first to be seen.
+    pub owner: Option<String>,
     surprises: u8,
     /// Since when it has been waiting for the pool to grow.
     pub growing_since: Option<Instant>,
@@ -51,16 +51,7 @@ struct Walk {
 
 impl Fetch {
     pub fn new(items: Vec<Item>, shapes: Vec<Option<Vec<u64>>>, tiers: TierSet) -> Self {
-        Self {
-            items,
-            done: 0,
-            tiers,
-            source: None,
-            shapes,
-            tenant: String::new(),
-            surprises: 0,
-            growing_since: None,
-        }
+        Self { items, done: 0, tiers, source: None, shapes, owner: None, surprises: 0, growing_since: None }
     }
 
     pub fn left(&self) -> &[Item] {
@@ -81,6 +72,9 @@ impl Fetch {
             if self.shapes[role].is_none() {
                 self.shapes[role] = store.lengths(&key);
             }
+            if self.owner.is_none() {
+                self.owner = store.tenant_of(&key).map(str::to_owned);
+            }
             self.done += 1;
         }
         self.done > before
@@ -96,6 +90,9 @@ impl Fetch {
         while let Some(&(key, role)) = self.items.get(walk.at) {
             let want = dispatcher.wants.of(&key);
             self.learn_shape(role, want);
+            if self.owner.is_none() {
+                self.owner = want.owner.clone();
+            }
             if moment.store.has(&key) {
                 walk.source = want.from.or(walk.source);
                 walk.at += 1;
@@ -218,13 +215,15 @@ impl Fetch {
             return Ok(false);
         }
         self.growing_since = None;
+        // No eviction can be taken back, so the header must first say on whose behalf it is.
+        if self.owner.is_none() && moment.store.is_contested(&all) {
+            dispatcher.wants.of(&run[0].0).shape = Shape::Doubtful;
+            return Ok(true);
+        }
 
+        let owner = self.owner.as_deref().unwrap_or_default();
         let reserve = |(&(key, _), lengths): (&Item, Vec<u64>)| {
-            Some(Reading {
-                key,
-                loan: dispatcher.port.reserve(moment.store, &self.tenant, &lengths)?,
-                lengths,
-            })
+            Some(Reading { key, loan: dispatcher.port.reserve(moment.store, owner, &lengths)?, lengths })
         };
         let chunks: Vec<Reading> = run.iter().zip(shapes).map_while(reserve).collect();
         if !chunks.is_empty() {

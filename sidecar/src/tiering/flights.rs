@@ -299,6 +299,7 @@ impl<M: Memory> Landing<'_, M> {
                 }
                 want.has.insert(self.tier);
                 want.shape = Shape::Known(self.tier, header.lengths);
+                want.owner = Some(header.namespace.tenant);
             }
         }
     }

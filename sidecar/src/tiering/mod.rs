@@ -76,7 +76,7 @@ impl Provenance {
 pub struct Request {
     /// The first is the asker's own, and the others are the same prompt under other keys.
     pub queries: Vec<Query>,
-    /// Its chunks are taken to be as large as this model's last, and this tenant makes room for them.
+    /// Its chunks are taken to be as large as this model's last, and a tenant that it names makes room for them.
     pub namespace: Namespace,
     /// Whether a chain ends at a chunk of any other tenant.
     pub is_scoped: bool,

@@ -41,7 +41,8 @@ struct Lookup {
     chain: usize,
     query: Query,
     model: String,
-    is_scoped: bool,
+    /// If given, the chain ends at a chunk of any other tenant.
+    scope: Option<String>,
     /// What the whole chain would spare in computing.
     recompute: Option<Duration>,
     fetch: Fetch,
@@ -137,12 +138,16 @@ impl<T> Reads<T> {
         // However it goes, waiting for longer than computing takes cannot pay.
         let pays_until = request.recompute.map(|whole| now + whole.mul_f64(spared));
         let mut fetch = Fetch::new(self.wants.add_all(items), shapes, TierSet::default());
-        fetch.tenant = request.namespace.tenant.clone();
+        let tenant = request.namespace.tenant.as_str();
+        // An asker that names no tenant may still give the keys of one.
+        let owner =
+            if tenant.is_empty() { last_in_pool.and_then(|key| store.tenant_of(key)) } else { Some(tenant) };
+        fetch.owner = owner.map(str::to_owned);
         self.lookups.push(Lookup {
             asker: Some(waiter),
             chain,
             model,
-            is_scoped: request.is_scoped,
+            scope: request.is_scoped.then(|| tenant.to_owned()),
             recompute: request.recompute.map(|whole| whole.mul_f64(spared / missing)),
             fetch,
             is_searching: query.is_scattered || !query.groups.is_empty(),
@@ -252,8 +257,8 @@ impl Lookup {
         if self.fetch.catch_up(moment.store, dispatcher.wants) && self.asker.is_none() {
             self.deadline = moment.now + ABANDON_AFTER;
         }
-        let is_foreign = |(key, _): &Item| moment.store.tenant_of(key) != Some(&self.fetch.tenant);
-        if self.is_scoped
+        let is_foreign = |(key, _): &Item| moment.store.tenant_of(key) != self.scope.as_deref();
+        if self.scope.is_some()
             && let Some(own) = self.fetch.items[done..self.fetch.done].iter().position(is_foreign)
         {
             (self.fetch.done, self.leading) = (done + own, 0);

@@ -32,6 +32,8 @@ pub struct Want {
     /// The tier that its header or its bytes are on their way from.
     pub flying: Option<usize>,
     pub shape: Shape,
+    /// The tenant that its header names, once that has been read.
+    pub owner: Option<String>,
     pub stalls: u32,
     /// The tier that it came from.
     pub from: Option<usize>,
@@ -84,6 +86,7 @@ impl Wants {
             asking: TierSet::default(),
             flying: None,
             shape: Shape::Usual,
+            owner: None,
             stalls: 0,
             from: None,
             guard: Guarded::default(),

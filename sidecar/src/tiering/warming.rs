@@ -128,6 +128,8 @@ impl Warming {
         let mut fetch =
             Fetch::new(dispatcher.wants.add_all(items), shapes, (0..dispatcher.states.len()).collect());
         fetch.source = Some(tier);
+        // A batch has the chunks of many tenants, and each is charged to its own when it arrives.
+        fetch.owner = Some(String::new());
         Some(Batch { tier, fetch, inheritances, retries: 0 })
     }
 }

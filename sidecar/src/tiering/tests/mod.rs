@@ -2,6 +2,7 @@
 
 mod random;
 mod scenarios;
+mod shares;
 mod tier;
 mod world;
 

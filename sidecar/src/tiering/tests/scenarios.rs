@@ -11,7 +11,7 @@ use crate::store::tests::fixture::chain;
 use crate::tiering::Shortfall;
 
 /// A gigabit a second.
-const GIGABIT: u64 = 125_000;
+pub const GIGABIT: u64 = 125_000;
 
 pub fn run_all(seed: u64) {
     a_long_chain_arrives_at_the_speed_of_the_link(seed);

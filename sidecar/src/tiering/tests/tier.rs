@@ -75,14 +75,18 @@ impl Tier {
         Self { traits, latency, bandwidth, behaviour: Behaviour::Well, objects, named_keys: 0, flights }
     }
 
-    pub fn with(mut self, keys: &[Key], size: u64) -> Self {
+    pub fn with(self, keys: &[Key], size: u64) -> Self {
+        self.with_tenant("", keys, size)
+    }
+
+    pub fn with_tenant(mut self, tenant: &str, keys: &[Key], size: u64) -> Self {
         let header = |&key| {
             (
                 key,
                 Header {
                     key,
                     birth: Timestamp(1),
-                    namespace: Namespace::new("model", ""),
+                    namespace: Namespace::new("model", tenant),
                     lengths: vec![size],
                 },
             )

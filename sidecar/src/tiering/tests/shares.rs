@@ -1,0 +1,36 @@
+//! Who gives way for what comes from a tier.
+
+use std::collections::BTreeMap;
+
+use super::scenarios::GIGABIT;
+use super::tier::Tier;
+use super::world::Terms::Deadline;
+use super::world::{PAGE, World};
+use crate::store::tests::fixture::chain;
+
+/// It is only read, so the chunks that a test puts into the pool need no bytes.
+fn tier_of_others(bandwidth: u64) -> Tier {
+    let mut tier = Tier::like_valkey(5, bandwidth);
+    tier.traits.is_read_only = true;
+    tier
+}
+
+#[test]
+fn the_owner_of_a_fetched_chunk_makes_its_room_though_the_asker_names_no_tenant() {
+    let keys = chain(1, 240);
+    for quota in [None, Some(136 * PAGE)] {
+        for keys_at_once in [240, 1] {
+            let mut world = World::new(0, 256, vec![tier_of_others(GIGABIT).with_tenant("a", &keys, PAGE)]);
+            let quotas = BTreeMap::from_iter(quota.map(|bytes| ("a".to_owned(), bytes)));
+            world.pool.store.set_quotas(&quotas);
+            world.pool.put_for("quiet", &chain(0, 120), PAGE);
+            let mut hits = 0;
+            for keys in keys.chunks(keys_at_once) {
+                let found = world.look_up(keys, Deadline(5000)).hits;
+                keys[..found].iter().for_each(|&key| world.pool.view(key));
+                hits += found;
+            }
+            assert_eq!((world.pool.hits(&chain(0, 120)), hits), (120, 136));
+        }
+    }
+}
