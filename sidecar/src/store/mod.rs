@@ -107,6 +107,8 @@ pub struct Store<M> {
     usable_pages: u32,
     free: FreePages,
     is_first_page_aside: bool,
+    /// Whether a chunk has been evicted for lack of room, as opposed to a quota.
+    has_been_full: bool,
     parts: SlotMap<PartId, Part>,
     index: Index,
     anchors: Anchors,

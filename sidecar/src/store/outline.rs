@@ -164,8 +164,8 @@ impl<M: Memory> Store<M> {
         (self.geometry().pages() - self.usable_pages + self.free.count()).into()
     }
 
-    pub fn evictions(&self) -> u64 {
-        self.counters.evictions
+    pub fn has_been_full(&self) -> bool {
+        self.has_been_full
     }
 }
 

@@ -32,9 +32,13 @@ pub struct Tenant {
 pub struct Tenants(Vec<Tenant>);
 
 impl Tenants {
+    fn find(&self, name: &str) -> Option<TenantId> {
+        self.ids().find(|&id| self[id].namespaces > 0 && self[id].name == name)
+    }
+
     /// Counts one more namespace of this tenant.
     pub fn join(&mut self, name: &str) -> TenantId {
-        let known = self.0.iter().position(|tenant| tenant.namespaces > 0 && tenant.name == name);
+        let known = self.find(name).map(|id| usize::from(id.0));
         let unused = || self.0.iter().position(|tenant| tenant.namespaces == 0);
         let index = known.or_else(unused).unwrap_or(self.0.len());
         if index == self.0.len() {
@@ -120,6 +124,14 @@ impl<M: Memory> Store<M> {
     /// Whether it matters who makes the room for this request: it would evict, and there are tenants.
     pub fn is_contested(&self, request: &Reserve) -> bool {
         self.namespaces.tenants.has_named_one() && self.shortfall(request) > 0
+    }
+
+    /// Whether a tenant would have to evict its own chunks for one with parts of these lengths.
+    pub fn exceeds_quota(&self, tenant: &str, lengths: &[u64]) -> bool {
+        let Some(&quota) = self.quotas.get(tenant) else { return false };
+        let used = self.namespaces.tenants.find(tenant).map_or(0, |id| self.pages_of(id));
+        let wanted: u64 = lengths.iter().map(|&length| self.geometry().pages_for(length)).sum();
+        used + wanted > quota.into()
     }
 
     pub(super) fn demand(&self, slot: NamespaceSlot, pages: u64) -> Demand {

@@ -227,7 +227,7 @@ impl<M: Memory> Store<M> {
             if let Some(runs) = self.free.take(pages, contiguous) {
                 return Some(runs);
             }
-            self.evict_from(self.next_donor(Some(demand))?);
+            self.has_been_full |= self.evict_from(self.next_donor(Some(demand))?);
         }
     }
 }

@@ -325,6 +325,9 @@ impl<M: Memory> Landing<'_, M> {
         if let Some(why) = why_unserved(self.store, &header) {
             return want.rule_out(self.tier, why);
         }
+        if want.is_optional && self.store.exceeds_quota(&header.namespace.tenant, lengths) {
+            return want.rule_out(self.tier, Shortfall::NoRoom);
+        }
         let admitted =
             self.store.admit(self.client, holds, (*key, want.place), (&header.namespace, header.birth));
         if admitted.is_err() || !want.keep(self.store, key) {

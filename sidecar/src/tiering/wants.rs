@@ -23,6 +23,8 @@ pub enum Shape {
 pub struct Want {
     pub place: Place,
     pub users: u32,
+    /// Whether only warming has wanted it, which evicts nothing.
+    pub is_optional: bool,
     pub has: TierSet,
     /// Those that cannot supply it, and the worst of their reasons.
     pub lacks: TierSet,
@@ -72,14 +74,21 @@ impl Wants {
 
     /// Counts one more user of each.
     pub fn add_all(&mut self, items: Vec<(Item, Place)>) -> Vec<Item> {
-        items.iter().for_each(|&((key, _), place)| self.add(key, place));
+        items.iter().for_each(|&((key, _), place)| self.add(key, place).is_optional = false);
         items.into_iter().map(|(item, _)| item).collect()
     }
 
-    fn add(&mut self, key: Key, place: Place) {
+    /// The same, for a user that takes only spare room.
+    pub fn add_optional(&mut self, items: Vec<(Item, Place)>) -> Vec<Item> {
+        items.iter().for_each(|&((key, _), place)| _ = self.add(key, place));
+        items.into_iter().map(|(item, _)| item).collect()
+    }
+
+    fn add(&mut self, key: Key, place: Place) -> &mut Want {
         let new = || Want {
             place,
             users: 0,
+            is_optional: true,
             has: TierSet::default(),
             lacks: TierSet::default(),
             why: Shortfall::Absent,
@@ -91,7 +100,9 @@ impl Wants {
             from: None,
             guard: Guarded::default(),
         };
-        self.0.entry(key).or_insert_with(new).users += 1;
+        let want = self.0.entry(key).or_insert_with(new);
+        want.users += 1;
+        want
     }
 
     pub fn drop_one(&mut self, store: &mut Store<impl Memory>, key: Key) {

@@ -1,5 +1,5 @@
 //! Fills a new pool with the chunks in other pools' outlines, a batch at a time. It takes only room that nothing
-//! uses, and ends at the first eviction, or when this sidecar is told to clear.
+//! uses, and ends at the first eviction for lack of room, or when this sidecar is told to clear.
 
 use std::collections::VecDeque;
 
@@ -69,7 +69,7 @@ impl Warming {
         dispatcher: &mut Dispatcher<'_>,
         may_send: bool,
     ) {
-        if moment.store.evictions() > 0 {
+        if moment.store.has_been_full() {
             self.end();
         }
         while let Some(mut batch) = self.batch.take().or_else(|| self.next_batch(moment.store, dispatcher)) {
@@ -126,7 +126,7 @@ impl Warming {
             self.taken = 0;
         }
         let mut fetch =
-            Fetch::new(dispatcher.wants.add_all(items), shapes, (0..dispatcher.states.len()).collect());
+            Fetch::new(dispatcher.wants.add_optional(items), shapes, (0..dispatcher.states.len()).collect());
         fetch.source = Some(tier);
         // A batch has the chunks of many tenants, and each is charged to its own when it arrives.
         fetch.owner = Some(String::new());

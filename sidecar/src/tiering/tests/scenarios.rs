@@ -204,7 +204,7 @@ fn a_tier_that_is_outrun_loses_the_tails_of_the_least_used_chains(seed: u64) {
 }
 
 /// A new pool, which is warming from one that has put these chains in order.
-fn successor(seed: u64, pages: u64, chains: &[Vec<Key>], tier: Tier) -> World {
+pub fn successor(seed: u64, pages: u64, chains: &[Vec<Key>], tier: Tier) -> World {
     let mut old = World::new(seed, 2000, vec![Tier::like_a_disk()]);
     // The world reads each chunk that it puts, and the learned policy would rank them by that.
     old.pool.store.set_eviction(Eviction::Lru);
@@ -226,7 +226,7 @@ fn a_new_pool_takes_the_chains_that_were_used_last_and_evicts_nothing(seed: u64)
         chains.iter().map(|keys| keys.iter().take_while(|key| world.pool.store.has(key)).count()).collect()
     };
     assert_eq!(leading(&world), [0, 0, 20, 50, 0, 50]);
-    assert_eq!((world.tiering.warming(), world.pool.store.evictions()), ((120, 0), 0));
+    assert_eq!((world.tiering.warming(), world.pool.store.statistics().evictions), ((120, 0), 0));
     world.put(&chain(9, 30), PAGE, None);
     assert_eq!(leading(&world), [0, 0, 0, 40, 0, 50], "what was oldest there goes first here");
     world.settle();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::scenarios::GIGABIT;
+use super::scenarios::{GIGABIT, successor};
 use super::tier::Tier;
 use super::world::Terms::Deadline;
 use super::world::{PAGE, World};
@@ -33,4 +33,16 @@ fn the_owner_of_a_fetched_chunk_makes_its_room_though_the_asker_names_no_tenant(
             assert_eq!((world.pool.hits(&chain(0, 120)), hits), (120, 136));
         }
     }
+}
+
+#[test]
+fn a_tenant_at_its_quota_neither_ends_warming_nor_loses_a_chunk_to_it() {
+    let (of_others, of_a, fresh) = (chain(1, 600), chain(2, 20), chain(4, 10));
+    let tier = tier_of_others(GIGABIT).with(&of_others, PAGE).with_tenant("a", &of_a, PAGE);
+    let mut world = successor(0, 2000, &[of_others, of_a], tier);
+    world.pool.store.set_quotas(&BTreeMap::from([("a".to_owned(), 10 * PAGE)]));
+    world.pool.put_for("a", &chain(3, 10), PAGE);
+    world.pool.put_for("a", &fresh, PAGE);
+    world.settle();
+    assert_eq!((world.tiering.warming(), world.pool.hits(&fresh)), ((600, 0), 10));
 }
