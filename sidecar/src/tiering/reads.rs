@@ -35,7 +35,7 @@ type Shapes = HashMap<(String, usize), Vec<Option<Vec<u64>>>>;
 
 /// The fetch of one chain.
 struct Lookup {
-    /// `None` once it has been answered. It may then go on, for the next lookup's sake.
+    /// `None` once it has been answered. It may then go on for the next lookup's sake, but keeps nothing from eviction.
     asker: Option<WaiterId>,
     /// Its place among the asker's chains.
     chain: usize,
@@ -49,6 +49,8 @@ struct Lookup {
     is_searching: bool,
     /// What the pool had of it when it came.
     guarded: Guarded,
+    /// How many leading items of the fetch it no longer wants.
+    released: usize,
     in_pool: usize,
     /// For a query with groups, the prefix that is being fetched and how far the chain goes.
     prefix: usize,
@@ -152,6 +154,7 @@ impl<T> Reads<T> {
             fetch,
             is_searching: query.is_scattered || !query.groups.is_empty(),
             guarded,
+            released: 0,
             in_pool,
             prefix: query.keys.len(),
             leading: 0,
@@ -216,6 +219,9 @@ impl<T> Reads<T> {
             lookup.end(moment.store, dispatcher.wants, shapes);
             false
         });
+        for lookup in lookups.iter_mut().filter(|lookup| lookup.asker.is_none()) {
+            lookup.release(moment.store, dispatcher.wants, lookup.fetch.done);
+        }
         probe_latency(&mut dispatcher);
         warming.advance(moment, &mut dispatcher, lookups.iter().all(|lookup| lookup.asker.is_none()));
         // A retrial has yet to be sent, and a lookup may have been waiting for room that another held.
@@ -253,6 +259,9 @@ impl Lookup {
                 return Some(shortfall);
             }
         }
+        if self.asker.is_none() && !self.guard_prefix(moment.store, dispatcher.wants) {
+            return Some(Some(Shortfall::NoRoom));
+        }
         let done = self.fetch.done;
         if self.fetch.catch_up(moment.store, dispatcher.wants) && self.asker.is_none() {
             self.deadline = moment.now + ABANDON_AFTER;
@@ -276,6 +285,20 @@ impl Lookup {
         // One that has yet to find anything is most likely a miss.
         *ahead += if self.fetch.source.is_some() { load.bytes } else { 0 };
         outcome.err().map(Some)
+    }
+
+    /// Keeps the fetch from evicting what its next chunk follows. Returns false if that has left the pool, which
+    /// makes the rest useless.
+    fn guard_prefix(&mut self, store: &mut Store<impl Memory>, wants: &mut Wants) -> bool {
+        let parent = self.fetch.left().first().and_then(|(key, _)| wants.of(key).place.parent());
+        parent.is_none_or(|parent| store.guard(&mut self.guarded, &parent)) || self.query.is_scattered
+    }
+
+    /// Lets eviction have the items before `end`, and what the pool had already.
+    fn release(&mut self, store: &mut Store<impl Memory>, wants: &mut Wants, end: usize) {
+        self.fetch.items[self.released..end].iter().for_each(|&(key, _)| wants.drop_one(store, key));
+        self.released = end;
+        store.unguard(std::mem::take(&mut self.guarded));
     }
 
     fn choose_tiers(&mut self, states: &[TierState], load: &Load) {
@@ -347,7 +370,7 @@ impl Lookup {
     fn end(&mut self, store: &mut Store<impl Memory>, wants: &mut Wants, shapes: &mut Shapes) {
         // The first of each kind, since the last chunk of a chain may be short.
         for &(key, role) in self.fetch.items[..self.fetch.done].iter().rev() {
-            self.fetch.shapes[role] = store.lengths(&key);
+            self.fetch.shapes[role] = store.lengths(&key).or(self.fetch.shapes[role].take());
         }
         if self.fetch.done > 0 {
             if shapes.len() >= limits::NAMESPACES {
@@ -355,8 +378,7 @@ impl Lookup {
             }
             shapes.insert((self.model.clone(), self.chain), self.fetch.shapes.clone());
         }
-        self.fetch.items.drain(..).for_each(|(key, _)| wants.drop_one(store, key));
-        store.unguard(std::mem::take(&mut self.guarded));
+        self.release(store, wants, self.fetch.items.len());
     }
 }
 

@@ -6,6 +6,7 @@ use super::scenarios::{GIGABIT, successor};
 use super::tier::Tier;
 use super::world::Terms::Deadline;
 use super::world::{PAGE, World};
+use crate::store::Query;
 use crate::store::tests::fixture::chain;
 
 /// It is only read, so the chunks that a test puts into the pool need no bytes.
@@ -45,4 +46,27 @@ fn a_tenant_at_its_quota_neither_ends_warming_nor_loses_a_chunk_to_it() {
     world.pool.put_for("a", &fresh, PAGE);
     world.settle();
     assert_eq!((world.tiering.warming(), world.pool.hits(&fresh)), ((600, 0), 10));
+}
+
+#[test]
+fn fetches_that_nobody_awaits_give_way_to_puts() {
+    let chains: Vec<_> = (0..12).map(|name| chain(name, 64)).collect();
+    let mut world = World::new(0, 192, vec![tier_of_others(GIGABIT / 10).with(&chains.concat(), PAGE)]);
+    for keys in chains {
+        world.ask(Query::of_chain(keys), Deadline(100));
+    }
+    for name in 100..140 {
+        world.pass(250);
+        assert_eq!(world.pool.put(&chain(name, 64), PAGE, None), 64, "after {} ms", world.clock);
+    }
+    world.settle();
+}
+
+#[test]
+fn a_fetch_that_nobody_awaits_keeps_the_head_of_a_chain_that_is_longer_than_the_pool() {
+    let keys = chain(1, 100);
+    let mut world = World::new(0, 60, vec![tier_of_others(GIGABIT).with(&keys, PAGE)]);
+    assert_eq!(world.look_up(&keys, Deadline(1)).hits, 0);
+    world.settle();
+    assert_eq!(world.pool.hits(&keys), 60);
 }
