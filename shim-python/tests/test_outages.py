@@ -2,6 +2,7 @@ import logging
 import os
 import random
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -117,7 +118,8 @@ def test_clear_takes_effect_at_once_and_outlasts_a_restart(sidecar):
         store(other, theirs, KIB)
         client.lookup(ours, pin="even pinned")
         assert "\x1b" not in sidecar.run("stats")
-        assert sidecar.run("clear", "--model", "unknown") == "removed 0 chunks\n"
+        with pytest.raises(subprocess.CalledProcessError):
+            sidecar.run("clear", "--model", "unknown")
         assert sidecar.run("clear", "--model", odd) == "removed 3 chunks\n"
         for _ in range(2):
             assert (client.lookup(ours), client.lookup(theirs)) == (0, 2)

@@ -70,6 +70,9 @@ records! {
         /// The URL without its credentials and options.
         pub name: String,
         pub up: bool,
+        /// Whether other sidecars may be using its objects.
+        #[serde(default)]
+        pub shared: bool,
         pub queued_chunks: u64,
         pub written_chunks: u64,
         pub written_bytes: u64,

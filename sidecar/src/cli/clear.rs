@@ -23,10 +23,14 @@ pub struct Options {
     /// Also erase them in the shared tiers, and in every sidecar that uses those
     #[arg(long)]
     everywhere: bool,
+    /// Erase them only for this sidecar, although other sidecars and new pods will serve them from a shared tier
+    #[arg(long, conflicts_with = "everywhere")]
+    local: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     let before = options.stats()?;
+    options.check_reach(&before)?;
     let selection = match (options.model.as_deref(), options.tenant.clone()) {
         (Some(model), _) => Selection::Model(stored_name(model, &before)?),
         (None, Some(tenant)) => Selection::Tenant(tenant),
@@ -38,6 +42,7 @@ pub fn run(options: &Options) -> Result<()> {
     let _ = writeln!(std::io::stdout(), "removed {} chunks", erased.count);
     if erased.count == 0 {
         suggest_names(&selection, &before);
+        check_model(&selection, &before)?;
     }
 
     let after = options.wait_for_tiers(before.epoch, &erased.fates)?;
@@ -53,16 +58,27 @@ pub fn run(options: &Options) -> Result<()> {
     let mut is_complete = true;
     for ((fate, before), after) in erased.fates.into_iter().zip(&before.tiers).zip(&after.tiers) {
         let failure = failure(before, after).filter(|_| is_changed(fate));
-        is_complete &= failure.is_none() && fate != Fate::OutOfReach;
+        is_complete &= failure.is_none() && (is_changed(fate) || options.local);
         say(&format!("{}: {}", after.name, failure.as_deref().unwrap_or(describe(fate))));
     }
-    ensure!(is_complete || !options.everywhere, "the erasure has not reached every tier");
+    ensure!(is_complete, "the erasure has not reached every tier");
     Ok(())
 }
 
 impl Options {
     fn stats(&self) -> Result<Statistics> {
         Ok(self.remote.call(&Stats {}, TIMEOUT)?.stats)
+    }
+
+    fn check_reach(&self, stats: &Statistics) -> Result<()> {
+        let shared: Vec<&str> =
+            stats.tiers.iter().filter(|tier| tier.shared).map(|tier| tier.name.as_str()).collect();
+        ensure!(
+            shared.is_empty() || self.everywhere || self.local,
+            "nothing was erased, since other sidecars may share {shared:?}: add --everywhere to erase for all of \
+             them, or --local to leave the objects there, where other sidecars and new pods will serve them"
+        );
+        Ok(())
     }
 
     /// A tier that is down is not waited for, nor is one that this erasure leaves alone.
@@ -92,6 +108,15 @@ fn stored_name(name: &str, stats: &Statistics) -> Result<String> {
     let models: Vec<&str> = served.map(|traffic| traffic.model.as_str()).collect();
     ensure!(models.len() <= 1, "several models are served as {name:?}, so name one of {models:?}");
     Ok(models.first().copied().unwrap_or(name).to_owned())
+}
+
+/// Fails for a model that the sidecar does not know. With tiers that says nothing, since they may have any model.
+fn check_model(selection: &Selection, stats: &Statistics) -> Result<()> {
+    let Selection::Model(model) = selection else { return Ok(()) };
+    let is_known =
+        stats.stopped_models.contains(model) || stats.traffic.iter().any(|traffic| traffic.model == *model);
+    ensure!(is_known || !stats.tiers.is_empty(), "no model is called {model:?}: `stats` lists the names");
+    Ok(())
 }
 
 fn is_changed(fate: Fate) -> bool {
@@ -132,7 +157,7 @@ fn describe(fate: Fate) -> &'static str {
         Fate::Hidden => {
             "no sidecar serves the objects, but they remain until it evicts them, as it cannot list them"
         }
-        Fate::Kept => "the objects remain, and other sidecars serve them: add --everywhere to erase them",
+        Fate::Kept => "the objects remain, and other sidecars serve them: use --everywhere to erase them",
         Fate::OutOfReach => {
             "the objects remain, and other sidecars serve them: it is read-only here or cannot carry an erasure, so \
              clear from a sidecar that writes to it, or empty it with its own tools"

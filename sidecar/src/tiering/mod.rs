@@ -155,6 +155,7 @@ impl<T> Tiering<T> {
     /// Without the names and the health, which are the carrier's.
     pub fn statistics(&self) -> Vec<TierStatistics> {
         let of = |state: &TierState| TierStatistics {
+            shared: state.traits.is_shared || state.traits.is_read_only,
             queued_chunks: state.backlog.count() as u64,
             pending_erasures: state.erasures.count() as u64,
             latency_seconds: state.link.latency().map(|latency| latency.as_secs_f64()),

@@ -135,10 +135,10 @@ def test_a_clear_hides_older_objects_at_once_and_after_a_restart(pod):
     sidecar = pod()
     ours, theirs = stored(sidecar, fresh(3), model="ours"), stored(sidecar, fresh(3), model="theirs")
     sidecar = pod()
-    sidecar.run("clear", "--model", "ours")
+    sidecar.run("clear", "--model", "ours", "--local")
     with sidecar.client() as client:
         assert (client.lookup(ours), client.lookup(theirs)) == (0, 3)
-        sidecar.run("clear")
+        sidecar.run("clear", "--local")
         sidecar.stop()
         start_with(sidecar, sidecar.settings["tier"])
         assert (client.lookup(ours), client.lookup(theirs)) == (0, 0)

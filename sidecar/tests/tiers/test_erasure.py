@@ -105,11 +105,17 @@ def test_clear_says_what_remains_and_fails_if_it_cannot_reach_everywhere(rig, ma
     sidecar = start_with(make_sidecar(), rig.url())
     with sidecar.client() as client:
         put_secrets(client, keys := fresh(8))
-    assert "other sidecars serve them: add --everywhere" in clear(sidecar).stderr and all(map(rig.read, keys))
+    result = clear(sidecar)
+    assert result.returncode == 1 and "--everywhere" in result.stderr and "--local" in result.stderr
+    assert sidecar.stats()["chunks"] == 8
+    result = clear(sidecar, "--local")
+    assert (result.returncode, result.stdout) == (0, "removed 8 chunks\n")
+    assert "other sidecars serve them" in result.stderr and all(map(rig.read, keys))
 
     reader = start_with(make_sidecar(), rig.url() + "?mode=read")
     result = clear(reader, "--everywhere")
     assert result.returncode == 1 and "read-only" in result.stderr
+    assert [clear(reader, *flags).returncode for flags in ([], ["--local"])] == [1, 0]
 
     rig.client.execute_command("ACL", "SETUSER", "default", "-scan")
     result = clear(sidecar, "--everywhere")
@@ -120,6 +126,34 @@ def test_clear_says_what_remains_and_fails_if_it_cannot_reach_everywhere(rig, ma
         result = clear(sidecar, "--everywhere")
     assert result.returncode == 1 and "since it is down" in result.stderr
     eventually(lambda: not any(map(rig.read, keys)))
+
+
+@pytest.mark.parametrize("flags", [[], ["--local"], ["--everywhere"]])
+def test_clear_fails_for_as_long_as_the_disk_refuses_to_delete(make_sidecar, tmp_path, flags):
+    disk = stores.make("disk", tmp_path / "disk")
+    sidecar = start_with(make_sidecar(), disk.url())
+    with sidecar.client() as client:
+        put_secrets(client, fresh(1))
+    # Not even root can unlink a directory.
+    (file,) = (tmp_path / "disk").rglob("*.kv")
+    file.unlink()
+    file.mkdir()
+    for _ in range(2):
+        result = clear(sidecar, *flags)
+        assert result.returncode == 1 and "objects may remain" in result.stderr
+    file.rmdir()
+    assert clear(sidecar, *flags).returncode == 0
+
+
+def test_clear_fails_for_an_unknown_model_unless_a_tier_may_have_it(make_sidecar, tmp_path):
+    sidecar = make_sidecar().start()
+    with sidecar.client(model="llama") as client:
+        assert store(client, keys := fresh(2), KIB) == client.lookup(keys) == 2
+        result = clear(sidecar, "--model", "lama")
+        assert result.returncode == 1 and 'no model is called "lama"' in result.stderr
+        assert [clear(sidecar, "--model", "llama").returncode for _ in range(2)] == [0, 0]
+    with_disk = start_with(make_sidecar(), stores.make("disk", tmp_path / "disk").url())
+    assert clear(with_disk, "--model", "lama").returncode == 0
 
 
 @on("valkey")
