@@ -6,7 +6,7 @@ import time
 import pytest
 
 from rigs import stores
-from rigs.chunks import KIB, MIB, fresh, of_tenant, store, verified
+from rigs.chunks import KIB, MIB, chain, fresh, of_tenant, store, verified
 from rigs.harness import BINARY, eventually
 from rigs.stores import object_name, valkey
 from rigs.tiered import start_with, tier
@@ -197,6 +197,23 @@ def test_each_node_of_a_valkey_cluster_is_erased(make_sidecar, tmp_path):
             assert client.flush()
         assert clear(sidecar, "--tenant", "a", "--everywhere").returncode == 0
         assert sum(len(node.client.keys("kvsidecar/1/*")) for node in (one, other)) == 50
+
+
+def test_a_shard_that_was_added_while_the_eraser_was_idle_is_erased(make_sidecar, tmp_path):
+    with valkey.cluster_node(tmp_path / "0") as old, valkey.cluster_node(tmp_path / "1") as new:
+        valkey.form_cluster([old], [new])
+        eraser = start_with(make_sidecar(), old.url())
+        keys = chain("moved", 1)
+        slot = old.client.execute_command("CLUSTER", "KEYSLOT", object_name(keys[0]))
+        old_id, new_id = (node.client.execute_command("CLUSTER", "MYID") for node in (old, new))
+        new.client.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", old_id)
+        for node in new, old:
+            node.client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", new_id)
+        with start_with(make_sidecar(), old.url()).client() as client:
+            put_secrets(client, keys)
+        assert new.read(keys[0])
+        assert clear(eraser, "--everywhere").returncode == 0
+        assert not new.read(keys[0])
 
 
 @on("disk", "valkey", "s3", "mooncake")

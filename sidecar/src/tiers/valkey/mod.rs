@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use kvsidecar_protocol::Key;
 use tokio::task::AbortHandle;
 
@@ -163,7 +164,9 @@ impl Tier for Valkey {
     }
 
     fn list(&self) -> Option<Listing<'_>> {
-        Some(listing::of(self.router.layout().nodes()))
+        // No call need have met a shard that the cluster has gained.
+        let nodes = stream::once(self.router.discover()).map_ok(|()| self.router.layout().nodes());
+        Some(nodes.map_ok(listing::of).try_flatten().boxed())
     }
 
     fn set_max_age(&mut self, max_age: Duration) {
