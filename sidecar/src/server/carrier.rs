@@ -196,6 +196,8 @@ impl<T> Carrier<T> {
                 let monitored = self.tiers[tier].clone();
                 let needs_log = matches!(work, Work::Peek(_) | Work::Read(_) | Work::Write { .. });
                 let log = self.erasure_logs[tier].clone().filter(|_| needs_log);
+                // The tasks may run in any order, but no later flight can write before this moment.
+                let started = Instant::now();
                 let task = tokio::spawn(async move {
                     let mut objects = Vec::new();
                     let outcome = async {
@@ -205,7 +207,7 @@ impl<T> Carrier<T> {
                                 chunks.retain(|(header, _)| !log.covers(header));
                             }
                         }
-                        run(&monitored, work, &mut objects).await
+                        run(&monitored, work, started, &mut objects).await
                     };
                     let outcome = outcome.await;
                     mailbox.send(Message::Event(Event::Ended { flight, tier, outcome }, objects));
@@ -274,6 +276,7 @@ fn apply_cutoffs<T>(
 async fn run(
     monitored: &Monitored,
     work: Work<Pages, Object>,
+    started: Instant,
     filled: &mut Vec<Object>,
 ) -> Result<Answer, Fault> {
     let tier = &monitored.tier;
@@ -314,7 +317,7 @@ async fn run(
         }
         Work::Clear(cutoffs) => {
             // It may read the header of every file on a large disk.
-            monitored.run_within(Duration::MAX, tier.clear(&cutoffs)).await?;
+            monitored.run_within(Duration::MAX, tier.clear(&cutoffs, started)).await?;
             Answer::Erased
         }
     })

@@ -1,6 +1,9 @@
 //! The removals and clears that one tier has yet to carry out. Until it has, it is not read for the removed keys.
+//!
+//! Each starts after the writes before it have ended. Later writes wait for a removal to end. A clear may take
+//! minutes and spares what is written after its start, so they wait only for that.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
@@ -35,23 +38,28 @@ impl Removal {
     }
 }
 
+struct Job {
+    /// Rises with each push.
+    number: u64,
+    erasure: Erasure,
+    attempts: u8,
+}
+
 #[derive(Default)]
 pub struct Erasures {
-    queue: VecDeque<Erasure>,
-    /// The first one's.
-    flight: Option<FlightId>,
-    attempts: u8,
+    queue: VecDeque<Job>,
+    flights: BTreeMap<FlightId, Job>,
     hidden: HashMap<Key, u32>,
-    ended: u64,
+    last_number: u64,
 }
 
 impl Erasures {
     pub fn is_empty(&self) -> bool {
-        self.queue.is_empty()
+        self.count() == 0
     }
 
     pub fn count(&self) -> usize {
-        self.queue.len()
+        self.queue.len() + self.flights.len()
     }
 
     pub fn hides(&self, key: &Key) -> bool {
@@ -59,53 +67,71 @@ impl Erasures {
     }
 
     pub fn is_flying(&self, flight: FlightId) -> bool {
-        self.flight == Some(flight)
+        self.flights.contains_key(&flight)
+    }
+
+    /// Whether a write that started now might be erased.
+    pub fn holds_back_writes(&self) -> bool {
+        !self.queue.is_empty() || self.is_removing()
     }
 
     pub fn has_passed(&self, mark: u64) -> bool {
-        self.ended >= mark
+        self.flights.values().chain(&self.queue).all(|job| job.number > mark)
     }
 
     /// Returns a mark for `has_passed`, or `None` if too many are queued.
     pub fn push(&mut self, erasure: &Erasure) -> Option<u64> {
-        if self.queue.len() >= QUEUED {
+        if self.count() >= QUEUED {
             return None;
         }
         match erasure {
-            Erasure::Clear(_) => self.queue.push_back(erasure.clone()),
+            Erasure::Clear(_) => self.enqueue(erasure.clone()),
             Erasure::Remove(Removal { keys, tenant }) => {
                 keys.iter().for_each(|&key| *self.hidden.entry(key).or_default() += 1);
-                self.queue
-                    .extend(keys.chunks(REMOVED_KEYS).map(|keys| {
-                        Erasure::Remove(Removal { keys: keys.to_vec(), tenant: tenant.clone() })
-                    }));
+                for keys in keys.chunks(REMOVED_KEYS) {
+                    self.enqueue(Erasure::Remove(Removal { keys: keys.to_vec(), tenant: tenant.clone() }));
+                }
             }
         }
-        Some(self.ended + self.queue.len() as u64)
+        Some(self.last_number)
     }
 
+    /// Call it while no write is in the air.
     pub fn pump(&mut self, port: &mut Port, tier: usize) {
-        let work = match self.queue.front().filter(|_| self.flight.is_none()) {
-            Some(Erasure::Remove(removal)) => Work::Remove(removal.clone()),
-            Some(Erasure::Clear(cutoffs)) => Work::Clear(cutoffs.clone()),
-            None => return,
-        };
-        self.flight = Some(port.start(tier, work));
+        while !self.is_removing()
+            && let Some(job) = self.queue.pop_front()
+        {
+            let work = match &job.erasure {
+                Erasure::Remove(removal) => Work::Remove(removal.clone()),
+                Erasure::Clear(cutoffs) => Work::Clear(cutoffs.clone()),
+            };
+            self.flights.insert(port.start(tier, work), job);
+        }
     }
 
     /// One that a tier refuses is given up. Any other failure has it sent again, once the tier is up.
     /// Returns whether it has been given up.
-    pub fn land(&mut self, outcome: &Result<Answer, Fault>) -> bool {
-        self.flight = None;
-        self.attempts += u8::from(!matches!(outcome, Err(Fault::Down | Fault::Throttled(_))));
-        if !matches!(outcome, Ok(_) | Err(Fault::Refused(_))) && self.attempts < ATTEMPTS {
+    pub fn land(&mut self, flight: FlightId, outcome: &Result<Answer, Fault>) -> bool {
+        let Some(mut job) = self.flights.remove(&flight) else { return false };
+        job.attempts += u8::from(!matches!(outcome, Err(Fault::Down | Fault::Throttled(_))));
+        if !matches!(outcome, Ok(_) | Err(Fault::Refused(_))) && job.attempts < ATTEMPTS {
+            self.queue.push_front(job);
             return false;
         }
-        (self.attempts, self.ended) = (0, self.ended + 1);
-        if let Some(Erasure::Remove(removal)) = self.queue.pop_front() {
+        if let Erasure::Remove(removal) = job.erasure {
             self.reveal(removal.keys);
         }
         outcome.is_err()
+    }
+
+    fn enqueue(&mut self, erasure: Erasure) {
+        self.last_number += 1;
+        self.queue.push_back(Job { number: self.last_number, erasure, attempts: 0 });
+    }
+
+    /// No flight starts while a removal is in the air, so that is always the last.
+    fn is_removing(&self) -> bool {
+        self.flights.values().next_back().is_some_and(|job| matches!(job.erasure, Erasure::Remove(_)))
     }
 
     fn reveal(&mut self, keys: Vec<Key>) {

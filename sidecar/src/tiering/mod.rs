@@ -277,7 +277,7 @@ impl<T> Tiering<T> {
                 if state.backlog.is_flying(flight) {
                     state.backlog.land(moment, flight, outcome, &mut state.counts);
                 } else if state.erasures.is_flying(flight) {
-                    state.counts.failed_erasures += u64::from(state.erasures.land(&outcome));
+                    state.counts.failed_erasures += u64::from(state.erasures.land(flight, &outcome));
                     if states.iter().all(|state| state.erasures.is_empty()) {
                         moment.store.control().set(Header::Sweeping, 0);
                     }
@@ -293,11 +293,11 @@ impl<T> Tiering<T> {
         let Self { states, reads, port } = self;
         let tiers = states.len();
         for (tier, state) in states.iter_mut().enumerate().filter(|(_, state)| !state.is_down) {
-            // An erasure comes after the writes before it, and before those after it.
-            if state.erasures.is_empty() {
-                state.backlog.pump(moment, port, state.traits, tiers, &mut state.counts);
-            } else if !state.backlog.has_flights() {
+            if !state.backlog.has_flights() {
                 state.erasures.pump(port, tier);
+            }
+            if !state.erasures.holds_back_writes() {
+                state.backlog.pump(moment, port, state.traits, tiers, &mut state.counts);
             }
         }
         states.iter_mut().for_each(|state| state.backlog.note_time(moment.now));

@@ -33,6 +33,7 @@ pub enum Work<Lent = Loan, Empty = (Key, Loan)> {
         touch: Vec<Key>,
     },
     Remove(Removal),
+    /// It spares what later flights write.
     Clear(Vec<Cutoff>),
 }
 

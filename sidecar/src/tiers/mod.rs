@@ -11,7 +11,7 @@ mod s3;
 mod valkey;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
@@ -120,8 +120,9 @@ pub trait Tier: Send + Sync {
         Ok(Vec::new())
     }
 
-    /// For a tier that no other sidecar shares: removes the objects that the cutoffs cover.
-    async fn clear(&self, _cutoffs: &[Cutoff]) -> Result<(), Fault> {
+    /// For a tier that no other sidecar shares: removes the objects that the cutoffs cover, unless they were
+    /// written after `started`. Writes go on meanwhile.
+    async fn clear(&self, _cutoffs: &[Cutoff], _started: Instant) -> Result<(), Fault> {
         Ok(())
     }
 

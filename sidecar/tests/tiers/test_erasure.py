@@ -1,5 +1,6 @@
 """`clear` and `--max-age`: what they erase in the pool and in each tier, and what they say remains."""
 
+import os
 import subprocess
 import time
 
@@ -10,6 +11,7 @@ from rigs.chunks import KIB, MIB, chain, fresh, of_tenant, store, verified
 from rigs.harness import BINARY, eventually
 from rigs.stores import object_name, valkey
 from rigs.tiered import start_with, tier
+from wire import ask, connect
 
 SIZE = 100 * KIB + 7
 AGE = 15
@@ -143,6 +145,29 @@ def test_clear_fails_for_as_long_as_the_disk_refuses_to_delete(make_sidecar, tmp
         assert result.returncode == 1 and "objects may remain" in result.stderr
     file.rmdir()
     assert clear(sidecar, *flags).returncode == 0
+
+
+def test_writes_go_on_while_a_disk_is_cleared_and_are_spared(make_sidecar, tmp_path):
+    disk = stores.make("disk", tmp_path / "disk")
+    sidecar = start_with(make_sidecar(), disk.url())
+    old, new = fresh(1), fresh(8)
+    with sidecar.client() as client, connect(sidecar) as peer:
+        # A probe reads the oldest file, which must not be the one that hangs.
+        put_secrets(client, fresh(1))
+        others = set((tmp_path / "disk").rglob("*.kv"))
+        put_secrets(client, old, tenant="a")
+        (file,) = set((tmp_path / "disk").rglob("*.kv")) - others
+        # To open a pipe waits for its writer, which holds the clear at this header.
+        file.unlink()
+        os.mkfifo(file)
+        for _ in range(2):
+            assert ask(peer, {"type": "Erase", "selection": {"tenant": "a"}})["type"] == "Erased"
+        assert store(client, new, SIZE, tenant="a") == 8
+        eventually(lambda: tier(sidecar)["written_chunks"] == 10)
+        assert tier(sidecar)["pending_erasures"] == 2
+        file.write_bytes(b"")
+        eventually(lambda: tier(sidecar)["pending_erasures"] == 0)
+    assert not file.exists() and all(map(disk.read, of_tenant("a", new)))
 
 
 def test_clear_fails_for_an_unknown_model_unless_a_tier_may_have_it(make_sidecar, tmp_path):

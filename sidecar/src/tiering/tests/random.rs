@@ -29,6 +29,7 @@ fn some_tier(rng: &mut Rng) -> Tier {
         1 => Tier::like_valkey(latency, bandwidth),
         _ => Tier::like_s3(latency, bandwidth),
     };
+    tier.clear_time = rng.u64(..500);
     for name in 0..CHAINS {
         tier = tier.with(&keys_of(name)[..rng.usize(..=LENGTH)], size_of(name));
         tier = tier.with(&chain(200 + name, rng.u64(..LENGTH as u64)), PAGE / 2);

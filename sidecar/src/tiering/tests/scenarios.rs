@@ -30,6 +30,7 @@ pub fn run_all(seed: u64) {
     warming_gives_way_to_a_lookup(seed);
     warming_outlasts_the_tiers_outages(seed);
     a_clear_reaches_a_disk_that_was_down(seed);
+    writes_go_on_while_a_disk_is_cleared(seed);
     what_a_failed_read_has_written_is_overwritten(seed);
 }
 
@@ -269,6 +270,22 @@ fn a_clear_reaches_a_disk_that_was_down(seed: u64) {
     world.set_behaviour(0, Behaviour::Well);
     world.settle();
     assert!(world.tiers[0].objects.is_empty());
+}
+
+fn writes_go_on_while_a_disk_is_cleared(seed: u64) {
+    let (old, new) = (chain(1, 20), chain(2, 20));
+    let mut world = World::new(seed, 100, vec![Tier::like_a_disk()]);
+    world.tiers[0].clear_time = 5000;
+    world.put(&old, PAGE, None);
+    world.clear(&old);
+    world.pass(100);
+    world.clear(&old);
+    world.put(&new, PAGE, None);
+    world.pass(100);
+    assert!(new.iter().all(|key| world.tiers[0].objects.contains_key(key)));
+    assert_eq!(world.tiering.statistics()[0].pending_erasures, 2);
+    world.settle();
+    assert_eq!(world.tiers[0].objects.len(), new.len());
 }
 
 fn what_a_failed_read_has_written_is_overwritten(seed: u64) {

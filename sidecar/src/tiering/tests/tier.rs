@@ -40,6 +40,8 @@ pub struct Tier {
     pub latency: u64,
     /// In bytes a millisecond.
     pub bandwidth: u64,
+    /// How much longer than other flights a clear takes.
+    pub clear_time: u64,
     pub behaviour: Behaviour,
     pub objects: HashMap<Key, Header>,
     /// How many keys its flights have named in all.
@@ -72,7 +74,16 @@ impl Tier {
 
     fn new(traits: Traits, latency: u64, bandwidth: u64) -> Self {
         let (objects, flights) = Default::default();
-        Self { traits, latency, bandwidth, behaviour: Behaviour::Well, objects, named_keys: 0, flights }
+        Self {
+            traits,
+            latency,
+            bandwidth,
+            clear_time: 0,
+            behaviour: Behaviour::Well,
+            objects,
+            named_keys: 0,
+            flights,
+        }
     }
 
     pub fn with(self, keys: &[Key], size: u64) -> Self {
@@ -107,7 +118,7 @@ impl Tier {
             Work::Write { chunks, touch } => {
                 chunks.iter().map(|it| it.0.key).chain(touch.iter().copied()).collect()
             }
-            Work::Clear(_) => Vec::new(),
+            Work::Clear(_) => self.objects.keys().copied().collect(),
         };
         let is_change = matches!(work, Work::Write { .. } | Work::Remove(_) | Work::Clear(_));
         assert!(!(is_change && self.traits.is_read_only), "a read-only tier is being changed");
@@ -119,6 +130,9 @@ impl Tier {
             _ => 0,
         };
         let mut starts = self.latency + rng.u64(..=self.latency / 20);
+        if matches!(work, Work::Clear(_)) {
+            starts += self.clear_time;
+        }
         let mut fault = None;
         match self.behaviour {
             Behaviour::Stalling(rarity) if rng.u32(..rarity) == 0 => {
@@ -211,8 +225,13 @@ impl Tier {
                 Answer::Erased
             }
             Work::Clear(cutoffs) => {
-                self.objects
-                    .retain(|_, header| !cutoffs.iter().any(|it| it.covers(&header.namespace, header.birth)));
+                let is_covered =
+                    |old: &&Header| cutoffs.iter().any(|it| it.covers(&old.namespace, old.birth));
+                for old in found.flatten().filter(is_covered) {
+                    if self.objects.get(&old.key).is_some_and(|header| header.birth == old.birth) {
+                        self.objects.remove(&old.key);
+                    }
+                }
                 Answer::Erased
             }
         }

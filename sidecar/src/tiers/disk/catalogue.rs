@@ -1,6 +1,7 @@
 //! Which files there are, how large, and in what order they were last used.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use hashbrown::HashMap;
 use kvsidecar_protocol::{Key, Timestamp};
@@ -10,6 +11,8 @@ struct Entry {
     turn: u64,
     /// Not known of a file that was there at the start, until its header has been read.
     birth: Option<Timestamp>,
+    /// Not known of a file that was there at the start.
+    written: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -37,9 +40,21 @@ impl Catalogue {
     pub fn insert(&mut self, key: Key, bytes: u64) {
         self.remove(&key);
         self.turns += 1;
-        self.entries.insert(key, Entry { bytes, turn: self.turns, birth: None });
+        self.entries.insert(key, Entry { bytes, turn: self.turns, birth: None, written: None });
         self.by_turn.insert(self.turns, key);
         self.bytes += bytes;
+    }
+
+    /// For a file that has just been written.
+    pub fn insert_new(&mut self, key: Key, bytes: u64, birth: Timestamp) {
+        self.insert(key, bytes);
+        self.entries
+            .entry(key)
+            .and_modify(|entry| (entry.birth, entry.written) = (Some(birth), Some(Instant::now())));
+    }
+
+    pub fn has_from_before(&self, key: &Key, moment: Instant) -> bool {
+        self.entries.get(key).is_some_and(|entry| entry.written <= Some(moment))
     }
 
     pub fn remove(&mut self, key: &Key) -> Option<u64> {
@@ -58,9 +73,10 @@ impl Catalogue {
         true
     }
 
+    /// A birth that is known stays, since the file may have been replaced while its header was read.
     pub fn set_birth(&mut self, key: &Key, birth: Timestamp) {
         if let Some(entry) = self.entries.get_mut(key) {
-            entry.birth = Some(birth);
+            entry.birth.get_or_insert(birth);
         }
     }
 

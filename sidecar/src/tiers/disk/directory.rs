@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
@@ -103,8 +103,7 @@ impl Directory {
         let mut catalogue = self.catalogue();
         self.draft_bytes.fetch_sub(bytes, Ordering::SeqCst);
         outcome.map_err(|error| at(&self.root, error))?;
-        catalogue.insert(object.key, bytes);
-        catalogue.set_birth(&object.key, object.birth());
+        catalogue.insert_new(object.key, bytes, object.birth());
         Ok(())
     }
 
@@ -129,14 +128,16 @@ impl Directory {
     }
 
     /// It reads a file's header only if its birth does not decide, and goes on past a file that it cannot delete.
-    pub fn clear(&self, cutoffs: &[Cutoff]) -> io::Result<()> {
+    pub fn clear(&self, cutoffs: &[Cutoff], started: Instant) -> io::Result<()> {
         let latest = cutoffs.iter().map(|cutoff| cutoff.time).max().unwrap_or_default();
         let of_all = cutoffs.iter().filter(|cutoff| cutoff.selection == Selection::All);
         let certain = of_all.map(|cutoff| cutoff.time).max().unwrap_or_default();
         let suspects = self.catalogue().born_by(latest);
         let mut outcome = Ok(());
         for (key, birth) in suspects {
-            if birth.unwrap_or(Timestamp(u64::MAX)) <= certain || self.is_covered(&key, cutoffs) {
+            let is_covered =
+                birth.unwrap_or(Timestamp(u64::MAX)) <= certain || self.is_covered(&key, cutoffs);
+            if is_covered && self.catalogue().has_from_before(&key, started) {
                 outcome = outcome.and(self.remove(&key));
             }
         }

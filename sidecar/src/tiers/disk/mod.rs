@@ -11,11 +11,13 @@ mod transfer;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use futures_util::future::try_join_all;
 use kvsidecar_protocol::Key;
+use tokio::sync::Mutex;
 
 use self::directory::Directory;
 use super::{Arrival, Fault, Object, Plan, Tier, Traits};
@@ -45,7 +47,10 @@ pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
 #[async_trait]
 impl Plan for Settings {
     fn open(&self, _: &Arc<Access>) -> Result<Box<dyn Tier>> {
-        Ok(Box::new(Disk(Arc::new(Directory::new(&self.path, self.size)))))
+        Ok(Box::new(Disk {
+            directory: Arc::new(Directory::new(&self.path, self.size)),
+            clearing: Arc::default(),
+        }))
     }
 
     async fn diagnose(&self) -> Result<Vec<String>> {
@@ -53,14 +58,18 @@ impl Plan for Settings {
     }
 }
 
-struct Disk(Arc<Directory>);
+struct Disk {
+    directory: Arc<Directory>,
+    /// Clears take turns, so that they cannot use up the threads, and none counts on a deletion that may yet fail.
+    clearing: Arc<Mutex<()>>,
+}
 
 impl Disk {
     async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Directory) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Fault> {
-        let directory = self.0.clone();
+        let directory = self.directory.clone();
         let outcome = tokio::task::spawn_blocking(move || work(&directory)).await;
         outcome.map_err(io::Error::other).flatten().map_err(|error| Fault::Refused(error.to_string()))
     }
@@ -73,7 +82,7 @@ impl Tier for Disk {
     }
 
     async fn find(&self, keys: &[Key]) -> Result<Vec<Vec<u8>>, Fault> {
-        let keys = &keys[..self.0.leading_run(keys)];
+        let keys = &keys[..self.directory.leading_run(keys)];
         let shares = keys.chunks(keys.len().div_ceil(FIND_THREADS).max(2)).map(<[Key]>::to_vec).map(|keys| {
             self.blocking(move |directory| {
                 keys.iter().map(|key| directory.header(key)).collect::<io::Result<Vec<_>>>()
@@ -83,13 +92,13 @@ impl Tier for Disk {
     }
 
     async fn contains(&self, keys: &[Key]) -> Result<Vec<bool>, Fault> {
-        Ok(self.0.contains(keys))
+        Ok(self.directory.contains(keys))
     }
 
     async fn read(&self, objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault> {
         let keys: Vec<Key> = objects.iter().map(|object| object.key).collect();
         // It also marks them as used. A miss then waits for no thread and no disk.
-        if self.0.leading_run(&keys) == 0 && !self.0.contains(&keys).contains(&true) {
+        if self.directory.leading_run(&keys) == 0 && !self.directory.contains(&keys).contains(&true) {
             return Ok(objects.into_iter().map(|object| (object, Arrival::Absent)).collect());
         }
         self.blocking(move |directory| {
@@ -115,9 +124,14 @@ impl Tier for Disk {
             .await
     }
 
-    async fn clear(&self, cutoffs: &[Cutoff]) -> Result<(), Fault> {
+    async fn clear(&self, cutoffs: &[Cutoff], started: Instant) -> Result<(), Fault> {
         let cutoffs = cutoffs.to_vec();
-        self.blocking(move |directory| directory.clear(&cutoffs)).await
+        let turn = self.clearing.clone().lock_owned().await;
+        self.blocking(move |directory| {
+            let _turn = turn;
+            directory.clear(&cutoffs, started)
+        })
+        .await
     }
 
     fn traits(&self) -> Traits {
