@@ -29,6 +29,13 @@ const RETRY: Duration = Duration::from_millis(250);
 const CUTOFFS: usize = 512;
 const HEADERS_AT_ONCE: usize = 32;
 
+/// All that a shared tier says has been erased.
+pub struct Announced {
+    pub cutoffs: Vec<Cutoff>,
+    /// Whether this sidecar had not read the note before.
+    pub is_first_reading: bool,
+}
+
 pub struct ErasureLog {
     tier: Arc<Monitored>,
     is_read_only: bool,
@@ -44,7 +51,7 @@ impl ErasureLog {
     pub fn start(
         tier: Arc<Monitored>,
         is_read_only: bool,
-        report: impl Fn(Vec<Cutoff>) + Send + Sync + 'static,
+        report: impl Fn(Announced) + Send + Sync + 'static,
     ) -> Option<Arc<Self>> {
         tier.tier.notes()?;
         let log = Arc::new(Self {
@@ -100,17 +107,19 @@ impl ErasureLog {
         counts.failed_erasures += self.failed.load(Ordering::SeqCst);
     }
 
-    async fn follow(self: Arc<Self>, report: impl Fn(Vec<Cutoff>)) {
+    async fn follow(self: Arc<Self>, report: impl Fn(Announced)) {
         let mut reported = Vec::new();
+        let mut is_first_reading = true;
         loop {
             let outcome = timeout(PATIENCE, self.tier.run(self.reconcile())).await;
             let known = self.known.lock().unwrap().clone();
             if known != reported {
-                report(known.clone());
+                report(Announced { cutoffs: known.clone(), is_first_reading });
                 reported = known;
             }
             match outcome {
                 Ok(Ok(()) | Err(Fault::Refused(_))) => {
+                    is_first_reading = false;
                     self.has_been_read.send_replace(true);
                     sleep(POLL).await;
                 }

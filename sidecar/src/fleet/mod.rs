@@ -12,7 +12,7 @@ use futures_util::future::try_join_all;
 use kvsidecar_protocol::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use self::erasures::ErasureLog;
+pub use self::erasures::{Announced, ErasureLog};
 pub use self::exchange::{Exchange, News};
 use crate::observe::Description;
 use crate::store::Outline;

@@ -6,19 +6,18 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use hashbrown::{HashMap, HashSet};
-use kvsidecar_protocol::messages::{Attach, Fate, Selection, TierStatistics};
+use kvsidecar_protocol::messages::{Attach, Fate, TierStatistics};
 use kvsidecar_protocol::{HoldId, Key, PROTOCOL_VERSION};
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
-use tracing::info;
 
 use super::Doorbell;
 use crate::cutoffs::Cutoff;
-use crate::fleet::ErasureLog;
+use crate::fleet::{Announced, ErasureLog};
 use crate::pool::{Access, Pages, Pool, Segment};
 use crate::store::Store;
 use crate::tiering::{
-    Answer, Command, Erasure, Event, FlightId, Loan, Moment, Ready, Received, Removal, Tiering, Work,
+    Answer, Command, Event, FlightId, Loan, Moment, Ready, Received, Removal, Tiering, Work,
 };
 use crate::tiers::{Arrival, Fault, Header, Monitored, Object, Planned, Progress, Traits};
 
@@ -28,8 +27,7 @@ const EVENTS: usize = 1024;
 enum Message {
     /// A tier has gone down or come up.
     Health(usize),
-    /// All that a shared tier says has been erased.
-    Cutoffs(Vec<Cutoff>),
+    Announced(Announced),
     /// The objects' pages stay held until the event has been handled.
     Event(Event, Vec<Object>),
 }
@@ -63,8 +61,6 @@ pub struct Carrier<T> {
     pub tiers: Vec<Arc<Monitored>>,
     /// For each tier that can carry erasures.
     erasure_logs: Vec<Option<Arc<ErasureLog>>>,
-    /// What other sidecars' erasures have cleared since the last `take_cleared`.
-    cleared: Vec<Selection>,
     traits: Vec<Traits>,
     tasks: HashMap<FlightId, AbortHandle>,
     access: Arc<Access>,
@@ -104,23 +100,13 @@ impl<T> Carrier<T> {
             let health = mailbox.clone();
             let tier = Monitored::start(name.clone(), tier, move || health.send(Message::Health(index)));
             let news = mailbox.clone();
-            erasure_logs.push(ErasureLog::start(tier.clone(), *is_read_only, move |cutoffs| {
-                news.send(Message::Cutoffs(cutoffs))
+            erasure_logs.push(ErasureLog::start(tier.clone(), *is_read_only, move |announced| {
+                news.send(Message::Announced(announced))
             }));
             tiers.push(tier);
         }
         let tiering = Tiering::new(&traits, client, store);
-        Ok(Self {
-            tiering,
-            tiers,
-            erasure_logs,
-            cleared: Vec::new(),
-            traits,
-            tasks: HashMap::new(),
-            access,
-            mailbox,
-            messages,
-        })
+        Ok(Self { tiering, tiers, erasure_logs, traits, tasks: HashMap::new(), access, mailbox, messages })
     }
 
     pub fn statistics(&self) -> Vec<TierStatistics> {
@@ -136,10 +122,6 @@ impl<T> Carrier<T> {
         self.erasure_logs.iter().flatten().for_each(|log| log.announce(cutoff.clone()));
     }
 
-    pub fn take_cleared(&mut self) -> Vec<Selection> {
-        std::mem::take(&mut self.cleared)
-    }
-
     /// What an erasure does to each tier's objects.
     pub fn fates(&self, is_announced: bool) -> Vec<Fate> {
         let fate = |(traits, log): (&Traits, &Option<Arc<ErasureLog>>)| match log {
@@ -152,8 +134,9 @@ impl<T> Carrier<T> {
         self.traits.iter().zip(&self.erasure_logs).map(fate).collect()
     }
 
-    /// Acts on what has happened, and returns the lookups to answer now.
-    pub fn advance(&mut self, pool: &Pool, store: &mut Store<Segment>, now: Instant) -> Vec<Ready<T>> {
+    /// Takes in what has happened. It stops at other sidecars' cutoffs and returns them, since no later event may be
+    /// handled until the store knows them.
+    pub fn receive(&mut self, pool: &Pool, store: &mut Store<Segment>, now: Instant) -> Option<Announced> {
         let is_growing_for =
             &|store: &mut _, request: &_, waited| pool.is_growing_for(store, request, waited);
         let mut moment = Moment { store, now, is_growing_for };
@@ -163,10 +146,9 @@ impl<T> Carrier<T> {
                     (Event::Health { tier, is_up: !self.tiers[tier].is_down() }, Vec::new())
                 }
                 Message::Event(event, objects) => (event, objects),
-                Message::Cutoffs(cutoffs) => {
-                    self.cleared.extend(apply_cutoffs(&mut self.tiering, moment.store, cutoffs));
+                Message::Announced(announced) => {
                     self.mailbox.doorbell.ring();
-                    continue;
+                    return Some(announced);
                 }
             };
             if let Event::Ended { flight, .. } = &event {
@@ -177,7 +159,14 @@ impl<T> Carrier<T> {
                 self.mailbox.doorbell.ring();
             }
         }
-        let answers = self.tiering.advance(&mut moment);
+        None
+    }
+
+    /// Starts what is to be done next, and returns the lookups to answer now.
+    pub fn advance(&mut self, pool: &Pool, store: &mut Store<Segment>, now: Instant) -> Vec<Ready<T>> {
+        let is_growing_for =
+            &|store: &mut _, request: &_, waited| pool.is_growing_for(store, request, waited);
+        let answers = self.tiering.advance(&mut Moment { store, now, is_growing_for });
         self.tiering.take_commands().into_iter().for_each(|command| self.carry_out(command));
         answers
     }
@@ -249,27 +238,6 @@ impl<T> Carrier<T> {
             }
         }
     }
-}
-
-/// Carries out those of other sidecars' cutoffs that are new. They are recorded last, so that a crash repeats them.
-fn apply_cutoffs<T>(
-    tiering: &mut Tiering<T>,
-    store: &mut Store<Segment>,
-    cutoffs: Vec<Cutoff>,
-) -> Vec<Selection> {
-    let is_new = |cutoff: &&Cutoff| cutoff.time > store.time_of_clear(&cutoff.selection);
-    let new: Vec<Cutoff> = cutoffs.iter().filter(is_new).cloned().collect();
-    // A full table of namespaces records one name's clear for all names, so an old cutoff may still cover chunks.
-    if new.is_empty() && !store.has_covered(&cutoffs) {
-        return Vec::new();
-    }
-    let chunks = store.clear(&cutoffs);
-    tiering.erase(store, &Erasure::Clear(cutoffs));
-    for cutoff in &new {
-        store.record_clear(cutoff);
-    }
-    info!(erasures = new.len(), chunks, "cleared what other sidecars have erased everywhere");
-    new.into_iter().map(|cutoff| cutoff.selection).collect()
 }
 
 /// What was read is left in `filled`.

@@ -8,7 +8,7 @@ use kvsidecar_protocol::messages::{Code, Count, Flushed, Refusal};
 
 use super::{Caller, Service};
 use crate::pool::GROWTH_POLL;
-use crate::tiering::{Erasure, Mark};
+use crate::tiering::Mark;
 use crate::tiers::time;
 
 const DEFERRED: usize = 4096;
@@ -33,15 +33,17 @@ impl Service {
             self.next_retry = now + GROWTH_POLL;
             replies = self.retry_writes();
         }
+        let carrier = self.carrier.as_mut();
+        if let Some(announced) = carrier.and_then(|carrier| carrier.receive(&self.pool, &mut self.store, now))
+        {
+            self.follow_peers(announced);
+        }
+        replies.extend(self.continue_clear(now));
         self.note_departures();
         self.post_statistics();
         self.tend_membership();
         let Some(carrier) = &mut self.carrier else { return replies };
         let answered = carrier.advance(&self.pool, &mut self.store, now);
-        for selection in carrier.take_cleared() {
-            self.store.lift_stops(&selection);
-            self.audit_breaker.forget(&selection);
-        }
         let tiering = &carrier.tiering;
         let is_due =
             |deferred: &mut Deferred| now >= deferred.deadline || tiering.has_reached(&deferred.mark);
@@ -70,7 +72,8 @@ impl Service {
         let fetches = self.carrier.as_ref().and_then(|carrier| carrier.tiering.next_deadline());
         let writes = (!self.waiting_writes.is_empty()).then_some(self.next_retry);
         let draft = self.membership.as_ref().filter(|it| it.is_drafting()).map(|_| Instant::now());
-        deferred.chain(fetches).chain(writes).chain(draft).chain(self.next_scrub()).min()
+        let erasing = self.clears.next_deadline().into_iter().chain(self.next_scrub());
+        deferred.chain(fetches).chain(writes).chain(draft).chain(erasing).min()
     }
 
     /// The end of the writes that are queued now, if there are tiers.
@@ -109,20 +112,18 @@ impl Service {
         Ok(None)
     }
 
-    /// Does in the tiers what the store has just done. The reply waits for them, up to their deadline.
-    pub(super) fn erase_in_tiers(
+    /// The reply to a removal of `count` chunks, unless it waits for the tiers to reach the mark.
+    pub(super) fn reply_after_tiers(
         &mut self,
         caller: &Caller,
         seq: Option<u64>,
-        erasure: Erasure,
+        mark: Option<Mark>,
         count: u64,
-        wait_ms: Option<u32>,
+        deadline: Instant,
     ) -> Option<Vec<u8>> {
-        let mark = self.carrier.as_mut().map(|carrier| carrier.tiering.erase(&self.store, &erasure));
         let Some(mark) = mark.filter(|_| self.deferred.len() < DEFERRED) else {
             return Some(codec::encode(&Count { count }, seq));
         };
-        let deadline = self.deadline(wait_ms);
         self.deferred.push(Deferred { caller: caller.clone(), seq, mark, deadline, removed: Some(count) });
         None
     }

@@ -1,16 +1,14 @@
-//! Removals and clears, and the work that goes on after them and under an age limit: overwriting the pool, and
+//! Removals, and the work that goes on after an erasure and under an age limit: overwriting the pool, and
 //! sweeping the disk.
 
 use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::messages::{Erase, Erased, Refusal, Selection};
-use tracing::info;
+use kvsidecar_protocol::messages::Refusal;
 
 use super::Service;
-use crate::cutoffs::Cutoff;
 use crate::store::PinOwner;
-use crate::tiering::{Erasure, Removal};
+use crate::tiering::{Erasure, Mark, Removal};
 
 /// The loop overwrites this much at a time, and then only serves requests for a pause.
 const SCRUBBED_BYTES: u64 = 2 << 20;
@@ -33,18 +31,7 @@ impl Timers {
 }
 
 impl Service {
-    pub(super) fn erase(&mut self, Erase { selection, everywhere }: Erase) -> Erased {
-        let (count, erasure) = self.clear(&selection);
-        let Some(carrier) = &mut self.carrier else { return Erased { count, fates: Vec::new() } };
-        carrier.tiering.erase(&self.store, &erasure);
-        if everywhere {
-            let time = self.store.time_of_clear(&selection);
-            carrier.announce(&Cutoff { selection, time });
-        }
-        Erased { count, fates: carrier.fates(everywhere) }
-    }
-
-    /// Returns what `clear` does.
+    /// Returns how many chunks the pool had, and what the tiers are to do.
     pub(super) fn remove(
         &mut self,
         owner: &PinOwner,
@@ -66,21 +53,9 @@ impl Service {
         Ok((chunks, Erasure::Remove(Removal { keys, tenant })))
     }
 
-    /// Returns how many chunks the pool had, and what the tiers are to do.
-    pub(super) fn clear(&mut self, selection: &Selection) -> (u64, Erasure) {
-        // A name's time takes an entry in the table of namespaces, so it is kept only if there is a use for it.
-        if *selection == Selection::All || self.carrier.is_some() {
-            self.store.record_clear(&self.store.cutoff_now(selection.clone()));
-        }
-        let cutoffs = vec![Cutoff::at_any_time(selection.clone())];
-        let chunks = self.store.clear(&cutoffs);
-        self.store.lift_stops(selection);
-        self.audit_breaker.forget(selection);
-        if let Some(carrier) = &mut self.carrier {
-            carrier.tiering.stop_warming();
-        }
-        info!(?selection, chunks, "cleared");
-        (chunks, Erasure::Clear(cutoffs))
+    /// Does in the tiers what the store has just done.
+    pub(super) fn erase_in_tiers(&mut self, erasure: &Erasure) -> Option<Mark> {
+        self.carrier.as_mut().map(|carrier| carrier.tiering.erase(&self.store, erasure))
     }
 
     pub(super) fn scrub_and_sweep(&mut self, now: Instant) {

@@ -2,6 +2,7 @@
 
 mod audit_breaker;
 mod carrier;
+mod clears;
 mod deferred;
 mod departures;
 mod doorbell;

@@ -15,6 +15,7 @@ use tracing::{debug, warn};
 
 use super::audit_breaker::AuditBreaker;
 use super::carrier::Carrier;
+use super::clears::{Asker, Clears};
 use super::deferred::Deferred;
 use super::departures::DepartureLog;
 use super::erasing::Timers;
@@ -34,6 +35,7 @@ pub struct Service {
     pub(super) store: Store<Segment>,
     pub(super) carrier: Option<Carrier<Question>>,
     pub(super) membership: Option<Membership>,
+    pub(super) clears: Clears,
     pub(super) deferred: Vec<Deferred>,
     pub(super) waiting_writes: Vec<Write>,
     /// When those are next looked at.
@@ -72,6 +74,7 @@ impl Service {
             store,
             carrier: None,
             membership: None,
+            clears: Clears::new(),
             deferred: Vec::new(),
             waiting_writes: Vec::new(),
             next_retry: Instant::now(),
@@ -230,13 +233,18 @@ impl Service {
             }
             Request::Remove(Remove { client, keys, wait_ms, tenant }) => {
                 let (chunks, erasure) = self.remove(&self.owner(peer, client), tenant, keys)?;
-                return Ok(self.erase_in_tiers(caller, seq, erasure, chunks, wait_ms));
+                let mark = self.erase_in_tiers(&erasure);
+                return Ok(self.reply_after_tiers(caller, seq, mark, chunks, self.deadline(wait_ms)));
             }
             Request::Clear(Clear { model, wait_ms }) => {
-                let (chunks, erasure) = self.clear(&model.map_or(Selection::All, Selection::Model));
-                return Ok(self.erase_in_tiers(caller, seq, erasure, chunks, wait_ms));
+                let asker = Asker::Client { caller: caller.clone(), seq, deadline: self.deadline(wait_ms) };
+                self.clear(model.map_or(Selection::All, Selection::Model), asker)?;
+                return Ok(None);
             }
-            Request::Erase(request) => codec::encode(&self.erase(request), seq),
+            Request::Erase(Erase { selection, everywhere }) => {
+                self.clear(selection, Asker::Command { caller: caller.clone(), seq, everywhere })?;
+                return Ok(None);
+            }
             Request::Flush(flush) => {
                 return self.flush(caller, seq, Duration::from_millis(flush.wait_ms.into()));
             }

@@ -87,6 +87,11 @@ impl<M: Memory> Store<M> {
                 self.namespaces.tenants.ids().map(|tenant| self.pages_of(tenant)).sum(),
                 used,
             ),
+            (
+                "chunks in slots",
+                self.index.len() as u64,
+                (0..self.index.slots()).filter_map(|slot| self.index.in_slot(slot)).count() as u64,
+            ),
             ("leaves by age", by_age, evictable),
             ("leaves by class", by_class, evictable),
             ("holds", reservations + views, self.parts.values().map(|part| u64::from(part.holds)).sum()),

@@ -9,7 +9,7 @@ use std::hash::BuildHasher;
 use hashbrown::{DefaultHashBuilder, HashMap};
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::control::{Name, NamespaceSlot, Page};
-use slotmap::SlotMap;
+use slotmap::{Key as _, SlotMap};
 use smallvec::SmallVec;
 
 use super::PartId;
@@ -78,6 +78,8 @@ impl Chunk {
 
 pub struct Index {
     chunks: SlotMap<ChunkId, Chunk>,
+    /// The last chunk that each slot of `chunks` has had. It lets a walk through all chunks pause and go on.
+    by_slot: Vec<ChunkId>,
     by_key: Shards<ChunkId>,
     hasher: DefaultHashBuilder,
     /// For each tenant.
@@ -101,6 +103,7 @@ impl Index {
     pub fn new(most: usize, expected: usize) -> Self {
         Self {
             chunks: SlotMap::with_capacity_and_key(expected),
+            by_slot: Vec::with_capacity(expected),
             by_key: Shards::new(most, expected),
             hasher: DefaultHashBuilder::default(),
             evictable: Vec::new(),
@@ -120,6 +123,15 @@ impl Index {
 
     pub fn iter(&self) -> impl Iterator<Item = (ChunkId, &Chunk)> {
         self.chunks.iter()
+    }
+
+    /// A chunk stays in its slot, which is a number below this.
+    pub fn slots(&self) -> usize {
+        self.by_slot.len()
+    }
+
+    pub fn in_slot(&self, slot: usize) -> Option<ChunkId> {
+        Some(self.by_slot[slot]).filter(|&id| self.chunks.contains_key(id))
     }
 
     pub fn get(&self, id: ChunkId) -> Option<&Chunk> {
@@ -209,6 +221,10 @@ impl Index {
             standing: Standing::default(),
             reprieves: 0,
         });
+        // The lower half of an id is its slot.
+        let slot = id.data().as_ffi() as u32 as usize;
+        self.by_slot.resize(self.by_slot.len().max(slot + 1), ChunkId::null());
+        self.by_slot[slot] = id;
         self.list(id);
         self.totals.guarded_chunks += 1;
         self.arriving.push(id);

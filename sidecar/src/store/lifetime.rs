@@ -4,7 +4,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hashbrown::HashMap;
 use kvsidecar_protocol::control::{Header, Memory, NamespaceSlot};
 use kvsidecar_protocol::messages::Selection;
 use kvsidecar_protocol::{Namespace, Timestamp};
@@ -54,11 +53,15 @@ impl<M: Memory> Store<M> {
         of_model.max(self.time_of_clear(&Selection::Tenant(namespace.tenant.clone())))
     }
 
-    /// When all of a selection was last cleared.
+    /// When all of a selection was last cleared. A clear counts from its beginning.
     pub fn time_of_clear(&self, selection: &Selection) -> Timestamp {
         let slot = namespace_for(selection).and_then(|name| self.namespaces.find(&name));
         let own = slot.map(|slot| self.namespaces[slot].entry.cleared_at);
-        Timestamp(self.control.get(Header::ClearedAt)).max(own.unwrap_or_default())
+        let recorded = Timestamp(self.control.get(Header::ClearedAt)).max(own.unwrap_or_default());
+        let begun = self.clears.iter().flat_map(|clear| &clear.new);
+        let covering =
+            begun.filter(|cutoff| cutoff.selection == Selection::All || cutoff.selection == *selection);
+        covering.map(|cutoff| cutoff.time).fold(recorded, Timestamp::max)
     }
 
     /// Every clear that is on record.
@@ -76,29 +79,8 @@ impl<M: Memory> Store<M> {
 
     /// A cutoff for all that has been stored so far, even if the clock has been set back.
     pub fn cutoff_now(&self, selection: Selection) -> Cutoff {
-        Cutoff { selection, time: self.time.max(self.newest_birth) }
-    }
-
-    /// Removes what the cutoffs cover, and returns how many chunks that was. Views keep their bytes.
-    pub fn clear(&mut self, cutoffs: &[Cutoff]) -> u64 {
-        // What was evicted earlier has left bytes behind too.
-        self.condemn_leftovers();
-        self.remove_all(self.covered(cutoffs))
-    }
-
-    pub fn has_covered(&self, cutoffs: &[Cutoff]) -> bool {
-        !self.covered(cutoffs).is_empty()
-    }
-
-    fn covered(&self, cutoffs: &[Cutoff]) -> Vec<ChunkId> {
-        let mut times: HashMap<NamespaceSlot, Timestamp> = HashMap::new();
-        for (slot, record) in self.namespaces.iter() {
-            let covering = cutoffs.iter().filter(|cutoff| cutoff.selection.covers(&record.entry.name));
-            times.extend(covering.map(|cutoff| cutoff.time).max().map(|time| (slot, time)));
-        }
-        let covered =
-            self.index.iter().filter(|&(id, chunk)| Some(&self.birth_of(id)) <= times.get(&chunk.namespace));
-        covered.map(|(id, _)| id).collect()
+        let time = self.time.max(self.newest_birth).max(self.time_of_clear(&selection));
+        Cutoff { selection, time }
     }
 
     /// From now on, what a tier has from before the cutoff is ignored. If the table of namespaces has no room for

@@ -7,6 +7,7 @@
 mod admission;
 mod anchors;
 pub mod audit;
+mod clears;
 mod clients;
 mod evict;
 mod eviction;
@@ -35,6 +36,8 @@ pub mod tests;
 mod tiering;
 mod write;
 
+use std::collections::VecDeque;
+
 use hashbrown::HashMap;
 use kvsidecar_protocol::control::{
     Control, Geometry, Header, Memory, Name, NamespaceSlot, Page, ParentLink, Run,
@@ -44,6 +47,7 @@ use kvsidecar_protocol::{Extent, Generation, Key, Timestamp};
 use slotmap::SlotMap;
 
 use self::anchors::Anchors;
+pub use self::clears::Clearing;
 use self::clients::Clients;
 use self::eviction::Learner;
 use self::expected::Expected;
@@ -118,6 +122,7 @@ pub struct Store<M> {
     quotas: HashMap<String, u32>,
     /// `None` if chunks have no age limit.
     expiry: Option<lifetime::Expiry>,
+    clears: VecDeque<Clearing>,
     scrub: scrub::Scrub,
     pins: Pins,
     cuts: write::Cuts,

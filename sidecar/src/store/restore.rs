@@ -30,6 +30,7 @@ impl<M: Memory> Store<M> {
             free: FreePages::none(control.geometry()),
             is_first_page_aside: false,
             has_been_full: false,
+            clears: Default::default(),
             parts: SlotMap::with_capacity_and_key(survey.parts.len()),
             index: Index::new(control.geometry().pages() as usize, survey.parts.len()),
             clients: Clients::new(HoldSlots::except(survey.holds.iter().map(|&(slot, _)| slot))),

@@ -1,5 +1,5 @@
 //! Fills a new pool with the chunks in other pools' outlines, a batch at a time. It takes only room that nothing
-//! uses, and ends at the first eviction for lack of room, or when this sidecar is told to clear.
+//! uses, and ends at the first eviction for lack of room, or at a clear.
 
 use std::collections::VecDeque;
 

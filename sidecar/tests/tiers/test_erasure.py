@@ -1,16 +1,18 @@
 """`clear` and `--max-age`: what they erase in the pool and in each tier, and what they say remains."""
 
 import os
+import signal
 import subprocess
 import time
 
+import msgspec
 import pytest
 
 from rigs import stores
 from rigs.chunks import KIB, MIB, chain, fresh, of_tenant, store, verified
 from rigs.harness import BINARY, eventually
 from rigs.stores import object_name, valkey
-from rigs.tiered import start_with, tier
+from rigs.tiered import link_to, start_with, tier
 from wire import ask, connect
 
 SIZE = 100 * KIB + 7
@@ -168,6 +170,41 @@ def test_writes_go_on_while_a_disk_is_cleared_and_are_spared(make_sidecar, tmp_p
         file.write_bytes(b"")
         eventually(lambda: tier(sidecar)["pending_erasures"] == 0)
     assert not file.exists() and all(map(disk.read, of_tenant("a", new)))
+
+
+def test_requests_are_served_while_a_large_tenant_is_cleared(make_sidecar):
+    sidecar = make_sidecar(size="256MiB", page_size="4KiB").start()
+    with sidecar.client() as client, connect(sidecar) as peer:
+        for _ in range(50):
+            assert client.put(fresh(1000), [b"kv"] * 1000, tenant="a") == 1000
+        keys = fresh(3)
+        assert store(client, keys, KIB) == 3
+        ask(peer, {"type": "Stats"})
+        # The sidecar then finds both requests waiting.
+        sidecar.send(signal.SIGSTOP)
+        peer.send(msgspec.msgpack.encode({"type": "Erase", "selection": {"tenant": "a"}}))
+        peer.send(msgspec.msgpack.encode({"type": "Lookup", "keys": keys}))
+        sidecar.send(signal.SIGCONT)
+        assert [msgspec.msgpack.decode(peer.recv())["count"] for _ in range(2)] == [3, 50_000]
+    assert sidecar.stats()["chunks"] == 3
+
+
+@pytest.mark.parametrize("is_by_peer", [False, True])
+def test_a_clear_ends_warming_whoever_asks(make_sidecar, tmp_path, is_by_peer):
+    with stores.make("valkey", tmp_path / "valkey") as rig:
+        old = start_with(make_sidecar(), rig.url(), warm="on")
+        with old.client() as client:
+            assert store(client, fresh(200), 256 * KIB) == 200 and client.flush()
+        assert old.stop(signal.SIGTERM) == 0
+        # By itself, warming would take almost a minute.
+        link, url = link_to(rig, bandwidth=MIB)
+        with link:
+            new = start_with(make_sidecar(), url, warm="on")
+            eventually(lambda: new.stats()["warming_chunks"])
+            eraser = start_with(make_sidecar(), rig.url()) if is_by_peer else new
+            assert clear(eraser, "--tenant", "a", "--everywhere" if is_by_peer else "--local").returncode == 0
+            eventually(lambda: new.stats()["warming_chunks"] == 0)
+            assert new.stats()["warmed_chunks"] < 200
 
 
 def test_clear_fails_for_an_unknown_model_unless_a_tier_may_have_it(make_sidecar, tmp_path):

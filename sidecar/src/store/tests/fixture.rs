@@ -103,7 +103,16 @@ impl Fixture {
     }
 
     pub fn clear(&mut self, selection: Selection) -> u64 {
-        self.store.clear(&[Cutoff::at_any_time(selection)])
+        self.clear_until(Cutoff::at_any_time(selection))
+    }
+
+    pub fn clear_until(&mut self, cutoff: Cutoff) -> u64 {
+        self.store.begin_clear(vec![cutoff.clone()], vec![cutoff]);
+        loop {
+            if let Some(clear) = self.store.continue_clear() {
+                return clear.chunks;
+            }
+        }
     }
 
     pub fn hits(&mut self, keys: &[Key]) -> usize {

@@ -33,7 +33,7 @@ fn a_cutoff_spares_other_tenants_and_later_chunks() {
     pool.put_for("b", &chain(1, 2), PAGE);
     pool.store.set_time(Timestamp(3 * SECOND));
     pool.put_for("a", &chain(2, 2), PAGE);
-    pool.store.clear(&[Cutoff { selection: Selection::Tenant("a".into()), time: Timestamp(2 * SECOND) }]);
+    pool.clear_until(Cutoff { selection: Selection::Tenant("a".into()), time: Timestamp(2 * SECOND) });
     assert_eq!([0, 1, 2].map(|name| pool.hits(&chain(name, 2))), [0, 2, 2]);
 }
 
@@ -138,4 +138,34 @@ fn a_crash_at_any_store_of_the_migration_from_format_1_loses_nothing() {
             break;
         }
     }
+}
+
+#[test]
+fn a_clear_goes_in_small_steps_and_misses_nothing_while_others_write() {
+    let mut pool = Fixture::new(20_000);
+    pool.store.set_time(Timestamp(SECOND));
+    for name in 0..100 {
+        pool.put_for("a", &chain(name, 150), PAGE);
+        pool.put_for("b", &chain(100 + name, 10), PAGE);
+    }
+    let cutoff = pool.store.cutoff_now(Selection::Tenant("a".into()));
+    pool.store.begin_clear(vec![cutoff.clone()], vec![cutoff.clone()]);
+    assert_eq!(
+        pool.store.cleared_at(&Namespace::new("model", "a")),
+        cutoff.time,
+        "a tier could bring them back"
+    );
+    for name in 1000.. {
+        let before = pool.store.statistics().chunks;
+        let ended = pool.store.continue_clear();
+        assert!(before - pool.store.statistics().chunks <= 1024);
+        if let Some(clear) = ended {
+            assert_eq!(clear.chunks, 15_000);
+            break;
+        }
+        assert_eq!(pool.put_for("a", &chain(name, 10), PAGE), 10);
+    }
+    assert!((0..100).flat_map(|name| chain(name, 150)).all(|key| !pool.store.has(&key)));
+    assert_eq!((pool.hits(&chain(199, 10)), pool.hits(&chain(1000, 10))), (10, 10));
+    pool.store.audit().unwrap();
 }
