@@ -13,7 +13,6 @@ use kvsidecar_protocol::control::Memory;
 use kvsidecar_protocol::messages::TierStatistics;
 use kvsidecar_protocol::{Generation, Key};
 
-use super::flaws::Flaw;
 use super::freshness::Freshness;
 use super::pace::Pace;
 use super::port::{Answer, FlightId, Port, Work};
@@ -194,7 +193,7 @@ impl Backlog {
             Err(_) => {}
         }
         let cost = match outcome {
-            Err(Fault::Throttled(_) | Fault::Down) => u8::from(Flaw::ThrottlingCostsAttempts.is_planted()),
+            Err(Fault::Throttled(_) | Fault::Down) => 0,
             Err(Fault::Refused(_)) => ATTEMPTS,
             Ok(_) | Err(Fault::Unreachable(_)) => 1,
         };

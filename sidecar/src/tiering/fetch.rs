@@ -10,7 +10,6 @@ use kvsidecar_protocol::control::Memory;
 use kvsidecar_protocol::messages::Reserve;
 use kvsidecar_protocol::{HoldId, Key};
 
-use super::flaws::Flaw;
 use super::flights::{Dispatcher, Reading};
 use super::wants::{Shape, Want, Wants};
 use super::{Moment, Shortfall, TierState};
@@ -97,8 +96,7 @@ impl Fetch {
                 walk.source = want.from.or(walk.source);
                 walk.at += 1;
             } else if let Some(tier) = want.flying {
-                let is_shared = want.users > 1 && Flaw::SuffixWaitsForSharedFetch.is_planted();
-                if !want.has.has(tier) && walk.source != Some(tier) || is_shared {
+                if !want.has.has(tier) && walk.source != Some(tier) {
                     break;
                 }
                 (walk.at, walk.source, walk.has_flights) = (walk.at + 1, Some(tier), true);
@@ -167,7 +165,7 @@ impl Fetch {
             // With no size to go by, one header is enough to give it.
             let count = if is_guessable && confirmed.is_some() { run.len() } else { 1 };
             dispatcher.peek(tier, run[..count].iter().map(|&(key, _)| key).collect());
-            Ok(is_guessable || Flaw::HeadersComeFirst.is_planted())
+            Ok(is_guessable)
         }
     }
 
@@ -246,10 +244,9 @@ impl Fetch {
 
     /// What to reserve for a chunk. `None` if its header must be read first.
     fn lengths<'a>(&'a self, want: &'a Want, role: usize, tier: usize) -> Option<&'a [u64]> {
-        let may_guess = self.surprises < SURPRISES && !Flaw::HeadersComeFirst.is_planted();
         match &want.shape {
             Shape::Known(known, lengths) if *known == tier => Some(lengths),
-            Shape::Usual if may_guess => self.shapes[role].as_deref(),
+            Shape::Usual if self.surprises < SURPRISES => self.shapes[role].as_deref(),
             _ => None,
         }
     }

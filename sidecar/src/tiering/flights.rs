@@ -9,7 +9,6 @@ use kvsidecar_protocol::{ClientId, HoldId, Key};
 use tracing::warn;
 
 use super::backlog::Cause;
-use super::flaws::Flaw;
 use super::port::{Answer, FlightId, Loan, Port, Received, Work};
 use super::wants::{Shape, Want, Wants};
 use super::{Erasure, Moment, Removal, Shortfall, TierState};
@@ -121,9 +120,8 @@ impl Dispatcher<'_> {
         let (mut cancelled, mut next) = (Vec::new(), None);
         for (&id, flight) in &self.flights.0 {
             let state = &self.states[flight.tier];
-            let can_stall = state.traits.is_streamed && !Flaw::NothingIsSentAgain.is_planted();
             let patience = state.link.patience(flight.queued) * (1 << flight.stalls.min(DOUBLINGS));
-            let stalls_at = can_stall.then_some(flight.heard + patience);
+            let stalls_at = state.traits.is_streamed.then_some(flight.heard + patience);
             let is_stalled = stalls_at.is_some_and(|at| self.now >= at);
             // A small one is let end, which keeps its connection.
             let is_large = flight.received > 0 && flight.received < flight.bytes;
@@ -148,7 +146,7 @@ impl Dispatcher<'_> {
 
 impl Flights {
     pub fn void(&mut self, removed: &[Key]) {
-        if self.0.is_empty() || Flaw::RemovalMissesFlights.is_planted() {
+        if self.0.is_empty() {
             return;
         }
         let removed: HashSet<&Key> = removed.iter().collect();

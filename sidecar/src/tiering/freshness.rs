@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::control::Memory;
 
-use super::flaws::Flaw;
 use crate::recent::Recent;
 use crate::store::Store;
 
@@ -36,7 +35,7 @@ impl Freshness {
     /// Returns what to touch after writing these chunks, each before its parent.
     pub fn write(&mut self, store: &Store<impl Memory>, keys: &[Key], now: Instant) -> Vec<Key> {
         self.credit = (self.credit + TOUCHES_PER_WRITE * keys.len()).min(2 * SWEPT_KEYS);
-        let (mut is_stale, mut cost) = (Flaw::EachWriteTouchesItsChain.is_planted(), 0);
+        let (mut is_stale, mut cost) = (false, 0);
         for key in keys {
             let parent = store.parent(key);
             let before = parent

@@ -6,7 +6,6 @@
 mod backlog;
 mod erasures;
 mod fetch;
-mod flaws;
 mod flights;
 mod freshness;
 mod link;

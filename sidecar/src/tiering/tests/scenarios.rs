@@ -34,7 +34,7 @@ pub fn run_all(seed: u64) {
     what_a_failed_read_has_written_is_overwritten(seed);
 }
 
-fn a_long_chain_arrives_at_the_speed_of_the_link(seed: u64) {
+pub fn a_long_chain_arrives_at_the_speed_of_the_link(seed: u64) {
     let (first, keys) = (chain(0, 1), chain(1, 512));
     for (latency, bandwidth) in [(30, GIGABIT), (100, GIGABIT), (100, 10 * GIGABIT)] {
         for (tier, trips) in
@@ -53,7 +53,7 @@ fn a_long_chain_arrives_at_the_speed_of_the_link(seed: u64) {
     }
 }
 
-fn a_silent_flight_is_sent_again(seed: u64) {
+pub fn a_silent_flight_is_sent_again(seed: u64) {
     let keys = chain(1, 64);
     let mut world = World::new(seed, 100, vec![Tier::like_valkey(30, GIGABIT).with(&keys, PAGE)]);
     let lookup = world.ask(Query::of_chain(keys), Deadline(1000));
@@ -64,19 +64,19 @@ fn a_silent_flight_is_sent_again(seed: u64) {
     world.settle();
 }
 
-fn lookups_share_a_prefix_and_each_gets_its_suffix(seed: u64) {
+pub fn lookups_share_a_prefix_and_each_gets_its_suffix(seed: u64) {
     let long = chain(1, 400);
     let short = [&long[..4], &chain(2, 4)].concat();
     let mut world =
         World::new(seed, 500, vec![Tier::like_valkey(100, GIGABIT).with(&long, PAGE).with(&short, PAGE)]);
-    let lookups = [long.clone(), long, short].map(|keys| world.ask(Query::of_chain(keys), Deadline(2000)));
-    let [first, second, short] = lookups.map(|lookup| world.outcome(lookup));
+    let lookups = [long.clone(), short, long].map(|keys| world.ask(Query::of_chain(keys), Deadline(2000)));
+    let [first, short, second] = lookups.map(|lookup| world.outcome(lookup));
     assert_eq!((first.hits, second.hits, short.hits), (400, 400, 8));
     assert!(short.waited < first.waited / 2 && first.waited < 1400, "{short:?} {first:?}");
     assert_eq!(world.tiering.statistics()[0].read_chunks, 404);
 }
 
-fn what_is_removed_on_its_way_stays_removed(seed: u64) {
+pub fn what_is_removed_on_its_way_stays_removed(seed: u64) {
     let keys = chain(1, 16);
     let mut world =
         World::new(seed, 100, vec![Tier::like_a_disk(), Tier::like_valkey(50, GIGABIT).with(&keys, PAGE)]);
@@ -91,7 +91,7 @@ fn what_is_removed_on_its_way_stays_removed(seed: u64) {
     assert!(world.tiers.iter().all(|tier| tier.objects.is_empty()));
 }
 
-fn a_long_chain_costs_as_much_to_write_as_short_ones(seed: u64) {
+pub fn a_long_chain_costs_as_much_to_write_as_short_ones(seed: u64) {
     let [long, short] = [2048, 16].map(|length| {
         let mut world = World::new(seed, 2100, vec![Tier::like_valkey(1, 100 * GIGABIT)]);
         for keys in (0..2048 / length).map(|name| chain(name, length)) {
@@ -107,7 +107,7 @@ fn a_long_chain_costs_as_much_to_write_as_short_ones(seed: u64) {
     assert!(long <= 4 * short, "{long} keys beside {short}");
 }
 
-fn throttling_loses_nothing(seed: u64) {
+pub fn throttling_loses_nothing(seed: u64) {
     let (keys, cached) = (chain(1, 200), chain(2, 100));
     let mut world = World::new(seed, 400, vec![Tier::like_s3(20, GIGABIT).with(&cached, PAGE)]);
     world.set_behaviour(0, Behaviour::Throttling(0));

@@ -4,6 +4,7 @@ use fastrand::Rng;
 use hashbrown::HashMap;
 use kvsidecar_protocol::{Key, Namespace, Timestamp};
 
+use super::flaws::Flaw;
 use crate::tiering::{Answer, Event, FlightId, Loan, Received, Work};
 use crate::tiers::{Fault, Header, Traits};
 
@@ -133,6 +134,9 @@ impl Tier {
         if matches!(work, Work::Clear(_)) {
             starts += self.clear_time;
         }
+        if matches!(work, Work::Read(_)) && Flaw::HeadersComeFirst.is_planted() {
+            starts += self.latency;
+        }
         let mut fault = None;
         match self.behaviour {
             Behaviour::Stalling(rarity) if rng.u32(..rarity) == 0 => {
@@ -142,7 +146,12 @@ impl Tier {
                     (if is_watched { u64::MAX } else { 300 }, Some(Fault::Unreachable("silent".into())));
             }
             Behaviour::Throttling(most) if self.flights.len() >= most => {
-                fault = Some(Fault::Throttled("slow".into()))
+                let kind = if Flaw::ThrottlingCostsAttempts.is_planted() {
+                    Fault::Unreachable
+                } else {
+                    Fault::Throttled
+                };
+                fault = Some(kind("slow".into()));
             }
             _ => {}
         }

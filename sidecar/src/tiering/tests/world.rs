@@ -7,13 +7,14 @@ use hashbrown::HashSet;
 use kvsidecar_protocol::messages::Selection;
 use kvsidecar_protocol::{ClientId, Extent, Key, Namespace, Timestamp};
 
+use super::flaws::Flaw;
 use super::tier::{Behaviour, Contents, Tier};
 use crate::cutoffs::Cutoff;
 use crate::store::Query;
 use crate::store::tests::fixture::Fixture;
 use crate::store::tests::{attach, empty_pool};
 use crate::tiering::{
-    Command, Erasure, Event, Loan, Moment, Provenance, Ready, Removal, Request, Shortfall, Tiering,
+    Command, Erasure, Event, Loan, Moment, Provenance, Ready, Removal, Request, Shortfall, Tiering, Work,
 };
 
 pub const PAGE: u64 = 256 << 10;
@@ -74,7 +75,10 @@ impl World {
     pub fn new(seed: u64, pages: u64, tiers: Vec<Tier>) -> Self {
         let mut pool = Fixture::over(empty_pool(PAGE, pages));
         pool.store.attach(&attach(CARRIER)).unwrap();
-        let traits: Vec<_> = tiers.iter().map(|tier| tier.traits).collect();
+        let mut traits: Vec<_> = tiers.iter().map(|tier| tier.traits).collect();
+        if Flaw::NothingIsSentAgain.is_planted() {
+            traits.iter_mut().for_each(|traits| traits.is_streamed = false);
+        }
         let tiering = Tiering::new(&traits, CARRIER, &mut pool.store);
         let (asked, erased, contents, straggling) = Default::default();
         let (rng, start) = (Rng::with_seed(seed), Instant::now());
@@ -106,8 +110,11 @@ impl World {
 
     pub fn remove(&mut self, keys: &[Key]) {
         self.pool.store.remove(keys);
-        self.tiering.erase(&self.pool.store, &Erasure::Remove(Removal::of(keys.to_vec())));
         self.erased.extend(keys);
+        while Flaw::RemovalMissesFlights.is_planted() && !self.tiers.iter().all(Tier::is_idle) {
+            self.pass(1);
+        }
+        self.tiering.erase(&self.pool.store, &Erasure::Remove(Removal::of(keys.to_vec())));
         self.step(Vec::new());
     }
 
@@ -130,6 +137,9 @@ impl World {
         let (Terms::Deadline(most) | Terms::Recompute(most)) = terms;
         let (number, now, span) = (self.asked.len(), self.now(), Duration::from_millis(most));
         self.asked.push(Asked { at: self.clock, most, outcome: None });
+        while Flaw::SuffixWaitsForSharedFetch.is_planted() && self.tiering.waiting_lookups() > 0 {
+            self.pass(1);
+        }
         if let Some(provenance) = self.tiering.answer_now(&self.pool.store, &queries) {
             self.answer(number, &queries, &vec![provenance; queries.len()]);
             return number;
@@ -210,7 +220,15 @@ impl World {
         }
         for command in self.tiering.take_commands() {
             match command {
-                Command::Start { flight, tier, work } => self.tiers[tier].start(flight, work, &mut self.rng),
+                Command::Start { flight, tier, mut work } => {
+                    if let Work::Write { chunks, touch } = &mut work
+                        && Flaw::EachWriteTouchesItsChain.is_planted()
+                    {
+                        let keys: Vec<Key> = chunks.iter().map(|(header, _)| header.key).collect();
+                        *touch = self.pool.store.with_ancestors(&keys, usize::MAX);
+                    }
+                    self.tiers[tier].start(flight, work, &mut self.rng);
+                }
                 Command::Cancel { flight, tier, .. } => {
                     self.straggling.extend(self.tiers[tier].cancel(flight))
                 }
