@@ -42,7 +42,6 @@ pub fn run(options: &Options) -> Result<()> {
     let _ = writeln!(std::io::stdout(), "removed {} chunks", erased.count);
     if erased.count == 0 {
         suggest_names(&selection, &before);
-        check_model(&selection, &before)?;
     }
 
     let after = options.wait_for_tiers(before.epoch, &erased.fates)?;
@@ -62,6 +61,10 @@ pub fn run(options: &Options) -> Result<()> {
         say(&format!("{}: {}", after.name, failure.as_deref().unwrap_or(describe(fate))));
     }
     ensure!(is_complete, "the erasure has not reached every tier");
+    if let Selection::Model(model) = &selection {
+        let may_exist = erased.count > 0 || is_known(model, &before) || may_have_had_some(&before, &after);
+        ensure!(may_exist, "no model is called {model:?}: `stats` lists the names");
+    }
     Ok(())
 }
 
@@ -110,13 +113,14 @@ fn stored_name(name: &str, stats: &Statistics) -> Result<String> {
     Ok(models.first().copied().unwrap_or(name).to_owned())
 }
 
-/// Fails for a model that the sidecar does not know. With tiers that says nothing, since they may have any model.
-fn check_model(selection: &Selection, stats: &Statistics) -> Result<()> {
-    let Selection::Model(model) = selection else { return Ok(()) };
-    let is_known =
-        stats.stopped_models.contains(model) || stats.traffic.iter().any(|traffic| traffic.model == *model);
-    ensure!(is_known || !stats.tiers.is_empty(), "no model is called {model:?}: `stats` lists the names");
-    Ok(())
+fn is_known(model: &String, stats: &Statistics) -> bool {
+    stats.stopped_models.contains(model) || stats.traffic.iter().any(|traffic| traffic.model == *model)
+}
+
+/// Whether the tiers may have had chunks of the selection. The other users of a shared one may have any model.
+fn may_have_had_some(before: &Statistics, after: &Statistics) -> bool {
+    let mut tiers = before.tiers.iter().zip(&after.tiers);
+    tiers.any(|(before, after)| after.shared || after.cleared_chunks > before.cleared_chunks)
 }
 
 fn is_changed(fate: Fate) -> bool {

@@ -281,12 +281,11 @@ async fn run(
             if !keys.is_empty() {
                 monitored.run(tier.remove(&keys)).await?;
             }
-            Answer::Erased
+            Answer::Removed
         }
         Work::Clear(cutoffs) => {
             // It may read the header of every file on a large disk.
-            monitored.run_within(Duration::MAX, tier.clear(&cutoffs, started)).await?;
-            Answer::Erased
+            Answer::Cleared(monitored.run_within(Duration::MAX, tier.clear(&cutoffs, started)).await?)
         }
     })
 }

@@ -276,6 +276,9 @@ impl<T> Tiering<T> {
                 if state.backlog.is_flying(flight) {
                     state.backlog.land(moment, flight, outcome, &mut state.counts);
                 } else if state.erasures.is_flying(flight) {
+                    if let Ok(Answer::Cleared(count)) = outcome {
+                        state.counts.cleared_chunks += count;
+                    }
                     state.counts.failed_erasures += u64::from(state.erasures.land(flight, &outcome));
                     if states.iter().all(|state| state.erasures.is_empty()) {
                         moment.store.control().set(Header::Sweeping, 0);

@@ -71,7 +71,9 @@ pub enum Answer {
     Written {
         lacking: Vec<Key>,
     },
-    Erased,
+    Removed,
+    /// How many objects it has deleted.
+    Cleared(u64),
 }
 
 pub enum Event {

@@ -121,9 +121,9 @@ pub trait Tier: Send + Sync {
     }
 
     /// For a tier that no other sidecar shares: removes the objects that the cutoffs cover, unless they were
-    /// written after `started`. Writes go on meanwhile.
-    async fn clear(&self, _cutoffs: &[Cutoff], _started: Instant) -> Result<(), Fault> {
-        Ok(())
+    /// written after `started`. Writes go on meanwhile. Returns how many it has removed.
+    async fn clear(&self, _cutoffs: &[Cutoff], _started: Instant) -> Result<u64, Fault> {
+        Ok(0)
     }
 
     /// For a shared tier that can list its objects: their keys, some at a time.

@@ -207,15 +207,23 @@ def test_a_clear_ends_warming_whoever_asks(make_sidecar, tmp_path, is_by_peer):
             assert new.stats()["warmed_chunks"] < 200
 
 
-def test_clear_fails_for_an_unknown_model_unless_a_tier_may_have_it(make_sidecar, tmp_path):
+@on("valkey")
+def test_clear_fails_for_an_unknown_model_unless_a_tier_may_have_it(rig, make_sidecar, tmp_path):
     sidecar = make_sidecar().start()
     with sidecar.client(model="llama") as client:
         assert store(client, keys := fresh(2), KIB) == client.lookup(keys) == 2
         result = clear(sidecar, "--model", "lama")
         assert result.returncode == 1 and 'no model is called "lama"' in result.stderr
         assert [clear(sidecar, "--model", "llama").returncode for _ in range(2)] == [0, 0]
-    with_disk = start_with(make_sidecar(), stores.make("disk", tmp_path / "disk").url())
-    assert clear(with_disk, "--model", "lama").returncode == 0
+
+    disk = stores.make("disk", tmp_path / "disk")
+    old = start_with(make_sidecar(), disk.url())
+    with old.client(model="llama") as client:
+        put_secrets(client, fresh(2))
+    old.stop()
+    new = start_with(make_sidecar(), disk.url())
+    assert [clear(new, "--model", name).returncode for name in ("lama", "llama")] == [1, 0]
+    assert clear(start_with(make_sidecar(), rig.url()), "--model", "lama", "--local").returncode == 0
 
 
 @on("valkey")

@@ -231,9 +231,10 @@ impl Tier {
             }
             Work::Remove(removal) => {
                 removal.keys.iter().for_each(|key| _ = self.objects.remove(key));
-                Answer::Erased
+                Answer::Removed
             }
             Work::Clear(cutoffs) => {
+                let before = self.objects.len();
                 let is_covered =
                     |old: &&Header| cutoffs.iter().any(|it| it.covers(&old.namespace, old.birth));
                 for old in found.flatten().filter(is_covered) {
@@ -241,7 +242,7 @@ impl Tier {
                         self.objects.remove(&old.key);
                     }
                 }
-                Answer::Erased
+                Answer::Cleared((before - self.objects.len()) as u64)
             }
         }
     }

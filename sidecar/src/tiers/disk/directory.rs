@@ -128,20 +128,22 @@ impl Directory {
     }
 
     /// It reads a file's header only if its birth does not decide, and goes on past a file that it cannot delete.
-    pub fn clear(&self, cutoffs: &[Cutoff], started: Instant) -> io::Result<()> {
+    pub fn clear(&self, cutoffs: &[Cutoff], started: Instant) -> io::Result<u64> {
         let latest = cutoffs.iter().map(|cutoff| cutoff.time).max().unwrap_or_default();
         let of_all = cutoffs.iter().filter(|cutoff| cutoff.selection == Selection::All);
         let certain = of_all.map(|cutoff| cutoff.time).max().unwrap_or_default();
         let suspects = self.catalogue().born_by(latest);
         let mut outcome = Ok(());
+        let mut count = 0;
         for (key, birth) in suspects {
             let is_covered =
                 birth.unwrap_or(Timestamp(u64::MAX)) <= certain || self.is_covered(&key, cutoffs);
             if is_covered && self.catalogue().has_from_before(&key, started) {
                 outcome = outcome.and(self.remove(&key));
+                count += 1;
             }
         }
-        outcome
+        outcome.map(|()| count)
     }
 
     /// A damaged or unreadable file may be anyone's.

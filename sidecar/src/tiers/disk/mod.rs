@@ -124,7 +124,7 @@ impl Tier for Disk {
             .await
     }
 
-    async fn clear(&self, cutoffs: &[Cutoff], started: Instant) -> Result<(), Fault> {
+    async fn clear(&self, cutoffs: &[Cutoff], started: Instant) -> Result<u64, Fault> {
         let cutoffs = cutoffs.to_vec();
         let turn = self.clearing.clone().lock_owned().await;
         self.blocking(move |directory| {
