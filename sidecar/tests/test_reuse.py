@@ -128,3 +128,13 @@ def test_recording_goes_on_when_its_directory_is_back(make_sidecar, tmp_path):
         client.lookup(chain("c", 1))
         recorded(sidecar)
     assert [line["hash_ids"] for line in lines(directory)] == [[chain("c", 1)[0].hex()]]
+
+
+def test_recorded_keys_are_closed_to_other_users_whatever_the_umask(make_sidecar, tmp_path):
+    directory = tmp_path / "lookups"
+    sidecar = make_sidecar(reuse_dir=directory).start(["sh", "-c", 'umask 0; exec "$@"', "sh"])
+    with sidecar.client() as client:
+        client.lookup(chain("a", 1))
+        recorded(sidecar)
+    (file,) = directory.iterdir()
+    assert (directory.stat().st_mode & 0o777, file.stat().st_mode & 0o777) == (0o770, 0o660)

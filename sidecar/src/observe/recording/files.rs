@@ -2,8 +2,9 @@
 //! are named as ours are counted or removed.
 
 use std::collections::VecDeque;
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -12,6 +13,8 @@ use kvsidecar_protocol::Key;
 use nix::unistd::{AccessFlags, access};
 use serde::Serialize;
 use tracing::warn;
+
+use crate::pool::MODE;
 
 /// The cap is shared by about this many files.
 const FILES: u64 = 10;
@@ -51,7 +54,7 @@ pub struct Files {
 impl Files {
     pub fn open(directory: &Path, most_bytes: u64) -> Result<Self> {
         check_directory(directory)?;
-        let listing = fs::create_dir_all(directory).and_then(|()| fs::read_dir(directory));
+        let listing = make_directory(directory).and_then(|()| fs::read_dir(directory));
         let ours = |entry: fs::DirEntry| {
             let name = entry.file_name().into_string().ok()?;
             let number = name.strip_prefix("lookups-")?.strip_suffix(".jsonl")?.parse().ok()?;
@@ -142,8 +145,8 @@ impl Files {
         // After every other, even if the clock has been set back.
         let after = self.files.back().map_or(0, |&(number, _)| number.saturating_add(1));
         let number = milliseconds(SystemTime::now()).max(after);
-        fs::create_dir_all(&self.directory)?;
-        let file = File::options().append(true).create_new(true).open(self.path(number))?;
+        make_directory(&self.directory)?;
+        let file = File::options().append(true).create_new(true).mode(MODE).open(self.path(number))?;
         self.files.push_back((number, 0));
         Ok(file)
     }
@@ -164,6 +167,11 @@ impl Files {
     fn path(&self, number: u64) -> PathBuf {
         self.directory.join(file_name(number))
     }
+}
+
+/// Keys are hashes of prompts, so they are no more public than the pool.
+fn make_directory(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o770).create(path)
 }
 
 fn file_name(number: u64) -> String {
