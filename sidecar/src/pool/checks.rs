@@ -5,6 +5,7 @@ use anyhow::{Context, Result};
 use bytesize::ByteSize;
 
 use super::control_file::Found;
+use super::data::STEP;
 use super::files::Files;
 use super::mapping::{HUGE_PAGE, Mapping};
 use super::medium::Medium;
@@ -28,7 +29,7 @@ pub const CHECKS: [(&str, Check); 9] = [
     ("pool", pool),
     ("permissions", permissions),
     ("format", format),
-    ("volume", |config, files| room::check_volumes(files, config.geometry)),
+    ("volume", volume),
     ("memory", |config, files| room::check_memory(files, config.geometry)),
     ("reuse", |config, files| room::check_filters(files, config.geometry, filter_bytes(&config.reuse))),
     ("numa", numa),
@@ -103,6 +104,23 @@ fn format(config: &Config, files: &Files) -> Result<Verdict> {
     })
 }
 
+fn volume(config: &Config, files: &Files) -> Result<Verdict> {
+    room::check_volumes(files, config.geometry)
+        .or_else(|shortage| tolerate_if_served(config, files, shortage))
+}
+
+/// A sidecar goes on serving when others take the room that its pool would have grown into, so its successor
+/// does too. Only a pool that is new or resized is refused for such a shortage.
+fn tolerate_if_served(config: &Config, files: &Files, shortage: anyhow::Error) -> Result<Verdict> {
+    let is_unchanged = Found::at(&files.control).is_ok_and(|found| found == Found::Pool(config.geometry));
+    let first_step = STEP.min(config.geometry.data_bytes());
+    let has_memory = !files.owns_data() || room::allocated_bytes(&files.data) >= first_step;
+    if !is_unchanged || !has_memory {
+        return Err(shortage);
+    }
+    Ok(Verdict::Warning(format!("{shortage:#}. Until then, it serves what has grown")))
+}
+
 fn numa(config: &Config, files: &Files) -> Result<Verdict> {
     match Node::of(config, files.medium)? {
         Some(node) if files.medium == Medium::Tmpfs => {
@@ -121,7 +139,8 @@ fn huge_pages(config: &Config, files: &Files) -> Result<Verdict> {
     Ok(match files.medium {
         Medium::Hugetlbfs { page_bytes } => {
             let node = Node::of(config, files.medium).ok().flatten();
-            room::check_huge_pages(files, config.geometry.data_bytes(), page_bytes, node)?
+            room::check_huge_pages(files, config.geometry.data_bytes(), page_bytes, node)
+                .or_else(|shortage| tolerate_if_served(config, files, shortage))?
         }
         Medium::Tmpfs if Mapping::can_collapse() && value(setting).is_some_and(|it: String| !it.contains("[deny]")) => {
             Verdict::Fine(format!("the pool gets pages of {} while the kernel has them", ByteSize(HUGE_PAGE)))

@@ -16,7 +16,8 @@ use super::medium::Medium;
 use super::placement::{self, Node};
 use super::sparse;
 
-const STEP: u64 = 64 << 20;
+/// The least that the pool grows by, and what it needs before it serves.
+pub const STEP: u64 = 64 << 20;
 const SMALL_PAGE: u64 = 4096;
 
 pub struct Data {

@@ -174,6 +174,6 @@ pub fn check_huge_pages(files: &Files, bytes: u64, page_bytes: u64, node: Option
     Ok(Verdict::Fine(format!("{needs}, and {available} are free")))
 }
 
-fn allocated_bytes(path: &Path) -> u64 {
+pub fn allocated_bytes(path: &Path) -> u64 {
     fs::metadata(path).map_or(0, |metadata| metadata.blocks() * 512)
 }

@@ -118,9 +118,11 @@ def test_a_hugetlbfs_pool_that_cannot_be_had_is_refused(huge, make_sidecar):
     assert os.listdir(huge) == []
 
 
-def test_huge_pages_that_others_take_mean_a_smaller_pool_and_no_sigbus(huge, make_sidecar):
+@pytest.mark.parametrize("filesystem", ["tmpfs", "hugetlbfs"])
+def test_room_that_others_take_means_a_smaller_pool_that_outlasts_a_kill(huge, make_sidecar, filesystem):
     (mount := huge.with_name("capped")).mkdir()
-    subprocess.run(["mount", "-t", "hugetlbfs", "-o", "pagesize=2M,size=130M", "none", mount], check=True)
+    options = {"tmpfs": "size=150M", "hugetlbfs": "pagesize=2M,size=130M"}[filesystem]
+    subprocess.run(["mount", "-t", filesystem, "-o", options, "none", mount], check=True)
     try:
         sidecar = make_sidecar(pool=mount / "pool").start()
         # A paused client holds the resize up, after the checks and before the growth.
@@ -135,6 +137,16 @@ def test_huge_pages_that_others_take_mean_a_smaller_pool_and_no_sigbus(huge, mak
         with sidecar.client() as client:
             turn_over(client, "a", 128 * MIB, size=8 * MIB)
             assert client.stats()["used_bytes"] == 64 * MIB
+            assert store(client, KEYS, MIB) == 8
+            with (mount / "other").open("ab", buffering=0) as other, pytest.raises(OSError, match="No space"):
+                for length in range(32 * MIB, 256 * MIB, 2 * MIB):
+                    os.posix_fallocate(other.fileno(), 0, length)
+
+            sidecar.stop()
+            refused(sidecar, "lower --size", size="130MiB")
+            assert "serves what has grown" in accepted(sidecar)
+            assert served(sidecar) == 8
+            assert sidecar.stats()["capacity_bytes"] == 64 * MIB
             (mount / "other").unlink()
             eventually(lambda: client.stats()["capacity_bytes"] == 128 * MIB)
     finally:
