@@ -4,13 +4,14 @@
 //! A pool's first page says how long the pool is, and has a heartbeat while its sidecar runs. A range with a heartbeat is
 //! refused. One without is taken over and loses its claim, by which its owner later knows that its chunks are gone.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 use kvsidecar_protocol::Extent;
 use kvsidecar_protocol::control::{Geometry, Memory};
-use tracing::error;
+use tracing::{error, info};
 
 use super::files::Files;
 use super::mapping::{HUGE_PAGE, Mapping};
@@ -39,9 +40,10 @@ pub fn is_possible(files: &Files) -> bool {
     files.offset.is_multiple_of(step(files))
 }
 
-/// Whether the pool's first page still has this claim.
-pub fn is_intact(files: &Files, id: u64) -> Result<bool> {
-    Ok(read(&map_unit(files, files.offset)?, 0).is_some_and(|claim| claim.id == id))
+/// How much of the device this claim covers, which is nothing once another sidecar has used any of that.
+pub fn extent(files: &Files, id: u64) -> Result<u64> {
+    let claim = read(&map_unit(files, files.offset)?, 0).filter(|claim| claim.id == id);
+    Ok(claim.map_or(0, |claim| claim.bytes.min(files.data_bytes())))
 }
 
 /// Fails if a running sidecar has any of the range. `own` is the claim that the pool had before, or zero.
@@ -65,10 +67,10 @@ pub fn end_rivals(files: &Files, bytes: u64, own: u64) -> Result<()> {
     Ok(())
 }
 
-/// Claims the range for as long as this process lives, which ends if another takes it. No chunk may have the page.
-pub fn hold(files: &Files, geometry: Geometry, id: u64) -> Result<()> {
+/// Claims `bytes` for as long as this process lives, which ends if another takes them. No chunk may have the page.
+pub fn hold(files: &Files, geometry: Geometry, bytes: u64, id: u64) -> Result<()> {
     // Another sidecar may have begun to serve while this one took its pool over.
-    check(files, geometry.data_bytes(), id)?;
+    check(files, bytes, id)?;
     let page = Mapping::new(
         &files.open_device()?,
         files.offset,
@@ -77,11 +79,11 @@ pub fn hold(files: &Files, geometry: Geometry, id: u64) -> Result<()> {
     let header = 8 * (BEATS as u64 + 1);
     page.zero(Extent { offset: header, length: geometry.page_bytes() - header });
     page.store(ID, id);
-    page.store(BYTES, geometry.data_bytes());
+    page.store(BYTES, bytes);
     page.store(MARK, MAGIC);
     // Of two that start at once, at least one now sees the other.
     std::thread::sleep(HEARTBEAT);
-    if let Some(rival) = rivals(files, geometry.data_bytes(), id)?.first() {
+    if let Some(rival) = rivals(files, bytes, id)?.first() {
         return refuse(files, rival);
     }
     let beat = move || {
@@ -93,6 +95,18 @@ pub fn hold(files: &Files, geometry: Geometry, id: u64) -> Result<()> {
         std::process::exit(1);
     };
     std::thread::Builder::new().name("claim".into()).spawn(beat)?;
+    Ok(())
+}
+
+/// Overwrites the end of the range that `hold` has claimed, and only then gives it up. Until then the heartbeat
+/// keeps other sidecars out, and the claim tells a successor that the work is not done.
+pub fn give_up(files: &Files, range: Range<u64>) -> Result<()> {
+    let length = range.end - range.start;
+    info!(size_bytes = length, "overwriting the range of the device that the pool gives up");
+    let mapping = Mapping::new(&files.open_device()?, files.offset + range.start, length)
+        .with_context(|| format!("cannot map {:?}", files.data))?;
+    mapping.zero(Extent { offset: 0, length });
+    map_unit(files, files.offset)?.store(BYTES, range.start);
     Ok(())
 }
 

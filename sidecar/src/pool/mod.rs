@@ -70,8 +70,9 @@ impl Pool {
         }
         let node = Node::of(config, files.medium)?;
         let mut control = ControlFile::lock(&files.control)?;
+        let old_claim = recorded_claim(&files.control);
         if !files.owns_data() {
-            claim::end_rivals(&files, wanted.data_bytes(), recorded_claim(&files.control))?;
+            claim::end_rivals(&files, wanted.data_bytes(), old_claim)?;
         }
         let (mut store, file) =
             Takeover { files: &files, control: &mut control, wanted, node, should_stop }.run()?;
@@ -90,7 +91,7 @@ impl Pool {
         let growth = Growth::start(data, control.records(wanted)?, store.usable_bytes())?;
         store.grow_to(growth.ready_bytes());
         if !files.owns_data() {
-            claim_range(&files, &mut store)?;
+            claim_range(&files, &mut store, old_claim)?;
         }
         Ok((Self { files, control, growth }, store))
     }
@@ -129,7 +130,7 @@ impl Pool {
     }
 }
 
-fn claim_range(files: &Files, store: &mut Store<Segment>) -> Result<()> {
+fn claim_range(files: &Files, store: &mut Store<Segment>, old_claim: u64) -> Result<()> {
     if !claim::is_possible(files) || !store.set_first_page_aside() {
         warn!(
             "sidecars in other containers cannot see that this range of the device is in use: for that, start with \
@@ -139,7 +140,12 @@ fn claim_range(files: &Files, store: &mut Store<Segment>) -> Result<()> {
     }
     let control = store.control();
     let id = Some(control.get(Header::Claim)).filter(|&id| id != 0).unwrap_or(getrandom::u64()? | 1);
-    claim::hold(files, control.geometry(), id)?;
+    let bytes = control.geometry().data_bytes();
+    let old_bytes = claim::extent(files, old_claim)?;
+    claim::hold(files, control.geometry(), bytes.max(old_bytes), id)?;
     control.set(Header::Claim, id);
+    if old_bytes > bytes {
+        claim::give_up(files, bytes..old_bytes)?;
+    }
     Ok(())
 }

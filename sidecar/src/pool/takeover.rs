@@ -122,7 +122,7 @@ impl Takeover<'_> {
     /// How much of the data is what the records describe.
     fn trusted_bytes(&self, control: &Control<Segment>) -> Result<u64> {
         let id = control.get(Header::Claim);
-        if id != 0 && !self.files.owns_data() && !claim::is_intact(self.files, id)? {
+        if id != 0 && !self.files.owns_data() && claim::extent(self.files, id)? == 0 {
             warn!("another sidecar has used this range of the device since this pool was last served");
             return Ok(0);
         }

@@ -4,6 +4,7 @@ No DAX device is needed: a filled hugetlbfs file has the same alignment rules, a
 """
 
 import fcntl
+import mmap
 import os
 import signal
 import stat
@@ -196,6 +197,50 @@ def test_sidecars_keep_to_their_ranges_of_a_device_through_kills_and_resizes(dev
     assert not any(contents[start * MIB : end * MIB].strip(b"\0") for start, end in [(0, 2), (66, 96)])
     assert (after.st_ino, after.st_size, after.st_mode) == (before.st_ino, before.st_size, before.st_mode)
     assert f"{os.minor(after.st_dev):02x}:{after.st_ino} " not in Path("/proc/locks").read_text()
+
+
+def is_blank(device, start, end):
+    return not device.read_bytes()[start * MIB : end * MIB].strip(b"\0")
+
+
+def test_the_range_that_a_smaller_pool_gives_up_is_overwritten(device, make_sidecar):
+    sidecar = make_sidecar(pool=device, pool_offset="2MiB", size="32MiB").start()
+    neighbour = make_sidecar(pool=device, pool_offset="34MiB", size="16MiB").start()
+    fill(neighbour)
+    with sidecar.client() as client:
+        spans = client.reserve([23 * MIB])
+        assert store(client, KEYS, MIB) == 8
+        del spans
+    assert not is_blank(device, 18, 34)
+    sidecar.restart(size="16MiB")
+    assert is_blank(device, 18, 34)
+    assert served(sidecar) == served(neighbour) == 8
+    accepted(make_sidecar(pool=device, pool_offset="18MiB", size="16MiB"))
+
+
+def test_the_next_sidecar_overwrites_a_range_that_a_killed_one_had_yet_to(device, make_sidecar):
+    sidecar = make_sidecar(pool=device, pool_offset="2MiB", size="32MiB").start()
+    fill(sidecar, chain("old", 28))
+    sidecar.stop()
+    with device.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        mark, tail = slice(2 * MIB, 2 * MIB + 4096), slice(18 * MIB, 34 * MIB)
+        old_mark, old_tail = memory[mark], memory[tail]
+    sidecar.start(size="16MiB").stop()
+    # The records are now those of the smaller pool, and the device is put back to before the overwriting.
+    with device.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        memory[mark], memory[tail] = old_mark, old_tail
+    assert not is_blank(device, 18, 34)
+    sidecar.start()
+    assert is_blank(device, 18, 34)
+
+
+def test_a_smaller_pool_spares_a_range_that_another_has_taken_meanwhile(device, make_sidecar):
+    sidecar = make_sidecar(pool=device, pool_offset="2MiB", size="32MiB").start()
+    sidecar.stop()
+    other = make_sidecar(pool=device, pool_offset="18MiB", size="16MiB").start()
+    fill(other)
+    sidecar.start(size="16MiB")
+    assert served(other) == 8
 
 
 def test_a_range_that_is_misaligned_too_long_or_taken_is_refused(device, make_sidecar):
