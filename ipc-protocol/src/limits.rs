@@ -1,6 +1,6 @@
 //! What the sidecar refuses. `docs/guarantees.md` lists these for users.
 
-/// Past this, libzmq drops the connection before the sidecar sees the message.
+/// Past this in one frame, libzmq drops the connection. It has no limit on a message's frames.
 pub const MESSAGE_BYTES: usize = 16 << 20;
 /// Items in any one list or map.
 pub const BATCH: usize = 65_536;

@@ -1,5 +1,7 @@
+import contextlib
 import fcntl
 import random
+import resource
 import socket
 import struct
 import subprocess
@@ -174,6 +176,35 @@ def test_garbage_harms_no_other_client(sidecar, client, peer):
     assert verified(client, hashes, KIB) == 3
     assert sidecar.stats()["epoch"] == 1
     assert len(sidecar.log().splitlines()) < 30
+
+
+def test_connections_past_the_limit_on_open_files_wait_and_harm_no_other_client(make_sidecar, tmp_path):
+    sidecar = make_sidecar(tier=f"file://{tmp_path}?size=64MiB").start(["prlimit", "--nofile=256"])
+    with sidecar.client() as client, contextlib.ExitStack() as crowd:
+        eventually(lambda: client.stats()["tiers"][0]["up"])
+        for _ in range(300):
+            raw = crowd.enter_context(socket.socket(socket.AF_UNIX))
+            raw.settimeout(10)
+            raw.connect(sidecar.socket)
+            greeting = raw.recv(1)
+        assert greeting == b"" and "too many files are open" in sidecar.log()
+        assert store(client, chain("a", 3), KIB) == 3 and client.flush()
+        assert client.stats()["tiers"][0]["written_chunks"] == 3
+
+        with connect(sidecar) as late:
+            late.send(msgspec.msgpack.encode({"type": "Stats"}))
+            crowd.close()
+            assert msgspec.msgpack.decode(late.recv())["stats"]["epoch"] == 1
+
+
+def test_a_sidecar_with_no_descriptor_left_takes_a_connection_once_it_has_one(sidecar, peer):
+    ask(peer, {"type": "Stats"})
+    _, hard = limits = resource.prlimit(sidecar.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(sidecar.process.pid, resource.RLIMIT_NOFILE, (3, hard))
+    with connect(sidecar) as late:
+        eventually(lambda: "too many files are open" in sidecar.log())
+        resource.prlimit(sidecar.process.pid, resource.RLIMIT_NOFILE, limits)
+        assert ask(late, {"type": "Stats"})["stats"]["epoch"] == 1
 
 
 def test_a_client_that_never_reads_its_replies_holds_nobody_up(sidecar, client, peer):

@@ -1,6 +1,8 @@
 //! The ROUTER socket and the loop around it. No peer can make the loop wait: a reply that a peer has no
 //! room for is dropped.
 
+mod accept;
+
 use std::fs::{self, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
@@ -10,7 +12,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use kvsidecar_protocol::limits;
 use kvsidecar_protocol::messages::Code;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 use smallvec::SmallVec;
 
@@ -60,10 +61,7 @@ impl Listener {
     }
 
     pub fn bind(path: &Path) -> Result<Self> {
-        // Each connection takes a descriptor, and the usual soft limit is below our limit on clients.
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
-
+        accept::share_descriptors()?;
         let socket = zmq::Context::new().socket(zmq::ROUTER)?;
         socket.set_maxmsgsize(limits::MESSAGE_BYTES as i64)?;
         socket.set_rcvhwm(32)?;
