@@ -115,15 +115,6 @@ def lighthouse_log(days: int = 126) -> str:
     return "\n".join(["Here is a lighthouse keeper's log.", *entries, "", question])
 
 
-def read_prompt(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
-    return "\n".join(text.splitlines())
-
-
 def ask(title: str, model: str, prompt: str, socket: str) -> Run:
     print(f"{title}...", flush=True)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -163,12 +154,12 @@ def demo(model: str, prompt: str, size: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
-    parser.add_argument("--prompt-file", type=Path, help="a long text that ends with a question")
+    parser.add_argument("--prompt-file", type=Path, help="a long UTF-8 text that ends with a question")
     parser.add_argument("--size", default="1GiB", help="the pool's size (default 1GiB)")
     options = parser.parse_args()
     os.environ.update(ALLOCATOR | os.environ)
     try:
-        prompt = read_prompt(options.prompt_file) if options.prompt_file else lighthouse_log()
+        prompt = options.prompt_file.read_text("utf-8-sig") if options.prompt_file else lighthouse_log()
         sys.exit(not demo(options.model, prompt, options.size))
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")

@@ -74,6 +74,9 @@ def test_a_trace_gives_the_same_however_it_was_saved(trace, tmp_path):
     ]:
         other.write_bytes(text.encode())
         assert report(other, "--sizes", 300) == expected
+    for encoding in ("utf-16-le", "utf-16-be"):
+        other.write_bytes(("\ufeff" + "\r\n".join(clean)).encode(encoding))
+        assert report(other, "--sizes", 300) == expected
     other.write_bytes(gzip.compress(trace.read_bytes()))
     assert report(other, "--sizes", 300) == expected
     other.write_bytes(other.read_bytes()[:-100])

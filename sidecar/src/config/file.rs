@@ -6,6 +6,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use encoding_rs::UTF_8;
 use toml::{Spanned, Value};
 
 pub const MAX_BYTES: u64 = 1 << 20;
@@ -78,19 +79,12 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
 
 pub fn decode(bytes: &[u8]) -> Result<String> {
     ensure!(bytes.len() as u64 <= MAX_BYTES, "it is past the limit of {MAX_BYTES} bytes");
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (units, odd) = rest.as_chunks();
-        let text = String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>());
-        text.ok().filter(|_| odd.is_empty()).context("it starts as UTF-16 but is not: save it as UTF-8")
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let line = bytes[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n').count();
-            anyhow!("line {line} is not UTF-8: save the file as UTF-8")
-        })?,
-    };
-    ensure!(!text.contains('\0'), "it has NUL bytes, as UTF-16 does: save it as UTF-8");
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    // A byte-order mark takes precedence over UTF-8.
+    let (text, encoding, is_malformed) = UTF_8.decode(bytes);
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    if is_malformed {
+        let line = 1 + text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count();
+        bail!("line {line} is not {}: save the file as UTF-8", encoding.name());
+    }
+    Ok(text)
 }

@@ -7,6 +7,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use encoding_rs_io::DecodeReaderBytes;
 use flate2::bufread::MultiGzDecoder;
 use hashbrown::HashMap;
 use kvsidecar_protocol::messages::{Hint, Outlook};
@@ -79,10 +80,8 @@ impl Trace {
         self.requests.iter().map(|request| request.chunks.len() as u64).sum()
     }
 
-    fn read(&mut self, mut input: impl BufRead) -> Result<()> {
-        if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = input.fill_buf()? {
-            bail!("it is UTF-16: save it as UTF-8");
-        }
+    fn read(&mut self, input: impl Read) -> Result<()> {
+        let mut input = BufReader::new(DecodeReaderBytes::new(input));
         let (mut bytes, mut number) = (Vec::new(), 0);
         loop {
             bytes.clear();
@@ -160,10 +159,10 @@ fn whole_number(value: &Value) -> Option<u64> {
     value.as_u64().or(float.map(|float| float as u64))
 }
 
-fn open(path: &Path) -> std::io::Result<Box<dyn BufRead>> {
+fn open(path: &Path) -> std::io::Result<Box<dyn Read>> {
     let mut file = BufReader::new(File::open(path)?);
     let is_gzip = file.fill_buf()?.starts_with(&[0x1f, 0x8b]);
-    Ok(if is_gzip { Box::new(BufReader::new(MultiGzDecoder::new(file))) } else { Box::new(file) })
+    Ok(if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) })
 }
 
 fn files(path: &Path) -> std::io::Result<Vec<PathBuf>> {
