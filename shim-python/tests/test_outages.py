@@ -15,30 +15,33 @@ from rigs.harness import eventually
 
 
 def test_every_acknowledged_chunk_outlasts_kills_at_any_instant_and_no_call_fails(make_sidecar):
-    sidecar, done, rng = (
-        make_sidecar(size="256MiB", page_size="4KiB").start(),
-        threading.Event(),
-        random.Random(0),
-    )
+    sidecar = make_sidecar(page_size="4KiB").start()
+    rng = random.Random(0)
+    chains = []
 
-    def write(client, name):
-        acknowledged = []
-        while not done.is_set() and len(acknowledged) < 3500:
-            keys = chain(f"{name}/{len(acknowledged)}", 4)
+    def write(client, name, killed):
+        for number in range(20):
+            # However quick a writer is, it still has a chain to write after the kill.
+            if number == 19:
+                killed.wait()
+            keys = chain(f"{name}/{number}", 4)
             assert store(client, keys, 5000) == verified(client, keys, 5000) == 4
-            acknowledged.append(keys)
-        return acknowledged
+            chains.append(keys)
 
     with sidecar.client() as client, ThreadPoolExecutor(2) as threads:
-        writers = [threads.submit(write, client, name) for name in "ab"]
-        try:
-            for _ in range(15):
-                time.sleep(rng.uniform(0.02, 0.15))
-                sidecar.restart()
-        finally:
-            done.set()
-        chains = [keys for writer in writers for keys in writer.result()]
-        assert chains
+        for turn in range(15):
+            killed = threading.Event()
+            enough = len(chains) + rng.randint(1, 20)
+            writers = [threads.submit(write, client, f"{turn}/{name}", killed) for name in "ab"]
+            try:
+                eventually(lambda enough=enough: len(chains) >= enough)
+                sidecar.stop()
+            finally:
+                killed.set()
+            sidecar.start()
+            for writer in writers:
+                writer.result()
+        assert len(chains) == 15 * 2 * 20
         assert all(verified(client, keys, 5000) == 4 for keys in chains)
         eventually(lambda: client.stats()["used_bytes"] == len(chains) * 4 * 8 * KIB)
     assert "damaged" not in sidecar.log()

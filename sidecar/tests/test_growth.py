@@ -1,14 +1,15 @@
-import contextlib
-import ctypes
+import fcntl
 import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from doctoring import accepted
 from mappings import mapped
-from rigs.chunks import KIB, MIB, chain, store, turn_over, verified
+from rigs.chunks import KIB, MIB, chain, store, verified
 from rigs.harness import eventually
 from rigs.tiered import start_with
 
@@ -25,64 +26,59 @@ def test_the_pool_reaches_its_size_and_an_idle_client_follows(make_sidecar):
     assert mapped(sidecar.process.pid, sidecar.pool) == 0
 
 
-def test_a_new_pool_grows_before_it_evicts(make_sidecar):
-    with make_sidecar(size="512MiB").start().client() as client:
-        turn_over(client, "a", 512 * MIB, size=32 * MIB)
-        assert (client.stats()["chunks"], client.stats()["evictions"]) == (16, 0)
+@pytest.fixture
+def start_held(tmp_path):
+    """Starts a sidecar whose pool stays at its first 64 MiB, and returns the function that lets it grow."""
+    library = tmp_path / "hold_growth.so"
+    source = Path(__file__).with_name("hold_growth.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    with (tmp_path / "gate").open("w") as gate:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+
+        def start(sidecar):
+            sidecar.start(["env", f"LD_PRELOAD={library}", f"GROWTH_GATE={gate.name}"])
+            return lambda: fcntl.flock(gate, fcntl.LOCK_UN)
+
+        yield start
 
 
-@contextlib.contextmanager
-def growth_paused(sidecar):
-    """Stops the thread that grows the pool, and no other, as a debugger would."""
-    threads = Path(f"/proc/{sidecar.process.pid}/task").iterdir()
-    (thread,) = [int(one.name) for one in threads if (one / "comm").read_text() == "growth\n"]
-    ptrace = ctypes.CDLL(None, use_errno=True).ptrace
-    seize, interrupt, detach, any_thread = 0x4206, 0x4207, 17, 0x40000000
-    assert ptrace(seize, thread, None, None) == ptrace(interrupt, thread, None, None) == 0, ctypes.get_errno()
-    os.waitpid(thread, any_thread)
-    try:
-        yield
-    finally:
-        ptrace(detach, thread, None, None)
+def seconds_in_reserve(client):
+    return sum(one["sum_seconds"] for one in client.stats()["latencies"] if one["request"] == "reserve")
 
 
-def test_a_put_waits_past_its_timeout_for_the_pool_to_grow_and_holds_up_no_other_request(make_sidecar):
-    sidecar = make_sidecar(size="3GiB").start()
-    small, large = chain("small", 1), chain("large", 64)
-    with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as clients:
-        with growth_paused(sidecar):
-            writer = clients.enter_context(sidecar.client(timeout=2.0, populate=False))
-            reader = clients.enter_context(sidecar.client(populate=False))
-            assert reader.stats()["capacity_bytes"] < 2048 * MIB
+def test_a_put_waits_past_its_timeout_for_the_pool_to_grow_and_holds_up_no_other_request(
+    make_sidecar, start_held
+):
+    sidecar = make_sidecar(size="257MiB", page_size="1MiB")
+    let_grow = start_held(sidecar)
+    small, large = chain("small", 1), chain("large", 8)
+    with sidecar.client(timeout=2.0) as writer, sidecar.client() as reader, ThreadPoolExecutor(1) as thread:
+        try:
             put = thread.submit(writer.put, large, [bytes(32 * MIB)] * len(large))
-
-            def reserves():
-                assert store(reader, small, KIB) == verified(reader, small, KIB) == 1
-                latencies = {one["request"]: one for one in reader.stats()["latencies"]}
-                return latencies["reserve"]["sum_seconds"] > 3
-
-            # The writer has been told three times, a second apart, that the pool is still growing.
-            eventually(reserves)
-            assert not put.done()
-        assert put.result() == reader.lookup(large) == 64
-        assert reader.stats()["evictions"] == 0
+            # The writer is told once a second that the pool is still growing.
+            eventually(lambda: seconds_in_reserve(reader) > 2.5)
+            assert store(reader, small, KIB) == verified(reader, small, KIB) == 1
+            assert reader.stats()["capacity_bytes"] == 64 * MIB and not put.done()
+        finally:
+            let_grow()
+        assert put.result() == reader.lookup(large) == 8
+        assert (reader.stats()["used_bytes"], reader.stats()["evictions"]) == (257 * MIB, 0)
 
 
-def test_a_fetch_from_a_tier_waits_for_the_pool_to_grow_too(make_sidecar, tmp_path):
-    url, keys = f"file://{tmp_path}?size=2GiB", chain("a", 24)
-    first = start_with(make_sidecar(size="1GiB"), url)
-    with first.client(populate=False) as client:
-        assert client.put(keys, [bytes(32 * MIB)] * len(keys)) == len(keys) and client.flush(120)
+def test_a_fetch_from_a_tier_waits_for_the_pool_to_grow_too(make_sidecar, start_held, tmp_path):
+    url, keys = f"file://{tmp_path}/tier?size=1GiB", chain("a", 16)
+    first = start_with(make_sidecar(size="256MiB"), url)
+    with first.client() as client:
+        assert store(client, keys, 8 * MIB) == len(keys) and client.flush(120)
     first.stop(signal.SIGTERM)
 
-    second = make_sidecar(size="2GiB", tier=url, tier_deadline="200ms").start()
-    with contextlib.ExitStack() as clients:
-        with growth_paused(second):
-            client = clients.enter_context(second.client(populate=False))
-            assert client.stats()["capacity_bytes"] < 24 * 32 * MIB
-            eventually(lambda: client.stats()["tiers"][0]["up"])
-            assert all(client.lookup(keys) < len(keys) for _ in range(8))
-        eventually(lambda: client.lookup(keys) == len(keys), 120)
+    second = make_sidecar(size="256MiB", tier=url, tier_deadline="200ms")
+    let_grow = start_held(second)
+    with second.client() as client:
+        eventually(lambda: client.lookup(keys) == 8, 120)
+        assert client.lookup(keys) == 8 and client.stats()["capacity_bytes"] == 64 * MIB
+        let_grow()
+        eventually(lambda: verified(client, keys, 8 * MIB) == len(keys), 120)
         assert client.stats()["evictions"] == client.stats()["refused_chunks"] == 0
 
 

@@ -1,7 +1,9 @@
 """The metrics and the dashboard, through promtool and a real Prometheus."""
 
 import contextlib
+import ctypes
 import json
+import os
 import re
 import subprocess
 import urllib.parse
@@ -42,15 +44,51 @@ def test_promtool_accepts_the_metrics_and_the_manual_lists_them(busy):
     assert [name for name in re.findall(r"# TYPE kvsidecar_(\w+)", text) if f"`{name}`" not in manual] == []
 
 
+def scraped(sidecar):
+    """The tokens that have hit in the pool, and the age of that number."""
+    text = scrape(sidecar)
+    tokens = re.search(r'^kvsidecar_hit_tokens_total\{.*,tier="pool"\} (\d+)$', text, re.M)
+    age = re.search(r"^kvsidecar_statistics_age_seconds (.+)$", text, re.M)
+    return int(tokens[1]), float(age[1])
+
+
 def test_each_of_many_scrapes_is_up_to_date(busy):
     sidecar, request = busy
-    scrape(sidecar)
+    eventually(lambda: scraped(sidecar)[0] == 48)
+
+    def none_gives_up_on_the_loop():
+        request()
+        tokens = sidecar.stats()["hit_tokens"]
+        with ThreadPoolExecutor(16) as threads:
+            results = list(threads.map(scraped, [sidecar] * 32))
+        assert all(found == tokens for found, age in results if age < 1)
+        return all(age < 1 for _, age in results)
+
+    eventually(none_gives_up_on_the_loop)
+
+
+@contextlib.contextmanager
+def loop_paused(sidecar):
+    """Stops the main thread, which runs the request loop, and no other, as a debugger would."""
+    thread = sidecar.process.pid
+    ptrace = ctypes.CDLL(None, use_errno=True).ptrace
+    seize, interrupt, detach = 0x4206, 0x4207, 17
+    assert ptrace(seize, thread, None, None) == ptrace(interrupt, thread, None, None) == 0, ctypes.get_errno()
+    os.waitpid(thread, 0)
+    try:
+        yield
+    finally:
+        ptrace(detach, thread, None, None)
+
+
+def test_a_scrape_of_a_stuck_loop_gives_the_last_numbers_with_their_age(busy):
+    sidecar, request = busy
+    eventually(lambda: scraped(sidecar)[0] == 48)
     request()
-    with ThreadPoolExecutor(16) as threads:
-        texts = list(threads.map(scrape, [sidecar] * 32))
-    for text in texts:
-        age = float(re.search(r"^kvsidecar_statistics_age_seconds (.+)$", text, re.M)[1])
-        assert age >= 1 or re.search(r'^kvsidecar_hit_tokens_total\{.*,tier="pool"\} 96$', text, re.M)
+    with loop_paused(sidecar):
+        tokens, age = scraped(sidecar)
+    assert tokens == 48 and age >= 1
+    eventually(lambda: scraped(sidecar)[0] == 96)
 
 
 def test_every_query_of_the_dashboard_has_an_answer(busy, tmp_path):
