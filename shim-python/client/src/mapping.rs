@@ -9,9 +9,8 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
-
-const HUGE_PAGE: u64 = 2 << 20;
+use kvsidecar_mmap::map_aligned;
+use nix::sys::mman::{MmapAdvise, ProtFlags, madvise, munmap};
 
 /// Part of a file, mapped shared.
 pub struct Mapping {
@@ -75,35 +74,5 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: whoever uses an address in the mapping keeps the mapping alive.
         let _ = unsafe { munmap(self.start, self.bytes as usize) };
-    }
-}
-
-/// Maps at a multiple of `HUGE_PAGE` where it can, since huge pages are otherwise mapped as small ones.
-fn map_aligned(
-    file: &File,
-    offset: u64,
-    length: NonZeroUsize,
-    access: ProtFlags,
-) -> nix::Result<NonNull<c_void>> {
-    let (flags, huge) = (MapFlags::MAP_SHARED | MapFlags::MAP_NORESERVE, HUGE_PAGE as usize);
-    // SAFETY: an address is only ever a hint, so nothing that exists is replaced; what is unmapped is unused.
-    unsafe {
-        // Without a hint, hugetlbfs and DAX devices choose their own alignment, which may be larger.
-        let start = mmap(None, length, access, flags, file, offset as _)?;
-        if start.addr().get().is_multiple_of(huge) {
-            return Ok(start);
-        }
-        munmap(start, length.get())?;
-        let padded = length.saturating_add(huge);
-        let gap = mmap_anonymous(None, padded, ProtFlags::PROT_NONE, MapFlags::MAP_PRIVATE)?;
-        munmap(gap, padded.get())?;
-        mmap(
-            NonZeroUsize::new(gap.addr().get().next_multiple_of(huge)),
-            length,
-            access,
-            flags,
-            file,
-            offset as _,
-        )
     }
 }
