@@ -14,9 +14,9 @@ use kvsidecar_protocol::{ClientId, Extent, LayoutId};
 use crate::buffer::Piece;
 use crate::cuda::Pinned;
 use crate::error::{Fault, Result};
-use crate::holds::Ledger;
-use crate::link::{ControlWords, MappedPool};
+use crate::ledger::Ledger;
 use crate::mapping::Mapping;
+use crate::transport::{ControlWords, MappedPool};
 
 /// Populating takes a lock that the process's other calls to mmap wait for, so it goes in short steps.
 const POPULATE_STEP: u64 = 8 << 20;

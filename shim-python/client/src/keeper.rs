@@ -9,17 +9,27 @@ use kvsidecar_protocol::{PROTOCOL_VERSION, limits};
 
 use crate::attachment::{Attachment, Populator};
 use crate::error::{Fault, Result};
-use crate::session::Session;
+use crate::local::Local;
+use crate::session::{Options, Session};
 
 const REST: Duration = Duration::from_millis(200);
 
-pub(crate) fn run(session: &Session) {
+fn run(session: &Session) {
     while !session.link.is_closed() {
         std::thread::park_timeout(session.keep());
     }
 }
 
 impl Session {
+    /// Starts to look for the sidecar at a socket's path, and does not wait. Its threads run until `close`.
+    pub fn start(socket: &str, options: Options) -> Result<Arc<Self>> {
+        let session = Self::without_keeper(Box::new(Local::new(socket)), options);
+        let kept = session.clone();
+        let keeper = std::thread::Builder::new().name("kvsidecar".into()).spawn(move || run(&kept))?;
+        *session.keeper.lock().unwrap() = Some(keeper);
+        Ok(session)
+    }
+
     /// One turn of the keeper, for a session that was made without its thread. Returns how long to rest after it.
     pub fn keep(&self) -> Duration {
         match turn(self, &mut self.attachments.lock().unwrap()) {

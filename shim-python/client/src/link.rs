@@ -1,52 +1,17 @@
 //! Requests and their replies, and how long one is waited for.
 
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use kvsidecar_protocol::messages::{Call, Hello, Welcome};
-use kvsidecar_protocol::{ClientId, PROTOCOL_VERSION, codec};
+use kvsidecar_protocol::messages::{Call, Hello};
+use kvsidecar_protocol::{PROTOCOL_VERSION, codec};
 
 use crate::attachment::Attachment;
 use crate::error::{Fault, Result};
-use crate::mapping::Mapping;
+use crate::transport::{Exchange, Transport};
 
 /// A sidecar that has the pool mapped anew still answers what it has been asked, within this many waits.
 const WAITS_WHEN_STALE: u32 = 5;
-
-/// All that a session touches outside its process.
-pub trait Transport: Send + Sync {
-    /// Sends a request, and does not wait.
-    fn send(&self, request: &[u8]) -> Result<Box<dyn Exchange + '_>>;
-    /// Maps the pool under a new client id.
-    fn map(&self, welcome: &Welcome) -> Result<MappedPool>;
-    /// Gives up whatever is kept for later requests.
-    fn close(&self);
-}
-
-/// A request that is out. Once this is dropped, its reply reaches nobody.
-pub trait Exchange {
-    /// Waits a moment for the reply.
-    fn receive(&mut self) -> Result<Option<Vec<u8>>>;
-}
-
-/// The control segment. The sidecar takes the client for alive for exactly as long as this exists.
-pub trait ControlWords: Send + Sync {
-    /// The word at a byte offset.
-    fn word(&self, offset: u64) -> Option<u64>;
-}
-
-/// The pool's two segments in this process.
-pub struct MappedPool {
-    /// The id under which the sidecar sees them.
-    pub client: ClientId,
-    /// The data file.
-    pub path: PathBuf,
-    /// The data segment.
-    pub data: Mapping,
-    /// The control segment.
-    pub control: Box<dyn ControlWords>,
-}
 
 pub(crate) struct Link {
     pub(crate) transport: Box<dyn Transport>,

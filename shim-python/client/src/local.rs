@@ -17,9 +17,9 @@ use nix::libc;
 
 use crate::error::{Fault, Result};
 use crate::fork;
-use crate::link::{ControlWords, Exchange, MappedPool, Transport};
 use crate::mapping::Mapping;
 use crate::spin::Spin;
+use crate::transport::{ControlWords, Exchange, MappedPool, Transport};
 
 /// How often a waiting call looks whether there is still any point.
 const WAIT_MS: i32 = 20;

@@ -90,7 +90,7 @@ impl Session {
         skip_missing: bool,
         tenant: &str,
     ) -> Result<(Vec<Lease>, Vec<u32>)> {
-        self.cuda.registrar.resume();
+        self.devices.registrar.resume();
         let Acquired { views, parts, positions, .. } =
             self.acquire(keys, part, true, skip_missing, tenant)?;
         let views = views.into_iter().flat_map(Holds::one_by_one);

@@ -7,11 +7,11 @@ use kvsidecar_protocol::messages::{Reserve, Reserved};
 use kvsidecar_protocol::{Extent, HoldId};
 
 use crate::attachment::Attachment;
+use crate::chain::Chain;
 use crate::error::Result;
 use crate::holds::Holds;
 use crate::link::Pending;
 use crate::session::Session;
-use crate::write::Chain;
 
 /// The pages to ask for.
 #[derive(Clone, Copy)]

@@ -9,12 +9,11 @@ use kvsidecar_protocol::ClientId;
 use kvsidecar_protocol::messages::{Call, Code, Describe, Tally};
 
 use crate::attachment::{Attachment, Populator};
-use crate::cuda::Cuda;
+use crate::devices::Devices;
 use crate::error::{Fault, Result};
-use crate::keeper;
-use crate::link::{Link, Transport};
-use crate::local::Local;
-use crate::transfer::Lane;
+use crate::lane::Lane;
+use crate::link::Link;
+use crate::transport::Transport;
 
 /// How long closing waits for the sidecar to take the last counts.
 const LAST_TALLY_WAIT: Duration = Duration::from_millis(100);
@@ -86,7 +85,7 @@ pub struct Session {
     pub(crate) link: Link,
     pub(crate) loads: Lane,
     pub(crate) saves: Lane,
-    pub(crate) cuda: Cuda,
+    pub(crate) devices: Devices,
     /// The keeper's. Earlier attachments live on while views of them do.
     pub(crate) attachments: Mutex<Vec<Weak<Attachment>>>,
     pub(crate) populator: Mutex<Option<Populator>>,
@@ -94,28 +93,18 @@ pub struct Session {
     changed: Condvar,
     /// Held while a tally is on its way, so that whoever sends the next knows that the earlier has arrived.
     tallying: Mutex<()>,
-    keeper: Mutex<Option<JoinHandle<()>>>,
+    pub(crate) keeper: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Session {
-    /// Starts to look for the sidecar at a socket's path, and does not wait. Its threads run until `close`.
-    pub fn start(socket: &str, options: Options) -> Result<Arc<Self>> {
-        let session = Self::without_keeper(Box::new(Local::new(socket)), options);
-        let kept = session.clone();
-        let keeper =
-            std::thread::Builder::new().name("kvsidecar".into()).spawn(move || keeper::run(&kept))?;
-        *session.keeper.lock().unwrap() = Some(keeper);
-        Ok(session)
-    }
-
     /// A session that attaches, and gives back what was dropped, only when its owner calls `keep`.
     pub fn without_keeper(transport: Box<dyn Transport>, options: Options) -> Arc<Self> {
         Arc::new(Self {
+            devices: Devices::new(options.timeout, options.copy_threads),
             options,
             link: Link::new(transport),
             loads: Lane::new("kvsidecar-load", LOAD_THREADS),
             saves: Lane::new("kvsidecar-save", 1),
-            cuda: Cuda::default(),
             attachments: Mutex::default(),
             populator: Mutex::default(),
             state: Mutex::default(),
@@ -129,7 +118,7 @@ impl Session {
     pub fn close(&self) {
         self.loads.close();
         self.saves.close();
-        self.cuda.close();
+        self.devices.close();
         let attachment = self.state().attachment.clone();
         if let Some(attachment) = attachment.filter(|_| !self.is_down()) {
             let _ = self.send_tally(&attachment, Instant::now() + LAST_TALLY_WAIT);

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kvsidecar_protocol::messages::{Code, Commit};
-use kvsidecar_protocol::{HoldId, Key};
 
 use crate::attachment::Attachment;
 use crate::buffer::Batch;
+use crate::chain::Chain;
 use crate::copy::{Direction, Plan};
 use crate::error::{Fault, Result};
 use crate::holds::Lease;
@@ -20,47 +20,6 @@ use crate::session::Session;
 
 /// A short slice is the put's bytes divided by this.
 const SHORT_SLICE: u64 = 8;
-
-/// Where a write goes.
-pub struct Chain {
-    /// One for each chunk, in order.
-    pub keys: Vec<Key>,
-    /// The key before the first.
-    pub parent: Option<Key>,
-    /// For a group's chunks, which are no chain: the chunk of the chain that each belongs to.
-    pub anchors: Vec<Key>,
-    /// Which part of each chunk is written.
-    pub part: u16,
-    /// How many parts each chunk has.
-    pub parts: u16,
-    /// Whether the sidecar may decline chunks that are worth less than what they would evict.
-    pub optional: bool,
-    /// Whose chunks they are, or empty.
-    pub tenant: String,
-}
-
-impl Chain {
-    /// The commit of the chunks from `first` on that there are holds for.
-    fn commit(
-        &self,
-        attachment: &Attachment,
-        first: usize,
-        holds: Vec<Option<HoldId>>,
-        keep: bool,
-    ) -> Commit {
-        Commit {
-            client: attachment.id,
-            keys: self.keys[first..first + holds.len()].to_vec(),
-            parent: self.keys[..first].last().copied().or(self.parent).filter(|_| self.anchors.is_empty()),
-            anchors: self.anchors.iter().skip(first).take(holds.len()).copied().collect(),
-            holds,
-            part: self.part,
-            parts: self.parts,
-            keep,
-            tenant: self.tenant.clone(),
-        }
-    }
-}
 
 /// A slice that has been filled.
 struct Filled<'a> {
@@ -79,7 +38,7 @@ impl Session {
 
     /// Lends contiguous pages for as many of the leading sizes as there is room for.
     pub fn reserve(&self, sizes: &[u64], tenant: &str) -> Result<Vec<Lease>> {
-        self.cuda.registrar.resume();
+        self.devices.registrar.resume();
         let wanted = Wanted { sizes, tenant, chain: None, first_item: 0, slice_bytes: None };
         let Reservation { holds, places, .. } = self.reserve_pages(wanted, None, &mut self.deadline())?;
         let leases = holds.one_by_one().into_iter().zip(places.into_iter().flatten());

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::Duration;
 
-use super::host::Job;
+use super::job::Job;
 use crate::fork::Origin;
 
 const IDLE: Duration = Duration::from_secs(5);

@@ -1,7 +1,7 @@
 //! The loops that move bytes within host memory, on one thread.
 #![allow(unsafe_code)]
 
-use super::{Direction, Move};
+use super::moves::{Direction, Move};
 
 /// With `streaming`, the destination does not pass through the cache, where the processor can do that.
 pub(super) fn copy(moves: &[Move], direction: Direction, streaming: bool) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Direction, Move};
+use super::moves::{Direction, Move};
 use crate::buffer::{Buffer, Piece, Segment};
 
 /// Bytes that are contiguous in the pool. On the caller's side they are the pieces of the blocks that the plan's

@@ -13,7 +13,6 @@ use super::device::{Device, fill_stage};
 use crate::buffer::{Batch, Piece};
 use crate::copy::{Direction, Plan, Row};
 use crate::error::{Fault, Result};
-use crate::session::Session;
 
 /// The best of this many counts.
 const TIMINGS: usize = 3;
@@ -31,33 +30,33 @@ pub struct Trial {
     pub outcome: std::result::Result<f64, String>,
 }
 
-impl Session {
-    /// Chooses among `methods` for each device of the batch, whose buffers nothing else may use meanwhile. A device on
-    /// which none is right copies nothing from then on.
-    pub fn calibrate(&self, batch: &Batch, methods: &[Method]) -> Result<Vec<Trial>> {
-        let mut plan = Plan::new(Direction::ToPool);
-        for buffer in &batch.buffers {
-            plan.add(buffer, &[Piece { address: 0, length: buffer.length() as usize, device: None }], 0);
-        }
-        self.wait_for_events(batch)?;
-        let mut trials = Vec::new();
-        for (&place, rows) in &plan.rows {
-            let Some(ordinal) = place else { continue };
-            let rows = &without_overlaps(&plan, rows);
-            if rows.is_empty() {
-                return Err(Fault::Misuse("the buffers have no whole block to try".into()));
-            }
-            let device = self.device(ordinal)?;
-            let loads = choose(&device, &plan, rows, Direction::FromPool, methods)?;
-            let saves = choose(&device, &plan, rows, Direction::ToPool, methods)?;
-            if [&loads, &saves].iter().any(|tried| tried.iter().all(|trial| trial.outcome.is_err())) {
-                device.take_out_of_use(format!("no method copies rightly on CUDA device {ordinal}"));
-            }
-            trials.extend(loads);
-            trials.extend(saves);
-        }
-        Ok(trials)
+/// `open` gives the device with an ordinal.
+pub(crate) fn calibrate(
+    batch: &Batch,
+    methods: &[Method],
+    open: impl Fn(u16) -> Result<Arc<Device>>,
+) -> Result<Vec<Trial>> {
+    let mut plan = Plan::new(Direction::ToPool);
+    for buffer in &batch.buffers {
+        plan.add(buffer, &[Piece { address: 0, length: buffer.length() as usize, device: None }], 0);
     }
+    let mut trials = Vec::new();
+    for (&place, rows) in &plan.rows {
+        let Some(ordinal) = place else { continue };
+        let rows = &without_overlaps(&plan, rows);
+        if rows.is_empty() {
+            return Err(Fault::Misuse("the buffers have no whole block to try".into()));
+        }
+        let device = open(ordinal)?;
+        let loads = choose(&device, &plan, rows, Direction::FromPool, methods)?;
+        let saves = choose(&device, &plan, rows, Direction::ToPool, methods)?;
+        if [&loads, &saves].iter().any(|tried| tried.iter().all(|trial| trial.outcome.is_err())) {
+            device.take_out_of_use(format!("no method copies rightly on CUDA device {ordinal}"));
+        }
+        trials.extend(loads);
+        trials.extend(saves);
+    }
+    Ok(trials)
 }
 
 /// Enough leading rows to fill a channel's buffer, less those that skip a block or share memory with another, as

@@ -20,7 +20,7 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub(super) fn retain(ordinal: u16) -> Result<Arc<Self>> {
+    pub(crate) fn retain(ordinal: u16) -> Result<Arc<Self>> {
         let driver = Driver::get()?;
         let mut device = 0;
         let mut handle = 0;

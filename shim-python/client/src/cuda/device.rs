@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use super::channel::{Channel, STAGE_BYTES};
 use super::context::Context;
-use super::registration::Pinned;
+use super::pinned::Pinned;
 use crate::buffer::Event;
 use crate::copy::{Direction, Move, Plan, Row, host};
 use crate::error::{Fault, Result};
 
 pub(crate) struct Device {
-    pub(super) context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     loads: Mutex<Channel>,
     saves: Mutex<Channel>,
     /// Why nothing is copied any more.
@@ -22,7 +22,7 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    pub(super) fn open(ordinal: u16, timeout: Duration, copy_threads: usize) -> Result<Self> {
+    pub(crate) fn open(ordinal: u16, timeout: Duration, copy_threads: usize) -> Result<Self> {
         let context = Context::retain(ordinal)?;
         let loads = Mutex::new(Channel::open(&context, timeout)?);
         let saves = Mutex::new(Channel::open(&context, timeout)?);
@@ -55,7 +55,7 @@ impl Device {
         })
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         self.out_of_use.lock().unwrap().clone().map_or(Ok(()), |reason| Err(Fault::Device(reason)))
     }
 
