@@ -11,8 +11,11 @@ use crate::{ClientId, HoldId, Key, PIECE_BYTES, limits};
 
 macro_rules! requests {
     ($($name:ident),*) => {
+        /// Any message that the sidecar takes.
         #[derive(Debug)]
-        pub enum Request { $($name($name)),* }
+        pub enum Request {
+            $(#[doc = concat!("See [`", stringify!($name), "`].")] $name($name)),*
+        }
 
         fn decode_as(kind: &str, message: &[u8]) -> Result<Request, Refusal> {
             match kind {
@@ -40,10 +43,12 @@ pub fn decode_request(message: &[u8]) -> (Envelope<'_>, Result<Request, Refusal>
     (envelope, request)
 }
 
+/// A message as one msgpack map, with `seq` if that is given.
 pub fn encode(message: &impl Serialize, seq: Option<u64>) -> Vec<u8> {
     encode_in(message, seq, None)
 }
 
+/// A refusal, with the `seq` and `lookup_id` of its request.
 pub fn encode_refusal(refusal: &Refusal, request: Envelope<'_>) -> Vec<u8> {
     encode_in(refusal, request.seq, request.lookup_id)
 }
@@ -149,6 +154,7 @@ fn check(request: &Request) -> Result<(), Refusal> {
     }
 }
 
+/// Checks the number of fields, the lengths of the texts, and that a chunk has a key.
 pub fn check_description(
     Describe { fields, keys_per_chunk, served_name, .. }: &Describe,
 ) -> Result<(), Refusal> {
@@ -162,6 +168,7 @@ pub fn check_description(
     require(*keys_per_chunk > 0, || "keys_per_chunk: must be at least 1".into())
 }
 
+/// Checks the name of the model or the tenant.
 pub fn check_selection(selection: &Selection) -> Result<(), Refusal> {
     match selection {
         Selection::All => Ok(()),
@@ -179,6 +186,7 @@ pub fn check_tenant(tenant: &str) -> Result<(), Refusal> {
     require(!tenant.contains(char::is_control), || format!("tenant: {tenant:?} has a control character"))
 }
 
+/// Checks that a model's name and a tenant's fit one entry of the control segment.
 pub fn check_names(model: &str, tenant: &str) -> Result<(), Refusal> {
     let bytes = model.len() + tenant.len();
     let most = limits::MODEL_NAME_BYTES;
@@ -189,6 +197,7 @@ pub fn check_names(model: &str, tenant: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// Checks the length of a pin's name, and the range of `recompute_seconds`.
 pub fn check_lookup(pin: Option<&str>, recompute_seconds: Option<f64>) -> Result<(), Refusal> {
     let seconds = recompute_seconds.unwrap_or_default();
     require((0.0..=limits::RECOMPUTE_SECONDS).contains(&seconds), || {
@@ -197,6 +206,7 @@ pub fn check_lookup(pin: Option<&str>, recompute_seconds: Option<f64>) -> Result
     text_within("pin", pin.unwrap_or_default(), limits::ID_BYTES)
 }
 
+/// Checks the numbers of chains, groups and keys, and that each group fits its chain.
 pub fn check_chains(chains: &[MatchChain]) -> Result<(), Refusal> {
     require(!chains.is_empty(), || "chains: there must be at least one".into())?;
     let (count, most) = (chains.len(), limits::CHAINS);
@@ -225,6 +235,7 @@ fn check_groups(MatchChain { keys, groups }: &MatchChain) -> Result<(), Refusal>
     Ok(())
 }
 
+/// Checks that there is either no anchor, or one for each key and no parent.
 pub fn check_anchors(keys: &[Key], anchors: &[Key], parent: Option<Key>) -> Result<(), Refusal> {
     if anchors.is_empty() {
         return Ok(());
@@ -233,6 +244,7 @@ pub fn check_anchors(keys: &[Key], anchors: &[Key], parent: Option<Key>) -> Resu
     same_length(("keys", keys.len()), ("anchors", anchors.len()))
 }
 
+/// Checks that no chunk is empty, and that a contiguous one fits a piece.
 pub fn check_sizes(sizes: &[u64], contiguous: bool) -> Result<(), Refusal> {
     require(!sizes.contains(&0), || "sizes: a chunk cannot be empty".into())?;
     let largest = sizes.iter().copied().max().unwrap_or(0);
@@ -245,6 +257,7 @@ pub fn check_sizes(sizes: &[u64], contiguous: bool) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// Checks that `part` is one of `parts`, and that those are within the limit.
 pub fn check_part(part: u16, parts: u16) -> Result<(), Refusal> {
     if parts > limits::PARTS {
         return Err(Code::Limit.because(format!("parts: {parts} is past the limit of {}", limits::PARTS)));
@@ -252,6 +265,7 @@ pub fn check_part(part: u16, parts: u16) -> Result<(), Refusal> {
     require(part < parts, || format!("part: {part} is not one of {parts} parts"))
 }
 
+/// Checks that a text has at most `most` bytes. A refusal names `field`.
 pub fn text_within(field: &str, text: &str, most: usize) -> Result<(), Refusal> {
     if text.len() > most {
         return Err(

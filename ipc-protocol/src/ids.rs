@@ -62,11 +62,14 @@ impl<'de> Deserialize<'de> for Key {
 /// What chunks are filed under. Either name may be empty, and together they fit `limits::MODEL_NAME_BYTES`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Namespace {
+    /// The name that a client attached with.
     pub model: String,
+    /// The tenant that a request named.
     pub tenant: String,
 }
 
 impl Namespace {
+    /// Copies both names, and checks neither.
     pub fn new(model: &str, tenant: &str) -> Self {
         Self { model: model.to_owned(), tenant: tenant.to_owned() }
     }
@@ -106,6 +109,7 @@ impl ClientId {
     /// Byte 0 is the sidecar's own lock.
     pub const RANGE: std::ops::Range<u64> = 1..1 << 62;
 
+    /// Brings random bits into `RANGE`.
     pub fn from_random(bits: u64) -> Self {
         Self((bits % Self::RANGE.end).max(Self::RANGE.start))
     }
@@ -115,7 +119,9 @@ impl ClientId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "(u64, u64)", into = "(u64, u64)")]
 pub struct Extent {
+    /// Bytes from the start of the pool.
     pub offset: u64,
+    /// In bytes.
     pub length: u64,
 }
 

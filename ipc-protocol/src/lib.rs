@@ -1,5 +1,6 @@
 //! What the sidecar and its clients must agree on: the messages, their limits, and the layout of the
 //! control segment. Nothing here does I/O.
+#![warn(missing_docs, unreachable_pub)]
 
 pub mod codec;
 pub mod control;
@@ -14,6 +15,7 @@ pub use ids::{ClientId, Extent, Generation, HoldId, Key, LayoutId, Namespace, Ti
 /// The version of the messages. A shim works only with a sidecar that has its own.
 pub const PROTOCOL_VERSION: u32 = 2;
 
+/// Where a sidecar and its clients meet if neither is told otherwise.
 pub const DEFAULT_SOCKET: &str = "/dev/shm/kvsidecar.sock";
 
 /// No extent crosses a multiple of this, so a client can register the pool with a device in such pieces.

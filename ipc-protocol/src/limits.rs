@@ -6,11 +6,15 @@ pub const MESSAGE_BYTES: usize = 16 << 20;
 pub const BATCH: usize = 65_536;
 /// Values in one request, however they are nested.
 pub const VALUES: usize = 4 * BATCH;
+/// Lists and maps within each other.
 pub const NESTING: usize = 16;
+/// The name of a pin, or the id of a lookup.
 pub const ID_BYTES: usize = 1024;
 /// A model's name, together with that of any tenant that it is used with.
 pub const MODEL_NAME_BYTES: usize = 480;
+/// A tenant's name.
 pub const TENANT_NAME_BYTES: usize = 128;
+/// What Linux allows for the path of a socket.
 pub const SOCKET_PATH_BYTES: usize = 107;
 /// Parts of one chunk.
 pub const PARTS: u16 = 1024;
@@ -20,21 +24,29 @@ pub const CHAINS: usize = 8;
 pub const GROUPS: usize = 64;
 /// The keys of a match's chains and groups together, which leaves room in `VALUES` for the rest.
 pub const MATCH_KEYS: usize = 3 * BATCH;
+/// What a lookup may say that computing would take.
 pub const RECOMPUTE_SECONDS: f64 = 86_400.0;
+/// Tiers of one sidecar.
 pub const TIERS: usize = 8;
+/// Fields in the description of an identity.
 pub const IDENTITY_FIELDS: usize = 256;
 /// The name of one such field, or its value.
 pub const IDENTITY_TEXT_BYTES: usize = 128;
 
 // Under a fuzzer the tables are small, since every run scans them.
+/// Attached clients.
 pub const CLIENTS: usize = if cfg!(fuzzing) { 4 } else { 1024 };
 /// Pairs of a model and a tenant.
 pub const NAMESPACES: usize = if cfg!(fuzzing) { 4 } else { 1024 };
 /// Reservations and views together.
 pub const HOLDS_PER_CLIENT: usize = if cfg!(fuzzing) { 64 } else { 65_536 };
+/// Reservations and views of all clients together.
 pub const HOLDS: usize = 4 * HOLDS_PER_CLIENT;
+/// Pins of one client.
 pub const PINS_PER_CLIENT: usize = 16_384;
+/// Pins of all clients together.
 pub const PINS: usize = 8 * PINS_PER_CLIENT;
 /// Chunks under pins, counted once for each pin.
 pub const PINNED_CHUNKS_PER_CLIENT: usize = 1 << 20;
+/// Chunks under the pins of all clients together.
 pub const PINNED_CHUNKS: usize = 8 * PINNED_CHUNKS_PER_CLIENT;

@@ -12,40 +12,54 @@ use crate::{ClientId, Key};
 /// The entries of `request_configs` that start with this are part of the key.
 const TAG_PREFIX: &str = "lmcache.tag.";
 
+/// Asks how many leading tokens are cached, and pins their chunks.
 #[derive(Debug, Deserialize)]
 pub struct LookupRequestMsg {
+    /// Names the lookup, and its pin.
     pub lookup_id: String,
+    /// One for each chunk, in order.
     pub hashes: Vec<Hash>,
     /// Each chunk's token count.
     pub offsets: Vec<u32>,
+    /// The request's settings, of which only the tags are used.
     pub request_configs: Option<BTreeMap<String, Setting>>,
     /// Not one of LMCache's fields. Without it, the client is the one that attached on this connection.
     pub client: Option<ClientId>,
 }
 
+/// The reply to `LookupRequestMsg`.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type")]
 pub struct LookupResponseMsg {
+    /// Names the lookup, and its pin.
     pub lookup_id: String,
+    /// The tokens of the leading chunks that are cached.
     pub num_hit_tokens: u64,
 }
 
+/// Ends a lookup's pin. It has no reply.
 #[derive(Debug, Deserialize)]
 pub struct LookupCleanupMsg {
+    /// Names the lookup, and its pin.
     pub lookup_id: String,
+    /// As in `LookupRequestMsg`.
     pub client: Option<ClientId>,
 }
 
+/// A value of `request_configs`.
 #[derive(Debug, Deserialize)]
 #[serde(untagged)]
 pub enum Setting {
+    /// A string, as the value of a tag must be.
     Text(String),
     /// LMCache passes on whatever a request's author wrote, such as `true`.
     Other(IgnoredAny),
 }
 
+/// How a lookup names a chunk.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hash {
+    /// A key, which needs no scope.
     Key(Key),
     /// From −2^63 to 2^64−1.
     Integer(i128),
@@ -103,6 +117,7 @@ impl Scope {
         Self(Key(hasher.finalize().into()))
     }
 
+    /// The key that an integer hash stands for in this scope.
     pub fn key(&self, hash: i128) -> Key {
         Key(Sha256::new().chain_update(self.0.0).chain_update(hash.to_le_bytes()).finalize().into())
     }

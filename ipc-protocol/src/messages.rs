@@ -13,6 +13,7 @@ use crate::{ClientId, Extent, Generation, HoldId, Key, LayoutId, Namespace};
 
 /// A request, and what answers it unless it is refused.
 pub trait Call: Serialize {
+    /// The message that answers it.
     type Reply: DeserializeOwned;
 }
 
@@ -28,10 +29,17 @@ macro_rules! messages {
 
 messages! {
     /// Asks where the pool is. Any `version` is answered with the sidecar's own.
-    Hello -> Welcome { pub version: u32 }
-    Welcome {
+    Hello -> Welcome {
+        /// The client's `PROTOCOL_VERSION`.
         pub version: u32,
+    }
+    /// The reply to `Hello`.
+    Welcome {
+        /// The sidecar's `PROTOCOL_VERSION`.
+        pub version: u32,
+        /// What the right control file has in its header.
         pub layout: LayoutId,
+        /// How much of the data file to map.
         pub size_bytes: u64,
         /// Where the pool starts in the data file.
         pub data_offset: u64,
@@ -41,8 +49,11 @@ messages! {
 
     /// Sent once the client has locked its byte and mapped the pool.
     Attach -> Attached {
+        /// The client's `PROTOCOL_VERSION`.
         pub version: u32,
+        /// The byte of the control file that the client has locked.
         pub client: ClientId,
+        /// The layout that the client has mapped.
         pub layout: LayoutId,
         /// What `Clear` calls this client's chunks.
         #[serde(default)]
@@ -54,10 +65,12 @@ messages! {
         #[serde(default)]
         pub keys_name_tenant: bool,
     }
+    /// The reply to `Attach`.
     Attached {}
 
     /// Says what a client's keys are made from, which only statistics use. A restarted sidecar has forgotten it.
     Describe -> Done {
+        /// The client that asks.
         pub client: ClientId,
         /// Equal for clients that can use each other's chunks.
         pub identity: Key,
@@ -80,6 +93,7 @@ messages! {
 
     /// Adds what only the client's engine knows to the statistics of its model.
     Tally -> Done {
+        /// The client that asks.
         pub client: ClientId,
         /// Tokens that the engine took from the cache, and did not compute.
         #[serde(default)]
@@ -97,21 +111,27 @@ messages! {
 
     /// Asks for room for each of `sizes`. Item `first_item + i` becomes the hold `first_hold + i`.
     Reserve -> Reserved {
+        /// The client that asks.
         pub client: ClientId,
+        /// The number of the first reservation.
         pub first_hold: HoldId,
+        /// Each item's bytes.
         pub sizes: Vec<u64>,
         /// The chain that will be committed, if known: what is cached of it is skipped, and not evicted.
         #[serde(default)]
         pub keys: Vec<Key>,
+        /// The key before the first.
         pub parent: Option<Key>,
         /// As in `Commit`. They are not evicted to make room.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub anchors: Vec<Key>,
+        /// Which part of each chunk is meant.
         #[serde(default)]
         pub part: u16,
         /// An item is given room only if the other parts of its chunk will find room too.
         #[serde(default = "one")]
         pub parts: u16,
+        /// Whether each item must be one extent.
         #[serde(default)]
         pub contiguous: bool,
         /// The longest to wait for a pool that is still growing. Without it, the sidecar evicts after a second.
@@ -128,6 +148,7 @@ messages! {
         #[serde(default, skip_serializing_if = "String::is_empty")]
         pub tenant: String,
     }
+    /// The reply to `Reserve`.
     Reserved {
         /// From `first_item` on, with nil for what is cached already. The list ends early if the pool has no more room.
         pub extents: Vec<Option<Vec<Extent>>>,
@@ -139,15 +160,21 @@ messages! {
 
     /// Binds each key of a chain to its filled reservation, or to nothing if the hold is nil.
     Commit -> Count {
+        /// The client that asks.
         pub client: ClientId,
+        /// One for each chunk, in order.
         pub keys: Vec<Key>,
+        /// One for each key.
         pub holds: Vec<Option<HoldId>>,
+        /// The key before the first.
         pub parent: Option<Key>,
         /// If given, the keys are no chain: each belongs to this chunk of a chain, and leaves the pool with it.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub anchors: Vec<Key>,
+        /// Which part of each chunk is meant.
         #[serde(default)]
         pub part: u16,
+        /// How many parts each chunk has.
         #[serde(default = "one")]
         pub parts: u16,
         /// Whether the holds live on as views.
@@ -160,8 +187,11 @@ messages! {
 
     /// Asks where one part of each leading cached chunk is.
     Acquire -> Acquired {
+        /// The client that asks.
         pub client: ClientId,
+        /// One for each chunk, in order.
         pub keys: Vec<Key>,
+        /// Which part of each chunk is meant.
         #[serde(default)]
         pub part: u16,
         /// If given, item `i` is held as the view `first_hold + i`.
@@ -175,7 +205,9 @@ messages! {
         #[serde(default, skip_serializing_if = "String::is_empty")]
         pub tenant: String,
     }
+    /// The reply to `Acquire`.
     Acquired {
+        /// One for each chunk that was found, in the order of the keys.
         pub parts: Vec<Found>,
         /// With `skip_missing`, where each part's key is among the keys.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -183,16 +215,32 @@ messages! {
     }
 
     /// Ends views, and aborts reservations.
-    Release -> Done { pub client: ClientId, pub holds: Vec<HoldId> }
+    Release -> Done {
+        /// The client that asks.
+        pub client: ClientId,
+        /// The holds that end.
+        pub holds: Vec<HoldId>,
+    }
 
     /// Declares all that the client holds among the numbers under `below`. The rest is freed.
-    Declare -> Done { pub client: ClientId, pub below: HoldId, pub holds: Vec<HoldId> }
+    Declare -> Done {
+        /// The client that asks.
+        pub client: ClientId,
+        /// The first number that the declaration does not cover.
+        pub below: HoldId,
+        /// The holds that the client still has.
+        pub holds: Vec<HoldId>,
+    }
 
     /// Counts the leading cached chunks and, given an id, pins them under it.
     Lookup -> Count {
+        /// The client that asks.
         pub client: Option<ClientId>,
+        /// One for each chunk, in order.
         pub keys: Vec<Key>,
+        /// The name to pin the hit under.
         pub pin: Option<String>,
+        /// The longest to wait for tiers.
         pub wait_ms: Option<u32>,
         /// What computing the whole chain would take. The tiers are then waited for as long as loading is quicker,
         /// whatever the sidecar's deadline.
@@ -206,52 +254,87 @@ messages! {
     }
     /// Finds for each chain the longest prefix at whose end each group has what it needs, and pins all of that.
     Match -> Matches {
+        /// The client that asks.
         pub client: Option<ClientId>,
         /// The first is the asker's own. The others are the same prompt under other keys.
         pub chains: Vec<MatchChain>,
+        /// The name to pin the hit under.
         pub pin: Option<String>,
+        /// The longest to wait for tiers.
         pub wait_ms: Option<u32>,
+        /// As in `Lookup`.
         pub recompute_seconds: Option<f64>,
+        /// As in `Lookup`.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub peek: bool,
+        /// As in `Lookup`.
         #[serde(default, skip_serializing_if = "String::is_empty")]
         pub tenant: String,
     }
-    Matches { pub chains: Vec<Matched> }
-    Unpin -> Done { pub client: Option<ClientId>, pub pin: String }
+    /// The reply to `Match`.
+    Matches {
+        /// One for each chain that was asked for.
+        pub chains: Vec<Matched>,
+    }
+    /// Ends a pin.
+    Unpin -> Done {
+        /// The client that asks.
+        pub client: Option<ClientId>,
+        /// The pin's name.
+        pub pin: String,
+    }
 
     /// Tells eviction what an engine knows of the request whose last chunk has this key.
     Hint -> Done {
+        /// The key of the request's last chunk.
         pub key: Key,
+        /// Why the request ended.
         pub outlook: Option<Outlook>,
         /// The same in the requests of one conversation.
         pub session: Option<u64>,
     }
 
+    /// Removes chunks by their keys, from the pool and the tiers.
     Remove -> Count {
+        /// The client that asks.
         pub client: Option<ClientId>,
+        /// The chunks to remove.
         pub keys: Vec<Key>,
+        /// The longest to wait for tiers.
         pub wait_ms: Option<u32>,
+        /// Whose keys these are.
         #[serde(default, skip_serializing_if = "String::is_empty")]
         pub tenant: String,
     }
     /// Removes every chunk, or one model's.
-    Clear -> Count { pub model: Option<String>, pub wait_ms: Option<u32> }
+    Clear -> Count {
+        /// The model's name, or nil for all.
+        pub model: Option<String>,
+        /// The longest to wait for tiers.
+        pub wait_ms: Option<u32>,
+    }
     /// Like `Clear`, but it does not wait for the tiers: their `pending_erasures` tell when they have finished.
     Erase -> Erased {
+        /// The chunks to erase.
         pub selection: Selection,
         /// Whether it also holds for the sidecars that share a tier with this one.
         #[serde(default)]
         pub everywhere: bool,
     }
+    /// The reply to `Erase`.
     Erased {
+        /// The chunks that have left the pool.
         pub count: u64,
         /// For each tier.
         pub fates: Vec<Fate>,
     }
 
     /// Waits until each chunk committed so far has reached every tier, or has been given up.
-    Flush -> Flushed { pub wait_ms: u32 }
+    Flush -> Flushed {
+        /// The longest to wait for tiers.
+        pub wait_ms: u32,
+    }
+    /// The reply to `Flush`.
     Flushed {
         /// False if the time ran out first.
         pub done: bool,
@@ -260,18 +343,37 @@ messages! {
     }
 
     /// Asks which chunks have left the pool since an earlier reply's `position`.
-    Departures -> Departed { pub after: Option<(u64, u64)> }
+    Departures -> Departed {
+        /// The `position` of the earlier reply, if there was one.
+        pub after: Option<(u64, u64)>,
+    }
+    /// The reply to `Departures`.
     Departed {
         /// Nil if that is not known: no position was given, it is too old, or the sidecar has restarted.
         pub keys: Option<Vec<Key>>,
+        /// What to send as `after` the next time.
         pub position: (u64, u64),
     }
 
-    Reuse -> Report { pub action: ReuseAction }
+    /// Controls the reuse statistics.
+    Reuse -> Report {
+        /// What to do with them.
+        pub action: ReuseAction,
+    }
+    /// Asks for the statistics.
     Stats -> Report {}
-    Report { pub stats: Statistics }
+    /// The reply to `Stats` and `Reuse`.
+    Report {
+        /// The statistics as they are now.
+        pub stats: Statistics,
+    }
 
-    Count { pub count: u64 }
+    /// A reply that is a number of chunks.
+    Count {
+        /// The chunks that were stored, found or removed.
+        pub count: u64,
+    }
+    /// A reply that says only that the request was carried out.
     Done {}
 }
 
@@ -300,7 +402,9 @@ impl Reserve {
 /// One of the chains that a match asks for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MatchChain {
+    /// One for each chunk, in order.
     pub keys: Vec<Key>,
+    /// What a prefix needs beside the chain's own chunks.
     #[serde(default)]
     pub groups: Vec<Group>,
 }
@@ -308,6 +412,7 @@ pub struct MatchChain {
 /// What a match has found of one chain.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Matched {
+    /// The chunks in the longest prefix for which each group has what it needs.
     pub count: u64,
     /// How many leading chunks of the chain are cached in any tier, whatever the groups have.
     pub leading: u64,
@@ -340,12 +445,16 @@ impl Group {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Selection {
+    /// Every chunk.
     All,
+    /// The chunks that were stored under this model's name, for any tenant.
     Model(String),
+    /// This tenant's chunks, of any model.
     Tenant(String),
 }
 
 impl Selection {
+    /// Whether it selects the chunks that are filed under this namespace.
     pub fn covers(&self, namespace: &Namespace) -> bool {
         match self {
             Self::All => true,
@@ -359,6 +468,7 @@ impl Selection {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fate {
+    /// They are deleted from the tier.
     Deleted,
     /// They stay, since the store cannot list them, but no sidecar serves them.
     Hidden,
@@ -372,19 +482,26 @@ pub enum Fate {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outlook {
+    /// The model has called a tool.
     #[serde(alias = "tool_calls")]
     ToolUse,
+    /// The model has ended its answer.
     #[serde(alias = "stop")]
     EndTurn,
+    /// The answer has reached its limit on tokens.
     #[serde(alias = "max_tokens")]
     Length,
+    /// The sender expects the prompt to come again.
     Keep,
+    /// The sender does not expect the prompt to come again.
     Drop,
+    /// Any other name.
     #[serde(other)]
     Other,
 }
 
 impl Outlook {
+    /// The outlook that has this name on the wire, or else `Other`.
     pub fn named(name: &str) -> Self {
         let name = serde::de::value::StrDeserializer::<serde::de::value::Error>::new(name);
         Self::deserialize(name).unwrap_or(Self::Other)
@@ -395,26 +512,35 @@ fn one() -> u16 {
     1
 }
 
+/// What `Reuse` does with the reuse statistics.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ReuseAction {
+    /// Begins or resumes counting.
     Start,
+    /// Stops counting, and keeps the counts.
     Stop,
+    /// Forgets the counts.
     Reset,
 }
 
+/// One place where the pool's files may be.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Location {
+    /// The path of the data file.
     pub data: String,
+    /// The path of the control file.
     pub control: String,
 }
 
 /// One part of a cached chunk.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Found {
+    /// Where its bytes are, in order.
     pub extents: Vec<Extent>,
     /// The byte offset in the control file of a word that equals `generation` while the bytes are good.
     pub word: u64,
+    /// The part's generation.
     pub generation: Generation,
 }
 
@@ -423,27 +549,34 @@ pub struct Found {
 #[serde(tag = "type", rename = "Error")]
 #[error("{message}")]
 pub struct Refusal {
+    /// The kind of fault, for programs.
     pub code: Code,
+    /// The cause, for people.
     pub message: String,
 }
 
+/// Why a request was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
     /// Not one msgpack map with a `type`.
     Malformed,
+    /// No request has this `type`.
     UnknownType,
+    /// A field is missing, has a wrong value, or does not agree with another.
     BadField,
     /// The message itself is past a limit.
     Limit,
     /// The message is fine, but a table that it needs room in is full.
     Exhausted,
+    /// The two ends have different versions of the protocol.
     Version,
     /// The client must attach anew.
     NotAttached,
 }
 
 impl Code {
+    /// A refusal with this code.
     pub fn because(self, message: impl Into<String>) -> Refusal {
         Refusal { code: self, message: message.into() }
     }

@@ -9,14 +9,16 @@ use crate::messages::{Code, Refusal};
 /// The fields that any message may have.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Envelope<'a> {
+    /// The message's `type`.
     pub kind: Option<&'a str>,
     /// The request's number, which its reply repeats.
     pub seq: Option<u64>,
+    /// The id in one of LMCache's messages, which a refusal repeats.
     pub lookup_id: Option<&'a str>,
 }
 
 /// Fills `envelope` as far as the message can be read.
-pub fn scan<'a>(message: &'a [u8], envelope: &mut Envelope<'a>) -> Result<(), Refusal> {
+pub(crate) fn scan<'a>(message: &'a [u8], envelope: &mut Envelope<'a>) -> Result<(), Refusal> {
     let mut scanner = Scanner { rest: message, values: 0 };
     let fields = rmp::decode::read_map_len(&mut scanner.rest)
         .map_err(|_| Code::Malformed.because("a message must be one msgpack map"))?;
@@ -40,7 +42,7 @@ pub fn scan<'a>(message: &'a [u8], envelope: &mut Envelope<'a>) -> Result<(), Re
 }
 
 /// Keeps a sender's text from filling a reply or a log.
-pub fn shorten(text: &str, characters: usize) -> &str {
+pub(crate) fn shorten(text: &str, characters: usize) -> &str {
     text.char_indices().nth(characters).map_or(text, |(end, _)| &text[..end])
 }
 

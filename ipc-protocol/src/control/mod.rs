@@ -17,9 +17,11 @@ use smallvec::SmallVec;
 
 use crate::{Generation, LayoutId, PIECE_BYTES};
 
+/// The format that this release writes, and the newest that it reads.
 pub const FORMAT_VERSION: u32 = 2;
 /// Format 2 uses only bits that format 1 leaves zero, so both are read alike and clients stay mapped.
 const OLDEST_VERSION: u32 = 1;
+/// The size of the header, which the tables follow.
 pub const HEADER_BYTES: u64 = 4096;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"KVSIDECR");
@@ -27,8 +29,11 @@ const MAGIC: u64 = u64::from_le_bytes(*b"KVSIDECR");
 /// The header's words.
 #[derive(Clone, Copy)]
 pub enum Header {
+    /// Marks the file as a control segment.
     Magic,
+    /// The format's version, and above it its complement.
     Version,
+    /// The number and size of the pages, with a check.
     Geometry,
     /// When this changes, clients unmap the pool and attach anew.
     Layout,
@@ -36,6 +41,7 @@ pub enum Header {
     Epoch,
     /// Clients touch no data at or past this offset.
     UsableBytes,
+    /// The generation that was given out last.
     LastGeneration,
     /// Tells whether the machine has restarted since the pool was last served.
     Boot,
@@ -59,7 +65,9 @@ pub enum Header {
 
 /// Words that outlive the process. Stores must become visible in the order in which they are made.
 pub trait Memory {
+    /// Reads the word with this index.
     fn load(&self, word: usize) -> u64;
+    /// Writes the word with this index, in one step.
     fn store(&self, word: usize, value: u64);
 }
 
@@ -77,6 +85,7 @@ impl<M: Memory> Memory for std::sync::Arc<M> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Damaged;
 
+/// The size of a pool's pages, and their number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
     page_shift: u8,
@@ -84,8 +93,11 @@ pub struct Geometry {
 }
 
 impl Geometry {
+    /// The smallest page.
     pub const MIN_PAGE_BYTES: u64 = 4096;
+    /// The largest page.
     pub const MAX_PAGE_BYTES: u64 = PIECE_BYTES;
+    /// The most pages in a pool.
     pub const MAX_PAGES: u64 = 1 << 31;
 
     /// `None` unless the page size is a power of two, and both numbers are in range.
@@ -96,26 +108,32 @@ impl Geometry {
         valid.then(|| Self { page_shift: page_bytes.ilog2() as u8, pages: pages as u32 })
     }
 
+    /// The size of one page.
     pub fn page_bytes(self) -> u64 {
         1 << self.page_shift
     }
 
+    /// How many pages the pool has.
     pub fn pages(self) -> u32 {
         self.pages
     }
 
+    /// The size of this many pages, which is also the offset of the page with this number.
     pub fn bytes(self, pages: u32) -> u64 {
         u64::from(pages) << self.page_shift
     }
 
+    /// How many pages it takes to hold this many bytes.
     pub fn pages_for(self, bytes: u64) -> u64 {
         bytes.div_ceil(self.page_bytes())
     }
 
+    /// The size of the data segment.
     pub fn data_bytes(self) -> u64 {
         self.bytes(self.pages)
     }
 
+    /// The size of the control segment.
     pub fn control_bytes(self) -> u64 {
         8 * records::record(Page(self.pages)) as u64
     }
@@ -134,13 +152,16 @@ impl Geometry {
 /// What a header says of its file.
 #[derive(Debug, PartialEq)]
 pub enum Format {
+    /// It has a format that this release reads.
     Known(Geometry),
     /// Written by another release, which this one must not touch.
     Other(u32),
+    /// The header fails its checks.
     Damaged,
 }
 
 impl Format {
+    /// Reads a header.
     pub fn of(header: &impl Memory) -> Self {
         let word = header.load(Header::Version as usize);
         let version = word as u32;
@@ -166,6 +187,7 @@ pub struct Control<M> {
 }
 
 impl<M: Memory> Control<M> {
+    /// Takes the memory as it is, and checks nothing.
     pub fn new(memory: M, geometry: Geometry) -> Self {
         Self { memory, geometry }
     }
@@ -179,28 +201,34 @@ impl<M: Memory> Control<M> {
         control
     }
 
+    /// Writes the header's geometry and version, and then its magic word.
     pub fn write_format(&self) {
         self.set(Header::Geometry, self.geometry.to_word());
         self.set(Header::Version, version_word(FORMAT_VERSION));
         self.set(Header::Magic, MAGIC);
     }
 
+    /// The geometry that it was made with, whatever the header says.
     pub fn geometry(&self) -> Geometry {
         self.geometry
     }
 
+    /// Reads a word of the header.
     pub fn get(&self, word: Header) -> u64 {
         self.memory.load(word as usize)
     }
 
+    /// Writes a word of the header.
     pub fn set(&self, word: Header, value: u64) {
         self.memory.store(word as usize, value);
     }
 
+    /// The layout that clients must have mapped.
     pub fn layout(&self) -> LayoutId {
         LayoutId(self.get(Header::Layout))
     }
 
+    /// Takes a generation that this pool has never used.
     pub fn next_generation(&self) -> Generation {
         let generation = self.get(Header::LastGeneration) + 1;
         self.set(Header::LastGeneration, generation);

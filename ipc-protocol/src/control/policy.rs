@@ -3,7 +3,9 @@
 
 use super::{Control, Memory, checksum, pair, tables};
 
+/// How many rows the segment has for eviction.
 pub const POLICY_ROWS: usize = 256;
+/// The words in one such row.
 pub const POLICY_ROW_WORDS: usize = 47;
 
 pub(super) const END: usize = start(POLICY_ROWS);
@@ -18,11 +20,13 @@ fn check(words: &[u64; POLICY_ROW_WORDS]) -> u64 {
 }
 
 impl<M: Memory> Control<M> {
+    /// A row of what eviction has learned, unless it is absent or damaged.
     pub fn policy_row(&self, row: usize) -> Option<[u64; POLICY_ROW_WORDS]> {
         let recorded = Some(self.memory.load(start(row))).filter(|&check| check != 0)?;
         Some(self.load_array(start(row) + 1)).filter(|words| check(words) == recorded)
     }
 
+    /// Writes or removes such a row.
     pub fn set_policy_row(&self, row: usize, words: Option<&[u64; POLICY_ROW_WORDS]>) {
         if let Some(words) = words {
             self.store_all(start(row) + 1, words);

@@ -27,17 +27,21 @@ const OWED: u64 = 0xff;
 const ANCHORED: u64 = 1 << 48;
 const NO_PAGE: u32 = u32::MAX;
 
+/// The number of a page in the pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Page(pub u32);
 
 /// Consecutive pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Run {
+    /// The first page.
     pub start: Page,
+    /// How many there are.
     pub pages: u32,
 }
 
 impl Run {
+    /// The numbers of its pages.
     pub fn range(self) -> std::ops::Range<u32> {
         self.start.0..self.start.0 + self.pages
     }
@@ -46,9 +50,13 @@ impl Run {
 /// What a commit binds a part to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Name {
+    /// The chunk's key.
     pub key: Key,
+    /// Which of the chunk's parts this is.
     pub part: u16,
+    /// How many parts the chunk has.
     pub parts: u16,
+    /// What the chunk is filed under.
     pub namespace: NamespaceSlot,
     /// Whether the chunk is of no use without its parent, and leaves the pool with it.
     pub is_anchored: bool,
@@ -57,12 +65,14 @@ pub struct Name {
 /// Points at one part of the chunk before this one. It is a hint, and may be out of date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ParentLink {
+    /// That part's first page.
     pub head: Page,
     /// The low half of that part's generation.
     pub stamp: u32,
 }
 
 impl ParentLink {
+    /// A link to the part with this head and generation.
     pub fn new(head: Page, generation: Generation) -> Self {
         Self { head, stamp: generation.0 as u32 }
     }
@@ -78,6 +88,7 @@ impl<M: Memory> Control<M> {
         8 * (record(head) + GENERATION) as u64
     }
 
+    /// The generation of the committed part that starts at this page, if one does.
     pub fn generation(&self, head: Page) -> Option<Generation> {
         Some(Generation(self.memory.load(record(head) + GENERATION))).filter(|generation| generation.0 != 0)
     }
@@ -150,6 +161,7 @@ impl<M: Memory> Control<M> {
         self.memory.store(record(head) + GENERATION, 0);
     }
 
+    /// What the part with this generation was committed as.
     pub fn name(&self, head: Page, generation: Generation) -> Result<Name, Damaged> {
         let words = self.load_array(record(head) + NAME);
         let (shape, check) = halves(self.memory.load(record(head) + CHECKS));
@@ -161,26 +173,32 @@ impl<M: Memory> Control<M> {
         Ok(Name { key: to_key(&words[1..]), part, parts, namespace: NamespaceSlot(slot), is_anchored })
     }
 
+    /// When the part was last used, by eviction's clock.
     pub fn last_use(&self, head: Page) -> u64 {
         self.memory.load(record(head) + LAST_USE)
     }
 
+    /// Records when the part was last used.
     pub fn set_last_use(&self, head: Page, request: u64) {
         self.memory.store(record(head) + LAST_USE, request);
     }
 
+    /// What eviction knows of the part's last use.
     pub fn usage(&self, head: Page) -> u64 {
         self.memory.load(record(head) + USAGE)
     }
 
+    /// Records what eviction knows of the part's last use.
     pub fn set_usage(&self, head: Page, usage: u64) {
         self.memory.store(record(head) + USAGE, usage);
     }
 
+    /// A bit for each tier that has yet to get the chunk.
     pub fn owed(&self, head: Page) -> u64 {
         self.memory.load(record(head) + BIRTH) & OWED
     }
 
+    /// Records which tiers have yet to get the chunk.
     pub fn set_owed(&self, head: Page, tiers: u64) {
         self.memory.store(record(head) + BIRTH, self.birth(head).0 | tiers & OWED);
     }
@@ -195,11 +213,13 @@ impl<M: Memory> Control<M> {
         self.memory.store(record(head) + BIRTH, time.0.saturating_add(OWED) & !OWED | self.owed(head));
     }
 
+    /// The link to the chunk before this one, if there is one.
     pub fn parent(&self, head: Page) -> Option<ParentLink> {
         let (head, stamp) = halves(self.memory.load(record(head) + PARENT));
         (head != NO_PAGE).then_some(ParentLink { head: Page(head), stamp })
     }
 
+    /// Writes or removes that link.
     pub fn set_parent(&self, head: Page, parent: Option<ParentLink>) {
         let word = parent.map_or(NO_PAGE.into(), |parent| pair(parent.head.0, parent.stamp));
         self.memory.store(record(head) + PARENT, word);

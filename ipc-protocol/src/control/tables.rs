@@ -22,27 +22,37 @@ const NAMESPACES: usize = CLIENTS + limits::CLIENTS * CLIENT_WORDS;
 const HOLDS: usize = NAMESPACES + limits::NAMESPACES * NAMESPACE_WORDS;
 pub(super) const END: usize = HOLDS + limits::HOLDS * HOLD_WORDS;
 
+/// A place in the table of clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ClientSlot(pub u16);
 
+/// A place in the table of namespaces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NamespaceSlot(pub u16);
 
+/// A place in the table of holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HoldSlot(pub u32);
 
+/// An attached client.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ClientEntry {
+    /// The byte that it keeps locked.
     pub id: ClientId,
+    /// The layout that it has mapped.
     pub layout: LayoutId,
     /// That of its model, with no tenant.
     pub namespace: NamespaceSlot,
+    /// As in `Attach`.
     pub identity: Option<Key>,
+    /// As in `Attach`.
     pub keys_name_tenant: bool,
 }
 
+/// A pair of a model and a tenant, with its state.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NamespaceEntry {
+    /// The names of both.
     pub name: Namespace,
     /// The most pages that its tenant may have, over all models.
     pub quota: Option<u32>,
@@ -52,16 +62,23 @@ pub struct NamespaceEntry {
     pub cleared_at: Timestamp,
 }
 
+/// What a client may do with the pages that it holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HoldKind {
+    /// It writes a part that is not committed yet.
     Reservation,
+    /// It reads a part in place.
     View,
 }
 
+/// Pages that are not reused until a client lets go of them, or dies.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct HoldEntry {
+    /// The client's number for it.
     pub id: HoldId,
+    /// Whose it is.
     pub client: ClientSlot,
+    /// Whether it is for writing or for reading.
     pub kind: HoldKind,
     /// The first page of the part that is held.
     pub head: Page,
@@ -74,6 +91,7 @@ impl<M: Memory> Control<M> {
         (0..limits::HOLDS as u32).for_each(|slot| self.set_hold(HoldSlot(slot), None));
     }
 
+    /// The client in this slot, unless it is vacant.
     pub fn client(&self, slot: ClientSlot) -> Result<Option<ClientEntry>, Damaged> {
         let start = CLIENTS + usize::from(slot.0) * CLIENT_WORDS;
         let Some(words) = self.checked::<{ CLIENT_WORDS - 1 }>(start, start + 1)? else { return Ok(None) };
@@ -87,6 +105,7 @@ impl<M: Memory> Control<M> {
         }))
     }
 
+    /// Fills or vacates a client's slot.
     pub fn set_client(&self, slot: ClientSlot, entry: Option<&ClientEntry>) {
         let start = CLIENTS + usize::from(slot.0) * CLIENT_WORDS;
         self.memory.store(start, VACANT);
@@ -99,6 +118,7 @@ impl<M: Memory> Control<M> {
         self.memory.store(start, checksum(words).into());
     }
 
+    /// The namespace in this slot, unless it is vacant.
     pub fn namespace(&self, slot: NamespaceSlot) -> Result<Option<NamespaceEntry>, Damaged> {
         let start = namespace_start(slot);
         let Some(words) = self.checked::<{ NAME_WORDS + 1 }>(start, start + 3)? else { return Ok(None) };
@@ -117,6 +137,7 @@ impl<M: Memory> Control<M> {
         }))
     }
 
+    /// Fills or vacates a namespace's slot.
     pub fn set_namespace(&self, slot: NamespaceSlot, entry: Option<&NamespaceEntry>) {
         let start = namespace_start(slot);
         self.memory.store(start, VACANT);
@@ -133,6 +154,7 @@ impl<M: Memory> Control<M> {
         self.memory.store(start, pair(checksum(name_words(&entry.name)), quota));
     }
 
+    /// The hold in this slot, unless it is vacant.
     pub fn hold(&self, slot: HoldSlot) -> Result<Option<HoldEntry>, Damaged> {
         let start = HOLDS + slot.0 as usize * HOLD_WORDS;
         let word = self.memory.load(start);

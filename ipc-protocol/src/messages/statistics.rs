@@ -1,4 +1,5 @@
 //! The reply to `Stats`. `docs/configuration.md` and `docs/observing.md` say what each field means.
+#![allow(missing_docs, reason = "the manual defines these names, which users see as they are")]
 
 use std::collections::BTreeMap;
 
