@@ -75,8 +75,10 @@ def test_a_fetch_from_a_tier_waits_for_the_pool_to_grow_too(make_sidecar, start_
     second = make_sidecar(size="256MiB", tier=url, tier_deadline="200ms")
     let_grow = start_held(second)
     with second.client() as client:
-        eventually(lambda: client.lookup(keys) == 8, 120)
-        assert client.lookup(keys) == 8 and client.stats()["capacity_bytes"] == 64 * MIB
+        # A fetch that did not wait would evict these.
+        assert store(client, chain("old", 4), 8 * MIB) == 4 and client.flush(120)
+        eventually(lambda: client.lookup(keys) >= 4, 120)
+        assert client.lookup(keys) == 4 and client.stats()["capacity_bytes"] == 64 * MIB
         let_grow()
         eventually(lambda: verified(client, keys, 8 * MIB) == len(keys), 120)
         assert client.stats()["evictions"] == client.stats()["refused_chunks"] == 0
