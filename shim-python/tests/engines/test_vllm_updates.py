@@ -144,6 +144,34 @@ def test_calls_sleep_and_a_change_that_is_undone_cost_no_hit(sidecar, models):
             assert answer(vllm, PROMPT)[1] == cached
 
 
+def steer(model):
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output + 1)
+
+
+def change_an_epsilon(model):
+    model.model.layers[0].input_layernorm.variance_epsilon = 0.5
+
+
+def stretch_the_positions(model):
+    for name, buffer in model.named_buffers():
+        if name.endswith(("inv_freq", "cos_sin_cache")):
+            buffer.mul_(0.5)
+
+
+@pytest.mark.parametrize("change", [steer, change_an_epsilon, stretch_the_positions])
+def test_a_change_of_the_model_that_leaves_its_parameters_alone_is_an_update_too(
+    sidecar, models, change, monkeypatch
+):
+    (old, _), (before, _) = models
+    # The engines of one process share their tables of positions.
+    monkeypatch.setattr("vllm.model_executor.layers.rotary_embedding._ROPE_DICT", {})
+    with engine(old, sidecar) as vllm:
+        answer(vllm, PROMPT)
+        vllm.llm.apply_model(change)
+        (expected,) = vllm.expect(PROMPT)
+        assert expected != before[0] and vllm.run(PROMPT) == [(expected, 0)]
+
+
 @pytest.mark.parametrize("audit", [0, 1])
 def test_a_busy_engine_neither_loads_nor_audits_old_chunks_after_an_update_with_no_call(
     sidecar, models, audit

@@ -8,7 +8,7 @@ from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.runtime_context import get_parallel
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import checksum, watch
+from kvsidecar.engines._layer import checksum, modules, watch
 from kvsidecar.engines._layer.unseen import Unseen, private
 
 # With these, some weights are not among the model's parameters, or take turns in a buffer.
@@ -58,7 +58,6 @@ class Weights:
         if any(map(self._options.get, _HIDING_OPTIONS)) or self._options["offload_group_size"] > 0:
             raise Unseen("some of its weights are kept outside the model")
         places: dict[str, watch.Place] = {}
-        others: dict[str, torch.Tensor] = {}
         experts: list[str] = []
         for number, (role, runner) in enumerate(self._runners):
             model = runner.model
@@ -69,10 +68,14 @@ class Weights:
             for name, place in watch.parameters(model, f"{number}.").items():
                 if not addresses or place.holder[place.key].data_ptr() not in addresses:
                     places[name] = place
-            for name, module in model.named_modules(prefix=str(number)):
-                others |= _unwatched(name, module)
+        # The watch comes first, so that it also guards an engine whose identity is private.
         self._watch = watch.Watch(places)
-        return Share(keys.derive(b"", self._watch.checksum, checksum.of_tensors(others)).hex(), experts)
+        others = [
+            _state(name, module, runner.dtype)
+            for number, (_, runner) in enumerate(self._runners)
+            for name, module in runner.model.named_modules(prefix=str(number))
+        ]
+        return Share(keys.derive(b"", self._watch.checksum, others).hex(), experts)
 
 
 def _experts(layer: int, tensors: Sequence[torch.Tensor]) -> list[str]:
@@ -89,17 +92,8 @@ def _experts(layer: int, tensors: Sequence[torch.Tensor]) -> list[str]:
     return found
 
 
-def _unwatched(name: str, module: Any) -> dict[str, torch.Tensor]:
-    """A module's buffers that a checkpoint can set, and the scales of its KV that a file has set."""
+def _state(name: str, module: Any, dtype: torch.dtype) -> keys.Value:
     for key, weight in module.named_parameters(recurse=False):
         if key.endswith("weight") and not weight.numel():
             raise Unseen(f"a kernel library has taken the weights of {name} for itself")
-    tensors = {
-        f"{name}.{key}": buffer
-        for key, buffer in module.named_buffers(recurse=False)
-        if key not in module._non_persistent_buffers_set
-    }
-    for key in ("k_scale", "v_scale"):
-        if isinstance(scale := vars(module).get(key), float):
-            tensors[f"{name}.{key}"] = torch.tensor([scale], dtype=torch.float64)
-    return tensors
+    return modules.state(name, module, dtype)

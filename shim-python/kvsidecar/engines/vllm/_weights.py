@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_ep_group
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import checksum, watch
+from kvsidecar.engines._layer import checksum, modules, watch
 from kvsidecar.engines._layer.unseen import Unseen
 
 _PROBE_ROWS = 8
@@ -45,7 +45,8 @@ class Weights:
 
     def _read(self) -> tuple[str, dict[str, set[str]]]:
         places: dict[str, watch.Place] = {}
-        others: dict[str, torch.Tensor] = {}
+        others: list[keys.Value] = []
+        dtype = self._config.model_config.dtype
         experts: dict[str, set[str]] = {}
         for prefix, model in models_of(self._runner).items():
             moving = _moving_experts(model) if self._config.parallel_config.enable_eplb else []
@@ -55,10 +56,12 @@ class Weights:
             for name, place in watch.parameters(model, prefix).items():
                 if not addresses or place.holder[place.key].data_ptr() not in addresses:
                     places[name] = place
-            for name, module in model.named_modules(prefix=prefix):
-                others |= _unwatched(name, module, self._config.model_config.dtype)
+        # The watch comes first, so that it also guards an engine whose identity is private.
         self._watch = watch.Watch(places)
-        return keys.derive(b"", self._watch.checksum, checksum.of_tensors(others)).hex(), experts
+        for prefix, model in models_of(self._runner).items():
+            for name, module in model.named_modules(prefix=prefix):
+                others += [modules.state(name, module, dtype), _taken_weight(name, module, dtype)]
+        return keys.derive(b"", self._watch.checksum, others).hex(), experts
 
 
 class _ExpertGroup:
@@ -99,24 +102,14 @@ def _moving_experts(model: torch.nn.Module) -> list[torch.Tensor]:
     return [tensor for layer in getattr(holder, "expert_weights", ()) for tensor in layer]
 
 
-def _unwatched(name: str, module: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """A module's buffers that a checkpoint can set, and what stands in for a weight that it has given up."""
-    tensors = {
-        f"{name}.{key}": buffer
-        for key, buffer in module.named_buffers(recurse=False)
-        if key not in module._non_persistent_buffers_set
-    }
-    for key, weight in module.named_parameters(recurse=False):
-        if key.endswith("weight") and not weight.numel():
-            tensors[f"{name}.{key}"] = _product(name, module, dtype)
-    return tensors
-
-
-def _product(name: str, layer: Any, dtype: torch.dtype) -> Any:
+def _taken_weight(name: str, layer: Any, dtype: torch.dtype) -> str | None:
     """A CPU's kernel library takes a weight for itself. Its product with fixed rows has every value."""
+    own = layer.named_parameters(recurse=False)
+    if not any(key.endswith("weight") and not weight.numel() for key, weight in own):
+        return None
     if not hasattr(layer, "cpu_linear"):
         raise Unseen(f"a kernel library has taken the weights of {name} for itself")
     shape = (_PROBE_ROWS, layer.input_size_per_partition)
     rows = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     with torch.inference_mode():
-        return layer.cpu_linear(rows.to(dtype), layer.weight, None)
+        return checksum.of_tensors({name: layer.cpu_linear(rows.to(dtype), layer.weight, None)})
