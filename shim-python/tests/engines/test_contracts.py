@@ -4,6 +4,7 @@ import ast
 import asyncio
 import collections
 import concurrent.futures
+import importlib
 import logging
 import os
 import re
@@ -60,6 +61,8 @@ def test_the_connector_is_taken_to_reach_the_cache_from_its_own_process_only():
 
 def test_the_installed_releases_have_all_that_the_modules_need():
     _release.RELEASE.check(_needs.NEEDS | _release.GROUP_NEEDS)
+    # LMCache's own connector for its server does not import on every vLLM until ours has.
+    importlib.import_module("kvsidecar.engines.lmcache._multiprocess")
     for part in ("BACKEND", "LOOKUP", "CONNECTOR", "MP_CONNECTOR", "L2"):
         lmcache_release.RELEASE.check(getattr(lmcache_needs, f"{part}_NEEDS"))
 

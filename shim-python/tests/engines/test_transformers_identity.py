@@ -231,9 +231,7 @@ class Activation(torch.nn.Module):
 """
 
 
-def test_an_edit_of_remote_code_misses_and_a_copy_of_it_hits(connect, tmp_path, monkeypatch):
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.syspath_prepend(tmp_path / "modules")
+def test_an_edit_of_remote_code_misses_and_a_copy_of_it_hits(connect, tmp_path, remote_code):
     hits = []
     for number, factor in enumerate([1, -1, 1]):
         folder = tmp_path / f"model{number}"
@@ -244,6 +242,17 @@ def test_an_edit_of_remote_code_misses_and_a_copy_of_it_hits(connect, tmp_path, 
         model.name_or_path = model.config.name_or_path = "one folder"
         hits.append(hit(model, connect(model)))
     assert hits == [0, 0, 96]
+
+
+def test_a_vllm_in_the_same_process_does_not_end_the_sharing(connect):
+    from vllm.compilation.decorators import support_torch_compile
+
+    first = tiny.model("qwen2")
+    hit(first, connect(first))
+    # This is what vLLM does when it runs a model through transformers.
+    support_torch_compile(dynamic_arg_dims={"input_ids": 1})(transformers.Qwen2Model)
+    second = tiny.model("qwen2")
+    assert hit(second, connect(second)) == 96
 
 
 def test_another_process_hits_unless_it_has_another_weights_version(sidecar, connect, monkeypatch):

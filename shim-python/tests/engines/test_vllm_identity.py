@@ -167,7 +167,9 @@ class ScaledModel(LlamaModel):
 """
 
 
-def test_an_edit_of_the_models_remote_code_misses_and_a_copy_of_it_hits(ask, sidecar, base, tmp_path):
+def test_an_edit_of_the_models_remote_code_misses_and_a_copy_of_it_hits(
+    ask, sidecar, base, tmp_path, remote_code
+):
     config = json.loads((base / "config.json").read_text())
     config |= {"architectures": ["ScaledForCausalLM"], "auto_map": {"AutoModel": "scaled.ScaledModel"}}
     (base / "config.json").write_text(json.dumps(config))

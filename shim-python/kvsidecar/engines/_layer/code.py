@@ -18,7 +18,14 @@ _IGNORED = {"torch", *sys.stdlib_module_names}
 
 def of_objects(objects: Iterable[object]) -> str:
     """Give it a model's modules and its configuration, soon after their files were imported."""
-    classes = {base for kind in {type(one) for one in objects} for base in kind.__mro__}
+    return of_classes(classes_of(objects))
+
+
+def classes_of(objects: Iterable[object]) -> set[type]:
+    return {base for kind in {type(one) for one in objects} for base in kind.__mro__}
+
+
+def of_classes(classes: set[type]) -> str:
     pending = {kind.__module__ for kind in classes if _package(kind.__module__) not in _IGNORED}
     found: set[str] = set()
     while pending:

@@ -39,7 +39,7 @@ class Function(NamedTuple):
 
 def functions(classes: Set[type], attention: Set[str]) -> list[Function]:
     """All that a patch could replace. The list is cheap to take, and `describe` is not."""
-    own = {base for kind in classes for base in kind.__mro__} - _BASES
+    own = _without_vllms({base for kind in classes for base in kind.__mro__}) - _BASES
     files = {sys.modules.get(kind.__module__) for kind in own if package(kind.__module__) != "torch"}
     found = [
         Function(owner, name, value)
@@ -56,7 +56,7 @@ def describe(objects: list[object], found: list[Function]) -> tuple[str, list[st
     """A checksum of the code, and what of it cannot be seen."""
     unseen = [f"{one.owner.__name__}.{one.name} is patched" for one in found if _is_patched(one)]
     try:
-        files = code.of_objects(objects)
+        files = code.of_classes(_without_vllms(code.classes_of(objects)))
     except Unseen as reason:
         files = ""
         unseen.append(str(reason))
@@ -75,9 +75,16 @@ def package(module: str) -> str:
     return module.partition(".")[0]
 
 
+def _without_vllms(classes: set[type]) -> set[type]:
+    """A vLLM in the same process adds a base and methods to a model's class, which only its own copy uses."""
+    return {kind for kind in classes if package(kind.__module__) != "vllm"}
+
+
 def _is_code(owner: Any, name: str, value: object) -> bool:
     if inspect.isclass(owner):
-        return callable(value)
+        is_vllms = name != "forward" and package(home(value)) == "vllm"
+        # What a constructor has done is in the module's attributes.
+        return callable(value) and name != "__init__" and not is_vllms
     # `torch.compile` keeps what it has compiled under such names.
     if name.startswith("__"):
         return False

@@ -32,6 +32,8 @@ def attach(model: PreTrainedModel) -> LiveModel:
             if not isinstance(module, PreTrainedModel):
                 continue
             _owners[module] = _models[model]
+            # A vLLM in the same process leaves this mark, with which a call would pass by the hooks.
+            vars(module).pop("do_not_compile", None)
             if _before not in module._forward_pre_hooks.values():
                 module.register_forward_pre_hook(_before, with_kwargs=True)
             if _after not in module._forward_hooks.values():
