@@ -64,7 +64,7 @@ class RunningEngine:
 
     def admit(self, request: Request) -> None:
         """Call it for each new request, before vLLM looks into its own cache."""
-        self._was_idle |= not self._scheduler.has_unfinished_requests()
+        self._was_idle |= not self._scheduler.running
         self._set_apart_by_weights(request)
         try:
             self.own_cache.set_apart(request, "tenant", named_tenant(request.kv_transfer_params))

@@ -79,7 +79,7 @@ NEEDS: Needs = {
     "vllm.v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads get_block_ids",
     "vllm.v1.core.sched.output:SchedulerOutput": "kv_connector_block_state num_scheduled_tokens",
     "vllm.v1.core.sched.scheduler:Scheduler": (
-        "has_unfinished_requests kv_cache_manager requests reset_prefix_cache schedule"
+        "kv_cache_manager requests reset_prefix_cache running schedule"
     ),
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool",
     "vllm.v1.engine.core:EngineCore": "model_executor",
