@@ -13,7 +13,7 @@ from rigs import vllm_plugin
 from rigs.harness import MODEL, Sidecar
 from rigs.vllm_server import CONNECTOR, long_prompt
 
-REQUESTS, ANSWER_TOKENS = 8, 130
+REQUESTS, ANSWER_TOKENS = 4, 130
 STEPS = 500
 GPU_STEP_SECONDS = 0.010
 # A rank of a 70B model has 80 layers, each with four matrices and two norms.
@@ -77,8 +77,10 @@ def at_a_gpus_geometry() -> None:
         began = time.perf_counter()
         while time.perf_counter() < began + GPU_STEP_SECONDS:
             pass
-        checks.append(timed(lambda: require(weights.check().passed(), "a check failed"))[0])
-    report("the host's work for 480 tensors, beside 10 ms", sum(checks) / STEPS, GPU_STEP_SECONDS)
+        if weights.is_due():
+            checks.append(timed(lambda: require(weights.check().passed(), "a check failed"))[0])
+    report("watching 480 tensors, beside decode steps that all save", sum(checks) / STEPS, GPU_STEP_SECONDS)
+    report("one check of them, as for a hit or a prompt", median(checks), GPU_STEP_SECONDS)
 
 
 def report(name: str, seconds: float, yardstick: float) -> None:

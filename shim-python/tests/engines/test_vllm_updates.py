@@ -131,6 +131,23 @@ def test_a_request_that_began_before_an_update_leaves_nothing_for_any_weights(si
         assert answer(vllm, PROMPT) == (after[0], 0)
 
 
+def test_an_answers_chunk_that_awaits_its_check_is_not_cleared_by_taking_the_new_weights(
+    sidecar, models, monkeypatch
+):
+    (old, new), _ = models
+    monkeypatch.setattr("kvsidecar.engines._layer.watch.Watch.is_due", lambda watch: False)
+    with engine(old, sidecar) as vllm:
+        core = vllm.llm.llm_engine
+        core.add_request("answering", {"prompt_token_ids": PROMPT[:120]}, greedy(40))
+        eventually(core.step)
+        load_directly(vllm, new)
+        eventually(lambda: core.step() is not None and vllm.worker._unchecked)
+        vllm.llm.apply_model(lambda model: None)
+        eventually(lambda: any(output.finished for output in core.step()))
+        vllm.settle()
+        assert sidecar.stats()["chunks"] == 0
+
+
 def test_calls_sleep_and_a_change_that_is_undone_cost_no_hit(sidecar, models):
     (old, _), (before, _) = models
     with engine(old, sidecar) as vllm:

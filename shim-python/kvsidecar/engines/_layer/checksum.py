@@ -48,21 +48,24 @@ def of_pieces(tensors: Mapping[str, torch.Tensor], parts: list[Piece]) -> str:
 def pieces(tensors: Mapping[str, torch.Tensor]) -> list[Piece]:
     """Of plain tensors. It does not wait for a device."""
     parts = []
+    # New memory for each piece would cost a CPU several times as much in page faults as the sums do.
+    scratch = functools.cache(lambda device: torch.empty(0, dtype=torch.int64, device=device))
     for name, tensor in tensors.items():
         data = memory(tensor)
         starts = range(0, len(data), _piece_bytes(data))
-        parts += [Piece(name, start, row_sums(data, start)) for start in starts]
+        parts += [Piece(name, start, row_sums(data, start, scratch(data.device))) for start in starts]
     return parts
 
 
-def row_sums(data: torch.Tensor, start: int) -> torch.Tensor:
-    """Those of the piece of a tensor's `memory` that begins at this byte."""
+def row_sums(data: torch.Tensor, start: int, scratch: torch.Tensor) -> torch.Tensor:
+    """Those of the piece of a tensor's `memory` that begins at this byte. `scratch` grows as it must."""
     piece = data[start : start + _piece_bytes(data)]
     row_bytes = min(_ROW_BYTES, len(piece) + -len(piece) % 4)
     if len(piece) % row_bytes or piece.storage_offset() % 4:
         piece = torch.cat([piece, piece.new_zeros(-len(piece) % row_bytes)])
     rows = piece.view(torch.int32).view(-1, row_bytes // 4)
-    return rows.long().mul_(_factors(data.device)[: row_bytes // 4]).sum(1)
+    wide = scratch.resize_(rows.shape).copy_(rows)
+    return wide.mul_(_factors(data.device)[: row_bytes // 4]).sum(1)
 
 
 def memory(tensor: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,8 @@ _LEAST_WORDS = 8
 # The share of time that goes into taking sums again, and the most that one check spends on it.
 _SWEEP_SHARE = 0.002
 _MOST_SWEEP_SECONDS = 0.002
+# The share of time for checks that can wait, with their part of the sweep.
+_CHECK_SHARE = 0.005
 
 
 class Place(NamedTuple):
@@ -80,6 +82,7 @@ class Watch:
         self._piece_seconds = (self._swept_at - began) / max(1, len(pieces))
         self._sweep = itertools.cycle(pieces)
         self._sweep_seconds = 0.0
+        self._due_at = 0.0
         self._is_empty = not pieces
         # A wrapper's inner tensors can be replaced unnoticed, so their addresses are not safe to read.
         sampled = [one for name, one in tensors.items() if name in places and _can_sample(one)]
@@ -87,10 +90,18 @@ class Watch:
         self._samples = [_Sample([one for one in sampled if one.device == device]) for device in devices]
         self._addresses = self._find_addresses()
 
+    def is_due(self) -> bool:
+        """Whether there is time for a check that could wait."""
+        return time.monotonic() >= self._due_at
+
     def check(self) -> Check:
+        began = time.monotonic()
+        spent = time.thread_time()
         if self._find_addresses() != self._addresses:
             return Check([], has_moved=True)
-        return Check([*(sample.differs() for sample in self._samples), *self._sweep_on()])
+        check = Check([*(sample.differs() for sample in self._samples), *self._sweep_on()])
+        self._due_at = began + (time.thread_time() - spent) / _CHECK_SHARE
+        return check
 
     def _find_addresses(self) -> list[int] | None:
         # An engine's own classes of parameter would run Python for each call.
@@ -110,7 +121,7 @@ class Watch:
             self._sweep_seconds -= self._piece_seconds
             name, start, sums = next(self._sweep)
             data = checksum.memory(self._plain(self._owners[name])[name])
-            differences.append((checksum.row_sums(data, start) != sums).any())
+            differences.append((checksum.row_sums(data, start, sums.new_empty(0)) != sums).any())
         return differences
 
     def _plain(self, name: str) -> dict[str, torch.Tensor]:

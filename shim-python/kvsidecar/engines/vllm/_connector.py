@@ -67,6 +67,8 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
             self._client.announce("vLLM's connector", RELEASE)
 
     def shutdown(self) -> None:
+        if hasattr(self, "_worker"):
+            self._finish_saves()
         # A worker that was refused has none.
         if hasattr(self, "_client"):
             with self._client.guard:

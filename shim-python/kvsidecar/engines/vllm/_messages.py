@@ -70,6 +70,8 @@ class Step(KVConnectorMetadata):
     nodes: Sequence[Node] = ()
     awaited_saves: int = 0
     """If not 0, receipts are due. No later step has a save whose number is below this."""
+    has_prompts: bool = False
+    """It computes some of a prompt, whose chunks another engine may be waiting for."""
     is_idle: bool = False
     """No request is running, so a worker loses nothing by waiting for a load."""
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,8 @@ class LoadedModel:
         self._weights = Weights(runner.vllm_config, self._runner)
         self._adapters = Adapters(self._runner)
         self._has_changed = False
+        self.before_taking: Callable[[], None] = lambda: None
+        """Ends the checks that a connector has put off, which would else be of the new weights."""
 
     @classmethod
     def of(cls, owner: Any) -> "LoadedModel":
@@ -49,6 +52,10 @@ class LoadedModel:
     def of_caller(cls) -> "LoadedModel":
         """Call it while vLLM is registering its KV cache with a connector."""
         return cls.of(hooks.find_caller(lambda owner: hasattr(type(owner), "get_model")))
+
+    def is_due(self) -> bool:
+        """Whether there is time for a check that could wait."""
+        return self._weights.is_due()
 
     def check(self) -> Check:
         """Start one with each step's loads, and after its forward pass with its saves."""
@@ -78,6 +85,7 @@ class LoadedModel:
         }
 
     def take_weights(self) -> tuple[str, bool]:
+        self.before_taking()
         has_changed = self._has_changed
         self._has_changed = False
         return self._weights.take(), has_changed

@@ -251,6 +251,7 @@ class Scheduler:
                     self._prefills.setdefault(
                         request_id, (time.monotonic(), tracked.request.num_computed_tokens)
                     )
+                step.has_prompts |= tracked.request.num_computed_tokens < tracked.request.num_prompt_tokens
                 computed = tracked.request.num_computed_tokens + scheduled
                 self.saves.plan(tracked.run, computed, output.kv_connector_block_state, step)
         step.is_idle = not output.num_scheduled_tokens and not any(

@@ -40,6 +40,9 @@ class Weights:
             raise Unseen(str(error)) from error
         return self._group.join(own, experts) if self._group else own
 
+    def is_due(self) -> bool:
+        return self._watch is None or self._watch.is_due()
+
     def check(self) -> watch.Check:
         return self._watch.check() if self._watch else watch.Check([])
 

@@ -2,14 +2,16 @@
 
 It submits on the engine's thread, so each transfer comes after the kernels that have been launched by then.
 Each step's transfers go with a check of the weights. A load counts only if that passes, and a save waits.
+The saves of several steps that only decode share one check, since such steps are short.
 """
 
 import contextlib
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -65,13 +67,14 @@ class _Transfers:
         return 0
 
 
-class _Unchecked(NamedTuple):
-    """A step's saves and audits, until its check has ended."""
+@dataclass
+class _Unchecked:
+    """A step's saves and audits, until a check that began after the step has ended."""
 
-    check: Check
     saves: dict[int, list[Chunks]]
     audits: dict[int, list[Fresh]]
     copied: torch.cuda.Event | None
+    check: Check | None = None
 
 
 class Worker:
@@ -109,6 +112,7 @@ class Worker:
         replicas = [_replicas.of_group(config, group) if group.is_cacheable else 1 for group in paging.groups]
         layout = [self._kv.layout, _states(paging)] if paging.has_states else self._kv.layout
         self.model = LoadedModel.of_caller()
+        self.model.before_taking = partial(self._start_checked, may_wait=True)
         self.layout = RankLayout(
             layout=layout,
             backends=backends,
@@ -151,7 +155,9 @@ class Worker:
         audits = {number: self._copy(audit) for number, audit in step.audits.items()}
         is_on_cuda = audits and self._device.type == "cuda"
         copied = torch.cuda.current_stream(self._device).record_event() if is_on_cuda else None
-        self._unchecked.append(_Unchecked(self.model.check(), step.saves, audits, copied))
+        self._unchecked.append(_Unchecked(step.saves, audits, copied))
+        if step.has_prompts:
+            self._check()
         self._start_checked()
 
     def start_answers(self, step: Step) -> None:
@@ -217,21 +223,31 @@ class Worker:
     def _learn_node(self, step: Step) -> None:
         self._node = next((node for node in step.nodes if self.rank in node.ranks), self._node)
 
+    def _check(self) -> None:
+        if steps := [step for step in self._unchecked if step.check is None]:
+            check = self.model.check()
+            for step in steps:
+                step.check = check
+
     def _start_checked(self, may_wait: bool = False) -> None:
-        while self._unchecked and (may_wait or self._unchecked[0].check.done()):
-            check, saves, audits, copied = self._unchecked.popleft()
-            if not self.model.has_passed(check):
+        if self._unchecked and (may_wait or self._is_idle or self.model.is_due()):
+            self._check()
+        while self._unchecked and (check := self._unchecked[0].check) and (may_wait or check.done()):
+            step = self._unchecked.popleft()
+            if self.model.has_passed(check):
+                self._start(step, check)
+
+    def _start(self, step: _Unchecked, check: Check) -> None:
+        for number in sorted([*step.saves, *step.audits]):
+            if number in step.audits:
+                compare = partial(self._comparer.compare, step.audits[number], step.copied)
+                self._saves[number] = self._audit_lane.submit(compare, failed=Result(False))
                 continue
-            for number in sorted([*saves, *audits]):
-                if number in audits:
-                    compare = partial(self._comparer.compare, audits[number], copied)
-                    self._saves[number] = self._audit_lane.submit(compare, failed=Result(False))
-                    continue
-                save = self._saves[number] = _Transfers(self.client, check)
-                grown, *_ = saves[number]
-                save.wanted = len(grown.keys) if self._writes(grown) else 0
-                for chunks in filter(self._writes, saves[number]):
-                    save.transfers.append(self._save(chunks))
+            save = self._saves[number] = _Transfers(self.client, check)
+            grown, *_ = step.saves[number]
+            save.wanted = len(grown.keys) if self._writes(grown) else 0
+            for chunks in filter(self._writes, step.saves[number]):
+                save.transfers.append(self._save(chunks))
 
     def _writes(self, chunks: Chunks) -> bool:
         return bool(chunks.keys) and self._node.writes(self.rank, chunks.replicas)
