@@ -82,13 +82,13 @@ def test_the_router_picks_the_replica_whose_sidecar_has_the_prefix_also_after_it
         return [sidecar.stats()["hit_tokens"] for sidecar in sidecars]
 
     def assert_routed_to_the_owners(prompts):
-        # These push all else out of each replica's own cache.
-        for port in (8100, 8101, 8100, 8101):
-            complete(port, model, long_prompt(800, next(fresh)))
-        for owner, prompt, tenant in prompts:
+        # These push all else out of each replica's own cache. Their tenants must not make the router forget.
+        for port, tenant in zip((8100, 8101, 8100, 8101), "aabb", strict=True):
+            complete(port, model, long_prompt(800, next(fresh)), kv_transfer_params={"tenant": tenant})
+        for owner, prompt in prompts:
             expected = hits()
             expected[owner] += 256
-            complete(8000, model, prompt, kv_transfer_params={"tenant": tenant})
+            complete(8000, model, prompt)
             eventually(lambda: hits() == expected)  # noqa: B023
 
     with example("routed", model, make_sidecar().directory, tmp_path / "log") as (process, sidecars):
@@ -96,10 +96,9 @@ def test_the_router_picks_the_replica_whose_sidecar_has_the_prefix_also_after_it
         time.sleep(5)
         # Neither taking turns nor staying with one replica gives this order.
         owners = [1, 1, 0, 1, 0, 0, 0, 1]
-        tenants = itertools.cycle([None, "a", "b"])
-        prompts = [(owner, long_prompt(300, seed), next(tenants)) for seed, owner in enumerate(owners)]
-        for owner, prompt, tenant in prompts:
-            complete(8100 + owner, model, prompt, kv_transfer_params={"tenant": tenant})
+        prompts = [(owner, long_prompt(300, seed)) for seed, owner in enumerate(owners)]
+        for owner, prompt in prompts:
+            complete(8100 + owner, model, prompt)
         assert_routed_to_the_owners(prompts)
 
         *_, router = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
