@@ -88,15 +88,25 @@ def test_replicas_share_by_the_weights_that_they_have_now(start, models, sidecar
     assert sidecar.stats()["engine_errors"] == 0
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_tensors_that_are_rewritten_directly_give_a_new_identity(start, models, rewrite, sidecar, ranks):
-    with start(models.old, tp_size=ranks) as engine:
+def test_several_ranks_cache_nothing_after_a_direct_rewrite_until_an_update(start, models, rewrite):
+    with start(models.old, tp_size=2) as engine:
+        check(engine, FIRST, models.before[0], cached=0)
+        rewrite(engine)
+        for _ in range(2):
+            check(engine, SECOND, models.after[1], cached=0)
+        update(engine, models.old)
+        check(engine, FIRST, models.before[0], cached=HIT)
+        check(engine, SECOND, models.before[1], cached=0)
+
+
+def test_tensors_that_are_rewritten_directly_give_a_new_identity(start, models, rewrite, sidecar):
+    with start(models.old) as engine:
         check(engine, FIRST, models.before[0], cached=0)
         rewrite(engine)
         check(engine, FIRST, models.after[0], cached=0)
         check(engine, FIRST, models.after[0], cached=HIT)
 
-        # With no flush between, no rank may store this under the weights that the engine had before.
+        # With no flush between, the engine may not store this under the weights that the engine had before.
         engine.generate(prompt(4))
         rewrite(engine)
         check(engine, SECOND, models.before[1], cached=0)

@@ -36,6 +36,8 @@ class Updates:
         """How many calls may have changed the weights. All ranks count alike."""
         self._round = (-1, 0)
         self._is_suspended = True
+        # Several ranks find a direct rewrite at different times, and only a call brings them together again.
+        self._awaits_call = False
         self._patient_until = 0.0
         self._checksum: str | None = None
         self.has_kv = False
@@ -48,6 +50,8 @@ class Updates:
 
     def checksum(self) -> str | None:
         """Just after the weights were taken, it waits up to the timeout for the other ranks' shares."""
+        if self._awaits_call:
+            return None
         while self._is_awaited() and time.monotonic() < self._patient_until:
             time.sleep(_POLL_SECONDS)
         with self._lock:
@@ -76,11 +80,13 @@ class Updates:
                 self._is_suspended = self._ranks.has_heard(event)
             else:
                 self._ranks.announce(event)
+            self._awaits_call |= self._is_suspended and self._ranks.count > 1
 
     def suspend(self) -> None:
         """Once it has returned, no thread reads the weights until they are taken again."""
         with self._lock:
             self._is_suspended = True
+            self._awaits_call = False
 
     def follow(self) -> None:
         """Takes the weights again if they may have changed. They must be whole, and in memory."""
