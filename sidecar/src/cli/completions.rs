@@ -1,7 +1,6 @@
 use std::io::Write;
 
 use anyhow::Result;
-use clap::CommandFactory;
 use clap_complete::Shell;
 
 #[derive(clap::Args)]
@@ -11,9 +10,9 @@ pub struct Options {
     shell: Shell,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &Options, mut command: clap::Command) -> Result<()> {
     // The generator panics if its output is closed.
     let mut script = Vec::new();
-    clap_complete::generate(options.shell, &mut super::Cli::command(), "kvsidecar", &mut script);
+    clap_complete::generate(options.shell, &mut command, "kvsidecar", &mut script);
     Ok(std::io::stdout().write_all(&script)?)
 }

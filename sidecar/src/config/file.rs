@@ -9,6 +9,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs::UTF_8;
 use toml::{Spanned, Value};
 
+use super::settings::{LISTS, QUOTA, TIER};
+
 pub const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, PartialEq)]
@@ -51,14 +53,14 @@ pub fn parse<'a>(bytes: &[u8], known: &[&'a str]) -> Result<BTreeMap<&'a str, En
             Value::Integer(number) => number.to_string(),
             Value::Float(number) => number.to_string(),
             Value::Boolean(flag) => flag.to_string(),
-            Value::Array(items) if super::LISTS.contains(&name) => {
+            Value::Array(items) if LISTS.contains(&name) => {
                 let texts: Option<Vec<_>> = items.iter().map(Value::as_str).collect();
-                let what = if name == super::TIER { "URLs" } else { "texts" };
+                let what = if name == TIER { "URLs" } else { "texts" };
                 texts
                     .with_context(|| format!("line {line}: {name} takes a list of quoted {what}"))?
                     .join("\n")
             }
-            Value::Table(_) if name == super::QUOTA => {
+            Value::Table(_) if name == QUOTA => {
                 bail!("line {line}: write quotas as a list, as in quota = [\"a=10GiB\", \"b=2GiB\"]")
             }
             other => bail!("line {line}: {name} takes one value, not this {}", other.type_str()),

@@ -15,7 +15,8 @@ use nix::libc::EAFNOSUPPORT;
 use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use tracing::warn;
 
-use super::{Board, metrics};
+use super::board::Board;
+use super::metrics;
 use crate::config::Config;
 
 const RETRY: Duration = Duration::from_secs(1);

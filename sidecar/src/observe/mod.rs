@@ -4,6 +4,7 @@ mod board;
 mod http;
 mod identities;
 mod latency;
+mod logging;
 mod metrics;
 mod misses;
 mod observer;
@@ -12,28 +13,12 @@ mod repeats;
 mod tenants;
 mod traffic;
 
-use std::io::IsTerminal;
-
 pub use self::board::Board;
 pub use self::http::{Health, listen, start_http};
 pub use self::identities::{Description, mismatch_values};
 pub use self::latency::Timed;
+pub use self::logging::start_logging;
 pub use self::misses::Miss;
-pub use self::observer::{Answered, Observer, Timing};
-pub use self::recording::{check_directory, filter_bytes};
-use crate::config::{Config, LogFormat};
-
-/// The row of all models, or tenants, that came after the table was full.
-const OTHER: &str = "(other)";
-
-pub fn start_logging(config: &Config) {
-    let logs = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_max_level(config.log_level)
-        .with_target(false)
-        .log_internal_errors(false);
-    match config.log_format {
-        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
-    }
-}
+pub use self::observer::{Answered, Observer};
+pub use self::recording::check_directory;
+pub use self::traffic::Timing;

@@ -2,21 +2,21 @@
 //! request, and leaves whatever needs each key to the recorder's thread.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use kvsidecar_protocol::messages::{Describe, Statistics, Tally};
 use kvsidecar_protocol::{ClientId, Key};
 use tracing::debug;
 
+use super::board::Board;
 use super::identities::{Identities, Scale};
 use super::latency::Latencies;
 use super::misses::Absences;
+use super::misses::Miss;
 use super::recording::Recorder;
 use super::repeats::Repeats;
 use super::tenants::TenantRows;
-use super::traffic::{Amount, Rows};
-use super::{Board, Miss};
+use super::traffic::{Amount, Rows, Timing};
 use crate::config::Config;
 
 /// A lookup and its answer.
@@ -32,13 +32,6 @@ pub struct Answered<'a> {
     pub miss: Option<Miss>,
     pub is_repeat: bool,
     pub timing: Option<Timing>,
-}
-
-/// What a lookup said that computing its whole chain would take, and how long it waited.
-#[derive(Clone, Copy)]
-pub struct Timing {
-    pub recompute: Duration,
-    pub waited: Duration,
 }
 
 pub struct Observer {

@@ -4,7 +4,7 @@ use hashbrown::HashMap;
 use kvsidecar_protocol::limits;
 use kvsidecar_protocol::messages::TenantStatistics;
 
-use super::OTHER;
+use super::traffic::OTHER;
 
 const LABELS: usize = 64;
 

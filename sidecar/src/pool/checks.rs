@@ -12,16 +12,9 @@ use super::medium::Medium;
 use super::permissions::{check_may_replace, check_may_share};
 use super::placement::{self, Node};
 use super::sysfs::{Sysfs, value};
+use super::verdict::Verdict;
 use super::{locks, ranges, room, topology};
 use crate::config::Config;
-use crate::observe::filter_bytes;
-
-/// The outcome of a check that does not keep the sidecar from starting.
-pub enum Verdict {
-    Fine(String),
-    /// It says what to change.
-    Warning(String),
-}
 
 type Check = fn(&Config, &Files) -> Result<Verdict>;
 
@@ -31,7 +24,7 @@ pub const CHECKS: [(&str, Check); 9] = [
     ("format", format),
     ("volume", volume),
     ("memory", |config, files| room::check_memory(files, config.geometry)),
-    ("reuse", |config, files| room::check_filters(files, config.geometry, filter_bytes(&config.reuse))),
+    ("reuse", |config, files| room::check_filters(files, config.geometry, config.reuse.filter_bytes())),
     ("numa", numa),
     ("huge pages", huge_pages),
     ("memlock", memlock),

@@ -12,11 +12,9 @@ use kvsidecar_protocol::control::{Control, FORMAT_VERSION, Format, Geometry, HEA
 use kvsidecar_protocol::{ClientId, LayoutId};
 
 use super::locks;
-use super::mapping::Mapping;
+use super::mapping::{Mapping, Segment};
 use super::permissions::open_shared;
 use super::records::Records;
-
-pub type Segment = Arc<Mapping>;
 
 pub struct ControlFile {
     file: File,

@@ -11,6 +11,7 @@ use shared_memory::ShmemConf;
 
 use super::locks;
 use super::medium::Medium;
+use super::paths::{directory, resolve};
 use super::permissions::open_shared;
 use crate::config::{Config, PoolName};
 
@@ -149,18 +150,6 @@ impl Files {
         }
         locations
     }
-}
-
-/// The absolute form of a path whose directory exists.
-pub fn resolve(path: &Path) -> Result<PathBuf> {
-    let absolute = std::path::absolute(path)?;
-    let name = absolute.file_name().with_context(|| format!("{path:?} names no file"))?;
-    let parent = directory(&absolute);
-    Ok(parent.canonicalize().with_context(|| format!("cannot use the directory {parent:?}"))?.join(name))
-}
-
-pub fn directory(path: &Path) -> &Path {
-    path.parent().unwrap_or(path)
 }
 
 /// The first half of the kernel's id for this boot, or 0 if it is hidden.

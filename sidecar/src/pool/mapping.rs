@@ -7,6 +7,7 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use kvsidecar_mmap::HUGE_PAGE;
@@ -16,6 +17,9 @@ use kvsidecar_protocol::control::Memory;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+/// The mapped control file.
+pub type Segment = Arc<Mapping>;
 
 /// Not every C library names it.
 const MADV_COLLAPSE: i32 = 25;

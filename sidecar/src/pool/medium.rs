@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, statfs};
 
 use super::dax::Device;
-use super::files::directory;
+use super::paths::directory;
 use super::sysfs::Sysfs;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

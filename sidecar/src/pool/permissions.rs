@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, faccessat, getegid, geteuid};
 
-use super::files::directory;
+use super::paths::directory;
 
 /// The owner and the group may use a pool, and nobody else.
 pub const MODE: u32 = 0o660;

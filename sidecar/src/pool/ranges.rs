@@ -12,8 +12,9 @@ use nix::sys::stat::{major, minor};
 
 use super::claim;
 use super::control_file::{Found, recorded_claim};
-use super::files::{Files, directory};
+use super::files::Files;
 use super::locks::after_predecessor;
+use super::paths::directory;
 
 pub fn check(files: &Files, bytes: u64) -> Result<()> {
     check_neighbours(files, bytes)?;

@@ -8,7 +8,7 @@ use kvsidecar_protocol::control::{Control, Geometry};
 use kvsidecar_protocol::{ClientId, PIECE_BYTES};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
-use super::control_file::Segment;
+use super::mapping::Segment;
 use super::sparse::{self, Touched};
 use crate::store::Survey;
 

@@ -10,14 +10,15 @@ use kvsidecar_protocol::control::Geometry;
 use nix::sys::statvfs::statvfs;
 
 use super::cgroup;
-use super::checks::Verdict;
 use super::control_file::Found;
-use super::files::{Files, directory};
+use super::files::Files;
 use super::mapping::Mapping;
 use super::medium::Medium;
+use super::paths::directory;
 use super::placement::Node;
 use super::sysfs::{Sysfs, meminfo, value};
 use super::topology::node_directory;
+use super::verdict::Verdict;
 
 /// For the sidecar's own memory, before its index and the tiers' buffers.
 const HEADROOM: u64 = 64 << 20;

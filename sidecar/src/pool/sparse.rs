@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::unistd::{Whence, lseek};
 
-use super::control_file::Segment;
+use super::mapping::Segment;
 
 const BLOCK: usize = 4096;
 

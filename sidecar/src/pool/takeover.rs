@@ -11,9 +11,10 @@ use kvsidecar_protocol::control::{Control, Geometry, Header};
 use tracing::{info, warn};
 
 use super::claim;
-use super::control_file::{ControlFile, Found, Segment, new_layout};
+use super::control_file::{ControlFile, Found, new_layout};
 use super::data::Data;
 use super::files::Files;
+use super::mapping::Segment;
 use super::medium::Medium;
 use super::placement::Node;
 use crate::store::Store;

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use kvsidecar_protocol::Key;
 
-use super::Simulator;
+use super::simulator::Simulator;
 use crate::config::Eviction;
 
 const SCALES: [f64; 5] = [0.25, 0.5, 1.0, 2.0, 4.0];

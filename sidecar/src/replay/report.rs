@@ -4,8 +4,9 @@ use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
+use super::optimum;
+use super::simulator::Simulator;
 use super::trace::Trace;
-use super::{Simulator, optimum};
 use crate::config::Eviction;
 
 /// The smallest chunk's pages when sizes differ, which is how finely they are told apart.

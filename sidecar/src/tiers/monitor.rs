@@ -10,7 +10,8 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{Fault, Tier};
+use super::fault::Fault;
+use super::tier::Tier;
 
 const SLOW: Duration = Duration::from_millis(500);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);

@@ -5,7 +5,7 @@ use crc_fast::crc32_iscsi;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Fault;
+use super::fault::Fault;
 
 /// A longer one is taken to be absent.
 pub const NOTE_BYTES: usize = 32 << 20;

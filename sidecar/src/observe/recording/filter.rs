@@ -6,6 +6,8 @@
 use fastbloom::BloomFilter;
 use kvsidecar_protocol::Key;
 
+use crate::config::filter_bits;
+
 pub struct Filter {
     /// The newer and the older. Neither is made before it is needed.
     newer: Option<BloomFilter>,
@@ -18,8 +20,7 @@ pub struct Filter {
 
 impl Filter {
     pub fn new(capacity: u64, error_rate: f64) -> Self {
-        // Either filter can err.
-        let bits = fastbloom::optimal_size(capacity as usize, error_rate / 2.0).next_multiple_of(64);
+        let bits = filter_bits(capacity, error_rate);
         Self { newer: None, older: None, in_newer: 0, capacity, bits, rotations: 0 }
     }
 

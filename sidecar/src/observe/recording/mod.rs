@@ -1,6 +1,7 @@
 //! The request loop's end of the reuse statistics and the curve. It copies each lookup's keys into a bounded
 //! batch, which a thread of their own takes whole a few times a second.
 
+mod batch;
 mod curve;
 mod files;
 mod filter;
@@ -11,64 +12,14 @@ use std::thread::Thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
-use hashbrown::HashMap;
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::messages::{CurvePoint, ReuseAction, ReuseStatistics};
 use tracing::info;
 
+use self::batch::{BATCH_KEYS, BATCH_LOOKUPS, Lookup, Shared};
 pub use self::files::check_directory;
-use self::filter::Filter;
 use self::worker::Worker;
-use crate::config::{Config, ReuseConfig};
-
-/// A lookup that would take a batch past either is dropped.
-const BATCH_KEYS: usize = 1 << 18;
-const BATCH_LOOKUPS: usize = 1 << 15;
-/// A batch that is this part full is handed over without waiting for the loop's upkeep.
-const EARLY: usize = 16;
-
-/// The memory that the reuse statistics' filters take once they are in use.
-pub fn filter_bytes(reuse: &ReuseConfig) -> u64 {
-    Filter::new(reuse.chunks, reuse.error_rate).bytes()
-}
-
-struct Lookup {
-    model: Arc<str>,
-    keys: usize,
-    /// `None` while reuse statistics are stopped: only the curve takes it then.
-    counted_at: Option<SystemTime>,
-}
-
-#[derive(Default)]
-struct Batch {
-    lookups: Vec<Lookup>,
-    /// Those of all the lookups, end to end.
-    keys: Vec<Key>,
-    /// The models whose chunks' size has changed.
-    chunk_bytes: HashMap<Arc<str>, u64>,
-    /// After how many of the lookups to start afresh.
-    reset: Option<usize>,
-}
-
-impl Batch {
-    fn is_empty(&self) -> bool {
-        self.lookups.is_empty() && self.chunk_bytes.is_empty() && self.reset.is_none()
-    }
-
-    fn is_filling(&self) -> bool {
-        self.keys.len() >= BATCH_KEYS / EARLY || self.lookups.len() >= BATCH_LOOKUPS / EARLY
-    }
-}
-
-/// The worker locks it only to swap things in and out.
-#[derive(Default)]
-struct Shared {
-    batch: Batch,
-    /// The lookups of the batch that the worker has.
-    in_progress: usize,
-    reuse: ReuseStatistics,
-    curve: Vec<CurvePoint>,
-}
+use crate::config::Config;
 
 pub struct Recorder {
     shared: Arc<Mutex<Shared>>,

@@ -6,10 +6,10 @@ use anyhow::Result;
 use hashbrown::HashMap;
 use kvsidecar_protocol::messages::ReuseStatistics;
 
+use super::batch::{Batch, Shared};
 use super::curve::LiveCurve;
 use super::files::Files;
 use super::filter::Filter;
-use super::{Batch, Shared};
 use crate::config::Config;
 
 pub struct Worker {

@@ -21,7 +21,8 @@ use super::catalogue::Catalogue;
 use super::transfer;
 use crate::cutoffs::Cutoff;
 use crate::pool::MODE;
-use crate::tiers::{Arrival, Header, Object, parse_key};
+use crate::tiers::object::{Header, Object, parse_key};
+use crate::tiers::tier::Arrival;
 
 const FORMAT: &str = "1";
 const PROBE: &str = "probe";

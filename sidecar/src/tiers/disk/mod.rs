@@ -20,7 +20,9 @@ use kvsidecar_protocol::Key;
 use tokio::sync::Mutex;
 
 use self::directory::Directory;
-use super::{Arrival, Fault, Object, Plan, Tier, Traits};
+use super::fault::Fault;
+use super::object::Object;
+use super::tier::{Arrival, Plan, Tier, Traits};
 use crate::config::{TierUrl, values};
 use crate::cutoffs::Cutoff;
 use crate::pool::Access;

@@ -9,7 +9,8 @@ use std::path::Path;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
-use crate::tiers::{Arrival, HEADER_BYTES, Object};
+use crate::tiers::object::{HEADER_BYTES, Object};
+use crate::tiers::tier::Arrival;
 
 const BLOCK: usize = 4096;
 

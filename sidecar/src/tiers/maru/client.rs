@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
+use super::devices;
 use super::region::Region;
+use super::settings::Settings;
 use super::wire::{self, Done, Entry, Greeted, Handle, LookedUp, Place, Registered, Request};
-use super::{Settings, devices};
-use crate::tiers::Fault;
+use crate::tiers::fault::Fault;
 
 /// Less than a probe may take, so that the reason is ours.
 const PATIENCE: Duration = Duration::from_millis(1800);

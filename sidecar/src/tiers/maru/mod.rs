@@ -5,6 +5,7 @@ mod client;
 mod devices;
 mod region;
 mod ring;
+mod settings;
 mod share;
 mod wire;
 
@@ -12,44 +13,23 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use async_trait::async_trait;
 use kvsidecar_protocol::Key;
 use tokio::sync::Mutex;
 
 use self::client::Client;
+use self::settings::Settings;
 use self::share::Share;
 use self::wire::{Listed, Place, Request};
-use super::{Arrival, Fault, HEADER_BYTES, Header, Object, Plan, Tier, object_names};
-use crate::config::{TierUrl, values};
+use super::fault::Fault;
+use super::object::{HEADER_BYTES, Header, Object, object_names};
+use super::tier::{Arrival, Plan, Tier};
+use crate::config::TierUrl;
 use crate::pool::Access;
 
-const PORT: u16 = 5555;
-const SMALLEST_SHARE: u64 = 1 << 20;
-
-#[derive(Clone)]
-struct Settings {
-    host: String,
-    port: u16,
-    size: u64,
-    resource_manager: Option<String>,
-}
-
 pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
-    let host = url.host().filter(|_| matches!(url.path().as_str(), "" | "/"));
-    let host = host.context("write it as maru://HOST:PORT?size=16GiB")?.to_owned();
-    ensure!(url.user().is_none() && url.password().is_none(), "Maru takes no user or password");
-    let mut options = url.options();
-    let size = options.take("size", values::size)?;
-    let resource_manager = options.take("resource_manager", |text| {
-        let has_port =
-            text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
-        has_port.then(|| text.to_owned()).context("it is HOST:PORT")
-    })?;
-    options.finish()?;
-    let size = size.filter(|&size| size >= SMALLEST_SHARE);
-    let size = size.context("it needs the size of this sidecar's share, at least 1MiB, as in ?size=16GiB")?;
-    Ok(Box::new(Settings { host, port: url.port().unwrap_or(PORT), size, resource_manager }))
+    Ok(Box::new(Settings::of(url)?))
 }
 
 #[async_trait]

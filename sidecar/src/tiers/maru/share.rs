@@ -11,7 +11,8 @@ use tracing::info;
 use super::client::Client;
 use super::ring::{Record, Ring, STATE_BYTES, Word};
 use super::wire::{Allocated, Done, Entry, Handle, Listed, Request};
-use crate::tiers::{Fault, Object, object_name, time};
+use crate::tiers::fault::Fault;
+use crate::tiers::object::{Object, object_name, time};
 
 const MOST_SHARES: usize = 256;
 /// A share that has not been written for this long may be taken. An owner that was only idle then gets another.

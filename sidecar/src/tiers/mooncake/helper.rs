@@ -20,13 +20,14 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tracing::debug;
 
 use super::settings::Settings;
-use crate::tiers::Fault;
+use crate::tiers::fault::Fault;
+use crate::tiers::notes::NOTE_BYTES;
 
 const SOURCE: &str = include_str!("helper.py");
 /// The source travels in the environment, to keep `ps` readable. Nothing is imported from the working directory.
 const BOOTSTRAP: &str =
     "import os, sys; sys.path = [p for p in sys.path if p]; exec(os.environ.pop('HELPER'))";
-const LARGEST_FRAME: usize = 2 * crate::tiers::NOTE_BYTES;
+const LARGEST_FRAME: usize = 2 * NOTE_BYTES;
 
 /// Mooncake's tuning, unless the user has set it.
 const DEFAULTS: [(&str, &str); 6] = [

@@ -18,7 +18,10 @@ use tokio::sync::Semaphore;
 use self::helper::Reply;
 use self::settings::Settings;
 use self::supervisor::{Role, Supervisor};
-use super::{Arrival, Fault, HEADER_BYTES, NOTE_BYTES, Notes, Object, Plan, Tier, Traits, object_names};
+use super::fault::Fault;
+use super::notes::{NOTE_BYTES, Notes};
+use super::object::{HEADER_BYTES, Object, object_names};
+use super::tier::{Arrival, Plan, Tier, Traits};
 use crate::config::TierUrl;
 use crate::pool::Access;
 

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::helper::{Helper, State};
 use super::settings::Settings;
 use crate::pool::Access;
-use crate::tiers::Fault;
+use crate::tiers::fault::Fault;
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);

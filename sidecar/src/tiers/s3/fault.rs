@@ -3,7 +3,7 @@
 
 use std::error::Error;
 
-use crate::tiers::Fault;
+use crate::tiers::fault::Fault;
 
 pub struct Answer {
     pub status: u16,

@@ -19,10 +19,10 @@ use tokio::time::{Duration, timeout};
 use tracing::warn;
 
 use self::settings::Settings;
-use super::{
-    Arrival, Fault, HEADER_BYTES, Listing, NOTE_BYTES, Notes, Object, Plan, Tier, Traits, object_name,
-    object_prefix, parse_key,
-};
+use super::fault::Fault;
+use super::notes::{NOTE_BYTES, Notes};
+use super::object::{HEADER_BYTES, Object, object_name, object_prefix, parse_key};
+use super::tier::{Arrival, Listing, Plan, Tier, Traits};
 use crate::config::TierUrl;
 use crate::pool::Access;
 

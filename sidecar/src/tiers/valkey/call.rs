@@ -6,7 +6,9 @@ use std::time::Duration;
 use kvsidecar_protocol::Key;
 
 use super::resp::{Connection, Reply, garbage};
-use crate::tiers::{Fault, HEADER_BYTES, NOTE_BYTES, Object, object_name};
+use crate::tiers::fault::Fault;
+use crate::tiers::notes::NOTE_BYTES;
+use crate::tiers::object::{HEADER_BYTES, Object, object_name};
 
 pub enum Command<'a> {
     Contains,

@@ -7,7 +7,9 @@ use kvsidecar_protocol::Key;
 
 use super::node::Node;
 use super::resp::{Connection, Reply, garbage};
-use crate::tiers::{Fault, Listing, object_prefix, parse_key};
+use crate::tiers::fault::Fault;
+use crate::tiers::object::{object_prefix, parse_key};
+use crate::tiers::tier::Listing;
 
 /// Where a SCAN starts, and where it has ended.
 const START: &str = "0";

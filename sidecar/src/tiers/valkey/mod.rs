@@ -22,7 +22,10 @@ use self::call::{Call, Command};
 use self::resp::Reply;
 use self::router::Router;
 use self::settings::Settings;
-use super::{Arrival, Fault, Listing, Notes, Object, Plan, Tier, Traits, object_name, time};
+use super::fault::Fault;
+use super::notes::Notes;
+use super::object::{Object, object_name, time};
+use super::tier::{Arrival, Listing, Plan, Tier, Traits};
 use crate::config::TierUrl;
 use crate::pool::Access;
 

@@ -7,7 +7,8 @@ use std::io::{self, ErrorKind};
 
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufStream};
 
-use crate::tiers::{Arrival, Object};
+use crate::tiers::object::Object;
+use crate::tiers::tier::Arrival;
 
 /// Longer reads and writes go around the buffers.
 const BUFFER_BYTES: usize = 16 << 10;

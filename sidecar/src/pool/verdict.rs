@@ -1,0 +1,7 @@
+//! What a check of the pool says when it lets the sidecar start.
+
+pub enum Verdict {
+    Fine(String),
+    /// It says what to change.
+    Warning(String),
+}
