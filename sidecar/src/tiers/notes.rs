@@ -43,11 +43,16 @@ fn encode(note: &impl Serialize) -> Vec<u8> {
 }
 
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    rmp_serde::from_slice(checked_body(bytes)?).ok()
+}
+
+pub fn is_intact(bytes: &[u8]) -> bool {
+    checked_body(bytes).is_some()
+}
+
+fn checked_body(bytes: &[u8]) -> Option<&[u8]> {
     let (body, check) = bytes.split_last_chunk()?;
-    if crc32_iscsi(body).to_le_bytes() != *check {
-        return None;
-    }
-    rmp_serde::from_slice(body).ok()
+    (crc32_iscsi(body).to_le_bytes() == *check).then_some(body)
 }
 
 fn full_name(name: &str) -> String {

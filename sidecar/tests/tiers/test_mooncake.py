@@ -1,5 +1,6 @@
 """What is particular to Mooncake: its helpers, its settings, and the answers that cannot be trusted."""
 
+import concurrent.futures
 import json
 import os
 import signal
@@ -11,18 +12,20 @@ from pathlib import Path
 import pytest
 
 from rigs.chunks import KIB, MIB, chain, store, verified
-from rigs.harness import eventually, free_port
+from rigs.harness import BINARY, eventually, free_port
 from rigs.stores import object_name
 from rigs.stores.mooncake import Rig
 from rigs.tiered import holds_nothing, start_with, tier
 
+ERASURES = "kvsidecar/notes-1/erasures"
+
 
 @pytest.fixture
-def master(tmp_path):
-    """A store with no memory yet."""
+def master(request, tmp_path):
+    """A store with no memory yet. A parameter gives the master's flags."""
     rig = Rig(tmp_path, memory="64MB")
     try:
-        rig.start_master()
+        rig.start_master(*getattr(request, "param", "").split())
         yield rig
     finally:
         rig.kill()
@@ -202,3 +205,103 @@ def test_doctor_tells_a_store_without_memory_from_one_that_the_sidecar_will_give
 
     assert "no free memory" in doctor(master.url())
     assert "memory limit" in doctor(f"{master.url()}&global_segment_size=64mb")
+
+
+def erase_everywhere(sidecar):
+    command = [BINARY, "clear", "--socket", sidecar.socket, "--everywhere"]
+    subprocess.run(command, check=True, capture_output=True, timeout=120)
+
+
+def start_with_segment(sidecar, master):
+    url = f"{master.url()}&global_segment_size=32mb&mooncake_prefer_local_alloc=true"
+    return start_with(sidecar, url)
+
+
+def assert_erased_for_a_new_sidecar(master, make_sidecar, keys):
+    reader = start_with(make_sidecar(), master.url(), tier_deadline="40s")
+    with reader.client(timeout=60) as client:
+        assert [client.lookup([key]) for key in keys] == [0] * len(keys)
+    assert all(map(master.read, keys)), "the objects are still there, so only the note can hide them"
+
+
+@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+def test_an_erasure_outlives_the_segment_of_the_sidecar_that_wrote_it(master, make_sidecar, end):
+    master.start_holder()
+    writer = start_with(make_sidecar(), master.url())
+    keys = stored(writer, 1)
+    writer.stop()
+    eraser = start_with_segment(make_sidecar(), master)
+    erase_everywhere(eraser)
+    assert master.replicas(ERASURES) == 2
+    if end == signal.SIGKILL:
+        # Then nobody unmounts the segment, and the master goes on listing its replicas.
+        eraser.send(signal.SIGSTOP)
+        for pid in helpers(eraser):
+            os.kill(pid, signal.SIGKILL)
+    eraser.stop(end)
+    assert_erased_for_a_new_sidecar(master, make_sidecar, keys)
+
+
+def test_an_erasure_reaches_a_segment_that_joins_later(master, make_sidecar):
+    stopped = start_with_segment(make_sidecar(), master)
+    keys = stored(stopped, 1)
+    stopped.stop()
+    eraser = start_with_segment(make_sidecar(), master)
+    erase_everywhere(eraser)
+    master.start_holder()
+    eventually(lambda: master.replicas(ERASURES) == 2, 30)
+    eraser.stop()
+    start_with(stopped, master.url())
+    eventually(lambda: stopped.stats()["chunks"] == 0)
+    assert served(stopped, keys) == 0
+
+
+def test_an_erasure_holds_while_its_note_is_being_replaced(master, make_sidecar):
+    master.start_holder()
+    eraser = start_with(make_sidecar(), master.url())
+    keys = stored(eraser, 1)
+    erase_everywhere(eraser)
+    eraser.stop()
+    master.begin_replacing(ERASURES)
+    assert_erased_for_a_new_sidecar(master, make_sidecar, keys)
+
+
+@pytest.mark.parametrize("master", ["--put_start_discard_timeout_sec=10"], indirect=True)
+def test_an_erasure_waits_for_another_writers_turn_and_outlasts_a_dead_ones(master, make_sidecar):
+    master.start_holder()
+    eraser = start_with(make_sidecar(), master.url())
+    keys = stored(eraser, 1)
+    master.begin_replacing(f"{ERASURES}/lock")
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        erasure = threads.submit(erase_everywhere, eraser)
+        assert not concurrent.futures.wait([erasure], 2).done
+        assert master.replicas(ERASURES) == 0
+        erasure.result()
+    eraser.stop()
+    assert_erased_for_a_new_sidecar(master, make_sidecar, keys)
+
+
+def test_a_note_with_no_spare_is_read_under_the_name_that_earlier_releases_use(master, make_sidecar):
+    master.start_holder()
+    eraser = start_with(make_sidecar(), master.url())
+    keys = stored(eraser, 1)
+    erase_everywhere(eraser)
+    eraser.stop()
+    master.remove(f"{ERASURES}/spare")
+    assert_erased_for_a_new_sidecar(master, make_sidecar, keys)
+
+
+@pytest.mark.parametrize(
+    "master", ["--default_kv_lease_ttl=200 --eviction_high_watermark_ratio=0.3"], indirect=True
+)
+def test_a_full_store_does_not_evict_an_erasure(master, make_sidecar):
+    """With short leases the note, which is the oldest object, is the first that Mooncake would evict."""
+    master.start_holder()
+    eraser = start_with(make_sidecar(), master.url())
+    erase_everywhere(eraser)
+    eraser.stop()
+    keys = chain("filling", 4)
+    for key in keys:
+        master.write(key, bytes(13 * MIB))
+    eventually(lambda: master.replicas(object_name(keys[0])) == 0)
+    assert master.replicas(ERASURES) == 1

@@ -66,14 +66,24 @@ class Rig(Store):
         return holder
 
     def read(self, key: bytes) -> bytes | None:
-        return self._run("read", key, b"")
+        return self._run("read", object_name(key), b"")
 
     def write(self, key: bytes, data: bytes) -> None:
-        self._run("write", key, data)
+        self._run("write", object_name(key), data)
 
-    def _run(self, action: str, key: bytes, data: bytes) -> bytes | None:
+    def replicas(self, name: str) -> int:
+        return int(self._run("count", name, b"") or 0)
+
+    def remove(self, name: str) -> None:
+        self._run("remove", name, b"")
+
+    def begin_replacing(self, name: str) -> None:
+        """Leaves the object as a writer does that has removed it and has not yet written it again."""
+        self._run("begin", name, b"")
+
+    def _run(self, action: str, name: str, data: bytes) -> bytes | None:
         """In a process of its own, since the client's threads would outlive the servers."""
-        command = [sys.executable, "-m", "rigs.stores.mooncake", self.master, action, object_name(key)]
+        command = [sys.executable, "-m", "rigs.stores.mooncake", self.master, action, name]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         result = subprocess.run(command, input=data, capture_output=True, env=environment, timeout=60)
         if result.returncode not in (0, ABSENT):
@@ -88,6 +98,13 @@ def _main(master: str, action: str, name: str) -> None:
         if action == "write":
             client.remove(name, True)
             status = 1 if client.put(name, sys.stdin.buffer.read()) else 0
+        elif action == "remove":
+            status = 1 if client.remove(name, True) else 0
+        elif action == "begin":
+            client.remove(name, True)
+            status = 1 if client.batch_put_session_start([name], [100])[0] else 0
+        elif action == "count":
+            status = 0 if output.write(b"%d" % len(client.get_replica_desc(name))) else 1
         else:
             status = 0 if output.write(client.get(name)) else ABSENT
     # Closing the client would take a second.

@@ -32,10 +32,17 @@ MOST_BUFFERS = 1024
 LARGE = 1 << 20
 POLL_NANOSECONDS = 200_000
 NICENESS = 10
+# Mooncake makes as many replicas as it can, each on a segment of its own, and tries this many segments.
+MOST_REPLICAS = 100
+SPARE = "/spare"
+# How often a kept note is copied to segments that lack it, and how often after one has had no room.
+SPREAD_SECONDS, CROWDED_SPREAD_SECONDS = 5, 60
 MADV_POPULATE_WRITE, PR_SET_TIMERSLACK = 23, 29
 
 FULL, NOT_READY, NOT_FOUND, TRANSFER_FAILED = -200, -703, -704, -800
 NO_MASTER = (-900, -901)
+# What a write meets when another client takes its key over.
+OTHER_WRITER = (-601, -700, NOT_READY, NOT_FOUND, -705, -714)
 
 Json = dict[str, Any]
 Buffers = list[tuple[int, int]]
@@ -54,10 +61,20 @@ class RefusedError(Exception):
     pass
 
 
+class ThrottledError(Exception):
+    pass
+
+
 def answered(codes: list[int]) -> list[int]:
     if lost := [code for code in codes if code in NO_MASTER]:
         raise UnreachableError(f"Mooncake's master does not answer (error {lost[0]})")
     return codes
+
+
+def note_error(code: int) -> Exception:
+    """The master soon drops a dead holder, and another writer soon ends, so those are worth another try."""
+    kind = ThrottledError if code in (0, TRANSFER_FAILED) or code in OTHER_WRITER else RefusedError
+    return kind(f"Mooncake has not kept a note (error {code})")
 
 
 def register(store: Any, address: int, size: int) -> None:
@@ -119,8 +136,8 @@ def total(buffers: Buffers) -> int:
 class Client:
     """Each public method is a call. Any number may run at once."""
 
-    def __init__(self, module: Any, store: Any, pool: Json | None) -> None:
-        self.module, self.store = module, store
+    def __init__(self, module: Any, store: Any, pool: Json | None, may_write: bool) -> None:
+        self.module, self.store, self.may_write = module, store, may_write
         if pool:
             self.pool = Pool(store, pool["path"], pool["offset"], pool["size"])
             self.pool.cover(pool["ready"])
@@ -128,6 +145,8 @@ class Client:
         self.local = threading.local()
         self.sessions: collections.Counter[str] = collections.Counter()
         self.session_lock = threading.Lock()
+        self.spreaders: dict[str, threading.Thread] = {}
+        self.note_lock = threading.Lock()
 
     def grow(self, call: Json, _: bytes) -> tuple[list[int], bytes]:
         self.pool.cover(call["ready"])
@@ -243,16 +262,108 @@ class Client:
         return [], b""
 
     def get_note(self, call: Json, _: bytes) -> tuple[list[int], bytes]:
-        """No bytes if there is none."""
-        return [], self._whole(call["name"], call["most_bytes"]) or b""
+        """Its bytes, or else how many replicas are listed but cannot be read. A write under way is one."""
+        name = call["name"] + (SPARE if call["is_spare"] else "")
+        (size,) = answered([self.store.get_size(name)])
+        if not 0 < size <= call["most_bytes"]:
+            return [int(size == NOT_READY)], b""
+        if not (note := self._whole(name, call["most_bytes"])):
+            return [len(self._segments_of(name))], b""
+        if self.may_write and call["name"] not in self.spreaders and self._is_kept(call["name"]):
+            self._start_spreading(call["name"])
+        return [], note
 
     def set_note(self, call: Json, note: bytes) -> tuple[list[int], bytes]:
-        memory = ctypes.create_string_buffer(note, len(note))
-        buffers = [(ctypes.addressof(memory), len(note))]
-        answered(self.store.batch_remove([call["name"]], True))
-        if code := self._replace_staged(call["name"], buffers, self.module.ReplicateConfig()):
+        if code := self._replace_note(call["name"], note, self.module.ReplicateConfig()):
             raise RefusedError(f"Mooncake has not kept a note (error {code})")
         return [], b""
+
+    def keep_note(self, call: Json, note: bytes) -> tuple[list[int], bytes]:
+        segments = self._segments()
+        with self._turn_to_write(call["name"]):
+            self._write_copies(call["name"], note, len(segments))
+        return [], b""
+
+    @contextlib.contextmanager
+    def _turn_to_write(self, name: str) -> Iterator[None]:
+        """Two writers at once could remove both copies, so each holds an unfinished put as a lock.
+
+        The master hands a dead writer's put to the next after 30 s.
+        """
+        lock = [name + "/lock"]
+        with self.note_lock:
+            if code := answered(self.store.batch_put_session_start(lock, [1]))[0]:
+                raise note_error(code)
+            try:
+                yield
+            finally:
+                self.store.batch_put_session_revoke(lock)
+
+    def _write_copies(self, name: str, note: bytes, replicas: int) -> None:
+        """One copy stays readable throughout: if only one is, the other is replaced first."""
+        placement = self.module.ReplicateConfig()
+        placement.replica_num, placement.with_hard_pin = replicas, True
+        for copy in (name + SPARE, name) if self._segments_of(name) else (name, name + SPARE):
+            # The pauses let a full store evict.
+            for pause in (0, 0.05, 0.1, 0.2):
+                time.sleep(pause)
+                if (code := self._replace_note(copy, note, placement)) != FULL:
+                    break
+            if code:
+                raise note_error(code)
+
+    def _is_kept(self, name: str) -> bool:
+        return self._exist([name + SPARE]) == [1] or len(self._segments_of(name)) > 1
+
+    def _start_spreading(self, name: str) -> None:
+        def run() -> None:
+            os.nice(NICENESS)
+            while True:
+                pause = SPREAD_SECONDS
+                # Calls report the same troubles, and the next turn tries again.
+                with contextlib.suppress(UnreachableError, RefusedError, ThrottledError):
+                    pause = SPREAD_SECONDS if self._spread(name) else CROWDED_SPREAD_SECONDS
+                time.sleep(pause)
+
+        thread = threading.Thread(target=run, daemon=True)
+        if self.spreaders.setdefault(name, thread) is thread:
+            thread.start()
+
+    def _spread(self, name: str) -> bool:
+        """Brings a kept note to the segments that lack a copy. Returns whether each had room."""
+        segments = self._segments()
+
+        def is_everywhere() -> bool:
+            return segments <= self._segments_of(name) & self._segments_of(name + SPARE)
+
+        if is_everywhere():
+            return True
+        with self._turn_to_write(name):
+            if not (note := self._whole(name, sys.maxsize) or self._whole(name + SPARE, sys.maxsize)):
+                return True
+            self._write_copies(name, note, len(segments))
+            return is_everywhere()
+
+    def _segments(self) -> set[str]:
+        """Mooncake does not list its segments, so this writes a byte to each and looks where it went."""
+        name = f"kvsidecar/probe/{uuid.uuid4().hex}"
+        placement = self.module.ReplicateConfig()
+        placement.replica_num = MOST_REPLICAS
+        (code,) = answered(self.store.batch_put_from([name], [self._headers()], [1], placement))
+        segments = self._segments_of(name)
+        self.store.batch_remove([name], True)
+        if not segments:
+            raise note_error(code)
+        return segments
+
+    def _segments_of(self, name: str) -> set[str]:
+        return {buffer.transport_endpoint for buffer in self._replicas([name])[0]}
+
+    def _replace_note(self, name: str, note: bytes, placement: Any) -> int:
+        """Without the removal, an upsert would keep the old segments, or hold their memory for minutes."""
+        memory = ctypes.create_string_buffer(note, len(note))
+        answered(self.store.batch_remove([name], True))
+        return self._replace_staged(name, [(ctypes.addressof(memory), len(note))], placement)
 
     def _exist(self, names: list[str]) -> list[int]:
         return answered(self.store.batch_is_exist(names))
@@ -312,10 +423,14 @@ class Client:
             (code,) = answered(self.store.batch_get_into([name], [address], [size]))
             return ctypes.string_at(address, size) if code == size else None
 
-    def _sizes_in_memory(self, names: list[str]) -> list[int | None]:
+    def _replicas(self, names: list[str]) -> list[list[Any]]:
+        """The buffers of each object's finished replicas in memory."""
         found = self.store.batch_get_replica_desc(names)
         replicas = ([it for it in found.get(name, []) if it.is_memory_replica()] for name in names)
-        return [each[0].get_memory_descriptor().buffer_descriptor.size if each else None for each in replicas]
+        return [[it.get_memory_descriptor().buffer_descriptor for it in each] for each in replicas]
+
+    def _sizes_in_memory(self, names: list[str]) -> list[int | None]:
+        return [each[0].size if each else None for each in self._replicas(names)]
 
     def _read_ranges(self, names: list[str], objects: list[Buffers]) -> list[int]:
         """This form sleeps while it waits, where the others spin, but asks the master once for each key."""
@@ -407,7 +522,7 @@ class Helper:
                     f"Mooncake's client cannot start (error {code}): check the master, metadata_server, "
                     "protocol and device_name; --log-level debug shows Mooncake's log"
                 )
-            self.store, self.client = store, Client(module, store, settings["pool"])
+            self.store, self.client = store, Client(module, store, settings["pool"], settings["may_write"])
             self.link.send({"id": 0, "segment": store.get_hostname()})
         except Exception as error:
             self.link.send({"id": 0, "unreachable": str(error)})
@@ -419,6 +534,8 @@ class Helper:
             self.link.send({"id": call["id"], "values": values}, data)
         except UnreachableError as error:
             self.link.send({"id": call["id"], "unreachable": str(error)})
+        except ThrottledError as error:
+            self.link.send({"id": call["id"], "throttled": str(error)})
         except Exception as error:
             reason = str(error) if isinstance(error, RefusedError) else repr(error)
             self.link.send({"id": call["id"], "refused": reason})

@@ -49,6 +49,7 @@ pub struct Reply {
     segment: Option<String>,
     unreachable: Option<String>,
     refused: Option<String>,
+    throttled: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -119,6 +120,7 @@ impl Helper {
         match reply {
             Ok(Reply { unreachable: Some(reason), .. }) => Err(Fault::Unreachable(reason)),
             Ok(Reply { refused: Some(reason), .. }) => Err(Fault::Refused(reason)),
+            Ok(Reply { throttled: Some(reason), .. }) => Err(Fault::Throttled(reason)),
             Ok(reply) => Ok(reply),
             Err(_) => Err(Fault::Unreachable(self.ended().await)),
         }

@@ -3,6 +3,7 @@
 //! sidecar gives to the store is in a second helper.
 
 mod helper;
+mod notes;
 mod settings;
 mod supervisor;
 
@@ -19,14 +20,13 @@ use self::helper::Reply;
 use self::settings::Settings;
 use self::supervisor::{Role, Supervisor};
 use super::fault::Fault;
-use super::notes::{NOTE_BYTES, Notes};
+use super::notes::Notes;
 use super::object::{HEADER_BYTES, Object, object_names};
 use super::tier::{Arrival, Plan, Tier, Traits};
 use crate::config::TierUrl;
 use crate::pool::Access;
 
 const PROBE_PATIENCE: Duration = Duration::from_millis(1900);
-const NOTE_PATIENCE: Duration = Duration::from_secs(60);
 /// Calls that the helper has at once, apart from probes.
 const CALLS: usize = 8;
 /// The helper has room for this many headers in a call.
@@ -193,20 +193,6 @@ impl Tier for Mooncake {
     fn traits(&self) -> Traits {
         // Each call spins a thread, so two large ones beat many small ones.
         Traits { asked_keys: FIND_KEYS, ..Traits::local(64, 32 << 20, 2) }
-    }
-}
-
-#[async_trait]
-impl Notes for Supervisor {
-    async fn get(&self, name: &str) -> Result<Option<Vec<u8>>, Fault> {
-        let call = json!({"call": "get_note", "name": name, "most_bytes": NOTE_BYTES});
-        let reply = self.ready().await?.0.call(call, &[], NOTE_PATIENCE).await?;
-        Ok(Some(reply.data).filter(|bytes| !bytes.is_empty()))
-    }
-
-    async fn set(&self, name: &str, bytes: Vec<u8>) -> Result<(), Fault> {
-        let call = json!({"call": "set_note", "name": name});
-        self.ready().await?.0.call(call, &bytes, NOTE_PATIENCE).await.map(drop)
     }
 }
 

@@ -93,6 +93,7 @@ async fn supervise(
     let mut retry = FIRST_RETRY;
     loop {
         let mut greeting = settings.for_helper(matches!(role, Role::Holder));
+        greeting["may_write"] = json!(pool.is_some() && !settings.is_read_only);
         greeting["pool"] = json!(pool.map(|pool| json!({
             "path": pool.path.to_string_lossy(),
             "offset": pool.offset,
