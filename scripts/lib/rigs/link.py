@@ -1,4 +1,4 @@
-"""A relay on loopback that puts a server far away: it adds delay, and caps the bandwidth.
+"""A relay on loopback that puts a server far away: it adds delay, caps the bandwidth, and holds requests.
 
 Connections share the bandwidth evenly, and a new one costs a round trip. Nothing is lost, and there is no
 slow start, so it is kinder than TCP over a real distance.
@@ -28,7 +28,8 @@ class Link:
 
     def __init__(self, server_port: int, round_trip: float = 0.0, bandwidth: float = math.inf) -> None:
         self.round_trip, self.bandwidth = round_trip, bandwidth
-        self.bytes_down = self.stalls = self.round_trips = 0
+        self.bytes_down = self.stalls = self.round_trips = self.held_requests = 0
+        self._held_marks: list[bytes] = []
         self._marks: list[bytes] = []
         self._answered_trips = 0
         self._server_port = server_port
@@ -43,6 +44,13 @@ class Link:
     def stall_after(self, count: int) -> None:
         """After this many more bytes from the server, the connection that brings the next goes silent."""
         self._stall_at = self.bytes_down + count
+
+    def hold(self, keys: Iterable[bytes]) -> None:
+        """Requests that name one of the keys wait until `release`. Probes pass, so the tier stays up."""
+        self._held_marks = [key.hex().encode() for key in keys]
+
+    def release(self) -> None:
+        self._held_marks = []
 
     def count_round_trips(self, marks: Iterable[bytes]) -> None:
         """From now on, `round_trips` is the most requests with a mark that were made in series."""
@@ -84,6 +92,10 @@ class Link:
         while piece := await reader.read(_PIECE):
             if way == "down" and self._stalls_on(piece):
                 await self._stop.wait()
+            if way == "up" and self._holds(piece):
+                self.held_requests += 1
+                while self._held_marks:
+                    await asyncio.sleep(_SLACK)
             now = self._loop.time()
             sent = self._free_at[way] = max(now, self._free_at[way]) + len(piece) / self.bandwidth
             arrival = max(arrival + 1e-6, sent + self.round_trip / 2)
@@ -96,6 +108,9 @@ class Link:
                 await asyncio.sleep(sent - now - _SLACK)
         await asyncio.sleep(arrival + _SLACK - self._loop.time())
         writer.close()
+
+    def _holds(self, piece: bytes) -> bool:
+        return any(mark in piece for mark in self._held_marks)
 
     def _note_request(self, connection: _Connection, piece: bytes) -> None:
         connection.trip = self._answered_trips + 1 if any(mark in piece for mark in self._marks) else 0

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import signal
+import time
 import uuid
 
 import pytest
@@ -52,14 +53,14 @@ def test_a_long_chain_is_whole_and_a_silent_connection_is_replaced(far, make_sid
 
 def test_a_short_lookup_gets_its_suffix_while_the_long_one_that_it_shares_with_goes_on(far, make_sidecar):
     link, url = far
-    link.bandwidth = 2 * MIB
-    sidecar = start_with(make_sidecar(page_size=SIZE), url)
+    link.hold(LONG[64:])
+    sidecar = start_with(make_sidecar(page_size=SIZE), url, tier_deadline="60s")
     with sidecar.client() as client, concurrent.futures.ThreadPoolExecutor() as threads:
         long = threads.submit(client.lookup, LONG, recompute_seconds=600)
-        eventually(lambda: client.stats()["waiting_lookups"] == 1)
+        eventually(lambda: link.held_requests)
         assert verified(client, SHORT, SIZE) == 8
         assert not long.done()
-        link.bandwidth = 100 * MIB
+        link.release()
         assert long.result() == 512
 
 
@@ -80,19 +81,36 @@ def test_chunks_that_are_removed_on_their_way_stay_removed(rig, far, make_sideca
             assert (client.stats()["chunks"], client.lookup(keys), disk.files()) == (0, 0, [])
 
 
-def test_a_tier_is_waited_for_past_the_timeout_or_not_at_all_by_what_computing_costs(far, make_sidecar):
-    link, url = far
-    link.bandwidth = 2 * MIB
+def test_a_tier_is_waited_for_past_the_timeout_if_computing_costs_more(far, make_sidecar):
+    (link, url), timeout = far, 2.0
     sidecar = start_with(make_sidecar(page_size=SIZE), url, tier_deadline="10ms")
-    with sidecar.client(timeout=2.0) as client:
-        assert client.lookup(LONG[:256], recompute_seconds=100) == 256
-        stats = client.stats()
-        assert 50 < stats["saved_seconds"] < 97
-        assert stats["tiers"][0]["bytes_per_second"] < 4 * MIB
-        # The rest takes 4 s to load, and a half of this to compute.
-        assert client.lookup(LONG, recompute_seconds=2) == 256
-        assert client.lookup(SHORT, recompute_seconds=0.1) == 4
-        assert client.stats()["misses"]["declined"] == 2
+    link.hold(SHORT)
+    with sidecar.client(timeout=timeout) as client, concurrent.futures.ThreadPoolExecutor() as threads:
+        asked = time.monotonic()
+        lookup = threads.submit(client.lookup, SHORT, recompute_seconds=1000)
+        eventually(lambda: link.held_requests)
+        held = 1.5 * timeout
+        assert not concurrent.futures.wait([lookup], held).done
+        link.release()
+        assert lookup.result() == 8
+        # The sidecar's wait contains the hold and lies within the call, however slow the machine is.
+        assert held <= 1000 - sidecar.stats()["saved_seconds"] <= time.monotonic() - asked
+
+
+def test_a_tier_is_not_read_if_computing_costs_less(far, make_sidecar):
+    """The link cannot be faster than it is set to be, so a slow machine only makes loading look worse."""
+    link, url = far
+    link.bandwidth = MIB
+    sidecar = start_with(make_sidecar(page_size=SIZE), url)
+    with sidecar.client() as client:
+        assert client.lookup(LONG[:64], recompute_seconds=1000) == 64
+        assert 0 < tier(sidecar)["bytes_per_second"] < 2 * MIB
+        link.count_round_trips(key.hex().encode() for key in SHORT)
+        # Computing the rest takes half of one round trip.
+        assert (client.lookup(SHORT, recompute_seconds=0.1), link.round_trips) == (4, 0)
+        # The rest takes 14 s to load, and under 3 s to compute, which would pay for many round trips.
+        assert client.lookup(LONG, recompute_seconds=3) == 64
+        assert (client.stats()["misses"]["declined"], tier(sidecar)["read_chunks"]) == (2, 64)
         for seconds in -1, float("nan"), 1e9:
             with pytest.raises(ValueError, match="recompute_seconds: must be from 0 to 86400"):
                 client.lookup(LONG, recompute_seconds=seconds)
