@@ -4,35 +4,12 @@ import concurrent.futures
 import signal
 import uuid
 
-import pytest
-
 from kvsidecar import keys as derivation
-from rigs import stores
 from rigs.chunks import KIB, MIB, fresh, payload, store, turn_over, verified
 from rigs.harness import eventually
-from rigs.tiered import REMOTES, holds_nothing, start_with, tier
+from rigs.tiered import holds_nothing, start_with, tier
 
 SIZE = 100 * KIB + 7
-
-
-@pytest.fixture(scope="module", params=["disk", *REMOTES])
-def rig(request, tmp_path_factory):
-    with stores.make(request.param, tmp_path_factory.mktemp(request.param)) as rig:
-        yield rig
-
-
-@pytest.fixture
-def pod(rig, make_sidecar):
-    """Ends the last sidecar, and starts one with an empty pool."""
-    started = []
-
-    def start(**settings):
-        if started:
-            assert started[-1].stop(signal.SIGTERM) == 0
-        started.append(start_with(make_sidecar(page_size="4KiB"), rig.url(), **settings))
-        return started[-1]
-
-    return start
 
 
 def stored(sidecar, keys, size=SIZE, **options):

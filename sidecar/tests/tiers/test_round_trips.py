@@ -5,18 +5,11 @@ import concurrent.futures
 import pytest
 
 from kvsidecar import Group
-from rigs import stores
 from rigs.chunks import KIB, fresh, of_tenant, store, verified
 from rigs.harness import PlainKeysClient, Sidecar
 from rigs.tiered import link_to, start_with
 
 SIZE = 4 * KIB
-
-
-@pytest.fixture
-def valkey(tmp_path):
-    with stores.make("valkey", tmp_path) as rig:
-        yield rig
 
 
 @pytest.fixture

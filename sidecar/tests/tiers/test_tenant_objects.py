@@ -1,37 +1,14 @@
 """Tenants that give the same keys have objects of their own in each tier."""
 
-import signal
-
 import pytest
 
 from kvsidecar import Client, Group
-from rigs import stores
 from rigs.chunks import fresh, of_tenant
 from rigs.harness import PlainKeysClient, eventually
-from rigs.tiered import REMOTES, holds_nothing, start_with, tier
-from tenant_checks import SIZE, hits, hits_of_each, put
+from rigs.tiered import holds_nothing, tier
+from tenant_checks import hits, hits_of_each, put
 
 both_writers = pytest.mark.parametrize("writer", [Client, PlainKeysClient], ids=["today", "release 0.1"])
-
-
-@pytest.fixture(scope="module", params=["disk", *REMOTES])
-def rig(request, tmp_path_factory):
-    with stores.make(request.param, tmp_path_factory.mktemp(request.param)) as rig:
-        yield rig
-
-
-@pytest.fixture
-def pod(rig, make_sidecar):
-    """Each call replaces the sidecar with one that has an empty pool."""
-    running = []
-
-    def replace():
-        while running:
-            running.pop().stop(signal.SIGTERM)
-        running.append(start_with(make_sidecar(page_size=SIZE), rig.url()))
-        return running[0]
-
-    return replace
 
 
 @both_writers
