@@ -36,8 +36,10 @@ pub const IDENTITY_TEXT_BYTES: usize = 128;
 // Under a fuzzer the tables are small, since every run scans them.
 /// Attached clients.
 pub const CLIENTS: usize = if cfg!(fuzzing) { 4 } else { 1024 };
-/// Pairs of a model and a tenant.
+/// Pairs of a model and a tenant in a pool of format 1 or 2.
 pub const NAMESPACES: usize = if cfg!(fuzzing) { 4 } else { 1024 };
+/// Erasures on record. One more turns them all into one erasure of everything.
+pub const ERASURES: usize = 1 << 17;
 /// Reservations and views together.
 pub const HOLDS_PER_CLIENT: usize = if cfg!(fuzzing) { 64 } else { 65_536 };
 /// Reservations and views of all clients together.

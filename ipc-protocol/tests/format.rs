@@ -23,11 +23,11 @@ fn the_formats_never_change() {
     let words = vec![Cell::new(0); geometry.control_bytes() as usize / 8];
     let control = Control::format(Words(&words), geometry, LayoutId(1));
     let (model, client, head, key) =
-        (NamespaceSlot(2), ClientSlot(3), Page(4), Key(std::array::from_fn(|at| at as u8)));
+        (ScopeId(2), ClientSlot(3), Page(4), Key(std::array::from_fn(|at| at as u8)));
     let name = Namespace::new("a model", "");
-    let mut entry = NamespaceEntry { name, quota: None, is_stopped: false, cleared_at: Timestamp(11) };
+    let mut entry = NamespaceEntry { name, cleared_at: Timestamp(11) };
     control.set_namespace(model, Some(&entry));
-    // Release 0.1 kept a random number in the word that now says whether a model is stopped.
+    // Release 0.1 kept a random number in a namespace's second word.
     let leave_a_number = |slot: usize| words[(68 << 10) / 8 + 64 * slot + 1].set(5);
     leave_a_number(2);
     control.set_client(
@@ -35,7 +35,7 @@ fn the_formats_never_change() {
         Some(&ClientEntry {
             id: ClientId(6),
             layout: LayoutId(1),
-            namespace: model,
+            scope: model,
             identity: Some(key),
             keys_name_tenant: true,
         }),
@@ -53,7 +53,7 @@ fn the_formats_never_change() {
     control.set_policy_row(18, Some(&std::array::from_fn(|at| at as u64)));
     control.publish(
         head,
-        &Name { key, part: 1, parts: 2, namespace: model, is_anchored: false },
+        &Name { key, part: 1, parts: 2, scope: model, is_anchored: false },
         control.next_generation(),
     );
 
@@ -69,19 +69,22 @@ fn the_formats_never_change() {
     assert_eq!(Format::of(&Words(&words)), Format::Known(geometry));
 
     entry.name.tenant = "a tenant".into();
-    entry.quota = Some(19);
-    control.set_namespace(NamespaceSlot(20), Some(&entry));
+    control.set_namespace(ScopeId(20), Some(&entry));
     leave_a_number(20);
+    // Format 2 has a quota above the check.
+    words[(68 << 10) / 8 + 64 * 20].update(|check| check | 20 << 32);
     control.set_birth(head, Timestamp(21 << 8));
-    control.set_owner(Page(7), NamespaceSlot(20));
+    control.set_owner(Page(7), ScopeId(20));
     control.set(Header::Scrubbing, 1);
     control.set(Header::Sweeping, 1);
-    control.write_format();
-    assert_eq!(control.namespace(NamespaceSlot(20)), Ok(Some(entry.clone())));
+    control.set(Header::Version, 2 | u64::from(!2u32) << 32);
+    assert_eq!(control.namespace(ScopeId(20)), Ok(Some(entry.clone())));
     assert_eq!(digest(), "2101199d813f5d42b71e2526cafab972ec9012c82a9b97f484740b9f5c474a88");
 
-    entry.is_stopped = true;
-    control.update_namespace(NamespaceSlot(20), &entry);
-    assert_eq!(control.namespace(NamespaceSlot(20)), Ok(Some(entry)));
-    assert_eq!(words[(68 << 10) / 8 + 64 * 20 + 1].get().to_le_bytes(), *b" stopped");
+    let name = Name { key, part: 1, parts: 2, scope: ScopeId(0x7654_3210), is_anchored: true };
+    let generation = control.next_generation();
+    control.publish(head, &name, generation);
+    control.write_format();
+    assert_eq!((control.name(head, generation), control.owner(head)), (Ok(name), name.scope));
+    assert_eq!(digest(), "FORMAT3");
 }

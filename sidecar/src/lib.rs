@@ -1,17 +1,20 @@
-//! The sidecar. A request reads straight through: `server` takes it off the socket and decodes it, `store`
-//! decides, and `server` replies. `pool` owns the files and mappings underneath, and `tiers` the
-//! disk and the remote stores behind the pool. `tiering` decides what moves between those and the pool,
-//! and `fleet` is what sidecars tell each other through them.
+//! The sidecar. `core` decides everything, with no I/O, and `server` gives it a socket, the clock and tokio.
+//! `pool` owns the files and mappings underneath, and `tiers` the disk and the remote stores behind the pool.
+//! `fleet` is what sidecars leave for each other there.
+#![warn(missing_docs, unreachable_pub)]
 
-pub mod cli;
-pub mod config;
-mod cutoffs;
-pub mod fleet;
-pub mod observe;
-pub mod pool;
+mod cli;
+mod config;
+mod core;
+mod fleet;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
+mod observe;
+mod pool;
 mod recent;
-pub mod replay;
-pub mod server;
-pub mod store;
-pub mod tiering;
-pub mod tiers;
+mod replay;
+mod server;
+mod tiers;
+
+pub use self::cli::main;
+pub use self::pool::HugeHeap;

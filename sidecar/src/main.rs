@@ -1,10 +1,10 @@
 use std::process::ExitCode;
 
-use kvsidecar::pool::HugeHeap;
+use kvsidecar::HugeHeap;
 
 #[global_allocator]
 static HEAP: HugeHeap = HugeHeap;
 
 fn main() -> ExitCode {
-    kvsidecar::cli::main()
+    kvsidecar::main()
 }

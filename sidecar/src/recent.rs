@@ -15,7 +15,7 @@ impl<K, V, const COUNT: usize> Default for Recent<K, V, COUNT> {
     }
 }
 
-impl<K: Copy + Eq + Hash, V, const COUNT: usize> Recent<K, V, COUNT> {
+impl<K: Eq + Hash, V, const COUNT: usize> Recent<K, V, COUNT> {
     pub fn get(&self, key: &K) -> Option<&V> {
         self.newer.get(key).or_else(|| self.older.get(key))
     }
@@ -26,7 +26,8 @@ impl<K: Copy + Eq + Hash, V, const COUNT: usize> Recent<K, V, COUNT> {
             std::mem::swap(&mut self.newer, &mut self.older);
             self.newer.clear();
         }
-        self.newer.insert(key, value).or_else(|| self.older.remove(&key))
+        let older = self.older.remove(&key);
+        self.newer.insert(key, value).or(older)
     }
 
     pub fn remove(&mut self, key: &K) -> Option<V> {

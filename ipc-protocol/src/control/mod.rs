@@ -1,4 +1,4 @@
-//! The control segment, format 2: all that a new sidecar needs to take a pool over.
+//! The control segment, format 3: with the table of scopes beside it, all that a new sidecar needs to take a pool over.
 //!
 //! It is an array of little-endian 64-bit words: a header, four tables of fixed size, and one record for
 //! each page. The sidecar may die between any two stores, so every entry is written first and then
@@ -11,15 +11,15 @@ mod tables;
 
 pub use policy::{POLICY_ROW_WORDS, POLICY_ROWS};
 pub use records::{Name, Page, ParentLink, Run};
-pub use tables::{ClientEntry, ClientSlot, HoldEntry, HoldKind, HoldSlot, NamespaceEntry, NamespaceSlot};
+pub use tables::{ClientEntry, ClientSlot, HoldEntry, HoldKind, HoldSlot, NamespaceEntry, ScopeId};
 
 use smallvec::SmallVec;
 
 use crate::{Generation, LayoutId, PIECE_BYTES};
 
 /// The format that this release writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 2;
-/// Format 2 uses only bits that format 1 leaves zero, so both are read alike and clients stay mapped.
+pub const FORMAT_VERSION: u32 = 3;
+/// Each format uses only bits that the earlier ones leave zero, so all are read alike and clients stay mapped.
 const OLDEST_VERSION: u32 = 1;
 /// The size of the header, which the tables follow.
 pub const HEADER_BYTES: u64 = 4096;
@@ -45,7 +45,7 @@ pub enum Header {
     LastGeneration,
     /// Tells whether the machine has restarted since the pool was last served.
     Boot,
-    /// When everything was last cleared, as a `Timestamp`.
+    /// In formats 1 and 2, when everything was last cleared, as a `Timestamp`.
     ClearedAt,
     /// Changes whenever a chunk fails to reach a tier.
     Losses,
@@ -71,7 +71,7 @@ pub trait Memory {
     fn store(&self, word: usize, value: u64);
 }
 
-impl<M: Memory> Memory for std::sync::Arc<M> {
+impl<M: Memory + ?Sized> Memory for std::sync::Arc<M> {
     fn load(&self, word: usize) -> u64 {
         M::load(self, word)
     }
@@ -204,8 +204,13 @@ impl<M: Memory> Control<M> {
     /// Writes the header's geometry and version, and then its magic word.
     pub fn write_format(&self) {
         self.set(Header::Geometry, self.geometry.to_word());
-        self.set(Header::Version, version_word(FORMAT_VERSION));
+        self.write_version();
         self.set(Header::Magic, MAGIC);
+    }
+
+    /// From then on, earlier releases refuse the pool.
+    pub fn write_version(&self) {
+        self.set(Header::Version, version_word(FORMAT_VERSION));
     }
 
     /// The geometry that it was made with, whatever the header says.

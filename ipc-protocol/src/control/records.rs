@@ -1,7 +1,7 @@
 //! One record for each page. A part is described in the record of its first page, its head; the first page
 //! of each of its runs gives that run's length and the next run.
 
-use super::{Control, Damaged, Memory, NamespaceSlot, checksum, halves, pair, policy, to_key, to_words};
+use super::{Control, Damaged, Memory, ScopeId, checksum, halves, pair, policy, to_key, to_words};
 use crate::{Generation, Key, Timestamp};
 
 const RECORD_WORDS: usize = 13;
@@ -15,7 +15,7 @@ const RUN: usize = 3;
 const LENGTH: usize = 4;
 /// The check of the shape, and above it the check of the name.
 const CHECKS: usize = 5;
-/// Five words: the part's number, count, namespace and flags, then the key.
+/// Five words: the part's number, count, scope and flags, then the key.
 const NAME: usize = 6;
 /// What eviction knows of the last use.
 const USAGE: usize = 11;
@@ -57,7 +57,7 @@ pub struct Name {
     /// How many parts the chunk has.
     pub parts: u16,
     /// What the chunk is filed under.
-    pub namespace: NamespaceSlot,
+    pub scope: ScopeId,
     /// Whether the chunk is of no use without its parent, and leaves the pool with it.
     pub is_anchored: bool,
 }
@@ -133,21 +133,21 @@ impl<M: Memory> Control<M> {
         if check == self.shape_check(length, runs) { Ok(length) } else { Err(Damaged) }
     }
 
-    /// The namespace that a part is charged to, committed or not. No check covers it.
-    pub fn owner(&self, head: Page) -> NamespaceSlot {
-        NamespaceSlot((self.memory.load(record(head) + NAME) >> 32) as u16)
+    /// The scope that a part is charged to, committed or not. No check covers it.
+    pub fn owner(&self, head: Page) -> ScopeId {
+        ScopeId::from_bits((self.memory.load(record(head) + NAME) >> 32) as u32)
     }
 
     /// For a part that is not committed.
-    pub fn set_owner(&self, head: Page, owner: NamespaceSlot) {
-        self.memory.store(record(head) + NAME, u64::from(owner.0) << 32);
+    pub fn set_owner(&self, head: Page, owner: ScopeId) {
+        self.memory.store(record(head) + NAME, pair(0, owner.to_bits()));
     }
 
     /// Commits a part whose shape is set. The last store makes it count.
     pub fn publish(&self, head: Page, name: &Name, generation: Generation) {
         let start = record(head);
         let [a, b, c, d] = to_words(&name.key.0);
-        let details = u64::from(name.part) | u64::from(name.parts) << 16 | u64::from(name.namespace.0) << 32;
+        let details = pair(u32::from(name.part) | u32::from(name.parts) << 16, name.scope.to_bits());
         let flags = if name.is_anchored { ANCHORED } else { 0 };
         let words = [details | flags, a, b, c, d];
         let (shape, _) = halves(self.memory.load(start + CHECKS));
@@ -168,9 +168,10 @@ impl<M: Memory> Control<M> {
         if check != name_check(words, shape, generation) {
             return Err(Damaged);
         }
-        let [part, parts, slot] = [0, 16, 32].map(|shift| (words[0] >> shift) as u16);
+        let [part, parts] = [0, 16].map(|shift| (words[0] >> shift) as u16);
+        let scope = ScopeId::from_bits(halves(words[0]).1);
         let is_anchored = words[0] & ANCHORED != 0;
-        Ok(Name { key: to_key(&words[1..]), part, parts, namespace: NamespaceSlot(slot), is_anchored })
+        Ok(Name { key: to_key(&words[1..]), part, parts, scope, is_anchored })
     }
 
     /// When the part was last used, by eviction's clock.

@@ -1,4 +1,5 @@
-//! The tables of clients, namespaces and holds. An entry's first word publishes it.
+//! The tables of clients and holds, and that of namespaces, which formats 1 and 2 have in place of scopes.
+//! An entry's first word publishes it.
 
 use super::{Control, Damaged, HEADER_BYTES, Memory, Page, checksum, halves, pair, to_key, to_words};
 use crate::{ClientId, HoldId, Key, LayoutId, Namespace, Timestamp, limits};
@@ -6,10 +7,7 @@ use crate::{ClientId, HoldId, Key, LayoutId, Namespace, Timestamp, limits};
 /// Not zero, so that a table that was wiped is seen as damaged rather than as holding nothing.
 const VACANT: u64 = u64::from_le_bytes(*b"(vacant)");
 
-/// Any other value of its word means that a model is not stopped. Release 0.1 left zero or an odd number there.
-const STOPPED: u64 = u64::from_le_bytes(*b" stopped");
-
-/// Beside a client's namespace: the sidecar keeps its tenants apart, since its keys do not.
+/// Beside a client's scope: the sidecar keeps its tenants apart, since its keys do not.
 const SCOPED: u32 = 1 << 16;
 
 const CLIENT_WORDS: usize = 8;
@@ -23,12 +21,23 @@ const HOLDS: usize = NAMESPACES + limits::NAMESPACES * NAMESPACE_WORDS;
 pub(super) const END: usize = HOLDS + limits::HOLDS * HOLD_WORDS;
 
 /// A place in the table of clients.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ClientSlot(pub u16);
 
-/// A place in the table of namespaces.
+/// A place in the table of scopes. In formats 1 and 2 it is one in the table of namespaces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct NamespaceSlot(pub u16);
+pub struct ScopeId(pub u32);
+
+impl ScopeId {
+    /// The earlier formats have 16 bits for it, and a flag after those.
+    pub(super) fn to_bits(self) -> u32 {
+        self.0 & 0xffff | self.0 >> 16 << 17
+    }
+
+    pub(super) fn from_bits(bits: u32) -> Self {
+        Self(bits & 0xffff | bits >> 17 << 16)
+    }
+}
 
 /// A place in the table of holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,23 +50,19 @@ pub struct ClientEntry {
     pub id: ClientId,
     /// The layout that it has mapped.
     pub layout: LayoutId,
-    /// That of its model, with no tenant.
-    pub namespace: NamespaceSlot,
+    /// A scope that has its model's name.
+    pub scope: ScopeId,
     /// As in `Attach`.
     pub identity: Option<Key>,
     /// As in `Attach`.
     pub keys_name_tenant: bool,
 }
 
-/// A pair of a model and a tenant, with its state.
+/// A pair of a model and a tenant, as formats 1 and 2 record it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NamespaceEntry {
     /// The names of both.
     pub name: Namespace,
-    /// The most pages that its tenant may have, over all models.
-    pub quota: Option<u32>,
-    /// Whether the model's audits have stopped its hits. Only an entry with no tenant is ever stopped.
-    pub is_stopped: bool,
     /// With no tenant, when the model was last cleared. With a tenant and no model, when the tenant was.
     pub cleared_at: Timestamp,
 }
@@ -87,7 +92,7 @@ pub struct HoldEntry {
 impl<M: Memory> Control<M> {
     pub(super) fn empty_tables(&self) {
         (0..limits::CLIENTS as u16).for_each(|slot| self.set_client(ClientSlot(slot), None));
-        (0..limits::NAMESPACES as u16).for_each(|slot| self.set_namespace(NamespaceSlot(slot), None));
+        (0..limits::NAMESPACES as u32).for_each(|slot| self.set_namespace(ScopeId(slot), None));
         (0..limits::HOLDS as u32).for_each(|slot| self.set_hold(HoldSlot(slot), None));
     }
 
@@ -95,13 +100,13 @@ impl<M: Memory> Control<M> {
     pub fn client(&self, slot: ClientSlot) -> Result<Option<ClientEntry>, Damaged> {
         let start = CLIENTS + usize::from(slot.0) * CLIENT_WORDS;
         let Some(words) = self.checked::<{ CLIENT_WORDS - 1 }>(start, start + 1)? else { return Ok(None) };
-        let (namespace, has_identity) = halves(words[2]);
+        let (scope, has_identity) = halves(words[2]);
         Ok(Some(ClientEntry {
             id: ClientId(words[0]),
             layout: LayoutId(words[1]),
-            namespace: NamespaceSlot(namespace as u16),
+            scope: ScopeId::from_bits(scope),
             identity: (has_identity != 0).then(|| to_key(&words[3..])),
-            keys_name_tenant: namespace & SCOPED == 0,
+            keys_name_tenant: scope & SCOPED == 0,
         }))
     }
 
@@ -112,14 +117,14 @@ impl<M: Memory> Control<M> {
         let Some(entry) = entry else { return };
         let [a, b, c, d] = to_words(&entry.identity.map_or([0; 32], |identity| identity.0));
         let scoped = if entry.keys_name_tenant { 0 } else { SCOPED };
-        let details = pair(u32::from(entry.namespace.0) | scoped, entry.identity.is_some().into());
+        let details = pair(entry.scope.to_bits() | scoped, entry.identity.is_some().into());
         let words = [entry.id.0, entry.layout.0, details, a, b, c, d];
         self.store_all(start + 1, &words);
         self.memory.store(start, checksum(words).into());
     }
 
     /// The namespace in this slot, unless it is vacant.
-    pub fn namespace(&self, slot: NamespaceSlot) -> Result<Option<NamespaceEntry>, Damaged> {
+    pub fn namespace(&self, slot: ScopeId) -> Result<Option<NamespaceEntry>, Damaged> {
         let start = namespace_start(slot);
         let Some(words) = self.checked::<{ NAME_WORDS + 1 }>(start, start + 3)? else { return Ok(None) };
         let (model_bytes, tenant_bytes) = halves(words[0]);
@@ -127,31 +132,18 @@ impl<M: Memory> Control<M> {
         let mut take =
             |bytes: u32| String::from_utf8(text.by_ref().take(bytes as usize).collect()).map_err(|_| Damaged);
         let name = Namespace { model: take(model_bytes)?, tenant: take(tenant_bytes)? };
-        let [first, stop, cleared_at] = self.load_array(start);
-        let quota = halves(first).1.checked_sub(1);
-        Ok(Some(NamespaceEntry {
-            name,
-            quota,
-            is_stopped: stop == STOPPED,
-            cleared_at: Timestamp(cleared_at),
-        }))
+        Ok(Some(NamespaceEntry { name, cleared_at: Timestamp(self.memory.load(start + 2)) }))
     }
 
-    /// Fills or vacates a namespace's slot.
-    pub fn set_namespace(&self, slot: NamespaceSlot, entry: Option<&NamespaceEntry>) {
+    /// Fills or vacates a namespace's slot. To vacate it overwrites the names.
+    pub fn set_namespace(&self, slot: ScopeId, entry: Option<&NamespaceEntry>) {
         let start = namespace_start(slot);
         self.memory.store(start, VACANT);
-        let Some(entry) = entry else { return };
-        self.store_all(start + 3, &name_words(&entry.name));
-        self.update_namespace(slot, entry);
-    }
-
-    /// For an entry whose name stays. The other fields are outside the check, so each changes in one store.
-    pub fn update_namespace(&self, slot: NamespaceSlot, entry: &NamespaceEntry) {
-        let start = namespace_start(slot);
-        self.store_all(start + 1, &[if entry.is_stopped { STOPPED } else { 0 }, entry.cleared_at.0]);
-        let quota = entry.quota.map_or(0, |pages| pages + 1);
-        self.memory.store(start, pair(checksum(name_words(&entry.name)), quota));
+        let Some(entry) = entry else { return self.store_all(start + 1, &[0; NAMESPACE_WORDS - 1]) };
+        let names = name_words(&entry.name);
+        self.memory.store(start + 2, entry.cleared_at.0);
+        self.store_all(start + 3, &names);
+        self.memory.store(start, checksum(names).into());
     }
 
     /// The hold in this slot, unless it is vacant.
@@ -203,8 +195,8 @@ fn name_words(Namespace { model, tenant }: &Namespace) -> Vec<u64> {
     words
 }
 
-fn namespace_start(slot: NamespaceSlot) -> usize {
-    NAMESPACES + usize::from(slot.0) * NAMESPACE_WORDS
+fn namespace_start(slot: ScopeId) -> usize {
+    NAMESPACES + slot.0 as usize * NAMESPACE_WORDS
 }
 
 /// The top bit is set, which it is not in `VACANT`.

@@ -7,7 +7,7 @@ use super::remote::Remote;
 use super::stats;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(super) struct Options {
     action: Action,
     #[command(flatten)]
     remote: Remote,
@@ -23,7 +23,7 @@ enum Action {
     Reset,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub(super) fn run(options: &Options) -> Result<()> {
     let action = match options.action {
         Action::Start => ReuseAction::Start,
         Action::Stop => ReuseAction::Stop,

@@ -51,9 +51,7 @@ fn serve(config: &Config, started: Instant) -> Result<()> {
         opened => opened?,
     };
     let path = pool.files.data.clone();
-    let mut service = Service::new(pool, store, &socket, config, observer);
-    service.start_tiers(&plans, config.warm.as_deref(), doorbell.clone())?;
-    service.set_quotas(config);
+    let mut service = Service::start((pool, store), &plans, &socket, config, observer, doorbell.clone())?;
     let listener = Listener::bind(&socket)?;
     let stats = service.statistics();
     info!(
@@ -68,19 +66,15 @@ fn serve(config: &Config, started: Instant) -> Result<()> {
         "serving"
     );
     listener.serve(&mut service, &doorbell, &health, |_| doorbell.should_stop())?;
-    service.begin_last_outline();
-    let mark = service.mark();
-    let has_written = |service: &Service| mark.as_ref().is_none_or(|mark| service.has_reached(mark));
-    if !has_written(&service) {
+    let mark = service.begin_stopping();
+    if !service.has_written(&mark) {
         info!(grace = ?config.drain, "finishing the queued writes to tiers; signal again to stop now");
     }
     let end = Instant::now() + config.drain;
     listener.serve(&mut service, &doorbell, &health, |service| {
-        has_written(service) && !service.is_publishing()
-            || Instant::now() >= end
-            || doorbell.should_stop_now()
+        service.has_drained(&mark) || Instant::now() >= end || doorbell.should_stop_now()
     })?;
-    if !has_written(&service) {
+    if !service.has_written(&mark) {
         warn!("some chunks have not reached their tiers; the next sidecar on this pool will write them");
     }
     service.close();

@@ -3,7 +3,7 @@
 use kvsidecar_protocol::messages::{Latency, Mismatch};
 
 /// Whatever a terminal would act on, or not show, becomes an escape such as `\u{1b}`.
-pub fn printable(text: &str) -> String {
+pub(super) fn printable(text: &str) -> String {
     let mut shown = String::new();
     for letter in text.chars() {
         match letter {
@@ -15,7 +15,7 @@ pub fn printable(text: &str) -> String {
 }
 
 /// At most five characters.
-pub fn count(number: u64) -> String {
+pub(super) fn count(number: u64) -> String {
     let (mut scaled, mut units) = (number as f64, "kMGTPE".chars());
     let mut unit = None;
     while number >= 100_000 && scaled >= 999.5 {
@@ -25,16 +25,16 @@ pub fn count(number: u64) -> String {
     unit.map_or_else(|| number.to_string(), |unit| format!("{scaled:.decimals$}{unit}"))
 }
 
-pub fn percent(share: f64) -> String {
+pub(super) fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }
 
-pub fn share(part: u64, whole: u64) -> String {
+pub(super) fn share(part: u64, whole: u64) -> String {
     if whole == 0 { "-".into() } else { percent(part as f64 / whole as f64) }
 }
 
 /// The bound of the bucket that this share of the requests is within.
-pub fn quantile(latency: &Latency, share: f64) -> String {
+pub(super) fn quantile(latency: &Latency, share: f64) -> String {
     let duration = |seconds: f64| match seconds {
         ..0.001 => format!("{}µs", (seconds * 1e6).round()),
         ..1.0 => format!("{}ms", (seconds * 1e6).round() / 1e3),
@@ -53,7 +53,7 @@ pub fn quantile(latency: &Latency, share: f64) -> String {
 }
 
 /// What differs, without the model.
-pub fn difference(mismatch: &Mismatch) -> String {
+pub(super) fn difference(mismatch: &Mismatch) -> String {
     let [earlier, later] = crate::observe::mismatch_values(mismatch);
     let field = &mismatch.field;
     printable(&match (&mismatch.tier, mismatch.both_attached) {

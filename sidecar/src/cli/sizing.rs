@@ -26,7 +26,7 @@ const HYBRID_FIELDS: [&str; 8] = [
     "sliding_window_pattern",
 ];
 
-pub fn capacity(path: &Path, geometry: Geometry) -> Result<Verdict> {
+pub(super) fn capacity(path: &Path, geometry: Geometry) -> Result<Verdict> {
     let path = if path.is_dir() { path.join("config.json") } else { path.to_owned() };
     let estimate = || {
         // Python writes these two into JSON, as in a Mamba model's `time_step_limit`. No field that is read has one.

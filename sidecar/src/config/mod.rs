@@ -1,11 +1,11 @@
 //! The settings of `serve`. Each comes from its flag, else its environment variable, else the TOML file.
 
-pub mod file;
+pub(crate) mod file;
 mod settings;
 #[cfg(test)]
 mod tests;
 mod tier_url;
-pub mod values;
+pub(crate) mod values;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -16,13 +16,13 @@ use anyhow::{Context, Result};
 use kvsidecar_protocol::control::Geometry;
 use tracing::level_filters::LevelFilter;
 
-pub use self::settings::{LISTS, SETTINGS, Setting};
+pub(crate) use self::settings::{LISTS, SETTINGS};
 use self::settings::{QUOTA, TIER};
-pub use self::tier_url::{TierOptions, TierUrl};
-pub use self::values::{Eviction, LogFormat, Numa, PoolName};
+pub(crate) use self::tier_url::{TierOptions, TierUrl};
+pub(crate) use self::values::{Eviction, LogFormat, Numa, PoolName};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Config {
+pub(crate) struct Config {
     pub socket: PathBuf,
     pub pool: PoolName,
     pub geometry: Geometry,
@@ -49,7 +49,7 @@ pub struct Config {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct ReuseConfig {
+pub(crate) struct ReuseConfig {
     pub running: bool,
     pub chunks: u64,
     pub error_rate: f64,
@@ -59,27 +59,27 @@ pub struct ReuseConfig {
 
 impl ReuseConfig {
     /// The memory that the two Bloom filters take once they are in use.
-    pub fn filter_bytes(&self) -> u64 {
+    pub(crate) fn filter_bytes(&self) -> u64 {
         2 * filter_bits(self.chunks, self.error_rate) as u64 / 8
     }
 }
 
 /// The size of each of the two filters. Either can err, so each has half of the error rate.
-pub fn filter_bits(chunks: u64, error_rate: f64) -> usize {
+pub(crate) fn filter_bits(chunks: u64, error_rate: f64) -> usize {
     fastbloom::optimal_size(chunks as usize, error_rate / 2.0).next_multiple_of(64)
 }
 
 /// Settings that were given, by name: the text, and where it was written.
 #[derive(Default)]
-pub struct Given(BTreeMap<&'static str, (String, String)>);
+pub(crate) struct Given(BTreeMap<&'static str, (String, String)>);
 
 impl Given {
-    pub fn from_file(path: &std::path::Path) -> Result<Self> {
+    pub(crate) fn from_file(path: &std::path::Path) -> Result<Self> {
         let bytes = file::read(path).with_context(|| format!("cannot read the config file {path:?}"))?;
         Self::from_toml(&bytes, &format!("{path:?}"))
     }
 
-    pub fn from_toml(bytes: &[u8], origin: &str) -> Result<Self> {
+    pub(crate) fn from_toml(bytes: &[u8], origin: &str) -> Result<Self> {
         let names: Vec<_> = SETTINGS.iter().map(|setting| setting.name).collect();
         let mut given = Self::default();
         for (name, entry) in
@@ -90,7 +90,7 @@ impl Given {
         Ok(given)
     }
 
-    pub fn set(&mut self, name: &'static str, value: String, source: String) {
+    pub(crate) fn set(&mut self, name: &'static str, value: String, source: String) {
         self.0.insert(name, (value, source));
     }
 
@@ -107,7 +107,7 @@ impl Given {
         }
     }
 
-    pub fn resolve(&self) -> Result<Config> {
+    pub(crate) fn resolve(&self) -> Result<Config> {
         let (size, page) = (self.get("size", values::size)?, self.get("page-size", values::page_size)?);
         let geometry = Geometry::new(page, size / page).with_context(|| {
             let most = Geometry::MAX_PAGES;

@@ -2,7 +2,7 @@
 
 use kvsidecar_protocol::DEFAULT_SOCKET;
 
-pub struct Setting {
+pub(crate) struct Setting {
     pub name: &'static str,
     pub value_name: &'static str,
     pub default: &'static str,
@@ -10,7 +10,7 @@ pub struct Setting {
 }
 
 impl Setting {
-    pub fn variable(&self) -> String {
+    pub(crate) fn variable(&self) -> String {
         format!("KVSIDECAR_{}", self.name.to_uppercase().replace('-', "_"))
     }
 }
@@ -24,12 +24,12 @@ const fn setting(
     Setting { name, value_name, default, help }
 }
 
-pub const TIER: &str = "tier";
-pub const QUOTA: &str = "quota";
+pub(super) const TIER: &str = "tier";
+pub(super) const QUOTA: &str = "quota";
 /// The settings that take several values, which are then given one a line.
-pub const LISTS: [&str; 2] = [TIER, QUOTA];
+pub(crate) const LISTS: [&str; 2] = [TIER, QUOTA];
 
-pub const SETTINGS: &[Setting] = &[
+pub(crate) const SETTINGS: &[Setting] = &[
     setting("socket", "PATH", DEFAULT_SOCKET, "Where clients connect"),
     setting("pool", "shm:NAME|PATH", "shm:kvsidecar", "The shared memory that holds the chunks"),
     setting("size", "SIZE", "4GiB", "The pool's payload bytes"),

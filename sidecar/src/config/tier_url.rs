@@ -9,11 +9,11 @@ use percent_encoding::percent_decode_str;
 use url::{Position, Url};
 
 #[derive(Clone, PartialEq)]
-pub struct TierUrl(Url);
+pub(crate) struct TierUrl(Url);
 
 impl TierUrl {
     /// A new URL starts after each space, line end or comma that a scheme follows.
-    pub fn parse_list(text: &str) -> Result<Vec<Self>> {
+    pub(crate) fn parse_list(text: &str) -> Result<Vec<Self>> {
         let is_gap = |letter: char| letter.is_whitespace() || letter == ',';
         let starts_url = |rest: &str| {
             let scheme = rest.len()
@@ -37,7 +37,7 @@ impl TierUrl {
         Ok(urls)
     }
 
-    pub fn parse(text: &str) -> Result<Self> {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
         const ESCAPE: &str = "in a password, write @ / ? and # as %40 %2F %3F and %23";
         ensure!(
             text.contains("://"),
@@ -62,42 +62,42 @@ impl TierUrl {
         Ok(url)
     }
 
-    pub fn is_read_only(&self) -> bool {
+    pub(crate) fn is_read_only(&self) -> bool {
         self.all_options().take_all("mode").iter().any(|mode| mode.eq_ignore_ascii_case("read"))
     }
 
     /// What logs, statistics and metrics call the tier.
-    pub fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         format!("{}://{}", self.0.scheme(), &self.0[Position::BeforeHost..Position::AfterPath])
     }
 
-    pub fn scheme(&self) -> &str {
+    pub(crate) fn scheme(&self) -> &str {
         self.0.scheme()
     }
 
     /// An IPv6 address keeps its brackets.
-    pub fn host(&self) -> Option<&str> {
+    pub(crate) fn host(&self) -> Option<&str> {
         self.0.host_str().filter(|host| !host.is_empty())
     }
 
-    pub fn port(&self) -> Option<u16> {
+    pub(crate) fn port(&self) -> Option<u16> {
         self.0.port()
     }
 
-    pub fn path(&self) -> String {
+    pub(crate) fn path(&self) -> String {
         decode(self.0.path())
     }
 
-    pub fn user(&self) -> Option<String> {
+    pub(crate) fn user(&self) -> Option<String> {
         Some(decode(self.0.username())).filter(|user| !user.is_empty())
     }
 
-    pub fn password(&self) -> Option<String> {
+    pub(crate) fn password(&self) -> Option<String> {
         self.0.password().map(decode)
     }
 
     /// Without those that every tier has.
-    pub fn options(&self) -> TierOptions {
+    pub(crate) fn options(&self) -> TierOptions {
         let mut options = self.all_options();
         options.take_all("mode");
         options
@@ -133,18 +133,22 @@ impl fmt::Debug for TierUrl {
 
 /// The query of a URL. Letter case is ignored in names, and `-` is `_`. No error repeats a value.
 #[derive(Default)]
-pub struct TierOptions {
+pub(crate) struct TierOptions {
     given: BTreeMap<String, Vec<String>>,
     known: Vec<&'static str>,
 }
 
 impl TierOptions {
-    pub fn take_all(&mut self, name: &'static str) -> Vec<String> {
+    pub(crate) fn take_all(&mut self, name: &'static str) -> Vec<String> {
         self.known.push(name);
         self.given.remove(name).unwrap_or_default()
     }
 
-    pub fn take<T>(&mut self, name: &'static str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+    pub(crate) fn take<T>(
+        &mut self,
+        name: &'static str,
+        parse: impl Fn(&str) -> Result<T>,
+    ) -> Result<Option<T>> {
         match &self.take_all(name)[..] {
             [] => Ok(None),
             [value] => parse(value).map(Some).with_context(|| format!("bad option {name}")),
@@ -152,12 +156,12 @@ impl TierOptions {
         }
     }
 
-    pub fn text(&mut self, name: &'static str) -> Result<Option<String>> {
+    pub(crate) fn text(&mut self, name: &'static str) -> Result<Option<String>> {
         self.take(name, |value| Ok(value.to_owned()))
     }
 
     /// Refuses whatever was not taken.
-    pub fn finish(self) -> Result<()> {
+    pub(crate) fn finish(self) -> Result<()> {
         let Some(name) = self.given.keys().next() else { return Ok(()) };
         let name: String = name.chars().take(64).collect();
         match self.known.iter().min_by_key(|known| strsim::damerau_levenshtein(known, &name)) {

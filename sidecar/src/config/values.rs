@@ -12,19 +12,19 @@ use kvsidecar_protocol::control::Geometry;
 use tracing::level_filters::LevelFilter;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum PoolName {
+pub(crate) enum PoolName {
     Shm(String),
     Path(PathBuf),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LogFormat {
+pub(crate) enum LogFormat {
     Text,
     Json,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Numa {
+pub(crate) enum Numa {
     Node(u16),
     /// An index or a PCI address.
     Gpu(String),
@@ -33,12 +33,12 @@ pub enum Numa {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Eviction {
+pub(crate) enum Eviction {
     Learned,
     Lru,
 }
 
-pub fn switch(text: &str) -> Result<bool> {
+pub(crate) fn switch(text: &str) -> Result<bool> {
     match text.to_lowercase().as_str() {
         "on" | "true" | "yes" | "1" => Ok(true),
         "off" | "false" | "no" | "0" => Ok(false),
@@ -47,7 +47,7 @@ pub fn switch(text: &str) -> Result<bool> {
 }
 
 /// A switch, or a name that means on.
-pub fn group(text: &str) -> Result<Option<String>> {
+pub(crate) fn group(text: &str) -> Result<Option<String>> {
     if let Ok(is_on) = switch(text) {
         return Ok(is_on.then(|| "default".into()));
     }
@@ -59,7 +59,7 @@ pub fn group(text: &str) -> Result<Option<String>> {
     Ok(Some(text.into()))
 }
 
-pub fn numa(text: &str) -> Result<Option<Numa>> {
+pub(crate) fn numa(text: &str) -> Result<Option<Numa>> {
     let (kind, name) = text.split_once(':').unwrap_or((text, ""));
     let (kind, name) = (kind.trim().to_lowercase(), name.trim().to_owned());
     let is_name = !matches!(name.as_str(), "" | "." | "..") && !name.contains('/');
@@ -71,7 +71,7 @@ pub fn numa(text: &str) -> Result<Option<Numa>> {
     }))
 }
 
-pub fn eviction(text: &str) -> Result<Eviction> {
+pub(crate) fn eviction(text: &str) -> Result<Eviction> {
     match text.to_lowercase().as_str() {
         "learned" => Ok(Eviction::Learned),
         "lru" => Ok(Eviction::Lru),
@@ -79,11 +79,11 @@ pub fn eviction(text: &str) -> Result<Eviction> {
     }
 }
 
-pub fn socket(text: &str) -> Result<PathBuf> {
+pub(crate) fn socket(text: &str) -> Result<PathBuf> {
     Ok(kvsidecar_protocol::socket_path(text).map_err(|error| anyhow!(error))?.into())
 }
 
-pub fn pool(text: &str) -> Result<PoolName> {
+pub(crate) fn pool(text: &str) -> Result<PoolName> {
     let Some((_, name)) = text.split_once(':').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("shm"))
     else {
         ensure!(!text.is_empty() && !text.contains("://"), "a pool is shm:NAME or a file's path");
@@ -95,7 +95,7 @@ pub fn pool(text: &str) -> Result<PoolName> {
 }
 
 /// As in Kubernetes, `G` is 10^9 and `Gi` is 2^30.
-pub fn size(text: &str) -> Result<u64> {
+pub(crate) fn size(text: &str) -> Result<u64> {
     if let Ok(bytes) = text.replace('_', "").parse::<u64>() {
         return Ok(bytes);
     }
@@ -108,7 +108,7 @@ pub fn size(text: &str) -> Result<u64> {
     }
 }
 
-pub fn page_size(text: &str) -> Result<u64> {
+pub(crate) fn page_size(text: &str) -> Result<u64> {
     let bytes = size(text)?;
     ensure!(
         Geometry::new(bytes, 1).is_some(),
@@ -117,31 +117,31 @@ pub fn page_size(text: &str) -> Result<u64> {
     Ok(bytes)
 }
 
-pub fn filter_chunks(text: &str) -> Result<u64> {
+pub(crate) fn filter_chunks(text: &str) -> Result<u64> {
     let count = size(text).ok().filter(|count| (100..=1_000_000_000).contains(count));
     count.context("it is a count from 100 to 1G, such as 4000000 or 4M")
 }
 
-pub fn error_rate(text: &str) -> Result<f64> {
+pub(crate) fn error_rate(text: &str) -> Result<f64> {
     let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent.trim(), 100.0));
     let rate = number.parse().ok().map(|number: f64| number / whole);
     rate.filter(|rate| (1e-6..=0.5).contains(rate))
         .context("a rate is from 0.000001 to 0.5, such as 0.01 or 1%")
 }
 
-pub fn directory(text: &str) -> Result<Option<PathBuf>> {
+pub(crate) fn directory(text: &str) -> Result<Option<PathBuf>> {
     ensure!(!text.contains("://"), "it is a directory's path, not a URL");
     Ok((!matches!(text.to_lowercase().as_str(), "" | "off" | "false")).then(|| text.into()))
 }
 
-pub fn directory_size(text: &str) -> Result<u64> {
+pub(crate) fn directory_size(text: &str) -> Result<u64> {
     let bytes = size(text)?;
     ensure!(bytes >= 64 << 10, "{bytes} bytes are less than the least, 64KiB");
     Ok(bytes)
 }
 
 /// A bare number counts seconds.
-pub fn duration(text: &str) -> Result<Duration> {
+pub(crate) fn duration(text: &str) -> Result<Duration> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let duration = seconds.or_else(|| humantime::parse_duration(&text.to_lowercase()).ok());
     let duration = duration.context("a duration is a number and a unit, such as 30s or 5min")?;
@@ -150,7 +150,7 @@ pub fn duration(text: &str) -> Result<Duration> {
 }
 
 /// `None` is off.
-pub fn max_age(text: &str) -> Result<Option<Duration>> {
+pub(crate) fn max_age(text: &str) -> Result<Option<Duration>> {
     if matches!(text.to_lowercase().as_str(), "off" | "false") {
         return Ok(None);
     }
@@ -160,7 +160,7 @@ pub fn max_age(text: &str) -> Result<Option<Duration>> {
 }
 
 /// Items of `NAME=SIZE`, between commas or on lines of their own.
-pub fn quotas(text: &str, page_bytes: u64) -> Result<BTreeMap<String, u64>> {
+pub(crate) fn quotas(text: &str, page_bytes: u64) -> Result<BTreeMap<String, u64>> {
     let mut quotas = BTreeMap::new();
     for item in text.split(['\n', ',']).map(str::trim).filter(|item| !item.is_empty()) {
         let (name, bytes) = item.rsplit_once('=').with_context(|| format!("{item:?} is not NAME=SIZE"))?;
@@ -179,7 +179,7 @@ pub fn quotas(text: &str, page_bytes: u64) -> Result<BTreeMap<String, u64>> {
 }
 
 /// `None` is off. A bare `:PORT` listens on every interface.
-pub fn address(text: &str) -> Result<Option<SocketAddr>> {
+pub(crate) fn address(text: &str) -> Result<Option<SocketAddr>> {
     let text = text.to_lowercase();
     if matches!(text.as_str(), "off" | "false") {
         return Ok(None);
@@ -192,12 +192,12 @@ pub fn address(text: &str) -> Result<Option<SocketAddr>> {
     Ok(Some(text.parse().ok().context("an address is IP:PORT, such as 127.0.0.1:9470, or off")?))
 }
 
-pub fn log_level(text: &str) -> Result<LevelFilter> {
+pub(crate) fn log_level(text: &str) -> Result<LevelFilter> {
     let text = if text.eq_ignore_ascii_case("warning") { "warn" } else { text };
     text.parse().ok().context("a level is error, warn, info, debug or off")
 }
 
-pub fn log_format(text: &str) -> Result<LogFormat> {
+pub(crate) fn log_format(text: &str) -> Result<LogFormat> {
     match text.to_lowercase().as_str() {
         "text" => Ok(LogFormat::Text),
         "json" => Ok(LogFormat::Json),

@@ -1,4 +1,4 @@
-//! Reads and writes the slots of each shared tier, on tokio, and brings the news to the store's thread.
+//! Reads and writes the slots of each shared tier, on tokio, and brings the news to the core's thread.
 
 use std::sync::{Arc, mpsc};
 
@@ -7,17 +7,17 @@ use kvsidecar_protocol::Timestamp;
 use tokio::task::JoinHandle;
 use tracing::debug;
 
-use super::{Card, Slots};
+use super::slots::{Card, Slots};
+use crate::core::{ChunkList, Fault, ListDraft};
 use crate::observe::Description;
-use crate::store::{Outline, OutlineDraft};
-use crate::tiers::{Fault, Monitored, Notes, time};
+use crate::tiers::{Monitored, Notes, time};
 
-/// A new pool reads no more outlines once they have this many chunks.
+/// A new pool reads no more lists once they have this many chunks.
 const ENOUGH_CHUNKS: usize = 1 << 18;
 
 pub enum News {
-    /// With the number of its tier.
-    Outline(usize, Outline),
+    /// With the number and the name of its tier.
+    List(usize, String, ChunkList),
     /// Other sidecars' engines, with the name of their tier.
     Engines(String, Vec<Description>),
 }
@@ -59,7 +59,7 @@ impl Exchange {
         (!shared_tiers.is_empty()).then_some(Self { shared_tiers, news, publishing: None })
     }
 
-    /// Fetches the outlines that were written after a time, from each tier once it is up.
+    /// Fetches the lists that were written after a time, from each tier once it is up.
     pub fn gather(&self, after: Timestamp) {
         for shared in self.shared_tiers.iter().cloned() {
             tokio::spawn(async move { shared.tier.retry(|| shared.gather(after)).await });
@@ -71,15 +71,15 @@ impl Exchange {
     }
 
     /// It takes the place of any that is under way.
-    pub fn publish(&mut self, card: Card, draft: OutlineDraft) {
+    pub fn publish(&mut self, card: Card, draft: ListDraft) {
         let shared_tiers = self.shared_tiers.clone();
         let task = tokio::spawn(async move {
-            let Ok(outline) = tokio::task::spawn_blocking(|| draft.finish()).await else { return };
+            let Ok(list) = tokio::task::spawn_blocking(|| draft.finish()).await else { return };
             let outcomes =
-                join_all(shared_tiers.iter().map(|shared| shared.tier.run(shared.publish(&card, &outline))))
+                join_all(shared_tiers.iter().map(|shared| shared.tier.run(shared.publish(&card, &list))))
                     .await;
             let failures = outcomes.iter().filter(|outcome| outcome.is_err()).count();
-            debug!(chunks = outline.count(), failures, "left the pool's outline in the shared tiers");
+            debug!(chunks = list.count(), failures, "left the pool's list in the shared tiers");
         });
         self.publishing.replace(task).inspect(JoinHandle::abort);
     }
@@ -91,19 +91,19 @@ impl SharedTier {
         let mut chunks = 0;
         for slot in slots.by_priority(after, time()) {
             if chunks < ENOUGH_CHUNKS
-                && let Some(outline) = slots.outline(slot).await?
+                && let Some(list) = slots.list(slot).await?
             {
-                chunks += outline.count();
-                self.send(News::Outline(self.number, outline));
+                chunks += list.count();
+                self.send(News::List(self.number, self.tier.name.clone(), list));
             }
         }
         Ok(())
     }
 
-    async fn publish(&self, card: &Card, outline: &Outline) -> Result<(), Fault> {
+    async fn publish(&self, card: &Card, list: &ChunkList) -> Result<(), Fault> {
         let slots = Slots::read(self.notes(), &self.group).await?;
         self.send(News::Engines(self.tier.name.clone(), slots.engines(Some(card.pool), card.time)));
-        if self.is_read_only { Ok(()) } else { slots.write(card, outline).await }
+        if self.is_read_only { Ok(()) } else { slots.write(card, list).await }
     }
 
     fn notes(&self) -> &dyn Notes {

@@ -2,36 +2,17 @@
 
 use std::time::Duration;
 
-use kvsidecar_protocol::codec::Request;
 use kvsidecar_protocol::messages::Latency;
+
+use crate::core::Timed;
 
 const BOUNDS_MICROS: [u32; 18] = [
     5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
     1_000_000, 2_500_000,
 ];
 
-/// The requests that an engine waits for.
-#[derive(Clone, Copy)]
-pub enum Timed {
-    Lookup,
-    Acquire,
-    Reserve,
-    Commit,
-}
-
-impl Timed {
-    const NAMES: [&str; 4] = ["lookup", "acquire", "reserve", "commit"];
-
-    pub fn of(request: &Request) -> Option<Self> {
-        match request {
-            Request::Lookup(_) | Request::Match(_) | Request::LookupRequestMsg(_) => Some(Self::Lookup),
-            Request::Acquire(_) => Some(Self::Acquire),
-            Request::Reserve(_) => Some(Self::Reserve),
-            Request::Commit(_) => Some(Self::Commit),
-            _ => None,
-        }
-    }
-}
+/// In the order of `Timed`'s variants.
+const NAMES: [&str; 4] = ["lookup", "acquire", "reserve", "commit"];
 
 #[derive(Default)]
 struct Histogram {
@@ -41,7 +22,7 @@ struct Histogram {
 }
 
 #[derive(Default)]
-pub struct Latencies([Histogram; Timed::NAMES.len()]);
+pub struct Latencies([Histogram; NAMES.len()]);
 
 impl Latencies {
     pub fn add(&mut self, request: Timed, took: Duration) {
@@ -62,6 +43,6 @@ impl Latencies {
                 .zip(histogram.counts)
                 .collect(),
         };
-        Timed::NAMES.into_iter().zip(&self.0).map(of).collect()
+        NAMES.into_iter().zip(&self.0).map(of).collect()
     }
 }

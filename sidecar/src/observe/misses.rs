@@ -1,47 +1,11 @@
-//! Why a lookup's run of hits ended, and the memory of keys that the pool once had or had no room for.
+//! The memory of keys that the pool once had or had no room for.
 
 use std::hash::BuildHasher;
 
 use hashbrown::DefaultHashBuilder;
 use kvsidecar_protocol::Key;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Miss {
-    NeverSeen,
-    Evicted,
-    Cleared,
-    NoRoom,
-    Expired,
-    RankMissing,
-    TierSlow,
-    TierDown,
-    TierCorrupt,
-    StateMissing,
-    Stopped,
-    Declined,
-}
-
-impl Miss {
-    /// In the order of the variants.
-    pub const NAMES: [&str; 12] = [
-        "never_seen",
-        "evicted",
-        "cleared",
-        "no_room",
-        "expired",
-        "rank_missing",
-        "tier_slow",
-        "tier_down",
-        "tier_corrupt",
-        "state_missing",
-        "stopped",
-        "declined",
-    ];
-
-    pub fn name(self) -> &'static str {
-        Self::NAMES[self as usize]
-    }
-}
+use crate::core::Miss;
 
 /// What the low three bits of an entry stand for. An empty entry is zero.
 const REMEMBERED: [Miss; 5] = [Miss::NeverSeen, Miss::Evicted, Miss::Cleared, Miss::NoRoom, Miss::Expired];
@@ -49,7 +13,7 @@ const REASON: u32 = 0b111;
 const WAYS: usize = 8;
 
 /// Four bytes for a key: a fingerprint and a reason, in a bucket that forgets its oldest when it is full.
-pub struct Absences {
+pub(super) struct Absences {
     /// Each has its newest entry first. Zeroed memory costs nothing until it is written to.
     buckets: Vec<[u32; WAYS]>,
     hasher: DefaultHashBuilder,
@@ -65,13 +29,13 @@ impl Absences {
     }
 
     /// `miss` is `Evicted`, `Cleared`, `NoRoom` or `Expired`.
-    pub fn remember(&mut self, key: &Key, miss: Miss) {
-        debug_assert!(REMEMBERED.contains(&miss));
+    pub(super) fn remember(&mut self, key: &Key, miss: Miss) {
+        let reason = REMEMBERED.iter().position(|&other| other == miss).expect("it is one of those");
         let (bucket, fingerprint) = self.place(key);
         let bucket = &mut self.buckets[bucket];
         let replaced = bucket.iter().position(|entry| entry & !REASON == fingerprint).unwrap_or(WAYS - 1);
         bucket.copy_within(..replaced, 1);
-        bucket[0] = fingerprint | miss as u32;
+        bucket[0] = fingerprint | reason as u32;
     }
 
     pub(super) fn recall(&self, key: &Key) -> Miss {

@@ -13,12 +13,9 @@ mod repeats;
 mod tenants;
 mod traffic;
 
-pub use self::board::Board;
-pub use self::http::{Health, listen, start_http};
-pub use self::identities::{Description, mismatch_values};
-pub use self::latency::Timed;
-pub use self::logging::start_logging;
-pub use self::misses::Miss;
-pub use self::observer::{Answered, Observer};
-pub use self::recording::check_directory;
-pub use self::traffic::Timing;
+pub(crate) use self::board::Board;
+pub(crate) use self::http::{Health, listen, start_http};
+pub(crate) use self::identities::{Description, Identities, mismatch_values};
+pub(crate) use self::logging::start_logging;
+pub(crate) use self::observer::Observer;
+pub(crate) use self::recording::check_directory;

@@ -5,43 +5,27 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use kvsidecar_protocol::messages::{Describe, Statistics, Tally};
-use kvsidecar_protocol::{ClientId, Key};
 use tracing::debug;
 
 use super::board::Board;
 use super::identities::{Identities, Scale};
 use super::latency::Latencies;
 use super::misses::Absences;
-use super::misses::Miss;
 use super::recording::Recorder;
 use super::repeats::Repeats;
 use super::tenants::TenantRows;
-use super::traffic::{Amount, Rows, Timing};
+use super::traffic::{Amount, Rows};
 use crate::config::Config;
-
-/// A lookup and its answer.
-pub struct Answered<'a> {
-    pub client: Option<ClientId>,
-    pub model: &'a str,
-    pub keys: &'a [Key],
-    /// Each chunk's tokens, if the request gave them.
-    pub offsets: Option<&'a [u32]>,
-    pub hits: usize,
-    pub from_tiers: &'a [u32],
-    /// Why the hits ended, if the store or the tiers can tell.
-    pub miss: Option<Miss>,
-    pub is_repeat: bool,
-    pub timing: Option<Timing>,
-}
+use crate::core::{Answered, Miss, Observation, TenantUsage};
 
 pub struct Observer {
     pub board: Arc<Board>,
-    pub absences: Absences,
+    absences: Absences,
     pub identities: Identities,
     pub latencies: Latencies,
     pub recorder: Recorder,
-    pub repeats: Repeats,
-    pub tenants: TenantRows,
+    repeats: Repeats,
+    tenants: TenantRows,
     rows: Rows,
 }
 
@@ -59,14 +43,30 @@ impl Observer {
         })
     }
 
-    /// `hit_bytes` gives the room that one of its hits takes, for a model that has stored nothing yet.
-    pub fn looked_up(&mut self, lookup: &Answered<'_>, hit_bytes: impl FnOnce() -> Option<u64>) {
-        let &Answered { model, keys, hits, .. } = lookup;
-        let scale = lookup.client.and_then(|client| self.identities.scale(client));
+    pub fn note(&mut self, observation: Observation) {
+        match observation {
+            Observation::Lookup(lookup) => self.looked_up(&lookup),
+            Observation::Read { name, chunks, from_tiers } => {
+                self.rows.of(name.model()).add_read(chunks as u64, &from_tiers)
+            }
+            Observation::Stored { name, bytes } => self.stored(name.model(), bytes),
+            Observation::Absent(key, why) => self.absences.remember(&key, why),
+            Observation::Unpinned(asker, pin) => self.repeats.end(&asker, &pin),
+            Observation::Described(name, request) => self.describe(name.model(), request),
+            Observation::Tallied(name, tally) => self.tally(name.model(), &tally),
+            Observation::Detached(client) => self.identities.forget(client),
+        }
+    }
+
+    fn looked_up(&mut self, lookup: &Answered) {
+        let (model, keys, hits) = (lookup.name.model(), &lookup.keys, lookup.hits);
+        self.tenants.add_lookup(&lookup.tenant, keys.len() as u64, hits as u64);
+        let is_repeat = lookup.pin.as_ref().is_some_and(|pin| self.repeats.note(&lookup.asker, pin, keys));
+        let scale = lookup.asker.client().and_then(|client| self.identities.scale(client));
         let Scale { chunk_tokens, keys_per_chunk, tallies_loads } = scale.unwrap_or(Scale::UNKNOWN);
         let amount = |count: usize| Amount {
             chunks: count as u64,
-            tokens: match lookup.offsets {
+            tokens: match &lookup.offsets {
                 Some(offsets) => offsets[..count].iter().copied().map(u64::from).sum(),
                 None => (count / keys_per_chunk) as u64 * chunk_tokens,
             },
@@ -83,19 +83,19 @@ impl Observer {
 
         let row = self.rows.of(model);
         row.add_lookup(amount(keys.len()), miss);
-        row.add_hits(amount(hits), lookup.from_tiers, tallies_loads);
+        row.add_hits(amount(hits), &lookup.from_tiers, tallies_loads);
         if let Some(timing) = lookup.timing {
-            row.add_timing(timing, amount(keys.len()), hits, tallies_loads || lookup.is_repeat);
+            row.add_timing(timing, amount(keys.len()), hits, tallies_loads || is_repeat);
         }
-        if !lookup.is_repeat {
+        if !is_repeat {
             self.recorder.add(&row.model, keys);
         }
-        if let Some(bytes) = row.chunk_bytes.is_none().then(hit_bytes).flatten() {
+        if let Some(bytes) = lookup.hit_bytes.filter(|_| row.chunk_bytes.is_none()) {
             self.stored(model, bytes);
         }
     }
 
-    pub fn describe(&mut self, model: &str, request: Describe) {
+    fn describe(&mut self, model: &str, request: Describe) {
         if !request.served_name.is_empty() {
             let row = self.rows.of(model);
             let is_another = *row.model == *model && request.served_name != model;
@@ -104,7 +104,7 @@ impl Observer {
         self.identities.describe(model, request);
     }
 
-    pub fn tally(&mut self, model: &str, tally: &Tally) {
+    fn tally(&mut self, model: &str, tally: &Tally) {
         let row = self.rows.of(model);
         row.add_loaded(tally.loaded_tokens);
         row.engine_errors = row.engine_errors.saturating_add(tally.errors);
@@ -112,12 +112,8 @@ impl Observer {
         row.audit_mismatches = row.audit_mismatches.saturating_add(tally.audit_mismatches);
     }
 
-    pub fn read(&mut self, model: &str, chunks: usize, from_tiers: &[u32]) {
-        self.rows.of(model).add_read(chunks as u64, from_tiers);
-    }
-
     /// One of the model's chunks takes this much room.
-    pub fn stored(&mut self, model: &str, bytes: u64) {
+    fn stored(&mut self, model: &str, bytes: u64) {
         let row = self.rows.of(model);
         let mean = row.chunk_bytes.map_or(bytes as f64, |mean| mean + (bytes as f64 - mean) / 16.0);
         if row.chunk_bytes.replace(mean) != Some(mean) {
@@ -126,8 +122,8 @@ impl Observer {
     }
 
     /// Adds to statistics that have their tiers already.
-    pub fn report(&mut self, statistics: &mut Statistics) {
-        statistics.tenants = self.tenants.statistics(&statistics.tenants);
+    pub fn report(&mut self, statistics: &mut Statistics, usage: &TenantUsage<'_>) {
+        statistics.tenants = self.tenants.statistics(usage);
         let tiers: Vec<_> = statistics.tiers.iter().map(|tier| tier.name.as_str()).collect();
         statistics.traffic = self.rows.statistics(&tiers);
         statistics.misses = Miss::NAMES.map(|name| (name.to_owned(), 0)).into();

@@ -5,8 +5,8 @@ use std::hash::BuildHasher;
 use hashbrown::DefaultHashBuilder;
 use kvsidecar_protocol::Key;
 
+use crate::core::Asker;
 use crate::recent::Recent;
-use crate::store::PinOwner;
 
 /// At least this many of the latest pins are known, and at most twice as many.
 const PINS: usize = 14_000;
@@ -22,17 +22,17 @@ pub struct Repeats {
 
 impl Repeats {
     /// Whether the last lookup under this pin, which has not been ended, was for these keys or a prefix of them.
-    pub fn note(&mut self, owner: &PinOwner, pin: &str, keys: &[Key]) -> bool {
+    pub fn note(&mut self, asker: &Asker, pin: &str, keys: &[Key]) -> bool {
         let Some(last) = keys.last() else { return false };
-        let id = self.hasher.hash_one((owner, pin));
+        let id = self.hasher.hash_one((asker, pin));
         let earlier = self.chains.insert(id, (keys.len(), self.hasher.hash_one(last)));
         earlier.is_some_and(|(length, last)| {
             keys.get(length - 1).is_some_and(|key| self.hasher.hash_one(key) == last)
         })
     }
 
-    pub fn end(&mut self, owner: &PinOwner, pin: &str) {
-        let id = self.hasher.hash_one((owner, pin));
+    pub fn end(&mut self, asker: &Asker, pin: &str) {
+        let id = self.hasher.hash_one((asker, pin));
         self.chains.remove(&id);
     }
 }

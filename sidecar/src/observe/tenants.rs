@@ -1,11 +1,12 @@
 //! The counts of each tenant's lookups. Clients choose the names, so only so many get a row, and fewer a label.
 
 use hashbrown::HashMap;
-use kvsidecar_protocol::limits;
 use kvsidecar_protocol::messages::TenantStatistics;
 
 use super::traffic::OTHER;
+use crate::core::TenantUsage;
 
+const ROWS: usize = 1024;
 const LABELS: usize = 64;
 
 /// The rows keep their order, so that a tenant keeps its label.
@@ -22,16 +23,22 @@ impl TenantRows {
         self.rows[index].hit_chunks += hit_chunks;
     }
 
-    /// Joins the counts with what the store says of each tenant.
-    pub fn statistics(&mut self, stored: &[TenantStatistics]) -> Vec<TenantStatistics> {
-        let indices: Vec<usize> = stored.iter().map(|tenant| self.index_of(&tenant.name)).collect();
+    /// Joins the counts with what the pool has of each tenant.
+    pub fn statistics(&mut self, usage: &TenantUsage<'_>) -> Vec<TenantStatistics> {
+        usage.names().take(ROWS + 1).for_each(|name| _ = self.index_of(name));
         if self.rows.iter().all(|row| row.name.is_empty()) {
             return Vec::new();
         }
-        let mut rows = self.rows.clone();
-        for (index, tenant) in indices.into_iter().zip(stored) {
-            add(&mut rows[index], tenant);
-            rows[index].quota_bytes = tenant.quota_bytes.filter(|_| tenant.name == rows[index].name);
+        let with_usage = |row: &TenantStatistics| TenantStatistics {
+            asked_chunks: row.asked_chunks,
+            hit_chunks: row.hit_chunks,
+            ..usage.of(&row.name)
+        };
+        let mut rows: Vec<TenantStatistics> = self.rows.iter().map(with_usage).collect();
+        if let Some(&other) = self.by_name.get(OTHER) {
+            let (bytes, chunks) = usage.total();
+            rows[other].used_bytes += bytes - rows.iter().map(|row| row.used_bytes).sum::<u64>();
+            rows[other].chunks += chunks - rows.iter().map(|row| row.chunks).sum::<u64>();
         }
         rows
     }
@@ -40,7 +47,7 @@ impl TenantRows {
         if let Some(&index) = self.by_name.get(tenant) {
             return index;
         }
-        if self.rows.len() >= limits::NAMESPACES && tenant != OTHER {
+        if self.rows.len() >= ROWS && tenant != OTHER {
             return self.index_of(OTHER);
         }
         self.by_name.insert(tenant.to_owned(), self.rows.len());

@@ -1,24 +1,16 @@
 //! The counts of each model's lookups and reads. Clients choose the names, so only so many get a row.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use hashbrown::HashMap;
 use kvsidecar_protocol::limits;
 use kvsidecar_protocol::messages::{Source, Traffic};
 
-use super::misses::Miss;
+use crate::core::{Miss, Timing};
 
 const MODELS: usize = 64;
 /// The row of all models, or tenants, that came after the table was full.
 pub const OTHER: &str = "(other)";
-
-/// What a lookup said that computing its whole chain would take, and how long it waited.
-#[derive(Clone, Copy)]
-pub struct Timing {
-    pub recompute: Duration,
-    pub waited: Duration,
-}
 
 #[derive(Clone, Copy, Default)]
 struct Supplied {

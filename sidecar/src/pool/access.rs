@@ -11,7 +11,7 @@ use kvsidecar_protocol::{ClientId, Extent};
 use super::growth::Growth;
 use super::mapping::Mapping;
 
-pub struct Access {
+pub(crate) struct Access {
     pub client: ClientId,
     /// A child process that touches the pool inherits this, so that what it was lent outlasts our death.
     pub lock: File,
@@ -25,14 +25,14 @@ pub struct Access {
 
 impl Access {
     /// How much of the pool has memory behind it so far.
-    pub fn ready_bytes(&self) -> u64 {
+    pub(crate) fn ready_bytes(&self) -> u64 {
         self.growth.ready_bytes()
     }
 }
 
 /// The bytes of one chunk, part after part. They stay ours until this is dropped, so whatever is still
 /// reading or writing them, in any thread or process, must keep it alive.
-pub struct Pages {
+pub(crate) struct Pages {
     access: Arc<Access>,
     extents: Vec<Extent>,
     is_reservation: bool,
@@ -41,7 +41,7 @@ pub struct Pages {
 
 impl Pages {
     /// `hold` keeps the extents for this value alone if they are a reservation, and unchanged if not.
-    pub fn new(
+    pub(crate) fn new(
         access: Arc<Access>,
         extents: Vec<Extent>,
         is_reservation: bool,
@@ -51,11 +51,11 @@ impl Pages {
     }
 
     /// Offsets from the pool's start. Each is a multiple of 4 KiB, and so is each length but a part's last.
-    pub fn extents(&self) -> &[Extent] {
+    pub(crate) fn extents(&self) -> &[Extent] {
         &self.extents
     }
 
-    pub fn slices(&self) -> impl Iterator<Item = &[u8]> + Send {
+    pub(crate) fn slices(&self) -> impl Iterator<Item = &[u8]> + Send {
         self.extents.iter().map(|extent| {
             let start = self.access.mapping.address(extent.offset, extent.length);
             // SAFETY: the range is mapped, and while it is held only `slices_mut` writes to it.
@@ -63,7 +63,7 @@ impl Pages {
         })
     }
 
-    pub fn slices_mut(&mut self) -> impl Iterator<Item = &mut [u8]> + Send {
+    pub(crate) fn slices_mut(&mut self) -> impl Iterator<Item = &mut [u8]> + Send {
         assert!(self.is_reservation, "a view is never written");
         self.extents.iter().map(|extent| {
             let start = self.access.mapping.address(extent.offset, extent.length);

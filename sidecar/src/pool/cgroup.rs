@@ -5,11 +5,11 @@ use std::path::Path;
 
 use super::sysfs::value;
 
-pub fn memory_limit() -> Option<u64> {
+pub(super) fn memory_limit() -> Option<u64> {
     lowest("memory", "memory")
 }
 
-pub fn huge_page_limit(page_bytes: u64) -> Option<u64> {
+pub(super) fn huge_page_limit(page_bytes: u64) -> Option<u64> {
     let size = match page_bytes.ilog2() {
         30.. => format!("{}GB", page_bytes >> 30),
         20.. => format!("{}MB", page_bytes >> 20),

@@ -63,6 +63,7 @@ fn permissions(config: &Config, files: &Files) -> Result<Verdict> {
         files.open_device()?;
     }
     check_may_share(&files.control)?;
+    check_may_share(&files.scopes)?;
     let found = Found::at(&files.control).unwrap_or(Found::Damaged);
     if found == Found::Nothing || found.needing_relayout(config.geometry).is_some() {
         check_may_replace(&files.control)?;

@@ -8,22 +8,23 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use kvsidecar_protocol::control::{Control, FORMAT_VERSION, Format, Geometry, HEADER_BYTES, Header, Memory};
+use kvsidecar_protocol::control::{FORMAT_VERSION, Format, Geometry, HEADER_BYTES, Header, Memory};
 use kvsidecar_protocol::{ClientId, LayoutId};
 
 use super::locks;
 use super::mapping::{Mapping, Segment};
 use super::permissions::open_shared;
 use super::records::Records;
+use crate::core::Control;
 
-pub struct ControlFile {
+pub(super) struct ControlFile {
     file: File,
     path: PathBuf,
 }
 
 /// What a look at a control file finds, without its lock.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Found {
+pub(super) enum Found {
     Nothing,
     Damaged,
     Pool(Geometry),
@@ -31,7 +32,7 @@ pub enum Found {
 
 impl Found {
     /// Fails for a file of another release.
-    pub fn at(path: &Path) -> Result<Self> {
+    pub(super) fn at(path: &Path) -> Result<Self> {
         if !path.is_file() {
             return Ok(Self::Nothing);
         }
@@ -51,14 +52,14 @@ impl Found {
     }
 
     /// The geometry that there is, if clients must leave and chunks move to reach the wanted one.
-    pub fn needing_relayout(self, wanted: Geometry) -> Option<Geometry> {
+    pub(super) fn needing_relayout(self, wanted: Geometry) -> Option<Geometry> {
         let Self::Pool(found) = self else { return None };
         (found.page_bytes() != wanted.page_bytes() || found.pages() > wanted.pages()).then_some(found)
     }
 }
 
 /// The pool's claim on its device, as a look at its control file finds it. Zero is none.
-pub fn recorded_claim(path: &Path) -> u64 {
+pub(super) fn recorded_claim(path: &Path) -> u64 {
     let mut word = [0; 8];
     let read = File::open(path).and_then(|file| file.read_exact_at(&mut word, 8 * Header::Claim as u64));
     read.map_or(0, |()| u64::from_le_bytes(word))
@@ -78,36 +79,36 @@ impl Memory for HeaderCopy {
 
 impl ControlFile {
     /// Opens the file, which is made empty if it is missing, and takes the sidecar's lock.
-    pub fn lock(path: &Path) -> Result<Self> {
+    pub(super) fn lock(path: &Path) -> Result<Self> {
         Ok(Self { file: locks::open_locked(path)?, path: path.to_owned() })
     }
 
-    pub fn bytes(&self) -> io::Result<u64> {
+    pub(super) fn bytes(&self) -> io::Result<u64> {
         Ok(self.file.metadata()?.len())
     }
 
     /// Extends the file with zeros if it is too short for `geometry`.
-    pub fn records(&self, geometry: Geometry) -> Result<Records> {
+    pub(super) fn records(&self, geometry: Geometry) -> Result<Records> {
         Records::new(&self.file, geometry)
             .with_context(|| format!("cannot reserve memory for {:?}", self.path))
     }
 
     /// A record may be touched only once `Records` has covered it.
-    pub fn map(&self, geometry: Geometry) -> Result<(Segment, Records)> {
+    pub(super) fn map(&self, geometry: Geometry) -> Result<(Segment, Records)> {
         let records = self.records(geometry)?;
         let mapping = Mapping::new(&self.file, 0, geometry.control_bytes());
         Ok((Arc::new(mapping.with_context(|| format!("cannot map {:?}", self.path))?), records))
     }
 
-    pub fn truncate(&self, geometry: Geometry) -> io::Result<()> {
+    pub(super) fn truncate(&self, geometry: Geometry) -> io::Result<()> {
         self.file.set_len(geometry.control_bytes())
     }
 
     /// Has `fill` write a new segment, which then takes this one's place in one step. No client may be left.
-    pub fn replace<T>(
+    pub(super) fn replace<T>(
         &mut self,
         geometry: Geometry,
-        fill: impl FnOnce(&Control<Segment>, &Records) -> Result<T>,
+        fill: impl FnOnce(&Control, &Records) -> Result<T>,
     ) -> Result<T> {
         self.remove_draft();
         let mut draft = Self::lock(&self.draft_path())?;
@@ -119,22 +120,22 @@ impl ControlFile {
     }
 
     /// Removes what a sidecar left if it died in `replace`.
-    pub fn remove_draft(&self) {
+    pub(super) fn remove_draft(&self) {
         let _ = fs::remove_file(self.draft_path());
     }
 
     /// Takes a client's lock, which lasts until every process that has the returned file has closed it.
-    pub fn lock_as(&self, client: ClientId) -> Result<File> {
+    pub(super) fn lock_as(&self, client: ClientId) -> Result<File> {
         let file = open_shared(&self.path)?;
         locks::lock(&file, client.0).with_context(|| format!("cannot lock {:?}", self.path))?;
         Ok(file)
     }
 
-    pub fn is_alive(&self, client: ClientId) -> bool {
+    pub(super) fn is_alive(&self, client: ClientId) -> bool {
         ClientId::RANGE.contains(&client.0) && locks::is_locked(&self.file, client.0, 1)
     }
 
-    pub fn has_clients(&self) -> bool {
+    pub(super) fn has_clients(&self) -> bool {
         locks::is_locked(&self.file, ClientId::RANGE.start, 0)
     }
 
@@ -143,6 +144,6 @@ impl ControlFile {
     }
 }
 
-pub fn new_layout() -> Result<LayoutId> {
+pub(super) fn new_layout() -> Result<LayoutId> {
     Ok(LayoutId(getrandom::u64()? >> 1))
 }

@@ -1,4 +1,4 @@
-//! Where a pool's two files are, and how they are made.
+//! Where a pool's files are, and how they are made.
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
@@ -15,17 +15,18 @@ use super::paths::{directory, resolve};
 use super::permissions::open_shared;
 use crate::config::{Config, PoolName};
 
-pub struct Files {
+pub(crate) struct Files {
     name: PoolName,
     pub data: PathBuf,
     pub control: PathBuf,
+    pub scopes: PathBuf,
     pub medium: Medium,
     /// Where the pool starts in `data`.
     pub offset: u64,
 }
 
 impl Files {
-    pub fn of(config: &Config) -> Result<Self> {
+    pub(crate) fn of(config: &Config) -> Result<Self> {
         let path = match &config.pool {
             PoolName::Shm(name) => Path::new("/dev/shm").join(name),
             PoolName::Path(path) => path.clone(),
@@ -50,28 +51,29 @@ impl Files {
             );
             control
         };
+        let scopes = control.with_extension("scopes");
         ensure!(
-            resolve(&config.socket).ok().is_none_or(|socket| socket != data && socket != control),
+            resolve(&config.socket).ok().is_none_or(|socket| ![&data, &control, &scopes].contains(&&socket)),
             "--socket names one of the pool's files: give each a path of its own"
         );
-        Ok(Self { name: config.pool.clone(), data, control, medium, offset })
+        Ok(Self { name: config.pool.clone(), data, control, scopes, medium, offset })
     }
 
     /// How much there is from the pool's start on.
-    pub fn data_bytes(&self) -> u64 {
+    pub(crate) fn data_bytes(&self) -> u64 {
         match self.medium {
             Medium::Device(device) => device.size_bytes - self.offset,
             _ => fs::metadata(&self.data).map_or(0, |metadata| metadata.len()),
         }
     }
 
-    pub fn owns_data(&self) -> bool {
+    pub(crate) fn owns_data(&self) -> bool {
         !matches!(self.medium, Medium::Device(_))
     }
 
     /// A path might name anything, so a file is taken for a pool only if it has a control file. A device always
     /// has contents, which without records are never served.
-    pub fn check_is_ours(&self) -> Result<()> {
+    pub(crate) fn check_is_ours(&self) -> Result<()> {
         let is_named = matches!(self.name, PoolName::Path(_));
         if is_named && self.owns_data() && self.data_bytes() > 0 && !self.control.exists() {
             bail!(
@@ -85,7 +87,7 @@ impl Files {
 
     /// Changes when the records can no longer be trusted to describe the data: with each boot, and, where the
     /// two are kept apart, with the data file.
-    pub fn stamp(&self) -> u64 {
+    pub(crate) fn stamp(&self) -> u64 {
         let identity = match fs::metadata(&self.data) {
             Ok(found) if found.file_type().is_char_device() => found.rdev(),
             Ok(found) if !self.medium.is_plain_file() => found.dev().rotate_left(32) ^ found.ino(),
@@ -95,7 +97,7 @@ impl Files {
     }
 
     /// Clients that still map the old file can then harm nobody. A device stays as it is.
-    pub fn remove_data(&self) -> Result<()> {
+    pub(crate) fn remove_data(&self) -> Result<()> {
         let _claim = match self.medium {
             Medium::Device(_) => return Ok(()),
             Medium::Hugetlbfs { .. } => Some(locks::open_locked(&self.data)?),
@@ -110,7 +112,7 @@ impl Files {
     }
 
     /// Makes the data file if need be, with a length of at least `bytes` but no memory behind it.
-    pub fn open_data(&self, bytes: u64) -> Result<File> {
+    pub(crate) fn open_data(&self, bytes: u64) -> Result<File> {
         let file = match (self.medium, &self.name) {
             (Medium::Device(_), _) => return self.open_device(),
             // A sidecar with its socket elsewhere has another control file, and would not meet that one's lock.
@@ -129,14 +131,14 @@ impl Files {
         Ok(file)
     }
 
-    pub fn open_device(&self) -> Result<File> {
+    pub(crate) fn open_device(&self) -> Result<File> {
         OpenOptions::new().read(true).write(true).open(&self.data).with_context(|| {
             format!("cannot open {:?}: pass the device to the container, and join its group", self.data)
         })
     }
 
     /// Relative to the socket first, for a client that has the same volume mounted elsewhere.
-    pub fn locations(&self, socket: &Path) -> Vec<Location> {
+    pub(crate) fn locations(&self, socket: &Path) -> Vec<Location> {
         let text = |path: &Path| path.to_string_lossy().into_owned();
         let relative =
             |path| text(&pathdiff::diff_paths(path, directory(socket)).expect("both are absolute"));

@@ -17,7 +17,7 @@ use super::permissions::open_shared;
 const PREDECESSOR_GRACE: Duration = Duration::from_secs(1);
 
 /// Opens a file, which is made empty if it is missing, and takes the sidecar's lock on byte 0.
-pub fn open_locked(path: &Path) -> Result<File> {
+pub(super) fn open_locked(path: &Path) -> Result<File> {
     let attempt = || {
         let file = open_shared(path)?;
         match lock(&file, 0) {
@@ -34,13 +34,13 @@ pub fn open_locked(path: &Path) -> Result<File> {
 }
 
 /// Fails if `claim` would find the lock taken.
-pub fn check_is_unclaimed(path: &Path) -> Result<()> {
+pub(super) fn check_is_unclaimed(path: &Path) -> Result<()> {
     let is_free = || Ok((!File::open(path).is_ok_and(|file| is_locked(&file, 0, 1))).then_some(()));
     after_predecessor(is_free)?.ok_or_else(|| taken(path))
 }
 
 /// Tries until there is a value, or until a sidecar that is exiting has had its time.
-pub fn after_predecessor<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+pub(super) fn after_predecessor<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
     let deadline = Instant::now() + PREDECESSOR_GRACE;
     loop {
         match attempt()? {
@@ -50,13 +50,13 @@ pub fn after_predecessor<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> R
     }
 }
 
-pub fn lock(file: &File, byte: u64) -> nix::Result<()> {
+pub(super) fn lock(file: &File, byte: u64) -> nix::Result<()> {
     fcntl(file, FcntlArg::F_OFD_SETLK(&write_lock(byte, 1))).map(drop)
 }
 
 /// A length of 0 reaches to the last possible byte. In doubt it is locked: taking a living client for dead would
 /// be unsafe.
-pub fn is_locked(file: &File, start: u64, length: u64) -> bool {
+pub(super) fn is_locked(file: &File, start: u64, length: u64) -> bool {
     let mut lock = write_lock(start, length);
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).is_err() || i32::from(lock.l_type) != libc::F_UNLCK
 }

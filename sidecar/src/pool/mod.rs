@@ -1,5 +1,5 @@
-//! The pool's two files: `data`, which clients map to read and write chunks, and `control`, which describes
-//! it. Both outlive the sidecar.
+//! The pool's files: `data`, which clients map to read and write chunks, and `control` and `scopes`, which
+//! describe it. All outlive the sidecar.
 
 mod access;
 mod cgroup;
@@ -21,19 +21,19 @@ mod placement;
 mod ranges;
 mod records;
 mod room;
+mod scopes_file;
 mod sparse;
 mod sysfs;
 mod takeover;
 mod topology;
 mod verdict;
 
-pub use self::access::{Access, Pages};
-pub use self::checks::CHECKS;
-pub use self::files::Files;
+pub(crate) use self::access::{Access, Pages};
+pub(crate) use self::checks::CHECKS;
+pub(crate) use self::files::Files;
 pub use self::heap::HugeHeap;
-pub use self::mapping::Segment;
-pub use self::open::{GROWTH_POLL, Pool};
-pub use self::paths::resolve;
-pub use self::permissions::{MODE, check_may_replace};
-pub use self::takeover::Interrupted;
-pub use self::verdict::Verdict;
+pub(crate) use self::open::Pool;
+pub(crate) use self::paths::resolve;
+pub(crate) use self::permissions::{MODE, check_may_replace};
+pub(crate) use self::takeover::Interrupted;
+pub(crate) use self::verdict::Verdict;

@@ -10,7 +10,7 @@ use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
 use super::mapping::Segment;
 use super::sparse::{self, Touched};
-use crate::store::Survey;
+use crate::core::{Scopes, Survey};
 
 pub struct Records {
     file: File,
@@ -45,18 +45,24 @@ impl Records {
     pub fn survey(
         &self,
         segment: &Segment,
+        scopes: &Scopes,
         data_bytes: u64,
         is_alive: impl Fn(ClientId) -> bool,
     ) -> io::Result<Survey> {
         let Some(touched) = self.is_lazy.then(|| Touched::of(&self.file, segment.clone()).ok()).flatten()
         else {
             self.cover(0, u64::MAX)?;
-            return Ok(Survey::take(&Control::new(segment.clone(), self.geometry), data_bytes, is_alive));
+            return Ok(Survey::take(
+                &Control::new(segment.clone(), self.geometry),
+                scopes,
+                data_bytes,
+                is_alive,
+            ));
         };
         // A run's first record is touched, and the run ends within that piece.
         let used = self.geometry.bytes(self.pages_within(touched.end())) + 1;
         let front = self.front(used.next_multiple_of(PIECE_BYTES));
-        Ok(Survey::take(&Control::new(touched, front), data_bytes, is_alive))
+        Ok(Survey::take(&Control::new(touched, front), scopes, data_bytes, is_alive))
     }
 
     /// A pool of just the pages that the first `data_bytes` lie in, and of at least one.

@@ -9,7 +9,6 @@ use bytesize::ByteSize;
 use kvsidecar_protocol::control::Geometry;
 use nix::sys::statvfs::statvfs;
 
-use super::cgroup;
 use super::control_file::Found;
 use super::files::Files;
 use super::mapping::Mapping;
@@ -19,13 +18,16 @@ use super::placement::Node;
 use super::sysfs::{Sysfs, meminfo, value};
 use super::topology::node_directory;
 use super::verdict::Verdict;
+use super::{cgroup, scopes_file};
 
 /// For the sidecar's own memory, before its index and the tiers' buffers.
 const HEADROOM: u64 = 64 << 20;
 
 pub fn check_volumes(files: &Files, geometry: Geometry) -> Result<Verdict> {
-    let (data, mut control) = (geometry.data_bytes(), geometry.control_bytes());
-    let (has_data, has_control) = (allocated_bytes(&files.data), allocated_bytes(&files.control));
+    let (data, mut control) = (geometry.data_bytes(), geometry.control_bytes() + scopes_file::RESERVED_BYTES);
+    let has_data = allocated_bytes(&files.data);
+    let has_control =
+        allocated_bytes(&files.control) + allocated_bytes(&files.scopes).min(scopes_file::RESERVED_BYTES);
     let mut peak = data;
     if let Some(old) = Found::at(&files.control).ok().and_then(|found| found.needing_relayout(geometry)) {
         // The old layout goes only once the new one is complete.

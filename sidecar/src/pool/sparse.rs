@@ -33,6 +33,18 @@ pub fn reserved_bytes(file: &File) -> io::Result<u64> {
     Ok(if lseek(file, allocated as _, Whence::SeekData) == Err(Errno::ENXIO) { allocated } else { 0 })
 }
 
+/// Where the last bytes end that have been written in a range.
+pub fn data_end(file: &File, range: Range<u64>) -> io::Result<u64> {
+    let mut end = range.start;
+    loop {
+        match lseek(file, end as _, Whence::SeekData) {
+            Ok(start) if (start as u64) < range.end => end = lseek(file, start, Whence::SeekHole)? as u64,
+            Ok(_) | Err(Errno::ENXIO) => return Ok(end.min(range.end)),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
 /// A view for reading that leaves alone the blocks of a tmpfs file that were never touched. To load from one
 /// would allocate and clear it.
 pub struct Touched {

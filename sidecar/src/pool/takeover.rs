@@ -7,21 +7,21 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use kvsidecar_protocol::Extent;
-use kvsidecar_protocol::control::{Control, Geometry, Header};
+use kvsidecar_protocol::control::{FORMAT_VERSION, Geometry, Header};
 use tracing::{info, warn};
 
-use super::claim;
 use super::control_file::{ControlFile, Found, new_layout};
 use super::data::Data;
 use super::files::Files;
-use super::mapping::Segment;
 use super::medium::Medium;
 use super::placement::Node;
-use crate::store::Store;
+use super::{claim, scopes_file};
+use crate::config::Eviction;
+use crate::core::{Control, Store, carry_over, restore};
 
 /// The sidecar was told to stop while it waited for clients.
 #[derive(Debug)]
-pub struct Interrupted;
+pub(crate) struct Interrupted;
 
 impl std::fmt::Display for Interrupted {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -29,30 +29,31 @@ impl std::fmt::Display for Interrupted {
     }
 }
 
-pub struct Takeover<'a> {
+pub(super) struct Takeover<'a> {
     pub files: &'a Files,
     pub control: &'a mut ControlFile,
     pub wanted: Geometry,
+    pub eviction: Eviction,
     pub node: Option<Node>,
     pub should_stop: &'a dyn Fn() -> bool,
 }
 
 impl Takeover<'_> {
     /// Returns the store and the data file.
-    pub fn run(mut self) -> Result<(Store<Segment>, File)> {
+    pub(super) fn run(mut self) -> Result<(Store, File)> {
         self.control.remove_draft();
         if self.control.bytes()? == 0 {
             self.create()?;
         }
         let mut store = self.recover()?;
-        let found = store.control().geometry();
+        let found = store.geometry();
         let span = found.data_bytes().max(self.wanted.data_bytes());
         let data = self.files.open_data(span)?;
-        store.control().set(Header::Boot, self.files.stamp());
+        store.control.set(Header::Boot, self.files.stamp());
         if found != self.wanted {
             if Found::Pool(found).needing_relayout(self.wanted).is_some() {
                 self.dismiss_clients(
-                    store.control(),
+                    &store.control,
                     "making it smaller or changing its pages would crash them",
                 )?;
                 drop(store);
@@ -74,6 +75,7 @@ impl Takeover<'_> {
             warn!(path = ?self.files.control, "the control file is missing or empty: dropped the pool's contents");
         }
         self.files.remove_data()?;
+        scopes_file::empty(&self.files.scopes)?;
         self.control.replace(self.wanted, |control, _| {
             self.files.open_data(self.wanted.data_bytes())?;
             control.set(Header::Boot, self.files.stamp());
@@ -84,19 +86,24 @@ impl Takeover<'_> {
     }
 
     /// The store as it was left, less what is damaged.
-    fn recover(&self) -> Result<Store<Segment>> {
+    fn recover(&self) -> Result<Store> {
         let (geometry, header_is_damaged) = match Found::at(&self.files.control)? {
             Found::Pool(geometry) => (geometry, self.control.bytes()? < geometry.control_bytes()),
             Found::Damaged | Found::Nothing => (self.wanted, true),
         };
         let (segment, records) = self.control.map(geometry)?;
         let control = Control::new(segment.clone(), geometry);
+        if !header_is_damaged && control.get(Header::Version) as u32 != FORMAT_VERSION {
+            scopes_file::empty(&self.files.scopes)?;
+        }
+        let scopes = scopes_file::load(&self.files.scopes, &control)?;
         let data_bytes = self.trusted_bytes(&control)?;
-        let mut survey = records.survey(&segment, data_bytes, |client| self.control.is_alive(client))?;
+        let mut survey =
+            records.survey(&segment, &scopes, data_bytes, |client| self.control.is_alive(client))?;
         let data_is_short = data_bytes < geometry.data_bytes();
         if header_is_damaged || data_is_short || survey.found_damage() {
             self.dismiss_clients(&control, "it is damaged, so nothing says which pages they still use")?;
-            survey = records.survey(&segment, data_bytes, |_| false)?;
+            survey = records.survey(&segment, &scopes, data_bytes, |_| false)?;
             warn!(
                 dropped_parts = survey.dropped_parts(),
                 damaged_entries = survey.damaged_entries(),
@@ -112,16 +119,16 @@ impl Takeover<'_> {
             control.set(Header::Epoch, control.get(Header::Epoch).max(1));
             control.set(Header::Scrubbing, 1);
         }
-        let store = Store::restore(control, survey);
-        store.control().write_format();
+        let store = restore(control, scopes, survey, self.eviction);
+        store.control.write_format();
         if data_bytes == 0 {
-            store.control().set(Header::Claim, 0);
+            store.control.set(Header::Claim, 0);
         }
         Ok(store)
     }
 
     /// How much of the data is what the records describe.
-    fn trusted_bytes(&self, control: &Control<Segment>) -> Result<u64> {
+    fn trusted_bytes(&self, control: &Control) -> Result<u64> {
         let id = control.get(Header::Claim);
         if id != 0 && !self.files.owns_data() && claim::extent(self.files, id)? == 0 {
             warn!("another sidecar has used this range of the device since this pool was last served");
@@ -152,14 +159,14 @@ impl Takeover<'_> {
 
     fn lay_out_anew(&mut self, data: &Data) -> Result<()> {
         let old = self.recover()?;
-        let (wanted, found) = (self.wanted, old.control().geometry());
+        let (wanted, found) = (self.wanted, old.geometry());
         let old_records = self.control.records(found)?;
         let mut reserved = data.reserved_bytes()?;
         let dropped_parts = self.control.replace(wanted, |new, records| {
             // Carrying over may touch any record of either.
             (old_records.cover(0, found.data_bytes()).and_then(|()| records.cover(0, wanted.data_bytes())))
                 .context("cannot reserve memory for the records of both layouts")?;
-            old.carry_over(new, |from, to| copy_within(data, &mut reserved, from, to))
+            carry_over(old, new, |from, to| copy_within(data, &mut reserved, from, to))
                 .context("cannot move a chunk")
         })?;
         warn!(
@@ -174,7 +181,7 @@ impl Takeover<'_> {
     }
 
     /// Asks clients to unmap the pool, which the shim does at once unless it is paused or has views.
-    fn dismiss_clients(&self, control: &Control<Segment>, reason: &str) -> Result<()> {
+    fn dismiss_clients(&self, control: &Control, reason: &str) -> Result<()> {
         control.set(Header::Layout, new_layout()?.0);
         let mut next_report = Instant::now();
         while self.control.has_clients() {

@@ -14,7 +14,7 @@ const GPU_VENDORS: [&str; 4] = ["0x10de", "0x1002", "0x1da3", "0x8086"];
 const GPU_CLASSES: [&str; 2] = ["0x03", "0x12"];
 
 /// The node has memory, though it may have no CPU.
-pub fn node(sysfs: Sysfs<'_>, wanted: &Numa) -> Result<u16> {
+pub(super) fn node(sysfs: Sysfs<'_>, wanted: &Numa) -> Result<u16> {
     let list: String = value(sysfs.path("devices/system/node/has_memory"))
         .context("this kernel shows no NUMA nodes in /sys: drop --numa")?;
     let nodes = expand(&list);
@@ -31,11 +31,11 @@ pub fn node(sysfs: Sysfs<'_>, wanted: &Numa) -> Result<u16> {
     Ok(node)
 }
 
-pub fn node_directory(sysfs: Sysfs<'_>, node: u16) -> PathBuf {
+pub(super) fn node_directory(sysfs: Sysfs<'_>, node: u16) -> PathBuf {
     sysfs.path(format!("devices/system/node/node{node}"))
 }
 
-pub fn nodes_with_memory(sysfs: Sysfs<'_>) -> Vec<u16> {
+pub(super) fn nodes_with_memory(sysfs: Sysfs<'_>) -> Vec<u16> {
     expand(&value::<String>(sysfs.path("devices/system/node/has_memory")).unwrap_or_default())
 }
 

@@ -9,4 +9,3 @@ mod simulator;
 pub mod trace;
 
 pub use self::curve::Curve;
-pub use self::simulator::Simulator;

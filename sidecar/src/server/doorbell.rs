@@ -5,36 +5,36 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-pub struct Doorbell {
+pub(crate) struct Doorbell {
     button: UnixDatagram,
     bell: UnixDatagram,
     stops: AtomicU32,
 }
 
 impl Doorbell {
-    pub fn new() -> io::Result<Self> {
+    pub(crate) fn new() -> io::Result<Self> {
         let (button, bell) = UnixDatagram::pair()?;
         button.set_nonblocking(true)?;
         bell.set_nonblocking(true)?;
         Ok(Self { button, bell, stops: AtomicU32::new(0) })
     }
 
-    pub fn ring(&self) {
+    pub(crate) fn ring(&self) {
         // If the queue is full, the bell is ringing already.
         let _ = self.button.send(&[0]);
     }
 
-    pub fn ask_to_stop(&self) {
+    pub(crate) fn ask_to_stop(&self) {
         self.stops.fetch_add(1, Ordering::Release);
         self.ring();
     }
 
-    pub fn should_stop(&self) -> bool {
+    pub(crate) fn should_stop(&self) -> bool {
         self.stops.load(Ordering::Acquire) > 0
     }
 
     /// Whether it has been asked twice.
-    pub fn should_stop_now(&self) -> bool {
+    pub(crate) fn should_stop_now(&self) -> bool {
         self.stops.load(Ordering::Acquire) > 1
     }
 

@@ -15,33 +15,27 @@ use kvsidecar_protocol::messages::Code;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 use smallvec::SmallVec;
 
-use super::{Doorbell, Service};
+use super::doorbell::Doorbell;
+use super::service::Service;
 use crate::config::values;
+use crate::core::{Caller, Input};
 use crate::observe::Health;
 use crate::pool::{MODE, check_may_replace, resolve};
 
-/// How often dead clients and expired pins are looked for.
-const UPKEEP: Duration = Duration::from_millis(250);
+/// How often the loop shows that it is alive.
+const HEARTBEAT: Duration = Duration::from_millis(250);
 /// Requests that are queued already are taken with no system call, this many at a time.
 const BURST: u32 = 32;
 const PREDECESSOR_GRACE: Duration = Duration::from_secs(1);
 
-/// Where a reply goes.
-#[derive(Clone)]
-pub struct Caller {
-    pub peer: SmallVec<[u8; 8]>,
-    /// A REQ socket puts an empty frame first, and expects one back.
-    delimited: bool,
-}
-
-pub struct Listener {
+pub(crate) struct Listener {
     socket: zmq::Socket,
     path: PathBuf,
 }
 
 impl Listener {
     /// libzmq replaces whatever is at a path, so only a socket that nobody listens on may be there.
-    pub fn check_path(path: &Path) -> Result<PathBuf> {
+    pub(crate) fn check_path(path: &Path) -> Result<PathBuf> {
         let resolved = resolve(path).context("bad --socket")?;
         if fs::metadata(path).is_ok_and(|metadata| !metadata.file_type().is_socket()) {
             bail!("{path:?} exists and is not a socket: remove it, or set another --socket");
@@ -60,7 +54,7 @@ impl Listener {
         Ok(resolved)
     }
 
-    pub fn bind(path: &Path) -> Result<Self> {
+    pub(crate) fn bind(path: &Path) -> Result<Self> {
         accept::share_descriptors()?;
         let socket = zmq::Context::new().socket(zmq::ROUTER)?;
         socket.set_maxmsgsize(limits::MESSAGE_BYTES as i64)?;
@@ -76,35 +70,30 @@ impl Listener {
         Ok(Self { socket, path: path.to_owned() })
     }
 
-    /// `is_done` is asked after each request and each ring of the doorbell, and at each upkeep.
-    pub fn serve(
+    /// `is_done` is asked after each request, each ring of the doorbell and each heartbeat.
+    pub(crate) fn serve(
         &self,
         service: &mut Service,
         doorbell: &Doorbell,
         health: &Health,
-        is_done: impl Fn(&Service) -> bool,
+        mut is_done: impl FnMut(&mut Service) -> bool,
     ) -> Result<()> {
-        let (mut upkeep, mut burst) = (Instant::now(), 0);
+        let (mut heartbeat, mut burst) = (Instant::now(), 0);
         while !is_done(service) {
             let now = Instant::now();
-            if now >= upkeep {
-                service.upkeep(now);
+            if now >= heartbeat {
+                service.hand_over_lookups();
                 health.beat(now);
-                upkeep = now + UPKEEP;
+                heartbeat = now + HEARTBEAT;
             }
-            let turn = if burst > 0 {
-                self.answer(service)
-            } else {
-                let wake = service.next_deadline().map_or(upkeep, |deadline| deadline.min(upkeep));
-                self.wait(doorbell, wake.saturating_duration_since(now)).and_then(|()| self.answer(service))
-            };
-            burst = if turn.is_ok() { (burst + 1) % BURST } else { 0 };
-            let turn = service
-                .advance()
-                .iter()
-                .map(|(caller, reply)| self.send(caller, reply))
-                .fold(turn, Result::and);
-            match turn {
+            let mut sent = Ok(());
+            let send = &mut |caller: &Caller, reply: &[u8]| sent = sent.and(self.send(caller, reply));
+            let wake = || service.next_deadline().min(heartbeat).saturating_duration_since(now);
+            let waited = if burst > 0 { Ok(()) } else { self.wait(doorbell, wake()) };
+            let received = waited.and_then(|()| self.receive(|input| service.handle(input, send)));
+            burst = if received.is_ok() { (burst + 1) % BURST } else { 0 };
+            service.advance(send);
+            match received.and(sent) {
                 Ok(()) | Err(zmq::Error::EINTR | zmq::Error::EAGAIN) => {}
                 Err(error) => return Err(error).context("the socket has failed"),
             }
@@ -116,33 +105,33 @@ impl Listener {
     fn wait(&self, doorbell: &Doorbell, most: Duration) -> zmq::Result<()> {
         let mut events =
             [self.socket.as_poll_item(zmq::POLLIN), zmq::PollItem::from_fd(doorbell.fd(), zmq::POLLIN)];
-        zmq::poll(&mut events, most.as_millis() as i64 + 1)?;
+        zmq::poll(&mut events, most.as_micros().div_ceil(1000) as i64)?;
         if events[1].is_readable() {
             doorbell.silence();
         }
         if events[0].is_readable() { Ok(()) } else { Err(zmq::Error::EAGAIN) }
     }
 
-    fn answer(&self, service: &mut Service) -> zmq::Result<()> {
+    fn receive(&self, handle: impl FnOnce(Input<'_>)) -> zmq::Result<()> {
         let peer = self.socket.recv_msg(zmq::DONTWAIT)?;
         let mut body = self.next_frame()?;
         let caller =
-            Caller { peer: SmallVec::from_slice(&peer), delimited: body.is_empty() && body.get_more() };
-        if caller.delimited {
+            Caller { peer: SmallVec::from_slice(&peer), is_delimited: body.is_empty() && body.get_more() };
+        if caller.is_delimited {
             body = self.next_frame()?;
         }
-        let reply = if body.get_more() {
+        if body.get_more() {
             while self.next_frame()?.get_more() {}
-            Some(service.refuse(&Code::Malformed.because("a request is one frame"), Default::default()))
+            handle(Input::Malformed(caller, Code::Malformed.because("a request is one frame")));
         } else {
-            service.handle(&caller, &body)
-        };
-        reply.map_or(Ok(()), |reply| self.send(&caller, &reply))
+            handle(Input::Request(caller, &body));
+        }
+        Ok(())
     }
 
     fn send(&self, caller: &Caller, reply: &[u8]) -> zmq::Result<()> {
         uninterrupted(|| self.socket.send(&caller.peer[..], zmq::SNDMORE | zmq::DONTWAIT))?;
-        if caller.delimited {
+        if caller.is_delimited {
             uninterrupted(|| self.socket.send(&[][..], zmq::SNDMORE | zmq::DONTWAIT))?;
         }
         uninterrupted(|| self.socket.send(reply, zmq::DONTWAIT))

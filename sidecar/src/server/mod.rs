@@ -1,20 +1,11 @@
-//! The one thread that owns the store: socket, decode, store, reply.
+//! What surrounds the core: its socket, the clock, and tokio for the tiers. One thread runs all but the tiers' tasks.
 
-mod audit_breaker;
-mod carrier;
-mod clears;
-mod deferred;
-mod departures;
+mod calls;
 mod doorbell;
-mod erasing;
 mod listener;
-mod membership;
-mod observing;
-mod questions;
+mod runner;
 mod service;
-mod tenancy;
-mod writes;
 
 pub use self::doorbell::Doorbell;
-pub use self::listener::{Caller, Listener};
+pub use self::listener::Listener;
 pub use self::service::Service;

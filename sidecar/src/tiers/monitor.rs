@@ -10,8 +10,8 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::fault::Fault;
 use super::tier::Tier;
+use crate::core::Fault;
 
 const SLOW: Duration = Duration::from_millis(500);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -28,7 +28,7 @@ enum State {
     Down,
 }
 
-pub struct Monitored {
+pub(crate) struct Monitored {
     pub name: String,
     pub tier: Box<dyn Tier>,
     state: watch::Sender<State>,
@@ -42,7 +42,7 @@ pub struct Monitored {
 
 impl Monitored {
     /// `on_change` is called each time that the tier goes down or becomes usable.
-    pub fn start(
+    pub(crate) fn start(
         name: String,
         tier: Box<dyn Tier>,
         on_change: impl Fn() + Send + Sync + 'static,
@@ -61,37 +61,33 @@ impl Monitored {
         monitored
     }
 
-    pub fn is_down(&self) -> bool {
+    pub(crate) fn is_down(&self) -> bool {
         *self.state.borrow() == State::Down
     }
 
     /// Adds the name and the health to a tier's counts.
-    pub fn describe(&self, counts: TierStatistics) -> TierStatistics {
-        let up = *self.state.borrow() == State::Up;
+    pub(crate) fn describe(&self, counts: TierStatistics) -> TierStatistics {
+        let up = counts.up && *self.state.borrow() == State::Up;
         let (errors, last_error) = self.errors.lock().unwrap().clone();
         TierStatistics { name: self.name.clone(), up, errors: errors + counts.errors, last_error, ..counts }
     }
 
     /// For a call that fell silent, and was given up.
-    pub fn suspect(&self) {
+    pub(crate) fn suspect(&self) {
         self.tier.drop_idle_connections();
         self.suspicion.notify_one();
     }
 
-    pub fn note_flow(&self) {
+    pub(crate) fn note_flow(&self) {
         self.is_flowing.store(true, Ordering::Relaxed);
     }
 
-    pub async fn until_up(&self) {
-        let _ = self.state.subscribe().wait_for(|&state| state == State::Up).await;
-    }
-
     /// Runs one of the tier's calls.
-    pub async fn run<T>(&self, call: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+    pub(crate) async fn run<T>(&self, call: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
         self.run_within(CALL_TIMEOUT, call).await
     }
 
-    pub async fn run_within<T>(
+    pub(crate) async fn run_within<T>(
         &self,
         limit: Duration,
         call: impl Future<Output = Result<T, Fault>>,
@@ -116,16 +112,21 @@ impl Monitored {
     }
 
     /// Runs a call until it works or is refused.
-    pub async fn retry<T, F>(&self, call: impl Fn() -> F) -> Result<T, Fault>
+    pub(crate) async fn retry<T, F>(&self, call: impl Fn() -> F) -> Result<T, Fault>
     where
         F: Future<Output = Result<T, Fault>>,
     {
         loop {
             match self.run(call()).await {
-                Err(Fault::Down | Fault::Throttled(_) | Fault::Unreachable(_)) => sleep(CALL_RETRY).await,
+                Err(Fault::Down | Fault::Throttled(_) | Fault::Unreachable(_)) => self.pause().await,
                 outcome => return outcome,
             }
         }
+    }
+
+    /// Between two attempts at a call.
+    pub(crate) async fn pause(&self) {
+        sleep(CALL_RETRY).await;
     }
 
     async fn watch(self: Arc<Self>) {

@@ -1,17 +1,24 @@
-//! Small records that sidecars leave for each other in a shared tier, format 1: msgpack, and then its CRC32C.
+//! Small records that sidecars leave for each other in a shared tier: msgpack, and then its CRC32C.
 
 use async_trait::async_trait;
 use crc_fast::crc32_iscsi;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::fault::Fault;
+use crate::core::Fault;
 
 /// A longer one is taken to be absent.
-pub const NOTE_BYTES: usize = 32 << 20;
+pub(super) const NOTE_BYTES: usize = 32 << 20;
+
+/// Each format has names of its own, so that releases can share a store.
+#[derive(Clone, Copy)]
+pub(crate) struct Note<'a> {
+    pub format: u32,
+    pub name: &'a str,
+}
 
 #[async_trait]
-pub trait Notes: Send + Sync {
+pub(crate) trait Notes: Send + Sync {
     async fn get(&self, name: &str) -> Result<Option<Vec<u8>>, Fault>;
 
     /// Stores it in place of any that has the name.
@@ -24,15 +31,26 @@ pub trait Notes: Send + Sync {
 }
 
 /// `None` if there is none, or it is damaged.
-pub async fn read_note<T: DeserializeOwned>(notes: &dyn Notes, name: &str) -> Result<Option<T>, Fault> {
+pub(crate) async fn read_note<T: DeserializeOwned>(
+    notes: &dyn Notes,
+    name: Note<'_>,
+) -> Result<Option<T>, Fault> {
     Ok(notes.get(&full_name(name)).await?.and_then(|bytes| decode(&bytes)))
 }
 
-pub async fn write_note(notes: &dyn Notes, name: &str, note: &(impl Serialize + Sync)) -> Result<(), Fault> {
+pub(crate) async fn write_note(
+    notes: &dyn Notes,
+    name: Note<'_>,
+    note: &(impl Serialize + Sync),
+) -> Result<(), Fault> {
     notes.set(&full_name(name), encode(note)).await
 }
 
-pub async fn keep_note(notes: &dyn Notes, name: &str, note: &(impl Serialize + Sync)) -> Result<(), Fault> {
+pub(crate) async fn keep_note(
+    notes: &dyn Notes,
+    name: Note<'_>,
+    note: &(impl Serialize + Sync),
+) -> Result<(), Fault> {
     notes.keep(&full_name(name), encode(note)).await
 }
 
@@ -46,7 +64,7 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     rmp_serde::from_slice(checked_body(bytes)?).ok()
 }
 
-pub fn is_intact(bytes: &[u8]) -> bool {
+pub(super) fn is_intact(bytes: &[u8]) -> bool {
     checked_body(bytes).is_some()
 }
 
@@ -55,6 +73,6 @@ fn checked_body(bytes: &[u8]) -> Option<&[u8]> {
     (crc32_iscsi(body).to_le_bytes() == *check).then_some(body)
 }
 
-fn full_name(name: &str) -> String {
-    format!("kvsidecar/notes-1/{name}")
+fn full_name(Note { format, name }: Note<'_>) -> String {
+    format!("kvsidecar/notes-{format}/{name}")
 }

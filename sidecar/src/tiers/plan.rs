@@ -6,14 +6,14 @@ use super::tier::Plan;
 use super::{disk, maru, mooncake, s3, valkey};
 use crate::config::TierUrl;
 
-pub struct Planned {
+pub(crate) struct Planned {
     /// What logs and statistics call the tier.
     pub name: String,
     pub plan: Box<dyn Plan>,
     pub is_read_only: bool,
 }
 
-pub fn plan(url: &TierUrl) -> Result<Planned> {
+pub(crate) fn plan(url: &TierUrl) -> Result<Planned> {
     let plan = match url.scheme() {
         "file" => disk::plan(url),
         "valkey" | "valkeys" | "redis" | "rediss" => valkey::plan(url),

@@ -9,10 +9,10 @@ use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use kvsidecar_protocol::Key;
 
-use super::fault::Fault;
 use super::notes::Notes;
 use super::object::Object;
-use crate::cutoffs::Cutoff;
+use crate::core::Fault;
+use crate::core::{Purge, Purged, Traits};
 use crate::pool::Access;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,40 +22,6 @@ pub enum Arrival {
     Absent,
     /// The stored object has another length.
     Damaged,
-}
-
-/// How a tier is best called.
-#[derive(Clone, Copy)]
-pub struct Traits {
-    /// The most that one call of `read` or `write` is given, though always one chunk.
-    pub chunks: usize,
-    pub bytes: u64,
-    /// How many calls run at once, and how many reads may when the link is long enough to need them.
-    pub parallel: usize,
-    pub most_parallel: usize,
-    /// The most keys in one call of `contains`.
-    pub asked_keys: usize,
-    /// Whether reads report their progress, and so are sent again when they fall silent.
-    pub is_streamed: bool,
-    pub is_read_only: bool,
-    /// Whether other sidecars may be using the same objects.
-    pub is_shared: bool,
-}
-
-impl Traits {
-    /// For a tier that is near, or that has timeouts of its own.
-    pub fn local(chunks: usize, bytes: u64, parallel: usize) -> Self {
-        Self {
-            chunks,
-            bytes,
-            parallel,
-            most_parallel: parallel,
-            asked_keys: 64,
-            is_streamed: false,
-            is_read_only: false,
-            is_shared: true,
-        }
-    }
 }
 
 pub type Listing<'a> = BoxStream<'a, Result<Vec<Key>, Fault>>;
@@ -90,10 +56,10 @@ pub trait Tier: Send + Sync {
         Ok(Vec::new())
     }
 
-    /// For a tier that no other sidecar shares: removes the objects that the cutoffs cover, unless they were
-    /// written after `started`. Writes go on meanwhile. Returns how many it has removed.
-    async fn clear(&self, _cutoffs: &[Cutoff], _started: Instant) -> Result<u64, Fault> {
-        Ok(0)
+    /// For a tier that no other sidecar shares: removes the objects that the purge covers, unless they were
+    /// written after `started`. Writes go on meanwhile.
+    async fn purge(&self, _purge: Arc<Purge>, _started: Instant) -> Result<Purged, Fault> {
+        Ok(Purged::default())
     }
 
     /// For a shared tier that can list its objects: their keys, some at a time.

@@ -28,12 +28,12 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 const PLAIN_WIDTH: u16 = 100;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(super) struct Options {
     #[command(flatten)]
     remote: Remote,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub(super) fn run(options: &Options) -> Result<()> {
     let remote = options.remote.clone();
     let mut watch = Watch::new(&remote.path()?, ask(&remote)?);
     if !io::stdout().is_terminal() {

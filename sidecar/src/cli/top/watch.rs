@@ -9,7 +9,7 @@ use kvsidecar_protocol::messages::Statistics;
 
 const HISTORY: usize = 1024;
 
-pub struct Watch {
+pub(super) struct Watch {
     pub socket: String,
     pub stats: Statistics,
     /// Why `stats` is not current.
@@ -22,12 +22,12 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(socket: &Path, stats: Statistics) -> Self {
+    pub(super) fn new(socket: &Path, stats: Statistics) -> Self {
         let socket = socket.display().to_string();
         Self { socket, stats, fault: None, history: VecDeque::new(), at: Instant::now(), earlier: None }
     }
 
-    pub fn update(&mut self, report: Result<Statistics>, at: Instant) {
+    pub(super) fn update(&mut self, report: Result<Statistics>, at: Instant) {
         self.fault = report.as_ref().err().map(|error| error.to_string());
         self.earlier = report.ok().and_then(|stats| {
             let seconds = (at - std::mem::replace(&mut self.at, at)).as_secs_f64();
@@ -41,7 +41,7 @@ impl Watch {
     }
 
     /// How much a total has lately grown in a second.
-    pub fn rate(&self, total: impl Fn(&Statistics) -> u64) -> Option<f64> {
+    pub(super) fn rate(&self, total: impl Fn(&Statistics) -> u64) -> Option<f64> {
         let (earlier, seconds) = self.earlier.as_ref()?;
         Some(total(&self.stats).checked_sub(total(earlier))? as f64 / seconds)
     }

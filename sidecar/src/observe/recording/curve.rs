@@ -13,19 +13,19 @@ use crate::replay::Curve;
 /// Past this, the oldest lookups are left out of the curve.
 const HELD_KEYS: usize = 1 << 16;
 
-pub struct LiveCurve {
+pub(super) struct LiveCurve {
     curve: Curve,
     held: VecDeque<(Arc<str>, Vec<Key>)>,
     held_keys: usize,
 }
 
 impl LiveCurve {
-    pub fn new(config: &Config) -> Self {
+    pub(super) fn new(config: &Config) -> Self {
         let curve = Curve::new(config.geometry.data_bytes(), config.geometry.page_bytes(), config.eviction);
         Self { curve, held: VecDeque::new(), held_keys: 0 }
     }
 
-    pub fn observe(&mut self, model: &Arc<str>, keys: &[Key], chunk_bytes: Option<u64>) {
+    pub(super) fn observe(&mut self, model: &Arc<str>, keys: &[Key], chunk_bytes: Option<u64>) {
         if let Some(chunk_bytes) = chunk_bytes {
             return self.curve.observe(keys, chunk_bytes);
         }
@@ -36,7 +36,7 @@ impl LiveCurve {
         }
     }
 
-    pub fn release(&mut self, model: &Arc<str>, chunk_bytes: u64) {
+    pub(super) fn release(&mut self, model: &Arc<str>, chunk_bytes: u64) {
         for (owner, keys) in std::mem::take(&mut self.held) {
             if owner == *model {
                 self.held_keys -= keys.len();
@@ -47,7 +47,7 @@ impl LiveCurve {
         }
     }
 
-    pub fn points(&self) -> Vec<CurvePoint> {
+    pub(super) fn points(&self) -> Vec<CurvePoint> {
         self.curve
             .points()
             .into_iter()

@@ -8,7 +8,7 @@ use kvsidecar_protocol::Key;
 
 use crate::config::filter_bits;
 
-pub struct Filter {
+pub(super) struct Filter {
     /// The newer and the older. Neither is made before it is needed.
     newer: Option<BloomFilter>,
     older: Option<BloomFilter>,
@@ -19,22 +19,22 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub fn new(capacity: u64, error_rate: f64) -> Self {
+    pub(super) fn new(capacity: u64, error_rate: f64) -> Self {
         let bits = filter_bits(capacity, error_rate);
         Self { newer: None, older: None, in_newer: 0, capacity, bits, rotations: 0 }
     }
 
     /// Of both.
-    pub fn bytes(&self) -> u64 {
+    pub(super) fn bytes(&self) -> u64 {
         2 * self.bits as u64 / 8
     }
 
-    pub fn rotations(&self) -> u64 {
+    pub(super) fn rotations(&self) -> u64 {
         self.rotations
     }
 
     /// Also remembers the key.
-    pub fn is_new(&mut self, key: &Key) -> bool {
+    pub(super) fn is_new(&mut self, key: &Key) -> bool {
         if self.in_newer == self.capacity {
             self.older = self.newer.take();
             self.in_newer = 0;

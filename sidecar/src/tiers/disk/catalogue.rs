@@ -16,7 +16,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub struct Catalogue {
+pub(super) struct Catalogue {
     entries: HashMap<Key, Entry>,
     by_turn: BTreeMap<u64, Key>,
     turns: u64,
@@ -24,20 +24,20 @@ pub struct Catalogue {
 }
 
 impl Catalogue {
-    pub fn bytes(&self) -> u64 {
+    pub(super) fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    pub fn has(&self, key: &Key) -> bool {
+    pub(super) fn has(&self, key: &Key) -> bool {
         self.entries.contains_key(key)
     }
 
     /// Least recently used first.
-    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+    pub(super) fn keys(&self) -> impl Iterator<Item = &Key> {
         self.by_turn.values()
     }
 
-    pub fn insert(&mut self, key: Key, bytes: u64) {
+    pub(super) fn insert(&mut self, key: Key, bytes: u64) {
         self.remove(&key);
         self.turns += 1;
         self.entries.insert(key, Entry { bytes, turn: self.turns, birth: None, written: None });
@@ -46,25 +46,25 @@ impl Catalogue {
     }
 
     /// For a file that has just been written.
-    pub fn insert_new(&mut self, key: Key, bytes: u64, birth: Timestamp) {
+    pub(super) fn insert_new(&mut self, key: Key, bytes: u64, birth: Timestamp) {
         self.insert(key, bytes);
         self.entries
             .entry(key)
             .and_modify(|entry| (entry.birth, entry.written) = (Some(birth), Some(Instant::now())));
     }
 
-    pub fn has_from_before(&self, key: &Key, moment: Instant) -> bool {
+    pub(super) fn has_from_before(&self, key: &Key, moment: Instant) -> bool {
         self.entries.get(key).is_some_and(|entry| entry.written <= Some(moment))
     }
 
-    pub fn remove(&mut self, key: &Key) -> Option<u64> {
+    pub(super) fn remove(&mut self, key: &Key) -> Option<u64> {
         let entry = self.entries.remove(key)?;
         self.by_turn.remove(&entry.turn);
         self.bytes -= entry.bytes;
         Some(entry.bytes)
     }
 
-    pub fn touch(&mut self, key: &Key) -> bool {
+    pub(super) fn touch(&mut self, key: &Key) -> bool {
         let Some(entry) = self.entries.get_mut(key) else { return false };
         self.by_turn.remove(&entry.turn);
         self.turns += 1;
@@ -74,15 +74,15 @@ impl Catalogue {
     }
 
     /// A birth that is known stays, since the file may have been replaced while its header was read.
-    pub fn set_birth(&mut self, key: &Key, birth: Timestamp) {
+    pub(super) fn set_birth(&mut self, key: &Key, birth: Timestamp) {
         if let Some(entry) = self.entries.get_mut(key) {
             entry.birth.get_or_insert(birth);
         }
     }
 
-    /// Those that may have been born at this time or before, each with its birth if that is known.
-    pub fn born_by(&self, time: Timestamp) -> Vec<(Key, Option<Timestamp>)> {
-        let old = self.entries.iter().filter(|(_, entry)| entry.birth <= Some(time));
-        old.map(|(&key, entry)| (key, entry.birth)).collect()
+    /// All but those whose births are known, and spared.
+    pub(super) fn except_births(&self, is_spared: impl Fn(Timestamp) -> bool) -> Vec<Key> {
+        let others = self.entries.iter().filter(|(_, entry)| !entry.birth.is_some_and(&is_spared));
+        others.map(|(&key, _)| key).collect()
     }
 }

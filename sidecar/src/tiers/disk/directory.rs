@@ -11,17 +11,16 @@ use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use kvsidecar_protocol::messages::Selection;
-use kvsidecar_protocol::{Key, Timestamp};
+use kvsidecar_protocol::Key;
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{AccessFlags, access};
 use tracing::info;
 
 use super::catalogue::Catalogue;
 use super::transfer;
-use crate::cutoffs::Cutoff;
+use crate::core::{Origin, Purge, Purged};
 use crate::pool::MODE;
-use crate::tiers::object::{Header, Object, parse_key};
+use crate::tiers::object::{Object, decode_header, parse_key, time};
 use crate::tiers::tier::Arrival;
 
 const FORMAT: &str = "1";
@@ -128,31 +127,30 @@ impl Directory {
         is_there
     }
 
-    /// It reads a file's header only if its birth does not decide, and goes on past a file that it cannot delete.
-    pub fn clear(&self, cutoffs: &[Cutoff], started: Instant) -> io::Result<u64> {
-        let latest = cutoffs.iter().map(|cutoff| cutoff.time).max().unwrap_or_default();
-        let of_all = cutoffs.iter().filter(|cutoff| cutoff.selection == Selection::All);
-        let certain = of_all.map(|cutoff| cutoff.time).max().unwrap_or_default();
-        let suspects = self.catalogue().born_by(latest);
+    /// It reads a file's header only if it has to, and goes on past a file that it cannot delete.
+    pub fn purge(&self, purge: &Purge, started: Instant) -> io::Result<Purged> {
+        let now = time();
+        let suspects = self.catalogue().except_births(|birth| purge.spares_birth(birth, now));
         let mut outcome = Ok(());
-        let mut count = 0;
-        for (key, birth) in suspects {
-            let is_covered =
-                birth.unwrap_or(Timestamp(u64::MAX)) <= certain || self.is_covered(&key, cutoffs);
+        let mut purged = Purged::default();
+        for key in suspects {
+            let is_certain =
+                purge.all_before().is_some_and(|moment| self.catalogue().has_from_before(&key, moment));
+            let origin = if is_certain { None } else { self.origin(&key) };
+            // A damaged or unreadable file may be anyone's.
+            let is_covered = origin.as_ref().is_none_or(|origin| purge.covers(origin, time()));
             if is_covered && self.catalogue().has_from_before(&key, started) {
                 outcome = outcome.and(self.remove(&key));
-                count += 1;
+                purged.add(purge, origin.as_ref());
             }
         }
-        outcome.map(|()| count)
+        outcome.map(|()| purged)
     }
 
-    /// A damaged or unreadable file may be anyone's.
-    fn is_covered(&self, key: &Key, cutoffs: &[Cutoff]) -> bool {
-        let Ok(Some(bytes)) = self.header(key) else { return true };
-        let Some(header) = Header::decode(&bytes, key) else { return true };
-        self.catalogue().set_birth(key, header.birth);
-        cutoffs.iter().any(|cutoff| cutoff.covers(&header.namespace, header.birth))
+    fn origin(&self, key: &Key) -> Option<Origin> {
+        let origin = decode_header(&self.header(key).ok()??, key)?.origin;
+        self.catalogue().set_birth(key, origin.birth);
+        Some(origin)
     }
 
     /// Reads a block and writes one, both around the page cache.

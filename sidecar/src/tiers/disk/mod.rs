@@ -20,11 +20,12 @@ use kvsidecar_protocol::Key;
 use tokio::sync::Mutex;
 
 use self::directory::Directory;
-use super::fault::Fault;
 use super::object::Object;
-use super::tier::{Arrival, Plan, Tier, Traits};
+use super::tier::{Arrival, Plan, Tier};
 use crate::config::{TierUrl, values};
-use crate::cutoffs::Cutoff;
+use crate::core::Fault;
+use crate::core::Traits;
+use crate::core::{Purge, Purged};
 use crate::pool::Access;
 
 /// Reading a header is one wait for the disk, so several threads share a long chain's.
@@ -51,7 +52,7 @@ impl Plan for Settings {
     fn open(&self, _: &Arc<Access>) -> Result<Box<dyn Tier>> {
         Ok(Box::new(Disk {
             directory: Arc::new(Directory::new(&self.path, self.size)),
-            clearing: Arc::default(),
+            purging: Arc::default(),
         }))
     }
 
@@ -62,8 +63,8 @@ impl Plan for Settings {
 
 struct Disk {
     directory: Arc<Directory>,
-    /// Clears take turns, so that they cannot use up the threads, and none counts on a deletion that may yet fail.
-    clearing: Arc<Mutex<()>>,
+    /// Purges take turns, so that they cannot use up the threads, and none counts on a deletion that may yet fail.
+    purging: Arc<Mutex<()>>,
 }
 
 impl Disk {
@@ -126,12 +127,11 @@ impl Tier for Disk {
             .await
     }
 
-    async fn clear(&self, cutoffs: &[Cutoff], started: Instant) -> Result<u64, Fault> {
-        let cutoffs = cutoffs.to_vec();
-        let turn = self.clearing.clone().lock_owned().await;
+    async fn purge(&self, purge: Arc<Purge>, started: Instant) -> Result<Purged, Fault> {
+        let turn = self.purging.clone().lock_owned().await;
         self.blocking(move |directory| {
             let _turn = turn;
-            directory.clear(&cutoffs, started)
+            directory.purge(&purge, started)
         })
         .await
     }

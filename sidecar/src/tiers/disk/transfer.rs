@@ -19,30 +19,30 @@ const BLOCK: usize = 4096;
 struct Block([u8; BLOCK]);
 
 /// Returns whether the filesystem agreed.
-pub fn make_direct(file: &File) -> bool {
+pub(super) fn make_direct(file: &File) -> bool {
     fcntl(file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).is_ok()
 }
 
-pub fn open(path: &Path, options: &OpenOptions) -> io::Result<File> {
+pub(super) fn open(path: &Path, options: &OpenOptions) -> io::Result<File> {
     options.open(path).inspect(|file| _ = make_direct(file))
 }
 
-pub fn file_bytes(object: &Object) -> u64 {
+pub(super) fn file_bytes(object: &Object) -> u64 {
     object.slices().map(|slice| slice.len().next_multiple_of(BLOCK) as u64).sum()
 }
 
-pub fn read_header(mut file: File) -> io::Result<Vec<u8>> {
+pub(super) fn read_header(mut file: File) -> io::Result<Vec<u8>> {
     const _: () = assert!(HEADER_BYTES == BLOCK);
     let mut block = Block([0; BLOCK]);
     let length = file.read(&mut block.0)?;
     Ok(block.0[..length].to_vec())
 }
 
-pub fn write_block(mut file: File) -> io::Result<()> {
+pub(super) fn write_block(mut file: File) -> io::Result<()> {
     file.write_all(&Block([0; BLOCK]).0)
 }
 
-pub fn read(mut file: File, object: &mut Object) -> io::Result<Arrival> {
+pub(super) fn read(mut file: File, object: &mut Object) -> io::Result<Arrival> {
     if file.metadata()?.len() != file_bytes(object) {
         return Ok(Arrival::Damaged);
     }
@@ -68,7 +68,7 @@ pub fn read(mut file: File, object: &mut Object) -> io::Result<Arrival> {
     Ok(Arrival::Filled)
 }
 
-pub fn write(mut file: File, object: &Object) -> io::Result<()> {
+pub(super) fn write(mut file: File, object: &Object) -> io::Result<()> {
     let split: Vec<_> = object
         .slices()
         .map(|slice| slice.split_at(body_length(slice)))

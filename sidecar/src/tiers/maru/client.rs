@@ -14,7 +14,7 @@ use super::devices;
 use super::region::Region;
 use super::settings::Settings;
 use super::wire::{self, Done, Entry, Greeted, Handle, LookedUp, Place, Registered, Request};
-use crate::tiers::fault::Fault;
+use crate::core::Fault;
 
 /// Less than a probe may take, so that the reason is ours.
 const PATIENCE: Duration = Duration::from_millis(1800);

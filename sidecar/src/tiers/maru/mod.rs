@@ -22,10 +22,10 @@ use self::client::Client;
 use self::settings::Settings;
 use self::share::Share;
 use self::wire::{Listed, Place, Request};
-use super::fault::Fault;
-use super::object::{HEADER_BYTES, Header, Object, object_names};
+use super::object::{HEADER_BYTES, Object, decode_header, object_names};
 use super::tier::{Arrival, Plan, Tier};
 use crate::config::TierUrl;
+use crate::core::Fault;
 use crate::pool::Access;
 
 pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
@@ -86,7 +86,7 @@ impl Tier for Maru {
                 if copy(client, &place, [&mut header[..]].into_iter())? == Arrival::Absent {
                     break;
                 }
-                let is_bad = Header::decode(&header, &keys[index]).is_none();
+                let is_bad = decode_header(&header, &keys[index]).is_none();
                 if !is_bad || client.look_up(&names[index..=index])? == [Some(place)] {
                     headers.push(header);
                 }

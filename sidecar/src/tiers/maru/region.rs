@@ -15,7 +15,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
-pub struct Region {
+pub(super) struct Region {
     start: NonNull<c_void>,
     bytes: u64,
     /// Unless it is a device: the file, and our offset in it.
@@ -28,7 +28,7 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    pub fn map(path: &Path, offset: u64, bytes: u64, is_writable: bool) -> io::Result<Self> {
+    pub(super) fn map(path: &Path, offset: u64, bytes: u64, is_writable: bool) -> io::Result<Self> {
         let file = File::options().read(true).write(is_writable).open(path)?;
         let metadata = file.metadata()?;
         let is_device = metadata.file_type().is_char_device();
@@ -43,11 +43,11 @@ impl Region {
         Ok(Self { start, bytes, file: (!is_device).then_some((file, offset)) })
     }
 
-    pub fn bytes(&self) -> u64 {
+    pub(super) fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    pub fn read(&self, offset: u64, target: &mut [u8]) -> io::Result<()> {
+    pub(super) fn read(&self, offset: u64, target: &mut [u8]) -> io::Result<()> {
         // SAFETY: the range is mapped, and no slice lies in the mapping.
         unsafe {
             copy_nonoverlapping(self.address(offset, target.len())?, target.as_mut_ptr(), target.len())
@@ -56,14 +56,14 @@ impl Region {
     }
 
     /// The mapping must be writable, and the range reserved.
-    pub fn write(&self, offset: u64, source: &[u8]) -> io::Result<()> {
+    pub(super) fn write(&self, offset: u64, source: &[u8]) -> io::Result<()> {
         // SAFETY: the range is mapped, and no slice lies in the mapping.
         unsafe { copy_nonoverlapping(source.as_ptr(), self.address(offset, source.len())?, source.len()) };
         Ok(())
     }
 
     /// Maru's files are sparse, so a write to a full filesystem would otherwise be a SIGBUS.
-    pub fn reserve(&self, offset: u64, bytes: u64) -> io::Result<()> {
+    pub(super) fn reserve(&self, offset: u64, bytes: u64) -> io::Result<()> {
         let Some((file, start)) = &self.file else { return Ok(()) };
         match fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, (start + offset) as i64, bytes as i64) {
             Err(Errno::EOPNOTSUPP) => Ok(()),
@@ -72,7 +72,7 @@ impl Region {
     }
 
     /// One of the first words. The mapping must be writable.
-    pub fn word(&self, index: usize) -> &AtomicU64 {
+    pub(super) fn word(&self, index: usize) -> &AtomicU64 {
         assert!(index < 512);
         // SAFETY: at least one aligned page is mapped for as long as `self` lives.
         unsafe { AtomicU64::from_ptr(self.start.as_ptr().cast::<u64>().add(index)) }

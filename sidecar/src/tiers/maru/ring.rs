@@ -10,7 +10,7 @@ use kvsidecar_protocol::Key;
 
 use super::region::Region;
 
-pub const STATE_BYTES: u64 = 4096;
+pub(super) const STATE_BYTES: u64 = 4096;
 const MAGIC: u64 = u64::from_le_bytes(*b"KVSHARE1");
 /// Also the alignment of records: a cache line.
 const PREFIX_BYTES: u64 = 64;
@@ -18,7 +18,7 @@ const PREFIX_BYTES: u64 = 64;
 const PADDING: Key = Key([0; 32]);
 
 #[derive(Clone, Copy)]
-pub enum Word {
+pub(super) enum Word {
     Magic,
     Size,
     /// Zero if it has none.
@@ -31,7 +31,7 @@ pub enum Word {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Record {
+pub(super) struct Record {
     pub key: Key,
     /// Of the object, in the region.
     pub offset: u64,
@@ -39,18 +39,18 @@ pub struct Record {
 }
 
 /// The oldest records, and where the log starts without them.
-pub struct Oldest {
+pub(super) struct Oldest {
     pub records: Vec<Record>,
     end: u64,
 }
 
-pub struct Ring {
+pub(super) struct Ring {
     region: Arc<Region>,
     capacity: u64,
 }
 
 impl Ring {
-    pub fn create(region: Arc<Region>, size: u64) -> io::Result<Self> {
+    pub(super) fn create(region: Arc<Region>, size: u64) -> io::Result<Self> {
         region.reserve(0, STATE_BYTES)?;
         region.write(0, &[0; STATE_BYTES as usize])?;
         region.word(Word::Size as usize).store(size, SeqCst);
@@ -58,26 +58,26 @@ impl Ring {
         Self::open(region).ok_or_else(|| io::Error::other("the region is smaller than was asked"))
     }
 
-    pub fn open(region: Arc<Region>) -> Option<Self> {
+    pub(super) fn open(region: Arc<Region>) -> Option<Self> {
         let [magic, size] = [Word::Magic, Word::Size].map(|word| region.word(word as usize).load(SeqCst));
         (magic == MAGIC && (2 * STATE_BYTES..=region.bytes()).contains(&size))
             .then(|| Self { region, capacity: (size - STATE_BYTES) / PREFIX_BYTES * PREFIX_BYTES })
     }
 
-    pub fn word(&self, word: Word) -> &AtomicU64 {
+    pub(super) fn word(&self, word: Word) -> &AtomicU64 {
         self.region.word(word as usize)
     }
 
-    pub fn get(&self, word: Word) -> u64 {
+    pub(super) fn get(&self, word: Word) -> u64 {
         self.word(word).load(SeqCst)
     }
 
-    pub fn can_hold(&self, length: u64) -> bool {
+    pub(super) fn can_hold(&self, length: u64) -> bool {
         span(length) <= self.capacity
     }
 
     /// Appends an object that the ring can hold, or returns `None` if old records must go first.
-    pub fn append<'a>(
+    pub(super) fn append<'a>(
         &self,
         key: Key,
         length: u64,
@@ -97,7 +97,7 @@ impl Ring {
     }
 
     /// Enough to be worth a call on the server. `None` if the log is empty.
-    pub fn oldest(&self) -> Option<Oldest> {
+    pub(super) fn oldest(&self) -> Option<Oldest> {
         let (tail, head) = (self.get(Word::Tail), self.get(Word::Head));
         let mut oldest = Oldest { records: Vec::new(), end: tail };
         while oldest.end != head && oldest.end - tail < self.capacity / 32 && oldest.records.len() < 64 {
@@ -113,7 +113,7 @@ impl Ring {
     }
 
     /// Once the server no longer names them.
-    pub fn discard(&self, oldest: Oldest) {
+    pub(super) fn discard(&self, oldest: Oldest) {
         self.word(Word::Tail).store(oldest.end, SeqCst);
     }
 

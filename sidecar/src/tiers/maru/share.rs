@@ -11,7 +11,7 @@ use tracing::info;
 use super::client::Client;
 use super::ring::{Record, Ring, STATE_BYTES, Word};
 use super::wire::{Allocated, Done, Entry, Handle, Listed, Request};
-use crate::tiers::fault::Fault;
+use crate::core::Fault;
 use crate::tiers::object::{Object, object_name, time};
 
 const MOST_SHARES: usize = 256;

@@ -20,7 +20,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tracing::debug;
 
 use super::settings::Settings;
-use crate::tiers::fault::Fault;
+use crate::core::Fault;
 use crate::tiers::notes::NOTE_BYTES;
 
 const SOURCE: &str = include_str!("helper.py");
@@ -40,7 +40,7 @@ const DEFAULTS: [(&str, &str); 6] = [
 ];
 
 #[derive(Deserialize)]
-pub struct Reply {
+pub(super) struct Reply {
     id: u64,
     #[serde(default)]
     pub values: Vec<i64>,
@@ -53,7 +53,7 @@ pub struct Reply {
 }
 
 #[derive(Clone, Debug)]
-pub enum State {
+pub(super) enum State {
     Starting,
     /// Why it is not ready yet.
     Waiting(String),
@@ -62,7 +62,7 @@ pub enum State {
     Ended(String),
 }
 
-pub struct Helper {
+pub(super) struct Helper {
     pub state: watch::Sender<State>,
     /// `None` closes the socket, which asks the helper to exit.
     frames: mpsc::UnboundedSender<Option<Vec<u8>>>,
@@ -73,7 +73,11 @@ pub struct Helper {
 }
 
 impl Helper {
-    pub fn spawn(settings: &Arc<Settings>, greeting: &Value, lock: Option<&File>) -> io::Result<Arc<Self>> {
+    pub(super) fn spawn(
+        settings: &Arc<Settings>,
+        greeting: &Value,
+        lock: Option<&File>,
+    ) -> io::Result<Arc<Self>> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let (input, output) = UnixStream::from_std(ours)?.into_split();
@@ -104,7 +108,12 @@ impl Helper {
     }
 
     /// The helper is killed if it has not replied within `patience`. Whoever lends it pages must not drop this.
-    pub async fn call(&self, mut call: Value, data: &[u8], patience: Duration) -> Result<Reply, Fault> {
+    pub(super) async fn call(
+        &self,
+        mut call: Value,
+        data: &[u8],
+        patience: Duration,
+    ) -> Result<Reply, Fault> {
         let (id, (sender, mut receiver)) =
             (self.last_id.fetch_add(1, Ordering::Relaxed) + 1, oneshot::channel());
         call["id"] = id.into();
@@ -126,16 +135,16 @@ impl Helper {
         }
     }
 
-    pub fn kill(&self, reason: String) {
+    pub(super) fn kill(&self, reason: String) {
         self.doom.send_modify(|doom| _ = doom.get_or_insert(reason));
     }
 
-    pub fn dismiss(&self) {
+    pub(super) fn dismiss(&self) {
         let _ = self.frames.send(None);
     }
 
     /// Waits for the end, and says why it came.
-    pub async fn ended(&self) -> String {
+    pub(super) async fn ended(&self) -> String {
         match self.state.subscribe().wait_for(|state| matches!(state, State::Ended(_))).await.as_deref() {
             Ok(State::Ended(reason)) => reason.clone(),
             _ => unreachable!("the sender is ours"),

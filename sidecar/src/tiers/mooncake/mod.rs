@@ -19,11 +19,12 @@ use tokio::sync::Semaphore;
 use self::helper::Reply;
 use self::settings::Settings;
 use self::supervisor::{Role, Supervisor};
-use super::fault::Fault;
 use super::notes::Notes;
 use super::object::{HEADER_BYTES, Object, object_names};
-use super::tier::{Arrival, Plan, Tier, Traits};
+use super::tier::{Arrival, Plan, Tier};
 use crate::config::TierUrl;
+use crate::core::Fault;
+use crate::core::Traits;
 use crate::pool::Access;
 
 const PROBE_PATIENCE: Duration = Duration::from_millis(1900);

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use serde_json::json;
 
 use super::supervisor::Supervisor;
-use crate::tiers::fault::Fault;
+use crate::core::Fault;
 use crate::tiers::notes::{NOTE_BYTES, Notes, is_intact};
 
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -10,8 +10,8 @@ use tokio::time::{sleep, timeout};
 
 use super::helper::{Helper, State};
 use super::settings::Settings;
+use crate::core::Fault;
 use crate::pool::Access;
-use crate::tiers::fault::Fault;
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);

@@ -3,16 +3,16 @@
 
 use std::error::Error;
 
-use crate::tiers::fault::Fault;
+use crate::core::Fault;
 
-pub struct Answer {
+pub(super) struct Answer {
     pub status: u16,
     /// Such as `NoSuchKey`. It is empty if the server gave none.
     pub code: String,
 }
 
 /// object_store keeps the type that holds these private, so they are read from its text.
-pub fn answer(error: &object_store::Error) -> Option<Answer> {
+pub(super) fn answer(error: &object_store::Error) -> Option<Answer> {
     let text = error.to_string();
     let (_, rest) = text.split_once("status code: ")?;
     let code = rest.split_once("<Code>").map_or("", |(_, code)| code);
@@ -20,7 +20,7 @@ pub fn answer(error: &object_store::Error) -> Option<Answer> {
     Some(Answer { status: rest.get(..3)?.parse().ok()?, code })
 }
 
-pub fn of(error: &object_store::Error) -> Fault {
+pub(super) fn of(error: &object_store::Error) -> Fault {
     let Some(Answer { status, code }) = answer(error) else {
         let causes = std::iter::successors(Some(error as &dyn Error), |&error| error.source());
         let cause = causes.last().map(ToString::to_string).unwrap_or_default();

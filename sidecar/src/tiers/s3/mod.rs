@@ -19,11 +19,12 @@ use tokio::time::{Duration, timeout};
 use tracing::warn;
 
 use self::settings::Settings;
-use super::fault::Fault;
 use super::notes::{NOTE_BYTES, Notes};
 use super::object::{HEADER_BYTES, Object, object_name, object_prefix, parse_key};
-use super::tier::{Arrival, Listing, Plan, Tier, Traits};
+use super::tier::{Arrival, Listing, Plan, Tier};
 use crate::config::TierUrl;
+use crate::core::Fault;
+use crate::core::Traits;
 use crate::pool::Access;
 
 /// It need not exist: its absence is an answer too.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use kvsidecar_protocol::Key;
 
 use super::resp::{Connection, Reply, garbage};
-use crate::tiers::fault::Fault;
+use crate::core::Fault;
 use crate::tiers::notes::NOTE_BYTES;
 use crate::tiers::object::{HEADER_BYTES, Object, object_name};
 

@@ -7,14 +7,14 @@ use kvsidecar_protocol::Key;
 
 use super::node::Node;
 use super::resp::{Connection, Reply, garbage};
-use crate::tiers::fault::Fault;
+use crate::core::Fault;
 use crate::tiers::object::{object_prefix, parse_key};
 use crate::tiers::tier::Listing;
 
 /// Where a SCAN starts, and where it has ended.
 const START: &str = "0";
 
-pub fn of(nodes: Vec<Arc<Node>>) -> Listing<'static> {
+pub(super) fn of(nodes: Vec<Arc<Node>>) -> Listing<'static> {
     let scan =
         |node| stream::try_unfold(Scan { node, connection: None, cursor: Some(START.into()) }, Scan::step);
     stream::iter(nodes).flat_map(scan).boxed()

@@ -22,11 +22,12 @@ use self::call::{Call, Command};
 use self::resp::Reply;
 use self::router::Router;
 use self::settings::Settings;
-use super::fault::Fault;
 use super::notes::Notes;
 use super::object::{Object, object_name, time};
-use super::tier::{Arrival, Listing, Plan, Tier, Traits};
+use super::tier::{Arrival, Listing, Plan, Tier};
 use crate::config::TierUrl;
+use crate::core::Fault;
+use crate::core::Traits;
 use crate::pool::Access;
 
 pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {

@@ -14,7 +14,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use super::call::Call;
 use super::resp::{Connection, Reply, garbage};
 use super::settings::{Address, Secret, Settings};
-use crate::tiers::fault::Fault;
+use crate::core::Fault;
 
 /// The most that reads use at once, and that are kept idle.
 pub const CONNECTIONS: usize = 64;

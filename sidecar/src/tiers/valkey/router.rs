@@ -19,7 +19,7 @@ use super::layout::{self, Layout, Range};
 use super::node::Node;
 use super::resp::Reply;
 use super::settings::Settings;
-use crate::tiers::fault::Fault;
+use crate::core::Fault;
 use crate::tiers::monitor::suspect;
 
 const REDIRECTIONS: usize = 4;

@@ -1,0 +1,166 @@
+//! The one erasure, whether a client, the command or another sidecar asks for it.
+//!
+//! Once it is on record, the pool serves none of its chunks and takes none of its objects from a tier. Their pages
+//! are then freed and overwritten in the background, our own tiers are purged, and the shared ones are told.
+
+use std::sync::Arc;
+
+use hashbrown::HashSet;
+use kvsidecar_protocol::control::Header;
+use kvsidecar_protocol::messages::{Code, Erased, Fate, Refusal, Selection};
+use tracing::{info, warn};
+
+use super::context::Context;
+use super::fetch::Fetcher;
+use super::scopes::{Erasure, Reach, Selector};
+use super::tiers::{Purge, Traits};
+use super::writes::Writer;
+
+pub struct Clears {
+    /// It starts at a random number, so that no two sidecars make the same erasure.
+    nonce: u64,
+}
+
+/// How an erasure has come about.
+#[derive(Default)]
+struct Order {
+    /// How far it is to reach, if it is this sidecar's own.
+    reach: Option<Reach>,
+    /// For a model: what has been erased of it already.
+    model: Option<HashSet<Selector>>,
+}
+
+impl Clears {
+    pub fn new(random: u64) -> Self {
+        Self { nonce: random }
+    }
+
+    pub fn clear(
+        &mut self,
+        (cx, fetcher, writer): (&mut Context, &mut Fetcher, &mut Writer),
+        selection: &Selection,
+        everywhere: bool,
+    ) -> Result<Erased, Refusal> {
+        let mut selectors: HashSet<Selector> = HashSet::from([Selector::of(selection)]);
+        if let Selection::Model(model) = selection {
+            selectors.extend(known_aliases(cx, model));
+        }
+        let can_announce = cx.tiers.iter().any(|tier| tier.traits.has_notes && !tier.traits.is_read_only);
+        let reach = if everywhere && can_announce { Reach::Shared } else { Reach::Local };
+        let erasures = self.make(cx, selectors, reach);
+        let model = matches!(selection, Selection::Model(_)).then(HashSet::new);
+        fetcher.stop_warming();
+        let count = erase(cx, writer, erasures, Order { reach: Some(reach), model })?;
+        info!(?selection, everywhere, chunks = count, "cleared");
+        Ok(Erased { count, fates: cx.tiers.iter().map(|tier| fate(tier.traits, everywhere)).collect() })
+    }
+
+    /// For the other names and the weights that a purge has found among a model's objects.
+    pub fn extend(
+        &mut self,
+        cx: &mut Context,
+        writer: &mut Writer,
+        tier: usize,
+        found: Vec<Selector>,
+        purge: &Purge,
+    ) {
+        let &Purge::Erased { ref selectors, aliases: Some(reach), .. } = purge else { return };
+        let erasures = self.make(cx, found, reach);
+        if erase(cx, writer, erasures, Order { reach: Some(reach), model: Some(selectors.clone()) }).is_err()
+        {
+            cx.tiers[tier].counts.failed_erasures += 1;
+        }
+    }
+
+    /// For what a shared tier's note says.
+    pub fn follow(
+        &self,
+        (cx, fetcher, writer): (&mut Context, &mut Fetcher, &mut Writer),
+        mut erasures: Vec<Erasure>,
+        is_first_reading: bool,
+    ) {
+        erasures
+            .retain(|erasure| erasure.reach != Reach::Local && !cx.store.scopes.erasures().knows(erasure));
+        if erasures.is_empty() {
+            return;
+        }
+        // A new pod reads all earlier erasures, which must not keep it cold.
+        if !is_first_reading {
+            fetcher.stop_warming();
+        }
+        let count = erasures.len();
+        match erase(cx, writer, erasures, Order::default()) {
+            Ok(chunks) => info!(erasures = count, chunks, "cleared what other sidecars have erased"),
+            // After a restart the note has them carried out again.
+            Err(refusal) => warn!("{refusal}"),
+        }
+    }
+
+    fn make(
+        &mut self,
+        cx: &Context,
+        selectors: impl IntoIterator<Item = Selector>,
+        reach: Reach,
+    ) -> Vec<Erasure> {
+        self.nonce = self.nonce.wrapping_add(1);
+        selectors
+            .into_iter()
+            .map(|selector| Erasure::new(selector, cx.store.ages.now(), reach, self.nonce))
+            .collect()
+    }
+}
+
+/// Returns how many chunks the pool had.
+fn erase(
+    cx: &mut Context,
+    writer: &mut Writer,
+    erasures: Vec<Erasure>,
+    order: Order,
+) -> Result<u64, Refusal> {
+    // These come first, so that after a crash all that follows from the record is done again.
+    cx.store.pages.erase_leftovers();
+    if cx.tiers.iter().any(|tier| !tier.traits.is_shared && !tier.traits.is_read_only) {
+        cx.store.control.set(Header::Sweeping, 1);
+    }
+    let (before, now) = (cx.store.scopes.erased().0, cx.store.ages.now());
+    let (mut selectors, recorded) = cx.store.scopes.erase(erasures, now);
+    let count = cx.store.scopes.erased().0 - before;
+    cx.store.reclaim();
+
+    let all_before = (order.reach.is_some() && selectors.contains(&Selector::ALL)).then_some(cx.now);
+    let aliases = order.reach.filter(|_| order.model.is_some());
+    selectors.extend(order.model.into_iter().flatten());
+    let erasures = cx.store.scopes.erasures().set().clone();
+    let purge = Arc::new(Purge::Erased { selectors, erasures, all_before, aliases });
+    writer.purge_own(cx, &purge);
+    if order.reach == Some(Reach::Shared) {
+        writer.announce(cx, &purge);
+    }
+    recorded.map_err(|error| {
+        Code::Exhausted.because(format!("cannot record an erasure beside the pool: {error}"))
+    })?;
+    Ok(count)
+}
+
+/// A model is its weights, whatever name they were stored under. These are the ones that the pool knows of.
+fn known_aliases(cx: &Context, model: &str) -> HashSet<Selector> {
+    let of_scopes = || cx.store.scopes.iter().map(|scope| &scope.name);
+    let names = || of_scopes().chain(cx.store.clients.iter().map(|client| &client.name));
+    let weights: HashSet<Selector> =
+        names().filter(|name| name.model() == model).filter_map(|name| name.weights()).collect();
+    let alike = names().filter(|name| name.weights().is_some_and(|it| weights.contains(&it)));
+    let mut models: HashSet<&str> = alike.map(|name| name.model()).collect();
+    models.insert(model);
+    models.into_iter().map(Selector::of_unknown_weights).chain(weights).collect()
+}
+
+fn fate(traits: Traits, everywhere: bool) -> Fate {
+    match traits {
+        Traits { is_read_only: true, .. } => Fate::OutOfReach,
+        Traits { is_shared: false, .. } => Fate::Deleted,
+        Traits { has_notes: false, .. } => Fate::OutOfReach,
+        _ if !everywhere => Fate::Kept,
+        Traits { can_list: true, .. } => Fate::Deleted,
+        _ => Fate::Hidden,
+    }
+}

@@ -1,0 +1,15 @@
+//! What to fetch from the tiers. A job is a query and a priority: a lookup that somebody waits for, what is left of
+//! one that nobody does, or a batch of warming. Jobs that lack the same key share its one read.
+
+mod fetcher;
+mod job;
+mod missing;
+mod route;
+mod search;
+mod tasks;
+mod warming;
+mod worth;
+
+pub use self::fetcher::{Fetcher, worth_fetching};
+pub use self::job::{ChainEnd, Provenance, Terms};
+pub use self::tasks::Finding;

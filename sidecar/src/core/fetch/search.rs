@@ -1,0 +1,91 @@
+//! Finds out what the tiers have of a query that is no plain chain, before any of it is fetched.
+
+use kvsidecar_protocol::Key;
+
+use super::missing::{Item, Missing};
+use super::tasks::Reads;
+use crate::core::context::Context;
+use crate::core::ids::TierSet;
+use crate::core::query::{Place, Query};
+
+/// What a search has settled on.
+pub struct Plan {
+    pub items: Vec<(Item, Place)>,
+    /// How far the chain goes, and the prefix that the items make whole.
+    pub leading: usize,
+    pub prefix: usize,
+}
+
+/// Every key that a prefix longer than `in_pool` could need.
+pub fn possible(query: &Query, in_pool: usize) -> Vec<(Item, Place)> {
+    items(query, query.keys.len(), |group| query.groups[group].needed(in_pool + 1).start..query.keys.len())
+}
+
+/// Asks the allowed tiers for what is not known yet of the possible keys. Returns the plan once all is.
+pub fn advance(
+    cx: &mut Context,
+    reads: &mut Reads,
+    allowed: TierSet,
+    query: &Query,
+    in_pool: usize,
+) -> Option<Plan> {
+    let has = |key: &Key| {
+        let is_offered = |missing: &Missing| {
+            missing.candidates(key, allowed, &cx.tiers).iter().any(|tier| missing.offered_by().has(tier))
+        };
+        cx.store.has(key) || reads.keys.get(key).is_some_and(is_offered)
+    };
+    let leading = query.leading(has);
+    // Past the pool's part of the chain only the next key is asked for at first, so that a miss costs little.
+    let is_open = query.is_scattered || leading > query.leading(|key| cx.store.has(key));
+    let end = if is_open { query.keys.len() } else { leading };
+    let groups =
+        query.groups.iter().flat_map(|group| group.keys[..end].iter().skip(group.needed(in_pool + 1).start));
+    let unknown: Vec<Key> =
+        query.keys.iter().take(end + 1).chain(groups).filter(|key| !has(key)).copied().collect();
+
+    let prefix = query.longest(has);
+    let length = if query.is_scattered { query.keys.len() } else { prefix };
+    let mut items = items(query, length, |group| query.groups[group].needed(prefix));
+    items.retain(|((key, _), _)| has(key));
+    (!ask(cx, reads, allowed, &unknown)).then_some(Plan { items, leading, prefix })
+}
+
+/// So many leading chunks of the chain, and then a range of each group's.
+fn items(
+    query: &Query,
+    length: usize,
+    range: impl Fn(usize) -> std::ops::Range<usize>,
+) -> Vec<(Item, Place)> {
+    let before = |index: usize| index.checked_sub(1).map(|before| query.keys[before]);
+    let mut items: Vec<_> =
+        (0..length).map(|index| ((query.keys[index], 0), Place::After(before(index)))).collect();
+    for (number, group) in query.groups.iter().enumerate() {
+        items.extend(
+            range(number).map(|index| ((group.keys[index], number + 1), Place::Anchored(query.keys[index]))),
+        );
+    }
+    items
+}
+
+/// Asks every tier at once. Returns whether any has yet to answer for one of the keys.
+fn ask(cx: &mut Context, reads: &mut Reads, allowed: TierSet, keys: &[Key]) -> bool {
+    let mut is_awaited = false;
+    for tier in allowed.iter() {
+        let mut unasked = Vec::new();
+        for key in keys {
+            let Some(missing) = reads.keys.get(key) else { continue };
+            if missing.candidates(key, allowed, &cx.tiers).has(tier) {
+                is_awaited = true;
+                unasked.extend((!missing.is_asked(tier)).then_some(*key));
+            }
+        }
+        for keys in unasked.chunks(cx.tiers[tier].traits.asked_keys) {
+            if !cx.tiers[tier].has_room(true, cx.now) {
+                break;
+            }
+            reads.ask(cx, tier, keys.to_vec());
+        }
+    }
+    is_awaited
+}

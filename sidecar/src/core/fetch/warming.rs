@@ -1,0 +1,87 @@
+//! The lists of other pools, from which a new one is filled a batch at a time. That takes only room that nothing
+//! uses, and ends at the first eviction for lack of room, or at a clear.
+
+use std::collections::VecDeque;
+
+use hashbrown::HashSet;
+
+use super::missing::Item;
+use super::route::Sizes;
+use crate::core::query::Place;
+use crate::core::store::{ChunkList, PastUse, Store};
+
+/// A batch takes at most this fraction of the pool, or else one chunk.
+const POOL_SHARE: u64 = 8;
+const BATCH_CHUNKS: usize = 2048;
+
+#[derive(Default)]
+pub struct Batch {
+    /// The tier that its list came from.
+    pub tier: usize,
+    pub items: Vec<(Item, Place)>,
+    /// These have one entry for each item.
+    pub sizes: Sizes,
+    pub past_uses: Vec<PastUse>,
+}
+
+#[derive(Default)]
+pub struct Lists {
+    /// Each with the tier that it came from.
+    lists: VecDeque<(usize, ChunkList)>,
+    /// How many chunks of the first have been dealt with.
+    taken: usize,
+    has_ended: bool,
+}
+
+impl Lists {
+    pub fn add(&mut self, store: &mut Store, tier: usize, list: ChunkList) {
+        if !self.has_ended {
+            list.adopt(store);
+            self.lists.push_back((tier, list));
+        }
+    }
+
+    /// How many chunks have yet to be in a batch.
+    pub fn left(&self) -> usize {
+        self.lists.iter().map(|(_, list)| list.count()).sum::<usize>() - self.taken
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    pub fn end(&mut self) {
+        *self = Self { has_ended: true, ..Self::default() };
+    }
+
+    pub fn next_batch(&mut self, store: &Store) -> Option<Batch> {
+        let &(tier, ref list) = self.lists.front()?;
+        let geometry = store.geometry();
+        let share = u64::from(geometry.pages()) / POOL_SHARE;
+        let unused = u64::from(geometry.pages() - store.pages.usable() + store.pages.free().count());
+        let mut batch = Batch { tier, ..Batch::default() };
+        let mut chosen = HashSet::new();
+        let mut pages = 0;
+        let end = list.count().min(self.taken + BATCH_CHUNKS);
+        while self.taken < end && pages <= share.min(unused) {
+            self.taken += 1;
+            let Some((key, place, lengths, past_use)) = list.chunk(self.taken - 1) else { continue };
+            let has_parent =
+                place.parent().is_none_or(|parent| chosen.contains(&parent) || store.has(&parent));
+            if !has_parent || store.has(&key) || !chosen.insert(key) {
+                continue;
+            }
+            pages += lengths.iter().map(|&length| geometry.pages_for(length)).sum::<u64>();
+            if pages <= unused {
+                batch.items.push(((key, batch.sizes.len()), place));
+                batch.sizes.push(Some(lengths.to_vec()));
+                batch.past_uses.push(past_use);
+            }
+        }
+        if pages > unused || self.taken == list.count() {
+            self.lists.pop_front();
+            self.taken = 0;
+        }
+        Some(batch)
+    }
+}

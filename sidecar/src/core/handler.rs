@@ -1,0 +1,524 @@
+//! The core as the server sees it: messages, tier events and the time go in, and outputs come out.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+use kvsidecar_protocol::codec::{self, Request};
+use kvsidecar_protocol::control::Header;
+use kvsidecar_protocol::lookup::{Hash, LookupRequestMsg, Scope};
+use kvsidecar_protocol::messages::*;
+use kvsidecar_protocol::{ClientId, Key, PROTOCOL_VERSION};
+use tracing::{debug, error, warn};
+
+use super::clears::Clears;
+use super::context::Context;
+use super::deferred::Deferred;
+use super::departures::DepartureLog;
+use super::fetch::{Fetcher, Finding};
+use super::host::{Host, Now};
+use super::lookups::{Form, Lookups, Question};
+use super::miss::Miss;
+use super::output::{Asker, Caller, Observation, Output, ReplyTo, Timed};
+use super::policy;
+use super::query::Query;
+use super::scopes::Selector;
+use super::store::{Cached, Change, ChunkList, Store, get, put, room};
+use super::tiers::{Event, Removal, Tiers, Traits};
+use super::upkeep::Upkeep;
+use super::writes::{Mark, News, Writer};
+use super::{statistics, tenancy};
+
+pub(crate) struct Settings {
+    pub pin_ttl: Duration,
+    pub tier_deadline: Duration,
+    pub max_age: Option<Duration>,
+    /// In bytes, by tenant.
+    pub quotas: BTreeMap<String, u64>,
+    pub tiers: Vec<Traits>,
+    /// The client as which the tiers hold pages. Its lock is held if there are any.
+    pub own_client: ClientId,
+    pub random: u64,
+    /// Whether the pool's bytes are all zero until a sidecar has served it.
+    pub starts_blank: bool,
+    /// Where clients find the pool.
+    pub data_offset: u64,
+    pub locations: Vec<Location>,
+}
+
+pub(crate) enum Input<'a> {
+    Request(Caller, &'a [u8]),
+    /// What came from a caller was no request.
+    Malformed(Caller, Refusal),
+    Tier(Event),
+    /// Another pool's list, from this tier.
+    List(usize, ChunkList),
+    /// Follows the other inputs, and comes by `next_deadline` at the latest.
+    Tick,
+}
+
+pub(crate) struct Core {
+    cx: Context,
+    lookups: Lookups,
+    fetcher: Fetcher,
+    writer: Writer,
+    clears: Clears,
+    deferred: Deferred,
+    upkeep: Upkeep,
+    departures: DepartureLog,
+    /// The client that each connection last attached as, for messages that name none.
+    connections: HashMap<Caller, ClientId>,
+    settings: Settings,
+}
+
+impl Core {
+    pub(crate) fn new(
+        mut store: Store,
+        host: Box<dyn Host>,
+        settings: Settings,
+        now: Now,
+    ) -> Result<Self, Refusal> {
+        store.set_time(now);
+        let is_blank = settings.starts_blank && store.control.get(Header::Epoch) == 1;
+        store.pages.start_scrubbing(is_blank, settings.max_age.is_some());
+        if let Some(limit) = settings.max_age {
+            let births: Vec<_> =
+                store.index().iter().map(|(id, it)| (store.control.birth(it.home), id)).collect();
+            store.ages.set_limit(limit, births.into_iter());
+        }
+        let tiers = Tiers::new(&settings.tiers, settings.own_client);
+        let mut cx = Context { store, tiers, host, now: now.instant, outputs: Vec::new() };
+        let writer = Writer::new(&mut cx);
+        // After the writer, so that a chunk that is evicted before a tier has it counts as lost.
+        room::set_quotas(&mut cx.store, &settings.quotas);
+        let mut core = Self {
+            lookups: Lookups::new(settings.pin_ttl),
+            fetcher: Fetcher::default(),
+            writer,
+            clears: Clears::new(settings.random),
+            deferred: Deferred::default(),
+            upkeep: Upkeep::new(settings.max_age, now.instant),
+            departures: DepartureLog::default(),
+            connections: HashMap::new(),
+            cx,
+            settings,
+        };
+        core.look_around();
+        if !core.cx.tiers.is_empty() {
+            let (client, layout) = (core.settings.own_client, core.cx.store.control.layout());
+            let (version, model) = (PROTOCOL_VERSION, String::new());
+            core.cx.store.attach(&Attach {
+                version,
+                client,
+                layout,
+                model,
+                identity: None,
+                keys_name_tenant: true,
+            })?;
+        }
+        Ok(core)
+    }
+
+    pub(crate) fn handle(&mut self, input: Input<'_>, now: Now) -> Vec<Output> {
+        self.cx.now = now.instant;
+        self.cx.store.set_time(now);
+        let reply_to = |caller, seq, timed| ReplyTo { caller, seq, arrived: now.instant, timed };
+        match input {
+            Input::Request(caller, message) => {
+                let (envelope, request) = codec::decode_request(message);
+                let reply_to = reply_to(caller, envelope.seq, request.as_ref().ok().and_then(Timed::of));
+                if let Err(refusal) = request.and_then(|request| self.dispatch(reply_to.clone(), request)) {
+                    self.cx.refuse(reply_to, &refusal, envelope.lookup_id);
+                }
+            }
+            Input::Malformed(caller, refusal) => self.cx.refuse(reply_to(caller, None, None), &refusal, None),
+            Input::Tier(event) => self.hear(event),
+            Input::List(tier, list) => self.fetcher.warm(&mut self.cx.store, tier, list),
+            Input::Tick => self.tick(),
+        }
+        self.note_changes();
+        let mut outputs = std::mem::take(&mut self.cx.outputs);
+        outputs.extend(self.cx.tiers.take_commands().into_iter().map(Output::Command));
+        outputs
+    }
+
+    pub(crate) fn next_deadline(&self) -> Instant {
+        let others = [
+            self.deferred.next_deadline(),
+            self.fetcher.next_deadline(),
+            self.writer.next_deadline(&self.cx),
+        ];
+        others.into_iter().flatten().fold(self.upkeep.next_deadline(&self.cx), Instant::min)
+    }
+
+    pub(crate) fn store(&self) -> &Store {
+        &self.cx.store
+    }
+
+    /// For a draft of the pool's list, which changes nothing that is served.
+    pub(crate) fn store_mut(&mut self) -> &mut Store {
+        &mut self.cx.store
+    }
+
+    pub(crate) fn statistics(&self) -> Statistics {
+        let mut statistics = statistics::of_store(&self.cx.store);
+        statistics.version = env!("CARGO_PKG_VERSION").to_owned();
+        statistics.clients -= u64::from(!self.cx.tiers.is_empty());
+        (statistics.waiting_lookups, statistics.pins) = self.lookups.counts();
+        (statistics.warmed_chunks, statistics.warming_chunks) = self.fetcher.warming();
+        statistics.tiers = self.cx.tiers.iter().map(statistics::of_tier).collect();
+        statistics
+            .tiers
+            .iter_mut()
+            .enumerate()
+            .for_each(|(tier, counts)| self.writer.add_counts(tier, counts));
+        statistics
+    }
+
+    /// The end of the writes that are queued now.
+    pub(crate) fn mark_writes(&self) -> Mark {
+        self.writer.mark_writes()
+    }
+
+    pub(crate) fn has_reached(&self, mark: &Mark) -> bool {
+        self.writer.has_reached(&self.cx, mark)
+    }
+
+    /// For a sidecar that is stopping: whether none of its uploads so far has yet to be taken back.
+    pub(crate) fn check_uploads(&mut self) -> bool {
+        self.writer.check_uploads(&self.cx)
+    }
+
+    fn dispatch(&mut self, to: ReplyTo, request: Request) -> Result<(), Refusal> {
+        let Self { cx, fetcher, writer, .. } = self;
+        match request {
+            Request::Lookup(Lookup { client, keys, pin, wait_ms, recompute_seconds, peek, tenant }) => {
+                let question =
+                    self.question(to, client, vec![Query::of_chain(keys)], wait_ms, recompute_seconds);
+                self.ask(Question { pin, tenant, is_peek: peek, ..question })?;
+            }
+            Request::Match(Match { client, chains, pin, wait_ms, recompute_seconds, peek, tenant }) => {
+                let queries = chains.into_iter().map(Query::from).collect();
+                let question = self.question(to, client, queries, wait_ms, recompute_seconds);
+                self.ask(Question { form: Form::Match, pin, tenant, is_peek: peek, ..question })?;
+            }
+            Request::Acquire(mut request) => {
+                let query = Query {
+                    is_scattered: request.skip_missing,
+                    ..Query::of_chain(std::mem::take(&mut request.keys))
+                };
+                let question = self.question(to, Some(request.client), vec![query], request.wait_ms, None);
+                self.ask(Question {
+                    tenant: request.tenant.clone(),
+                    form: Form::Acquire(request),
+                    ..question
+                })?;
+            }
+            Request::LookupRequestMsg(request) => {
+                let question = self.question(to, request.client, Vec::new(), None, None);
+                let queries = vec![Query::of_chain(keys_of(&self.cx.store, &question.asker, &request)?)];
+                let LookupRequestMsg { lookup_id, offsets, .. } = request;
+                let pin = Some(lookup_id.clone());
+                self.ask(Question { queries, pin, form: Form::Tokens { lookup_id, offsets }, ..question })?;
+            }
+            Request::Unpin(Unpin { client, pin }) => {
+                let asker = self.asker(&to, client);
+                self.cx.reply(to, &Done {});
+                self.lookups.unpin(&mut self.cx, asker, pin);
+            }
+            Request::LookupCleanupMsg(cleanup) => {
+                let asker = self.asker(&to, cleanup.client);
+                self.lookups.unpin(&mut self.cx, asker, cleanup.lookup_id);
+            }
+            Request::Reserve(request) => self.reserve(to, request)?,
+            Request::Commit(request) => self.commit(to, request)?,
+            Request::Release(Release { client, holds }) => {
+                cx.store.clients.get(client)?;
+                cx.store.release(client, &holds);
+                cx.reply(to, &Done {});
+            }
+            Request::Declare(request) => {
+                let lost = cx.store.clients.declare(&request)?;
+                cx.store.release(request.client, &lost);
+                cx.reply(to, &Done {});
+            }
+            Request::Hint(hint) => {
+                cx.store.tell_policy(policy::Event::Hinted(&hint));
+                cx.reply(to, &Done {});
+            }
+            Request::Remove(request) => self.remove(to, request)?,
+            Request::Clear(Clear { model, wait_ms }) => {
+                let selection = model.map_or(Selection::All, Selection::Model);
+                let count = self.clears.clear((cx, fetcher, writer), &selection, false)?.count;
+                let deadline = self.deadline(wait_ms);
+                self.deferred.count_removed(&mut self.cx, to, count, self.writer.mark_deletions(), deadline);
+            }
+            Request::Erase(Erase { selection, everywhere }) => {
+                let erased = self.clears.clear((cx, fetcher, writer), &selection, everywhere)?;
+                cx.reply(to, &erased);
+            }
+            Request::Flush(Flush { wait_ms }) => {
+                self.deferred.flush(
+                    to,
+                    writer.mark_writes(),
+                    cx.now + Duration::from_millis(wait_ms.into()),
+                )?;
+            }
+            Request::Hello(_) => {
+                let (layout, size_bytes) = (cx.store.control.layout(), cx.store.geometry().data_bytes());
+                let (data_offset, locations) = (self.settings.data_offset, self.settings.locations.clone());
+                cx.reply(
+                    to,
+                    &Welcome { version: PROTOCOL_VERSION, layout, size_bytes, data_offset, locations },
+                );
+            }
+            Request::Attach(request) => self.attach(to, &request)?,
+            Request::Describe(request) => {
+                let weights = request.fields.get("weights").map(|checksum| Selector::of_weights(checksum));
+                cx.store.clients.set_weights(request.client, weights)?;
+                cx.reply(to, &Done {});
+                cx.observe(Observation::Described(cx.name_of(&Asker::Client(request.client)), request));
+            }
+            Request::Tally(request) => {
+                let name = cx.store.clients.get(request.client)?.name.clone();
+                if cx.store.scopes.note_audits(&name, &request)? {
+                    error!(model = ?name.model(), "this model's audits keep failing, so it misses until it is cleared");
+                }
+                cx.reply(to, &Done {});
+                cx.observe(Observation::Tallied(name, request));
+            }
+            Request::Departures(request) => {
+                let departed = self
+                    .departures
+                    .since(&request, cx.store.control.get(Header::Epoch), |key| cx.store.has(key));
+                cx.reply(to, &departed);
+            }
+            Request::Reuse(Reuse { action }) => self.report(to, Some(action)),
+            Request::Stats(_) => self.report(to, None),
+        }
+        Ok(())
+    }
+
+    fn hear(&mut self, event: Event) {
+        let Self { cx, fetcher, writer, clears, .. } = self;
+        fetcher.wake();
+        match event {
+            Event::Health { tier, is_up } => {
+                cx.tiers[tier].set_health(is_up);
+                writer.note_health(tier, cx.now);
+            }
+            Event::Progress { task, bytes } => fetcher.note_progress(cx, task, bytes),
+            Event::Released(holds) => cx.tiers.release(&mut cx.store, &holds),
+            Event::Ended { task, tier, outcome } if writer.is_running(tier, task) => {
+                match writer.end_task(cx, tier, task, outcome) {
+                    Some(News::Erasures { erasures, is_first_reading }) => {
+                        clears.follow((cx, fetcher, writer), erasures, is_first_reading);
+                        writer.settle_note(cx, tier);
+                    }
+                    Some(News::Aliases { aliases, purge }) => {
+                        clears.extend(cx, writer, tier, aliases, &purge)
+                    }
+                    None => {}
+                }
+            }
+            Event::Ended { task, tier, outcome } => {
+                for finding in fetcher.end_task(cx, task, outcome) {
+                    match finding {
+                        Finding::Fetched(key) => writer.promote(cx, key, tier),
+                        Finding::Corrupt(key) => {
+                            warn!(tier = tier + 1, ?key, "removing a corrupt chunk");
+                            cx.tiers[tier].counts.corrupt_chunks += 1;
+                            writer.remove(cx, tier, Removal { keys: vec![key], tenant: None });
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    fn tick(&mut self) {
+        if self.upkeep.advance(&mut self.cx, &mut self.writer) {
+            self.look_around();
+        }
+        for (to, request) in self.deferred.take_reservations(self.cx.now) {
+            if let Err(refusal) = self.reserve(to.clone(), request) {
+                self.cx.refuse(to, &refusal, None);
+            }
+        }
+        self.note_changes();
+        self.writer.pump(&mut self.cx);
+        let ends = self.fetcher.advance(&mut self.cx);
+        // Fetching for these very lookups may have evicted chunks.
+        self.note_changes();
+        self.lookups.end_chains(&mut self.cx, ends);
+        self.deferred.reply(&mut self.cx, &self.writer);
+    }
+
+    /// Asks the host who is alive, and how far the pool has grown.
+    fn look_around(&mut self) {
+        let cx = &mut self.cx;
+        let dead: Vec<ClientId> =
+            cx.store.clients.iter().map(|it| it.entry.id).filter(|&id| !cx.host.is_alive(id)).collect();
+        for client in dead {
+            debug!(client = client.0, "a client has gone");
+            cx.store.detach(client);
+            cx.observe(Observation::Detached(client));
+            self.connections.retain(|_, other| *other != client);
+        }
+        self.lookups.expire_pins(cx);
+        cx.store.grow_to(cx.host.ready_bytes());
+    }
+
+    fn note_changes(&mut self) {
+        for change in self.cx.store.take_changes() {
+            match change {
+                Change::Removed(key, why) => {
+                    if why == Miss::Cleared && !self.cx.store.has(&key) {
+                        self.writer.forget(&key);
+                    }
+                    self.departures.push(key);
+                    self.cx.observe(Observation::Absent(key, why));
+                }
+                Change::Renamed { old, new } => {
+                    self.writer.forget(&old);
+                    self.write_behind(&[new]);
+                }
+            }
+        }
+    }
+
+    fn attach(&mut self, to: ReplyTo, request: &Attach) -> Result<(), Refusal> {
+        let &Attach { version, client, .. } = request;
+        // The public messages are the same in each version so far.
+        if !(1..=PROTOCOL_VERSION).contains(&version) {
+            return Err(
+                Code::Version.because(format!("version: {version} is not from 1 to {PROTOCOL_VERSION}"))
+            );
+        }
+        if !self.cx.host.is_alive(client) {
+            return Err(Code::NotAttached
+                .because(format!("client: byte {} of the control file is not locked", client.0)));
+        }
+        if self.cx.store.attach(request).is_err() {
+            self.look_around();
+            self.cx.store.attach(request)?;
+        }
+        self.connections.retain(|_, other| *other != client);
+        self.connections.insert(to.caller.clone(), client);
+        debug!(client = client.0, model = ?request.model, "a client has attached");
+        self.cx.reply(to, &Attached {});
+        Ok(())
+    }
+
+    fn reserve(&mut self, to: ReplyTo, request: Reserve) -> Result<(), Refusal> {
+        let cx = &mut self.cx;
+        let Some((to, mut request)) = self.deferred.unless_growing(cx, to, request) else { return Ok(()) };
+        let lists = [&mut request.keys[..], request.parent.as_mut_slice(), &mut request.anchors[..]];
+        tenancy::translate_all(&mut cx.store, &Asker::Client(request.client), &request.tenant, lists)?;
+        let reserved = put::reserve(&mut cx.store, &request)?;
+        cx.reply(to, &reserved);
+        let refused = request.keys.iter().skip(request.first_item as usize + reserved.extents.len());
+        refused
+            .filter(|_| !reserved.more)
+            .for_each(|&key| cx.observe(Observation::Absent(key, Miss::NoRoom)));
+        // Putting a chunk again is how a client retries one that a tier dropped.
+        self.write_behind(&request.keys);
+        Ok(())
+    }
+
+    fn commit(&mut self, to: ReplyTo, mut request: Commit) -> Result<(), Refusal> {
+        let (cx, asker) = (&mut self.cx, Asker::Client(request.client));
+        let lists = [&mut request.keys[..], request.parent.as_mut_slice(), &mut request.anchors[..]];
+        tenancy::translate_all(&mut cx.store, &asker, &request.tenant, lists)?;
+        let count = put::commit(&mut cx.store, &request)?;
+        cx.reply(to, &Count { count });
+        // The first, since the last of a chain may be cut short.
+        let first = request.keys.first().filter(|_| request.anchors.is_empty());
+        if let Some(bytes) = first.and_then(|key| Cached::find(&cx.store, key)).map(Cached::bytes) {
+            cx.observe(Observation::Stored { name: cx.name_of(&asker), bytes });
+        }
+        self.write_behind(&request.keys);
+        Ok(())
+    }
+
+    fn remove(
+        &mut self,
+        to: ReplyTo,
+        Remove { client, keys: given, wait_ms, tenant }: Remove,
+    ) -> Result<(), Refusal> {
+        let (asker, deadline) = (self.asker(&to, client), self.deadline(wait_ms));
+        let cx = &mut self.cx;
+        let mut keys = given.clone();
+        let is_translated = tenancy::translate_all(&mut cx.store, &asker, &tenant, [&mut keys[..]])?;
+        let (count, anchored) = get::remove(&mut cx.store, &keys);
+        // The tiers may still have the tenant's chunks under the keys as given.
+        if keys != given {
+            keys.extend(given);
+        }
+        keys.extend(anchored);
+        self.fetcher.note_removed(&keys);
+        let removal = Removal { keys, tenant: is_translated.then_some(tenant) };
+        (0..cx.tiers.len()).for_each(|tier| self.writer.remove(cx, tier, removal.clone()));
+        self.deferred.count_removed(cx, to, count, self.writer.mark_deletions(), deadline);
+        Ok(())
+    }
+
+    fn report(&mut self, to: ReplyTo, action: Option<ReuseAction>) {
+        self.look_around();
+        self.note_changes();
+        self.cx.outputs.push(Output::Report(to, action));
+    }
+
+    fn write_behind(&mut self, keys: &[Key]) {
+        if !self.cx.tiers.is_empty() {
+            self.writer.write_behind(&mut self.cx, keys);
+            // A client may have stored what a job is waiting for.
+            self.fetcher.wake();
+        }
+    }
+
+    fn ask(&mut self, question: Question) -> Result<(), Refusal> {
+        question.queries.iter().for_each(|query| self.writer.raise(&self.cx.store, &query.keys));
+        self.lookups.ask(&mut self.cx, &mut self.fetcher, question)
+    }
+
+    /// A lookup that says what computing costs waits for as long as that pays, whatever our own deadline.
+    fn question(
+        &self,
+        reply_to: ReplyTo,
+        client: Option<ClientId>,
+        queries: Vec<Query>,
+        wait_ms: Option<u32>,
+        recompute_seconds: Option<f64>,
+    ) -> Question {
+        let recompute = recompute_seconds.map(Duration::from_secs_f64);
+        let asked = wait_ms.map(|wait| self.cx.now + Duration::from_millis(wait.into()));
+        let deadline = if recompute.is_some() { asked } else { Some(self.deadline(wait_ms)) };
+        let asker = self.asker(&reply_to, client);
+        let (form, pin, tenant) = (Form::Chunks, None, String::new());
+        Question { reply_to, asker, queries, form, pin, tenant, deadline, recompute, is_peek: false }
+    }
+
+    /// When to stop waiting for the tiers, for a request that comes now.
+    fn deadline(&self, wait_ms: Option<u32>) -> Instant {
+        let patience = wait_ms.map_or(Duration::MAX, |wait| Duration::from_millis(wait.into()));
+        self.cx.now + patience.min(self.settings.tier_deadline)
+    }
+
+    fn asker(&self, to: &ReplyTo, client: Option<ClientId>) -> Asker {
+        let client = client.or_else(|| self.connections.get(&to.caller).copied());
+        client.map_or_else(|| Asker::Connection(to.caller.clone()), Asker::Client)
+    }
+}
+
+/// The keys of the leading hashes that have one.
+fn keys_of(store: &Store, asker: &Asker, request: &LookupRequestMsg) -> Result<Vec<Key>, Refusal> {
+    let client = asker.client().map(|client| store.clients.get(client)).transpose()?;
+    let identity = client.and_then(|client| client.entry.identity);
+    let scope = identity.map(|identity| Scope::new(identity, &request.tags().unwrap_or_default()));
+    let key = |hash: &Hash| match *hash {
+        Hash::Key(key) => Some(key),
+        Hash::Integer(hash) => Some(scope.as_ref()?.key(hash)),
+    };
+    Ok(request.hashes.iter().map_while(key).collect())
+}

@@ -1,0 +1,279 @@
+//! The one lookup, whichever message asks for it. It is answered from the pool, at once or when the tiers have
+//! brought what they can.
+
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
+use kvsidecar_protocol::Key;
+use kvsidecar_protocol::lookup::LookupResponseMsg;
+use kvsidecar_protocol::messages::{Acquire, Count, Matched, Matches, Refusal};
+use slotmap::SlotMap;
+
+use super::context::Context;
+use super::fetch::{ChainEnd, Fetcher, Provenance, Terms, worth_fetching};
+use super::ids::LookupId;
+use super::miss::Miss;
+use super::output::{Answered, Asker, Observation, ReplyTo, Timing};
+use super::pins::Pins;
+use super::query::Query;
+use super::store::get::{self, Hit};
+use super::store::{Cached, Pinned, Store};
+use super::tenancy;
+
+pub struct Question {
+    pub reply_to: ReplyTo,
+    pub asker: Asker,
+    /// The first is the asker's own, and the others are the same prompt under other keys.
+    pub queries: Vec<Query>,
+    pub form: Form,
+    /// It is taken away if the pin is ended or replaced before there is an answer.
+    pub pin: Option<String>,
+    pub tenant: String,
+    /// When to stop waiting for the tiers.
+    pub deadline: Option<Instant>,
+    /// What computing the whole chain would take.
+    pub recompute: Option<Duration>,
+    /// Whether it leaves no trace in the store or the statistics.
+    pub is_peek: bool,
+}
+
+/// What the reply is.
+pub enum Form {
+    Chunks,
+    Match,
+    Tokens { lookup_id: String, offsets: Vec<u32> },
+    Acquire(Acquire),
+}
+
+struct Waiting {
+    question: Question,
+    /// Its chains with the keys as given, if the sidecar keeps its tenants apart.
+    given: Vec<Query>,
+    provenances: Vec<Provenance>,
+    open_chains: usize,
+    pinned: Vec<Pinned>,
+}
+
+pub struct Lookups {
+    waiting: SlotMap<LookupId, Waiting>,
+    pins: Pins,
+    pin_ttl: Duration,
+}
+
+impl Lookups {
+    pub fn new(pin_ttl: Duration) -> Self {
+        Self { waiting: SlotMap::with_key(), pins: Pins::default(), pin_ttl }
+    }
+
+    /// How many lookups wait, and how many pins there are.
+    pub fn counts(&self) -> (u64, u64) {
+        (self.waiting.len() as u64, self.pins.len() as u64)
+    }
+
+    pub fn ask(
+        &mut self,
+        cx: &mut Context,
+        fetcher: &mut Fetcher,
+        mut question: Question,
+    ) -> Result<(), Refusal> {
+        let Question { asker, queries, tenant, .. } = &mut question;
+        let is_exclusive = tenancy::applies_to(&cx.store, asker)?;
+        let given = if is_exclusive && !cx.tiers.is_empty() { queries.clone() } else { Vec::new() };
+        tenancy::translate_all(&mut cx.store, asker, tenant, queries.iter_mut().flat_map(Query::key_lists))?;
+        if let Some(pin) = &question.pin {
+            self.cancel_pin(&question.asker, pin);
+        }
+        let queries = &question.queries;
+        let shortfall = if cx.tiers.is_empty()
+            || is_stopped(cx, &question)
+            || worth_fetching(&cx.store, queries).next().is_none()
+        {
+            None
+        } else if cx.tiers.iter().all(|tier| tier.is_down()) {
+            Some(Miss::TierDown)
+        } else if !fetcher.has_room(self.waiting.len(), queries) {
+            Some(Miss::TierSlow)
+        } else {
+            self.fetch(cx, fetcher, question, given);
+            return Ok(());
+        };
+        let provenances = vec![Provenance { shortfall, ..Provenance::default() }; queries.len()];
+        self.answer(cx, question, &provenances);
+        Ok(())
+    }
+
+    /// Answers the lookups whose last chains these are, before anything can evict their hits.
+    pub fn end_chains(&mut self, cx: &mut Context, ends: Vec<ChainEnd>) {
+        for ChainEnd { lookup, chain, provenance, pinned } in ends {
+            let waiting = &mut self.waiting[lookup];
+            // A chain under the keys as given adds to the same chain under the tenant's.
+            let total = &mut waiting.provenances[chain % waiting.question.queries.len()];
+            total.from_tiers.iter_mut().zip(provenance.from_tiers).for_each(|(total, more)| *total += more);
+            total.shortfall = total.shortfall.max(provenance.shortfall);
+            if chain < waiting.question.queries.len() {
+                total.leading = provenance.leading;
+            }
+            waiting.pinned.push(pinned);
+            waiting.open_chains -= 1;
+            if waiting.open_chains == 0 {
+                let mut waiting = self.waiting.remove(lookup).expect("it was just seen");
+                waiting
+                    .given
+                    .iter_mut()
+                    .flat_map(Query::key_lists)
+                    .for_each(|keys| tenancy::move_chunks(&mut cx.store, keys));
+                self.answer(cx, waiting.question, &waiting.provenances);
+                waiting.pinned.into_iter().for_each(|pinned| cx.store.unpin(pinned));
+            }
+        }
+    }
+
+    pub fn unpin(&mut self, cx: &mut Context, asker: Asker, pin: String) {
+        self.cancel_pin(&asker, &pin);
+        self.pins.end(&mut cx.store, &asker, &pin);
+        cx.observe(Observation::Unpinned(asker, pin));
+    }
+
+    pub fn expire_pins(&mut self, cx: &mut Context) {
+        self.pins.expire(&mut cx.store, cx.now);
+    }
+
+    fn fetch(&mut self, cx: &mut Context, fetcher: &mut Fetcher, question: Question, given: Vec<Query>) {
+        let Question { tenant, deadline, recompute, .. } = &question;
+        let mut queries = question.queries.clone();
+        if !tenant.is_empty() {
+            queries.extend(
+                given.iter().map(|given| tenancy::untranslated_rest(&cx.store, tenant, given.clone())),
+            );
+        }
+        let scope = cx.name_of(&question.asker).with_tenant(tenant).into();
+        let (is_exclusive, deadline, recompute) = (!given.is_empty(), *deadline, *recompute);
+        let provenances = vec![Provenance::default(); question.queries.len()];
+        let lookup = self.waiting.insert(Waiting {
+            question,
+            given,
+            provenances,
+            open_chains: queries.len(),
+            pinned: Vec::new(),
+        });
+        let ends = fetcher.look_up(cx, &Terms { lookup, scope, is_exclusive, deadline, recompute }, &queries);
+        self.end_chains(cx, ends);
+    }
+
+    fn answer(&mut self, cx: &mut Context, mut question: Question, provenances: &[Provenance]) {
+        let is_stopped = is_stopped(cx, &question);
+        let read_keys = matches!(question.form, Form::Acquire(_)).then(|| question.queries[0].keys.clone());
+        // An acquire that passes over gaps stands for a lookup and a read, and counts as both.
+        let is_lookup = !matches!(&question.form, Form::Acquire(request) if !request.skip_missing);
+        let chains =
+            if is_lookup { self.look_up(cx, &mut question, provenances, is_stopped) } else { Ok(Vec::new()) };
+        let Question { reply_to, asker, form, .. } = question;
+        match (form, chains) {
+            (Form::Tokens { lookup_id, .. }, Err(refusal)) => cx.refuse(reply_to, &refusal, Some(&lookup_id)),
+            (_, Err(refusal)) => cx.refuse(reply_to, &refusal, None),
+            (Form::Chunks, Ok(chains)) => cx.reply(reply_to, &Count { count: chains[0].count }),
+            (Form::Match, Ok(chains)) => cx.reply(reply_to, &Matches { chains }),
+            (Form::Tokens { lookup_id, offsets }, Ok(chains)) => {
+                let num_hit_tokens = offsets[..chains[0].count as usize].iter().copied().map(u64::from).sum();
+                cx.reply(reply_to, &LookupResponseMsg { lookup_id, num_hit_tokens });
+            }
+            (Form::Acquire(request), Ok(_)) => {
+                let keys = read_keys.filter(|_| !is_stopped).unwrap_or_default();
+                match get::acquire(&mut cx.store, &Acquire { keys, ..request }) {
+                    Ok(acquired) => {
+                        cx.reply(reply_to, &acquired);
+                        let (name, from_tiers) = (cx.name_of(&asker), provenances[0].from_tiers);
+                        cx.observe(Observation::Read { name, chunks: acquired.parts.len(), from_tiers });
+                    }
+                    Err(refusal) => cx.refuse(reply_to, &refusal, None),
+                }
+            }
+        }
+    }
+
+    /// Unless it only peeks, it pins the hit, and takes the first chain's keys for the statistics.
+    fn look_up(
+        &mut self,
+        cx: &mut Context,
+        question: &mut Question,
+        provenances: &[Provenance],
+        is_stopped: bool,
+    ) -> Result<Vec<Matched>, Refusal> {
+        let nothing = vec![Query::default(); if is_stopped { question.queries.len() } else { 0 }];
+        let queries = if is_stopped { &nothing } else { &question.queries };
+        let hits: Vec<Hit> = queries.iter().map(|query| Hit::of(&cx.store, query)).collect();
+        if !question.is_peek {
+            let pin = question.pin.as_deref().map(|id| (&question.asker, id));
+            let holds_pin = pin.is_some_and(|(asker, id)| self.pins.has(asker, id));
+            if let Some(pin) = pin {
+                self.pins.set(
+                    &mut cx.store,
+                    pin,
+                    hits.iter().flat_map(Hit::chunks).collect(),
+                    cx.now + self.pin_ttl,
+                )?;
+            }
+            get::note_lookup(&mut cx.store, queries, &hits, holds_pin);
+        }
+        let mut chains: Vec<Matched> = hits.into_iter().map(|hit| hit.matched).collect();
+        for (matched, provenance) in chains.iter_mut().zip(provenances).filter(|_| !is_stopped) {
+            matched.leading = matched.leading.max(provenance.leading as u64);
+        }
+        if !question.is_peek {
+            // It counts as a lookup of the first chain, which has hit as far as the longest match goes.
+            let best = (0..chains.len()).min_by_key(|&chain| Reverse(chains[chain].count)).unwrap_or(0);
+            let answered = describe(cx, question, &chains[best], &provenances[best], is_stopped);
+            cx.observe(Observation::Lookup(Box::new(answered)));
+        }
+        Ok(chains)
+    }
+
+    fn cancel_pin(&mut self, asker: &Asker, pin: &str) {
+        for Waiting { question, .. } in self.waiting.values_mut() {
+            question.pin.take_if(|id| id == pin && question.asker == *asker);
+        }
+    }
+}
+
+/// Whether its model's audits have stopped its hits.
+fn is_stopped(cx: &Context, question: &Question) -> bool {
+    let client = question.asker.client().and_then(|client| cx.store.clients.get(client).ok());
+    client.is_some_and(|client| cx.store.scopes.is_stopped(client.name.model()))
+}
+
+fn describe(
+    cx: &Context,
+    question: &mut Question,
+    matched: &Matched,
+    provenance: &Provenance,
+    is_stopped: bool,
+) -> Answered {
+    let keys = std::mem::take(&mut question.queries[0].keys);
+    let hits = keys.len().min(matched.count as usize);
+    let miss = keys.get(hits).and_then(|next| {
+        let of_tiers = provenance.shortfall.filter(|&why| why != Miss::NeverSeen);
+        let of_groups = (matched.leading > hits as u64).then_some(Miss::StateMissing);
+        is_stopped.then_some(Miss::Stopped).or(why_unusable(&cx.store, next)).or(of_tiers).or(of_groups)
+    });
+    Answered {
+        asker: question.asker.clone(),
+        pin: question.pin.take(),
+        name: cx.name_of(&question.asker),
+        tenant: std::mem::take(&mut question.tenant),
+        offsets: if let Form::Tokens { offsets, .. } = &question.form { Some(offsets.clone()) } else { None },
+        hits,
+        hit_bytes: keys[..hits].first().and_then(|key| Cached::find(&cx.store, key)).map(Cached::bytes),
+        from_tiers: provenance.from_tiers,
+        miss,
+        timing: question
+            .recompute
+            .map(|recompute| Timing { recompute, waited: cx.now - question.reply_to.arrived }),
+        keys,
+    }
+}
+
+/// For a key under which the pool has something, though no hit.
+fn why_unusable(store: &Store, key: &Key) -> Option<Miss> {
+    let id = store.index().find(key)?;
+    store.why_stale(id).or((!store.index()[id].is_whole()).then_some(Miss::RankMissing))
+}

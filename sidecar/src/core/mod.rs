@@ -1,0 +1,48 @@
+//! All that the sidecar decides, as one state machine with no I/O. Messages, tier events and the time go in, and
+//! replies and tier commands come out. `docs/internals/architecture.md` follows a lookup and a clear through it.
+
+#[cfg(any(test, feature = "fuzz"))]
+pub mod books;
+mod clears;
+mod context;
+mod deferred;
+mod departures;
+mod fetch;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
+mod handler;
+mod host;
+mod ids;
+mod index;
+mod lookups;
+mod miss;
+mod output;
+mod pages;
+mod pins;
+mod policy;
+mod query;
+mod scopes;
+mod statistics;
+mod store;
+mod tenancy;
+#[cfg(test)]
+mod tests;
+mod tiers;
+mod upkeep;
+mod writes;
+
+pub use self::handler::{Core, Input, Settings};
+pub use self::host::{Control, Host, Now, Table};
+pub use self::miss::Miss;
+pub use self::output::{Answered, Asker, Caller, Observation, Output, Timed, Timing};
+pub use self::policy::Event as PolicyEvent;
+pub use self::query::Query;
+pub use self::scopes::{
+    ERASURE_BYTES, Erasure, Origin, Reach, SCOPE_BYTES, ScopeName, Scopes, Selector, Stamp,
+};
+pub use self::statistics::TenantUsage;
+pub use self::store::{ChunkList, ListDraft, Store, Survey, carry_over, get, put, restore};
+pub use self::tiers::{
+    Answer, Command, Event, Fault, Header, Held, Purge, Purged, Received, Removal, TaskId, Traits, Work,
+};
+pub use self::writes::Mark;

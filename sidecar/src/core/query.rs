@@ -1,0 +1,102 @@
+//! What a lookup asks for: a chain, and the groups that go with it. It knows nothing of where chunks are.
+
+use kvsidecar_protocol::Key;
+use kvsidecar_protocol::messages::{Group, MatchChain, Matched};
+
+/// How a chunk relates to the others.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    /// In a chain, after this key if it is not the first.
+    After(Option<Key>),
+    /// Beside this chunk of a chain.
+    Anchored(Key),
+}
+
+impl Default for Place {
+    fn default() -> Self {
+        Self::After(None)
+    }
+}
+
+impl Place {
+    pub fn parent(self) -> Option<Key> {
+        match self {
+            Self::After(parent) => parent,
+            Self::Anchored(anchor) => Some(anchor),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Query {
+    pub keys: Vec<Key>,
+    pub groups: Vec<Group>,
+    /// Whether each chunk is of use by itself, even after a gap.
+    pub is_scattered: bool,
+}
+
+impl From<MatchChain> for Query {
+    fn from(MatchChain { keys, groups }: MatchChain) -> Self {
+        Self { groups, ..Self::of_chain(keys) }
+    }
+}
+
+impl Query {
+    pub fn of_chain(keys: Vec<Key>) -> Self {
+        Self { keys, ..Self::default() }
+    }
+
+    /// The chain's keys, and then each group's.
+    pub fn key_lists(&mut self) -> impl Iterator<Item = &mut [Key]> {
+        std::iter::once(&mut self.keys[..]).chain(self.groups.iter_mut().map(|group| &mut group.keys[..]))
+    }
+
+    pub fn key_count(&self) -> usize {
+        self.keys.len() * (1 + self.groups.len())
+    }
+
+    /// How many leading chunks of the chain there are.
+    pub fn leading(&self, has: impl Fn(&Key) -> bool) -> usize {
+        self.keys.iter().take_while(|key| has(key)).count()
+    }
+
+    /// The lengths up to `leading` at which each group has what it needs, in rising order.
+    pub fn prefixes(&self, leading: usize, has: impl Fn(&Key) -> bool) -> Vec<usize> {
+        let mut is_met = vec![true; leading];
+        for group in &self.groups {
+            let mut run = 0;
+            for (index, key) in group.keys[..leading].iter().enumerate() {
+                run = if has(key) { run + 1 } else { 0 };
+                is_met[index] &= run >= group.needed(index + 1).len();
+            }
+        }
+        (1..=leading).filter(|length| is_met[length - 1]).collect()
+    }
+
+    /// The answer, given how many leading chunks of the chain there are.
+    pub fn matched(&self, leading: usize, has: impl Fn(&Key) -> bool) -> Matched {
+        if self.groups.is_empty() {
+            return Matched { count: leading as u64, leading: leading as u64, shorter: Vec::new() };
+        }
+        let mut shorter: Vec<u64> = self.prefixes(leading, has).into_iter().map(|it| it as u64).collect();
+        Matched { count: shorter.pop().unwrap_or(0), leading: leading as u64, shorter }
+    }
+
+    /// The longest prefix that can be served.
+    pub fn longest(&self, has: impl Fn(&Key) -> bool) -> usize {
+        self.matched(self.leading(&has), has).count as usize
+    }
+
+    /// The groups' chunks that a prefix needs, each with its anchor.
+    pub fn anchored(&self, prefix: usize) -> impl Iterator<Item = (Key, Key)> {
+        let groups = self.groups.iter();
+        groups.flat_map(move |group| group.needed(prefix).map(|index| (group.keys[index], self.keys[index])))
+    }
+
+    /// All that a prefix needs, each after what it depends on.
+    pub fn needs(&self, prefix: usize) -> impl Iterator<Item = (Key, Place)> {
+        let before = |index: usize| index.checked_sub(1).map(|before| self.keys[before]);
+        let chain = (0..prefix).map(move |index| (self.keys[index], Place::After(before(index))));
+        chain.chain(self.anchored(prefix).map(|(key, anchor)| (key, Place::Anchored(anchor))))
+    }
+}

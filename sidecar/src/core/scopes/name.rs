@@ -1,0 +1,116 @@
+//! The name of a scope, and the digests by which an erasure selects it. The digests are stored, so they never change.
+
+use kvsidecar_protocol::Timestamp;
+use kvsidecar_protocol::messages::Selection;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// Stands for all scopes, for a model's name, for its weights or for a tenant. It gives no name away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Selector(pub u64);
+
+impl Selector {
+    pub const ALL: Self = Self(1);
+
+    pub fn of(selection: &Selection) -> Self {
+        match selection {
+            Selection::All => Self::ALL,
+            Selection::Model(model) => Self::named("model", model),
+            Selection::Tenant(tenant) => Self::named("tenant", tenant),
+        }
+    }
+
+    /// For the checksum that an engine gives of its weights.
+    pub fn of_weights(checksum: &str) -> Self {
+        Self::named("weights", checksum)
+    }
+
+    /// For the chunks under a model's name whose weights are not known.
+    pub fn of_unknown_weights(model: &str) -> Self {
+        Self::named("unknown", model)
+    }
+
+    fn named(kind: &str, name: &str) -> Self {
+        Self(digest(kind, name.as_bytes()))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ScopeName {
+    model: String,
+    weights: Option<Selector>,
+    tenant: String,
+    selectors: [Selector; 4],
+}
+
+impl ScopeName {
+    /// An empty tenant is none.
+    pub fn new(model: &str, weights: Option<Selector>, tenant: &str) -> Self {
+        let selectors = [
+            Selector::ALL,
+            Selector::named("model", model),
+            weights.unwrap_or_else(|| Selector::of_unknown_weights(model)),
+            Selector::named("tenant", tenant),
+        ];
+        Self { model: model.to_owned(), weights, tenant: tenant.to_owned(), selectors }
+    }
+
+    pub fn with_tenant(&self, tenant: &str) -> Self {
+        Self::new(&self.model, self.weights, tenant)
+    }
+
+    pub fn model(&self) -> &str {
+        &self.model
+    }
+
+    pub fn weights(&self) -> Option<Selector> {
+        self.weights
+    }
+
+    pub fn tenant(&self) -> &str {
+        &self.tenant
+    }
+
+    /// An erasure of any of these covers the scope.
+    pub fn selectors(&self) -> [Selector; 4] {
+        self.selectors
+    }
+
+    /// What else is this model: its weights under any name, and its name where the weights were not recorded.
+    pub fn aliases(&self) -> impl Iterator<Item = Selector> + use<> {
+        self.weights.into_iter().chain([Selector::of_unknown_weights(&self.model)])
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Reach {
+    /// Only this sidecar knows of it.
+    Local,
+    /// The notes of the shared tiers carry it to every sidecar.
+    Shared,
+    /// The same, but it comes from a note of format 1, whose writers go by the time.
+    Timed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Erasure {
+    pub selector: Selector,
+    /// No two erasures have the same.
+    pub id: u64,
+    /// By its maker's clock. It decides only for objects whose writers could not have heard of the erasure.
+    pub time: Timestamp,
+    pub reach: Reach,
+}
+
+impl Erasure {
+    /// Equal arguments give the same erasure. `nonce` tells apart those that are made at one time.
+    pub fn new(selector: Selector, time: Timestamp, reach: Reach, nonce: u64) -> Self {
+        let id = digest("erasure", [selector.0, time.0, nonce].map(u64::to_le_bytes).as_flattened());
+        Self { selector, id, time, reach }
+    }
+}
+
+fn digest(kind: &str, bytes: &[u8]) -> u64 {
+    let digest = Sha256::new().chain_update(kind).chain_update([0]).chain_update(bytes).finalize();
+    u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes"))
+}

@@ -1,0 +1,62 @@
+//! Which of its objects a tier is to delete, once it has been through them all.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use hashbrown::HashSet;
+use kvsidecar_protocol::Timestamp;
+
+use crate::core::host::is_in_future;
+use crate::core::scopes::{ErasureSet, Origin, Reach, Selector};
+
+#[derive(Debug)]
+pub enum Purge {
+    /// What was born at this time or before.
+    Expired(Timestamp),
+    /// What these select and the erasures cover. So it spares what a writer has stored since it heard of them.
+    Erased {
+        selectors: HashSet<Selector>,
+        erasures: ErasureSet,
+        /// Given if everything that this sidecar wrote before then is covered, whatever its header says.
+        all_before: Option<Instant>,
+        /// Given if the models of what it deletes are to be erased under their other names too, and how far.
+        aliases: Option<Reach>,
+    },
+}
+
+impl Purge {
+    pub fn covers(&self, origin: &Origin, now: Timestamp) -> bool {
+        match self {
+            Self::Expired(time) => origin.birth <= *time || is_in_future(origin.birth, now),
+            Self::Erased { selectors, erasures, .. } => {
+                origin.scope.selectors().iter().any(|selector| selectors.contains(selector))
+                    && erasures.covers(origin, now, |_| true)
+            }
+        }
+    }
+
+    pub fn all_before(&self) -> Option<Instant> {
+        if let Self::Erased { all_before, .. } = *self { all_before } else { None }
+    }
+
+    /// Whether an object of a known birth can be passed over without a look at its header.
+    pub fn spares_birth(&self, birth: Timestamp, now: Timestamp) -> bool {
+        matches!(self, Self::Expired(time) if birth > *time && !is_in_future(birth, now))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Purged {
+    pub count: u64,
+    pub aliases: BTreeSet<Selector>,
+}
+
+impl Purged {
+    /// For an object that is deleted. A damaged one has no origin.
+    pub fn add(&mut self, purge: &Purge, origin: Option<&Origin>) {
+        self.count += 1;
+        if let (Purge::Erased { aliases: Some(_), selectors, .. }, Some(origin)) = (purge, origin) {
+            self.aliases.extend(origin.scope.aliases().filter(|alias| !selectors.contains(alias)));
+        }
+    }
+}

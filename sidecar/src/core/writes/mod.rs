@@ -1,0 +1,9 @@
+//! What is owed to each tier: chunks, deletions, and the note of erasures.
+
+mod backlog;
+mod deletions;
+mod freshness;
+mod note;
+mod writer;
+
+pub use self::writer::{Mark, News, Writer};
