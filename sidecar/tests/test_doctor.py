@@ -76,8 +76,8 @@ def test_a_resize_is_a_warning_and_a_newer_format_a_failure(sidecar):
     assert line(accepted(sidecar, size="32MiB"), "format").startswith("warn")
     sidecar.stop()
     with sidecar.control.open("r+b") as control:
-        os.pwrite(control.fileno(), struct.pack("<Ii", 3, ~3), 8)
-    refused(sidecar, "has format 3")
+        os.pwrite(control.fileno(), struct.pack("<Ii", 4, ~4), 8)
+    refused(sidecar, "has format 4")
 
 
 def test_a_tier_that_is_down_is_a_warning_without_its_password(make_sidecar, tmp_path):

@@ -46,7 +46,7 @@ def filled(sidecar):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_it_cleanly_and_the_next_one_is_warm(filled, number):
     assert filled.stop(number) == 0
-    assert sorted(os.listdir(filled.directory)) == ["pool", "pool.control"]
+    assert sorted(os.listdir(filled.directory)) == ["pool", "pool.control", "pool.scopes"]
     assert served(filled.start()) == 20
 
 
@@ -57,7 +57,7 @@ def test_a_crash_loop_through_resizes_leaks_no_file_and_loses_no_chunk(filled):
         filled.launch(size=rng.choice(["32MiB", "64MiB", "96MiB"]))
         time.sleep(rng.uniform(0, 0.06))
     assert served(filled.restart()) == 20
-    assert sorted(os.listdir(filled.directory)) == ["pool", "pool.control", "socket"]
+    assert sorted(os.listdir(filled.directory)) == ["pool", "pool.control", "pool.scopes", "socket"]
 
 
 def test_a_second_sidecar_is_refused_and_the_first_serves_on(filled):
@@ -66,7 +66,7 @@ def test_a_second_sidecar_is_refused_and_the_first_serves_on(filled):
     )
     assert "another sidecar is listening" in refusal(filled.command(pool=filled.directory / "other"))
     assert served(filled) == 20
-    assert sorted(os.listdir(filled.directory)) == ["pool", "pool.control", "socket"]
+    assert sorted(os.listdir(filled.directory)) == ["pool", "pool.control", "pool.scopes", "socket"]
 
 
 @pytest.mark.parametrize(("flag", "cause"), [("socket", "not a socket"), ("pool", "not a pool")])
@@ -78,7 +78,7 @@ def test_somebodys_file_is_left_alone(make_sidecar, tmp_path, flag, cause):
 
 def test_a_named_segment_outlives_the_sidecar_and_is_shared_with_the_group_only(make_sidecar):
     sidecar = make_sidecar()
-    files = [Path(f"{sidecar.directory}-named{suffix}") for suffix in ("", ".control")]
+    files = [Path(f"{sidecar.directory}-named{suffix}") for suffix in ("", ".control", ".scopes")]
     try:
         with sidecar.start(
             ["sh", "-c", 'umask 077; exec "$0" "$@"'], pool=f"shm:{files[0].name}"
@@ -163,6 +163,10 @@ def flip_a_bit_of_a_key(sidecar):
     overwrite(sidecar.control, sidecar.control.read_bytes().index(KEYS[15]), bytes([KEYS[15][0] ^ 1]))
 
 
+def scopes_file(sidecar):
+    return sidecar.control.with_suffix(".scopes")
+
+
 @pytest.mark.parametrize(
     ("damage", "kept"),
     [
@@ -173,8 +177,9 @@ def flip_a_bit_of_a_key(sidecar):
         (lambda sidecar: os.truncate(sidecar.pool, 54 * MIB), 10),
         (lambda sidecar: sidecar.pool.unlink(), 0),
         (lambda sidecar: overwrite(sidecar.control, 0, random.Random(0).randbytes(7 * MIB)), 0),
+        (lambda sidecar: scopes_file(sidecar).unlink(), 0),
     ],
-    ids=["a record", "the header", "the holds", "short control", "short data", "no data", "noise"],
+    ids=["record", "header", "holds", "short control", "short data", "no data", "noise", "no scopes"],
 )
 def test_a_damaged_pool_keeps_what_it_safely_can_and_says_so(filled, client, damage, kept):
     filled.stop()
@@ -183,6 +188,16 @@ def test_a_damaged_pool_keeps_what_it_safely_can_and_says_so(filled, client, dam
     assert verified(client, KEYS, MIB) == kept
     assert filled.restart().log().count("the pool is damaged") == 1
     assert store(client, chain("all", 64), MIB) == 64
+
+
+def test_an_erasure_that_can_no_longer_be_read_erases_everything(filled):
+    filled.run("clear", "--tenant", "a")
+    filled.stop()
+    overwrite(scopes_file(filled), 8, b"damaged!")
+    assert served(filled.start()) == 0
+    with filled.client() as client:
+        assert store(client, KEYS, MIB) == 20
+    assert served(filled.restart()) == 20
 
 
 def test_a_pool_on_a_disk_is_not_trusted_after_the_machine_restarts(make_sidecar, tmp_path):
@@ -200,9 +215,9 @@ def test_a_pool_on_a_disk_is_not_trusted_after_the_machine_restarts(make_sidecar
 
 def test_a_newer_format_is_refused_and_left_as_it_is(filled):
     filled.stop()
-    overwrite(filled.control, 8, struct.pack("<Ii", 3, ~3))
+    overwrite(filled.control, 8, struct.pack("<Ii", 4, ~4))
     before = filled.control.read_bytes()
-    assert "has format 3" in refusal(filled.command())
+    assert "has format 4" in refusal(filled.command())
     assert filled.control.read_bytes() == before
 
 

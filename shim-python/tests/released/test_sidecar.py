@@ -95,6 +95,7 @@ def test_a_kill_while_a_pool_of_format_1_is_migrated_loses_nothing(released):
         # The migration goes through the records in order, and gives each a birth in its last word.
         for record in (0, 5000, 15_999):
             control[:] = original
+            sidecar.control.with_suffix(".scopes").unlink(missing_ok=True)
             birth = slice(end := FIRST_RECORD + 104 * record + 96, end + 8)
             process = sidecar.launch()
             while control[birth] == original[birth]:
@@ -102,6 +103,35 @@ def test_a_kill_while_a_pool_of_format_1_is_migrated_loses_nothing(released):
             sidecar.restart()
             with sidecar.client() as client:
                 assert verified(client, keys, 64) == len(keys)
+            sidecar.stop()
+    assert "damaged" not in sidecar.log()
+
+
+@pytest.mark.parametrize("commit", RELEASED)
+def test_a_kill_while_a_pools_names_move_to_their_own_file_loses_nothing(released, commit):
+    program = """
+        for model in range(300):
+            with kvsidecar.Client(sys.argv[1], strict=True, timeout=20, model=str(model)) as client:
+                assert store(client, chain(model, 1), 64) == 1
+    """
+    with released(commit) as sidecar:
+        run_shim(commit, sidecar, program)
+    original, scopes = sidecar.control.read_bytes(), sidecar.control.with_suffix(".scopes")
+    with sidecar.control.open("r+b") as file, mmap.mmap(file.fileno(), 0) as control:
+        # The file is made, it gets more names than it has room for at first, and the header gets its version.
+        for has_got_there in (
+            scopes.exists,
+            lambda: scopes.exists() and scopes.stat().st_blocks * 512 > 256 * KIB,
+            lambda: control[8] == 3,
+        ):
+            control[:] = original
+            scopes.unlink(missing_ok=True)
+            process = sidecar.launch()
+            while not has_got_there():
+                assert process.poll() is None
+            with sidecar.restart().client() as client:
+                assert all(verified(client, chain(model, 1), 64) for model in range(300))
+                assert {it["name"] for it in client.stats()["models"]} == set(map(str, range(300)))
             sidecar.stop()
     assert "damaged" not in sidecar.log()
 

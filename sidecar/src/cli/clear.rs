@@ -9,6 +9,7 @@ use super::remote::Remote;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(50);
+const SUGGESTED_NAMES: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -62,8 +63,8 @@ pub fn run(options: &Options) -> Result<()> {
     }
     ensure!(is_complete, "the erasure has not reached every tier");
     if let Selection::Model(model) = &selection {
-        let may_exist = erased.count > 0 || is_known(model, &before) || may_have_had_some(&before, &after);
-        ensure!(may_exist, "no model is called {model:?}: `stats` lists the names");
+        let exists = erased.count > 0 || is_known(model, &before) || tiers_had_some(&before, &after);
+        ensure!(exists, "no model is called {model:?} here: `stats` lists the names");
     }
     Ok(())
 }
@@ -117,10 +118,9 @@ fn is_known(model: &String, stats: &Statistics) -> bool {
     stats.stopped_models.contains(model) || stats.traffic.iter().any(|traffic| traffic.model == *model)
 }
 
-/// Whether the tiers may have had chunks of the selection. The other users of a shared one may have any model.
-fn may_have_had_some(before: &Statistics, after: &Statistics) -> bool {
+fn tiers_had_some(before: &Statistics, after: &Statistics) -> bool {
     let mut tiers = before.tiers.iter().zip(&after.tiers);
-    tiers.any(|(before, after)| after.shared || after.cleared_chunks > before.cleared_chunks)
+    tiers.any(|(before, after)| after.cleared_chunks > before.cleared_chunks)
 }
 
 fn is_changed(fate: Fate) -> bool {
@@ -143,7 +143,9 @@ fn suggest_names(selection: &Selection, stats: &Statistics) {
         Selection::Model(model) => (model, stats.models.iter().map(|model| &model.name).collect()),
         Selection::Tenant(tenant) => (tenant, tenants.map(|tenant| &tenant.name).collect()),
     };
-    say(&format!("the pool has nothing of {name:?}; it has chunks of {names:?}"));
+    let (shown, others) = names.split_at(names.len().min(SUGGESTED_NAMES));
+    let more = if others.is_empty() { "" } else { " and others" };
+    say(&format!("the pool has nothing of {name:?}; it has chunks of {shown:?}{more}"));
 }
 
 fn failure(before: &TierStatistics, after: &TierStatistics) -> Option<String> {

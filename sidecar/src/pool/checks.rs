@@ -71,7 +71,8 @@ fn permissions(config: &Config, files: &Files) -> Result<Verdict> {
     if found == Found::Nothing && files.owns_data() {
         check_may_replace(&files.data)?;
     }
-    Ok(Verdict::Fine(format!("this user may write {:?} and {:?}", files.data, files.control)))
+    let Files { data, control, scopes, .. } = files;
+    Ok(Verdict::Fine(format!("this user may write {data:?}, {control:?} and {scopes:?}")))
 }
 
 fn format(config: &Config, files: &Files) -> Result<Verdict> {

@@ -105,7 +105,7 @@ def test_a_hugetlbfs_pool_grows_and_survives_kills_and_resizes(huge, make_sideca
             sidecar.restart(**change)
             assert verified(client, KEYS, MIB) == 8
     assert (sorted(os.listdir(sidecar.directory)), os.listdir(huge)) == (
-        ["pool@0.control", "socket"],
+        ["pool@0.control", "pool@0.scopes", "socket"],
         ["pool"],
     )
     assert (huge / "pool").stat().st_blocks * 512 == 32 * MIB

@@ -46,7 +46,7 @@ def test_a_file_of_format_1_is_read(disk, make_sidecar):
 
 def test_a_chunk_of_more_parts_than_a_header_holds_is_dropped(disk, make_sidecar):
     with start_with(make_sidecar(page_size="4KiB"), disk.url()).client() as client:
-        for parts, is_written in [(443, True), (444, False)]:
+        for parts, is_written in [(440, True), (441, False)]:
             for part in range(parts):
                 store(client, chain(parts, 1), 1, part=part, parts=parts)
             assert client.flush() == is_written

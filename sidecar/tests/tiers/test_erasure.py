@@ -63,6 +63,9 @@ def test_a_tenant_is_erased_for_running_stopped_and_new_sidecars(rig, make_sidec
             assert has_secrets(sidecar)
     eventually(lambda: all(map(disk.read, stored_a + stored_b)))
     stopped.stop()
+    # Otherwise it would delete by their keys the objects that it has only just written.
+    first.stop()
+    start_with(first, rig.url())
 
     result = clear(first, "--tenant", "a", "--everywhere")
     can_list = "mooncake" not in rig.url()
@@ -185,8 +188,10 @@ def test_requests_are_served_while_a_large_tenant_is_cleared(make_sidecar):
         peer.send(msgspec.msgpack.encode({"type": "Erase", "selection": {"tenant": "a"}}))
         peer.send(msgspec.msgpack.encode({"type": "Lookup", "keys": keys}))
         sidecar.send(signal.SIGCONT)
-        assert [msgspec.msgpack.decode(peer.recv())["count"] for _ in range(2)] == [3, 50_000]
+        assert [msgspec.msgpack.decode(peer.recv())["count"] for _ in range(2)] == [50_000, 3]
     assert sidecar.stats()["chunks"] == 3
+    eventually(lambda: sidecar.stats()["erasing_bytes"] == 0)
+    assert sidecar.stats()["free_bytes"] == 256 * MIB - 12 * KIB
 
 
 @pytest.mark.parametrize("is_by_peer", [False, True])
@@ -208,7 +213,7 @@ def test_a_clear_ends_warming_whoever_asks(make_sidecar, tmp_path, is_by_peer):
 
 
 @on("valkey")
-def test_clear_fails_for_an_unknown_model_unless_a_tier_may_have_it(rig, make_sidecar, tmp_path):
+def test_clear_fails_for_a_model_of_which_neither_the_pool_nor_a_tier_knows(rig, make_sidecar, tmp_path):
     sidecar = make_sidecar().start()
     with sidecar.client(model="llama") as client:
         assert store(client, keys := fresh(2), KIB) == client.lookup(keys) == 2
@@ -216,14 +221,13 @@ def test_clear_fails_for_an_unknown_model_unless_a_tier_may_have_it(rig, make_si
         assert result.returncode == 1 and 'no model is called "lama"' in result.stderr
         assert [clear(sidecar, "--model", "llama").returncode for _ in range(2)] == [0, 0]
 
-    disk = stores.make("disk", tmp_path / "disk")
-    old = start_with(make_sidecar(), disk.url())
-    with old.client(model="llama") as client:
-        put_secrets(client, fresh(2))
-    old.stop()
-    new = start_with(make_sidecar(), disk.url())
-    assert [clear(new, "--model", name).returncode for name in ("lama", "llama")] == [1, 0]
-    assert clear(start_with(make_sidecar(), rig.url()), "--model", "lama", "--local").returncode == 0
+    for url in (stores.make("disk", tmp_path / "disk").url(), rig.url()):
+        old = start_with(make_sidecar(), url)
+        with old.client(model="llama") as client:
+            put_secrets(client, fresh(2))
+        old.stop()
+        new = start_with(make_sidecar(), url)
+        assert [clear(new, "--model", name, "--everywhere").returncode for name in ("lama", "llama")] == [1, 0]
 
 
 @on("valkey")
@@ -233,13 +237,13 @@ def test_an_erased_prefix_is_not_written_back_and_the_erasure_outlasts_its_note(
     with second.client(model="m") as client:
         put_secrets(client, keys[:8])
         old = rig.read(keys[0])
-        assert clear(first, "--model", "m", "--everywhere").returncode == 0
+        assert clear(first, "--everywhere").returncode == 0
         put_secrets(client, keys[8:], parent=keys[7])
     assert [bool(rig.read(key)) for key in keys] == [False] * 8 + [True]
 
     rig.client.flushall()
     rig.write(keys[0], old)
-    eventually(lambda: rig.client.exists("kvsidecar/notes-1/erasures"))
+    eventually(lambda: rig.client.exists("kvsidecar/notes-2/erasures"))
     with start_with(make_sidecar(), rig.url()).client() as client:
         assert client.lookup(keys) == 0
 

@@ -17,7 +17,7 @@ from rigs.stores import object_name
 from rigs.stores.mooncake import Rig
 from rigs.tiered import holds_nothing, start_with, tier
 
-ERASURES = "kvsidecar/notes-1/erasures"
+ERASURES = "kvsidecar/notes-2/erasures"
 
 
 @pytest.fixture
@@ -212,6 +212,14 @@ def erase_everywhere(sidecar):
     subprocess.run(command, check=True, capture_output=True, timeout=120)
 
 
+def stored_by_a_sidecar_that_is_gone(master, make_sidecar):
+    """A living writer would delete what it has only just written, once it hears of an erasure."""
+    writer = start_with(make_sidecar(), master.url())
+    keys = stored(writer, 1)
+    writer.stop()
+    return keys
+
+
 def start_with_segment(sidecar, master):
     url = f"{master.url()}&global_segment_size=32mb&mooncake_prefer_local_alloc=true"
     return start_with(sidecar, url)
@@ -227,9 +235,7 @@ def assert_erased_for_a_new_sidecar(master, make_sidecar, keys):
 @pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
 def test_an_erasure_outlives_the_segment_of_the_sidecar_that_wrote_it(master, make_sidecar, end):
     master.start_holder()
-    writer = start_with(make_sidecar(), master.url())
-    keys = stored(writer, 1)
-    writer.stop()
+    keys = stored_by_a_sidecar_that_is_gone(master, make_sidecar)
     eraser = start_with_segment(make_sidecar(), master)
     erase_everywhere(eraser)
     assert master.replicas(ERASURES) == 2
@@ -258,8 +264,8 @@ def test_an_erasure_reaches_a_segment_that_joins_later(master, make_sidecar):
 
 def test_an_erasure_holds_while_its_note_is_being_replaced(master, make_sidecar):
     master.start_holder()
+    keys = stored_by_a_sidecar_that_is_gone(master, make_sidecar)
     eraser = start_with(make_sidecar(), master.url())
-    keys = stored(eraser, 1)
     erase_everywhere(eraser)
     eraser.stop()
     master.begin_replacing(ERASURES)
@@ -269,8 +275,8 @@ def test_an_erasure_holds_while_its_note_is_being_replaced(master, make_sidecar)
 @pytest.mark.parametrize("master", ["--put_start_discard_timeout_sec=10"], indirect=True)
 def test_an_erasure_waits_for_another_writers_turn_and_outlasts_a_dead_ones(master, make_sidecar):
     master.start_holder()
+    keys = stored_by_a_sidecar_that_is_gone(master, make_sidecar)
     eraser = start_with(make_sidecar(), master.url())
-    keys = stored(eraser, 1)
     master.begin_replacing(f"{ERASURES}/lock")
     with concurrent.futures.ThreadPoolExecutor() as threads:
         erasure = threads.submit(erase_everywhere, eraser)
@@ -281,10 +287,10 @@ def test_an_erasure_waits_for_another_writers_turn_and_outlasts_a_dead_ones(mast
     assert_erased_for_a_new_sidecar(master, make_sidecar, keys)
 
 
-def test_a_note_with_no_spare_is_read_under_the_name_that_earlier_releases_use(master, make_sidecar):
+def test_a_note_with_no_spare_is_read(master, make_sidecar):
     master.start_holder()
+    keys = stored_by_a_sidecar_that_is_gone(master, make_sidecar)
     eraser = start_with(make_sidecar(), master.url())
-    keys = stored(eraser, 1)
     erase_everywhere(eraser)
     eraser.stop()
     master.remove(f"{ERASURES}/spare")
