@@ -4,7 +4,7 @@ use std::hash::Hash;
 
 use hashbrown::HashMap;
 
-pub struct Recent<K, V, const COUNT: usize> {
+pub(crate) struct Recent<K, V, const COUNT: usize> {
     newer: HashMap<K, V>,
     older: HashMap<K, V>,
 }
@@ -16,12 +16,12 @@ impl<K, V, const COUNT: usize> Default for Recent<K, V, COUNT> {
 }
 
 impl<K: Eq + Hash, V, const COUNT: usize> Recent<K, V, COUNT> {
-    pub fn get(&self, key: &K) -> Option<&V> {
+    pub(crate) fn get(&self, key: &K) -> Option<&V> {
         self.newer.get(key).or_else(|| self.older.get(key))
     }
 
     /// Returns the value that it replaces.
-    pub fn insert(&mut self, key: K, value: V) -> Option<V> {
+    pub(crate) fn insert(&mut self, key: K, value: V) -> Option<V> {
         if self.newer.len() >= COUNT {
             std::mem::swap(&mut self.newer, &mut self.older);
             self.newer.clear();
@@ -30,7 +30,7 @@ impl<K: Eq + Hash, V, const COUNT: usize> Recent<K, V, COUNT> {
         self.newer.insert(key, value).or(older)
     }
 
-    pub fn remove(&mut self, key: &K) -> Option<V> {
+    pub(crate) fn remove(&mut self, key: &K) -> Option<V> {
         self.newer.remove(key).or_else(|| self.older.remove(key))
     }
 }

@@ -12,7 +12,7 @@ const POLL: Duration = Duration::from_millis(50);
 const SUGGESTED_NAMES: usize = 10;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(crate) struct Options {
     #[command(flatten)]
     remote: Remote,
     /// Erase only this model's chunks; `stats` lists the names
@@ -29,7 +29,7 @@ pub struct Options {
     local: bool,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub(crate) fn run(options: &Options) -> Result<()> {
     let before = options.stats()?;
     options.check_reach(&before)?;
     let selection = match (options.model.as_deref(), options.tenant.clone()) {

@@ -4,13 +4,13 @@ use anyhow::Result;
 use clap_complete::Shell;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// The shell that will read the script
     #[arg(ignore_case = true)]
     shell: Shell,
 }
 
-pub fn run(options: &Options, mut command: clap::Command) -> Result<()> {
+pub(crate) fn run(options: &Options, mut command: clap::Command) -> Result<()> {
     // The generator panics if its output is closed.
     let mut script = Vec::new();
     clap_complete::generate(options.shell, &mut command, "kvsidecar", &mut script);

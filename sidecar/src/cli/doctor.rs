@@ -21,7 +21,7 @@ use crate::{observe, tiers};
 const TIER_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// A model's folder, or its config.json: also say how many of its tokens the pool holds
     #[arg(long, value_name = "DIR")]
     model: Option<PathBuf>,
@@ -29,7 +29,7 @@ pub struct Options {
     settings: Settings,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub(crate) fn run(options: &Options) -> Result<()> {
     let config = options.settings.resolve()?;
     let mut report = Report::default();
     if let Some(model) = &options.model {

@@ -10,12 +10,12 @@ use kvsidecar_protocol::messages::Hello;
 use super::remote::Remote;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(crate) struct Options {
     #[command(flatten)]
     remote: Remote,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub(crate) fn run(options: &Options) -> Result<()> {
     options.remote.call(&Hello { version: PROTOCOL_VERSION }, Duration::from_secs(2))?;
     Ok(())
 }

@@ -47,6 +47,7 @@ enum Command {
     Completions(completions::Options),
 }
 
+/// Runs the command that the arguments name.
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve(settings) => serve::run(&settings),

@@ -12,14 +12,14 @@ use super::settings::variable;
 use crate::config::{Given, values};
 
 #[derive(Clone, clap::Args)]
-pub struct Remote {
+pub(crate) struct Remote {
     /// The sidecar's socket [default: /dev/shm/kvsidecar.sock] [env: KVSIDECAR_SOCKET]
     #[arg(long, value_name = "PATH")]
     socket: Option<String>,
 }
 
 impl Remote {
-    pub fn call<C: Call>(&self, request: &C, timeout: Duration) -> Result<C::Reply> {
+    pub(crate) fn call<C: Call>(&self, request: &C, timeout: Duration) -> Result<C::Reply> {
         let path = self.path()?;
         // ZeroMQ would wait for a sidecar to appear, and never say why none has.
         UnixStream::connect(&path).with_context(|| format!("no sidecar is listening on {path:?}"))?;
@@ -34,7 +34,7 @@ impl Remote {
     }
 
     /// In the sidecar's own container, this finds the socket that `serve` was given.
-    pub fn path(&self) -> Result<PathBuf> {
+    pub(crate) fn path(&self) -> Result<PathBuf> {
         if let Some(socket) = self.socket.clone().or_else(|| variable("KVSIDECAR_SOCKET")) {
             return values::socket(socket.trim());
         }

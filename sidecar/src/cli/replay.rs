@@ -11,7 +11,7 @@ use crate::replay::report::{self, HitRates, Report, Size};
 use crate::replay::trace::Trace;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// JSONL files, gzipped or not, in Mooncake's format or as the sidecar records them, or directories of them
     #[arg(required = true, value_name = "TRACE")]
     traces: Vec<PathBuf>,
@@ -43,7 +43,7 @@ fn pool_size(text: &str) -> Result<Size> {
     positive_size(text).map(if has_unit { Size::Bytes } else { Size::Chunks })
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub(crate) fn run(options: &Options) -> Result<()> {
     let trace = Trace::load(&options.traces)?;
     let progress = ProgressBar::no_length()
         .with_style(ProgressStyle::with_template("replaying {wide_bar} {percent}%, {eta} left")?);

@@ -12,7 +12,7 @@ use crate::pool::{Interrupted, Pool};
 use crate::server::{Doorbell, Listener, Service};
 use crate::tiers;
 
-pub fn run(settings: &Settings) -> Result<()> {
+pub(crate) fn run(settings: &Settings) -> Result<()> {
     let started = Instant::now();
     let config = settings.resolve()?;
     observe::start_logging(&config);

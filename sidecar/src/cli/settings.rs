@@ -7,10 +7,10 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 
 use crate::config::{Config, Given, LISTS, SETTINGS};
 
-pub struct Settings(ArgMatches);
+pub(crate) struct Settings(ArgMatches);
 
 impl Settings {
-    pub fn resolve(&self) -> Result<Config> {
+    pub(crate) fn resolve(&self) -> Result<Config> {
         let file = self.0.get_one::<String>("config").cloned().or_else(|| variable("KVSIDECAR_CONFIG"));
         let mut given =
             file.map(|path| Given::from_file(&PathBuf::from(path))).transpose()?.unwrap_or_default();
@@ -27,7 +27,7 @@ impl Settings {
 }
 
 /// An empty variable is not set: compose files and charts leave many so.
-pub fn variable(name: &str) -> Option<String> {
+pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var_os(name)
         .map(|value| value.to_string_lossy().into_owned())
         .filter(|value| !value.trim().is_empty())

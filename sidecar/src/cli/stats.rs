@@ -10,7 +10,7 @@ use super::remote::Remote;
 use super::show;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(crate) struct Options {
     #[command(flatten)]
     remote: Remote,
     /// Print one JSON object
@@ -18,7 +18,7 @@ pub struct Options {
     json: bool,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub(crate) fn run(options: &Options) -> Result<()> {
     let stats = options.remote.call(&Stats {}, Duration::from_secs(2))?.stats;
     let mut out = std::io::stdout().lock();
     if options.json {
@@ -42,7 +42,7 @@ fn for_people(stats: &Statistics) -> Result<Value> {
 }
 
 /// A line for each field of an object, and for each row of a list. What a row has in turn is indented below it.
-pub fn print(out: &mut impl Write, object: &Value, indent: &str) -> Result<()> {
+pub(crate) fn print(out: &mut impl Write, object: &Value, indent: &str) -> Result<()> {
     let fields = || object.as_object().into_iter().flatten();
     let width = fields().map(|(name, _)| name.len()).fold(16 - indent.len(), usize::max);
     for (name, value) in fields() {

@@ -11,16 +11,16 @@ use toml::{Spanned, Value};
 
 use super::settings::{LISTS, QUOTA, TIER};
 
-pub const MAX_BYTES: u64 = 1 << 20;
+pub(crate) const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, PartialEq)]
-pub struct Entry {
+pub(crate) struct Entry {
     pub line: usize,
     pub value: String,
 }
 
 /// The entries by their name in `known`. Letter case is ignored in keys, and `_` is `-`.
-pub fn parse<'a>(bytes: &[u8], known: &[&'a str]) -> Result<BTreeMap<&'a str, Entry>> {
+pub(crate) fn parse<'a>(bytes: &[u8], known: &[&'a str]) -> Result<BTreeMap<&'a str, Entry>> {
     let text = decode(bytes)?;
     let line_at = |offset: usize| 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
     let table: BTreeMap<Spanned<String>, Value> = toml::from_str(&text).map_err(|error| {
@@ -73,13 +73,13 @@ pub fn parse<'a>(bytes: &[u8], known: &[&'a str]) -> Result<BTreeMap<&'a str, En
 }
 
 /// Reads no more than `decode` needs to refuse a file that is too large.
-pub fn read(path: &Path) -> Result<Vec<u8>> {
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
-pub fn decode(bytes: &[u8]) -> Result<String> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<String> {
     ensure!(bytes.len() as u64 <= MAX_BYTES, "it is past the limit of {MAX_BYTES} bytes");
     // A byte-order mark takes precedence over UTF-8.
     let (text, encoding, is_malformed) = UTF_8.decode(bytes);

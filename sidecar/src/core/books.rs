@@ -13,11 +13,11 @@ use super::scopes::Scopes;
 use super::store::{Store, Survey, restore};
 use crate::config::Eviction;
 
-pub const LAYOUT: LayoutId = LayoutId(7);
+pub(crate) const LAYOUT: LayoutId = LayoutId(7);
 
 /// A pool's records on the heap. Its clones share them, and one thread at a time uses them.
 #[derive(Clone)]
-pub struct Heap {
+pub(crate) struct Heap {
     geometry: Geometry,
     words: Arc<[AtomicU64]>,
     tables: [Arc<Mutex<Vec<u8>>>; 2],
@@ -26,7 +26,7 @@ pub struct Heap {
 
 impl Heap {
     /// Those of an empty pool.
-    pub fn new(page_bytes: u64, pages: u64) -> Self {
+    pub(crate) fn new(page_bytes: u64, pages: u64) -> Self {
         let geometry = Geometry::new(page_bytes, pages).expect("a test's pool is valid");
         let words = (0..geometry.control_bytes() / 8).map(|_| AtomicU64::new(0)).collect();
         let heap = Self {
@@ -41,25 +41,25 @@ impl Heap {
 
     /// The records that a smaller or a larger pool takes over.
     #[cfg(test)]
-    pub fn successor(&self, page_bytes: u64, pages: u64) -> Self {
+    pub(crate) fn successor(&self, page_bytes: u64, pages: u64) -> Self {
         Self { tables: self.tables.clone(), ..Self::new(page_bytes, pages) }
     }
 
-    pub fn control(&self) -> Control {
+    pub(crate) fn control(&self) -> Control {
         Control::new(Arc::new(self.clone()), self.geometry)
     }
 
-    pub fn words(&self) -> usize {
+    pub(crate) fn words(&self) -> usize {
         self.words.len()
     }
 
     /// The table of scopes, or that of erasures.
-    pub fn table(&self, number: usize) -> Box<dyn Table> {
+    pub(crate) fn table(&self, number: usize) -> Box<dyn Table> {
         Box::new((self.clone(), number))
     }
 
     /// Returns the store, and whether damage was found.
-    pub fn open(&self, eviction: Eviction, is_alive: impl Fn(ClientId) -> bool) -> (Store, bool) {
+    pub(crate) fn open(&self, eviction: Eviction, is_alive: impl Fn(ClientId) -> bool) -> (Store, bool) {
         let (control, bytes) = (self.control(), self.geometry.data_bytes());
         let scopes = Scopes::load(&control, self.table(0), self.table(1)).expect("the heap has room");
         let survey = Survey::take(
@@ -75,13 +75,13 @@ impl Heap {
     }
 
     #[cfg(test)]
-    pub fn has_crashed(&self) -> bool {
+    pub(crate) fn has_crashed(&self) -> bool {
         self.stores_left.load(Relaxed) == 0
     }
 
     /// Later stores are lost, as if the process had been killed.
     #[cfg(test)]
-    pub fn crash_after(&self, stores: u64) {
+    pub(crate) fn crash_after(&self, stores: u64) {
         self.stores_left.store(stores, Relaxed);
     }
 
@@ -123,7 +123,7 @@ impl Table for (Heap, usize) {
 }
 
 /// Panics unless each page has exactly one owner, and the running totals are the true ones.
-pub fn check(store: &mut Store) {
+pub(crate) fn check(store: &mut Store) {
     let known_leaves = store.policy_mut().0.count_leaves();
     let (pages, index, scopes) = (&store.pages, store.index(), &store.scopes);
     let mut owners = vec![0; pages.usable() as usize];

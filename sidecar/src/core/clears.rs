@@ -16,7 +16,7 @@ use super::scopes::{Erasure, Reach, Selector};
 use super::tiers::{Purge, Traits};
 use super::writes::Writer;
 
-pub struct Clears {
+pub(crate) struct Clears {
     /// It starts at a random number, so that no two sidecars make the same erasure.
     nonce: u64,
 }
@@ -31,11 +31,11 @@ struct Order {
 }
 
 impl Clears {
-    pub fn new(random: u64) -> Self {
+    pub(crate) fn new(random: u64) -> Self {
         Self { nonce: random }
     }
 
-    pub fn clear(
+    pub(crate) fn clear(
         &mut self,
         (cx, fetcher, writer): (&mut Context, &mut Fetcher, &mut Writer),
         selection: &Selection,
@@ -56,7 +56,7 @@ impl Clears {
     }
 
     /// For the other names and the weights that a purge has found among a model's objects.
-    pub fn extend(
+    pub(crate) fn extend(
         &mut self,
         cx: &mut Context,
         writer: &mut Writer,
@@ -73,7 +73,7 @@ impl Clears {
     }
 
     /// For what a shared tier's note says.
-    pub fn follow(
+    pub(crate) fn follow(
         &self,
         (cx, fetcher, writer): (&mut Context, &mut Fetcher, &mut Writer),
         mut erasures: Vec<Erasure>,

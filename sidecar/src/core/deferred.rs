@@ -25,7 +25,7 @@ struct Wait {
 }
 
 #[derive(Default)]
-pub struct Deferred {
+pub(crate) struct Deferred {
     waits: Vec<Wait>,
     reservations: Vec<(ReplyTo, Reserve)>,
     /// When those are next looked at.
@@ -33,11 +33,11 @@ pub struct Deferred {
 }
 
 impl Deferred {
-    pub fn next_deadline(&self) -> Option<Instant> {
+    pub(crate) fn next_deadline(&self) -> Option<Instant> {
         self.waits.iter().map(|wait| wait.deadline).chain(self.next_retry).min()
     }
 
-    pub fn flush(&mut self, reply_to: ReplyTo, mark: Mark, deadline: Instant) -> Result<(), Refusal> {
+    pub(crate) fn flush(&mut self, reply_to: ReplyTo, mark: Mark, deadline: Instant) -> Result<(), Refusal> {
         if self.waits.len() >= WAITS {
             return Err(Code::Exhausted.because(format!("the limit of {WAITS} waiting flushes is reached")));
         }
@@ -45,7 +45,7 @@ impl Deferred {
         Ok(())
     }
 
-    pub fn count_removed(
+    pub(crate) fn count_removed(
         &mut self,
         cx: &mut Context,
         reply_to: ReplyTo,
@@ -60,7 +60,7 @@ impl Deferred {
     }
 
     /// Returns a reservation unless it would evict from a pool that is still growing. Other requests then pass it.
-    pub fn unless_growing(
+    pub(crate) fn unless_growing(
         &mut self,
         cx: &mut Context,
         reply_to: ReplyTo,
@@ -83,13 +83,13 @@ impl Deferred {
     }
 
     /// The reservations that are to be tried again now.
-    pub fn take_reservations(&mut self, now: Instant) -> Vec<(ReplyTo, Reserve)> {
+    pub(crate) fn take_reservations(&mut self, now: Instant) -> Vec<(ReplyTo, Reserve)> {
         let due = self.next_retry.take_if(|retry| now >= *retry);
         due.map(|_| std::mem::take(&mut self.reservations)).unwrap_or_default()
     }
 
     /// Sends the replies whose tiers have finished, or whose time is up.
-    pub fn reply(&mut self, cx: &mut Context, writer: &Writer) {
+    pub(crate) fn reply(&mut self, cx: &mut Context, writer: &Writer) {
         for wait in std::mem::take(&mut self.waits) {
             let done = writer.has_reached(cx, &wait.mark);
             match wait.removed {

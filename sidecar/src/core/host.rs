@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use kvsidecar_protocol::control::{self, Memory};
 use kvsidecar_protocol::{ClientId, Extent, Timestamp};
 
-pub type Control = control::Control<Arc<dyn Memory + Send + Sync>>;
+pub(crate) type Control = control::Control<Arc<dyn Memory + Send + Sync>>;
 
 /// A birth that is further ahead than this comes from a clock that cannot be compared with ours.
 const CLOCK_SLACK: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
-pub struct Now {
+pub(crate) struct Now {
     /// Every deadline goes by this.
     pub instant: Instant,
     /// The wall clock, which may be wrong and may jump.
@@ -22,12 +22,12 @@ pub struct Now {
 }
 
 /// Whether nothing can be said of the age of what was born then.
-pub fn is_in_future(birth: Timestamp, now: Timestamp) -> bool {
+pub(crate) fn is_in_future(birth: Timestamp, now: Timestamp) -> bool {
     birth.0.saturating_sub(now.0) > CLOCK_SLACK.as_nanos() as u64
 }
 
 /// Bytes in shared memory that take room only once they are written. The rest read as zero.
-pub trait Table: Send {
+pub(crate) trait Table: Send {
     /// At least as far as anything has been written.
     fn read(&self) -> io::Result<Vec<u8>>;
 
@@ -35,7 +35,7 @@ pub trait Table: Send {
     fn write(&self, offset: usize, bytes: &[u8]) -> io::Result<()>;
 }
 
-pub trait Host {
+pub(crate) trait Host {
     /// Whether the client still has its lock.
     fn is_alive(&self, client: ClientId) -> bool;
 

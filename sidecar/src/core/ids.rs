@@ -4,38 +4,38 @@ use kvsidecar_protocol::limits;
 
 slotmap::new_key_type! {
     /// It goes stale when its chunk is removed, even if the key is stored again.
-    pub struct ChunkId;
-    pub struct PartId;
+    pub(crate) struct ChunkId;
+    pub(crate) struct PartId;
     /// A lookup that waits for the tiers.
-    pub struct LookupId;
+    pub(crate) struct LookupId;
 }
 
 /// It is used again once its tenant has no scope left.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct TenantId(pub usize);
+pub(crate) struct TenantId(pub usize);
 
 /// Tiers, by their places in the configuration.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct TierSet(pub u64);
+pub(crate) struct TierSet(pub u64);
 
 impl TierSet {
-    pub fn insert(&mut self, tier: usize) {
+    pub(crate) fn insert(&mut self, tier: usize) {
         self.0 |= 1 << tier;
     }
 
-    pub fn remove(&mut self, tier: usize) {
+    pub(crate) fn remove(&mut self, tier: usize) {
         self.0 &= !(1 << tier);
     }
 
-    pub fn iter(self) -> impl Iterator<Item = usize> {
+    pub(crate) fn iter(self) -> impl Iterator<Item = usize> {
         (0..limits::TIERS).filter(move |&tier| self.has(tier))
     }
 
-    pub fn has(self, tier: usize) -> bool {
+    pub(crate) fn has(self, tier: usize) -> bool {
         self.0 >> tier & 1 != 0
     }
 
-    pub fn is_empty(self) -> bool {
+    pub(crate) fn is_empty(self) -> bool {
         self.0 == 0
     }
 }

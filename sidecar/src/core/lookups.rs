@@ -20,7 +20,7 @@ use super::store::get::{self, Hit};
 use super::store::{Cached, Pinned, Store};
 use super::tenancy;
 
-pub struct Question {
+pub(crate) struct Question {
     pub reply_to: ReplyTo,
     pub asker: Asker,
     /// The first is the asker's own, and the others are the same prompt under other keys.
@@ -38,7 +38,7 @@ pub struct Question {
 }
 
 /// What the reply is.
-pub enum Form {
+pub(crate) enum Form {
     Chunks,
     Match,
     Tokens { lookup_id: String, offsets: Vec<u32> },
@@ -54,23 +54,23 @@ struct Waiting {
     pinned: Vec<Pinned>,
 }
 
-pub struct Lookups {
+pub(crate) struct Lookups {
     waiting: SlotMap<LookupId, Waiting>,
     pins: Pins,
     pin_ttl: Duration,
 }
 
 impl Lookups {
-    pub fn new(pin_ttl: Duration) -> Self {
+    pub(crate) fn new(pin_ttl: Duration) -> Self {
         Self { waiting: SlotMap::with_key(), pins: Pins::default(), pin_ttl }
     }
 
     /// How many lookups wait, and how many pins there are.
-    pub fn counts(&self) -> (u64, u64) {
+    pub(crate) fn counts(&self) -> (u64, u64) {
         (self.waiting.len() as u64, self.pins.len() as u64)
     }
 
-    pub fn ask(
+    pub(crate) fn ask(
         &mut self,
         cx: &mut Context,
         fetcher: &mut Fetcher,
@@ -103,7 +103,7 @@ impl Lookups {
     }
 
     /// Answers the lookups whose last chains these are, before anything can evict their hits.
-    pub fn end_chains(&mut self, cx: &mut Context, ends: Vec<ChainEnd>) {
+    pub(crate) fn end_chains(&mut self, cx: &mut Context, ends: Vec<ChainEnd>) {
         for ChainEnd { lookup, chain, provenance, pinned } in ends {
             let waiting = &mut self.waiting[lookup];
             // A chain under the keys as given adds to the same chain under the tenant's.
@@ -128,13 +128,13 @@ impl Lookups {
         }
     }
 
-    pub fn unpin(&mut self, cx: &mut Context, asker: Asker, pin: String) {
+    pub(crate) fn unpin(&mut self, cx: &mut Context, asker: Asker, pin: String) {
         self.cancel_pin(&asker, &pin);
         self.pins.end(&mut cx.store, &asker, &pin);
         cx.observe(Observation::Unpinned(asker, pin));
     }
 
-    pub fn expire_pins(&mut self, cx: &mut Context) {
+    pub(crate) fn expire_pins(&mut self, cx: &mut Context) {
         self.pins.expire(&mut cx.store, cx.now);
     }
 

@@ -2,7 +2,7 @@
 
 /// When the tiers give different reasons, the greatest is reported.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Miss {
+pub(crate) enum Miss {
     #[default]
     NeverSeen,
     Evicted,
@@ -21,7 +21,7 @@ pub enum Miss {
 
 impl Miss {
     /// In the order of the variants.
-    pub const NAMES: [&str; 12] = [
+    pub(crate) const NAMES: [&str; 12] = [
         "never_seen",
         "evicted",
         "tier_down",
@@ -36,7 +36,7 @@ impl Miss {
         "stopped",
     ];
 
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         Self::NAMES[self as usize]
     }
 }

@@ -2,14 +2,14 @@
 //! replies and tier commands come out. `docs/internals/architecture.md` follows a lookup and a clear through it.
 
 #[cfg(any(test, feature = "fuzz"))]
-pub mod books;
+pub(crate) mod books;
 mod clears;
 mod context;
 mod deferred;
 mod departures;
 mod fetch;
 #[cfg(feature = "fuzz")]
-pub mod fuzz;
+pub(crate) mod fuzz;
 mod handler;
 mod host;
 mod ids;
@@ -31,18 +31,18 @@ mod tiers;
 mod upkeep;
 mod writes;
 
-pub use self::handler::{Core, Input, Settings};
-pub use self::host::{Control, Host, Now, Table};
-pub use self::miss::Miss;
-pub use self::output::{Answered, Asker, Caller, Observation, Output, Timed, Timing};
-pub use self::policy::Event as PolicyEvent;
-pub use self::query::Query;
-pub use self::scopes::{
+pub(crate) use self::handler::{Core, Input, Settings};
+pub(crate) use self::host::{Control, Host, Now, Table};
+pub(crate) use self::miss::Miss;
+pub(crate) use self::output::{Answered, Asker, Caller, Observation, Output, Timed, Timing};
+pub(crate) use self::policy::Event as PolicyEvent;
+pub(crate) use self::query::Query;
+pub(crate) use self::scopes::{
     ERASURE_BYTES, Erasure, Origin, Reach, SCOPE_BYTES, ScopeName, Scopes, Selector, Stamp,
 };
-pub use self::statistics::TenantUsage;
-pub use self::store::{ChunkList, ListDraft, Store, Survey, carry_over, get, put, restore};
-pub use self::tiers::{
+pub(crate) use self::statistics::TenantUsage;
+pub(crate) use self::store::{ChunkList, ListDraft, Store, Survey, carry_over, get, put, restore};
+pub(crate) use self::tiers::{
     Answer, Command, Event, Fault, Header, Held, Purge, Purged, Received, Removal, TaskId, Traits, Work,
 };
-pub use self::writes::Mark;
+pub(crate) use self::writes::Mark;

@@ -14,7 +14,7 @@ use super::tiers::Command;
 
 /// A connection to the socket.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Caller {
+pub(crate) struct Caller {
     pub peer: SmallVec<[u8; 8]>,
     /// A REQ socket puts an empty frame first, and expects one back.
     pub is_delimited: bool,
@@ -22,13 +22,13 @@ pub struct Caller {
 
 /// Who asks: an attached client, or a peer that never attached. The ids of pins are each asker's own.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Asker {
+pub(crate) enum Asker {
     Client(ClientId),
     Connection(Caller),
 }
 
 impl Asker {
-    pub fn client(&self) -> Option<ClientId> {
+    pub(crate) fn client(&self) -> Option<ClientId> {
         match *self {
             Self::Client(client) => Some(client),
             Self::Connection(_) => None,
@@ -38,7 +38,7 @@ impl Asker {
 
 /// The requests that an engine waits for.
 #[derive(Clone, Copy)]
-pub enum Timed {
+pub(crate) enum Timed {
     Lookup,
     Acquire,
     Reserve,
@@ -46,7 +46,7 @@ pub enum Timed {
 }
 
 impl Timed {
-    pub fn of(request: &Request) -> Option<Self> {
+    pub(crate) fn of(request: &Request) -> Option<Self> {
         match request {
             Request::Lookup(_) | Request::Match(_) | Request::LookupRequestMsg(_) => Some(Self::Lookup),
             Request::Acquire(_) => Some(Self::Acquire),
@@ -59,14 +59,14 @@ impl Timed {
 
 /// Where a request's reply goes.
 #[derive(Clone)]
-pub struct ReplyTo {
+pub(crate) struct ReplyTo {
     pub caller: Caller,
     pub seq: Option<u64>,
     pub arrived: Instant,
     pub timed: Option<Timed>,
 }
 
-pub enum Output {
+pub(crate) enum Output {
     Reply(ReplyTo, Vec<u8>),
     /// The reply is the statistics, of which the core has only a part.
     Report(ReplyTo, Option<ReuseAction>),
@@ -75,7 +75,7 @@ pub enum Output {
 }
 
 /// Each name is that of the asker's model.
-pub enum Observation {
+pub(crate) enum Observation {
     Lookup(Box<Answered>),
     Read {
         name: Arc<ScopeName>,
@@ -96,7 +96,7 @@ pub enum Observation {
 }
 
 /// A lookup and its answer.
-pub struct Answered {
+pub(crate) struct Answered {
     pub asker: Asker,
     pub pin: Option<String>,
     pub name: Arc<ScopeName>,
@@ -115,7 +115,7 @@ pub struct Answered {
 
 /// What a lookup said that computing its whole chain would take, and how long it waited.
 #[derive(Clone, Copy)]
-pub struct Timing {
+pub(crate) struct Timing {
     pub recompute: Duration,
     pub waited: Duration,
 }

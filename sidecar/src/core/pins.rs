@@ -24,23 +24,23 @@ struct Owned {
 }
 
 #[derive(Default)]
-pub struct Pins {
+pub(crate) struct Pins {
     by_asker: HashMap<Asker, Owned>,
     pins: usize,
     chunks: usize,
 }
 
 impl Pins {
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.pins
     }
 
-    pub fn has(&self, asker: &Asker, id: &str) -> bool {
+    pub(crate) fn has(&self, asker: &Asker, id: &str) -> bool {
         self.by_asker.get(asker).is_some_and(|owned| owned.by_id.contains_key(id))
     }
 
     /// It takes the place of any pin with the same asker and id.
-    pub fn set(
+    pub(crate) fn set(
         &mut self,
         store: &mut Store,
         (asker, id): (&Asker, &str),
@@ -65,7 +65,7 @@ impl Pins {
     }
 
     /// Does nothing if there is no such pin.
-    pub fn end(&mut self, store: &mut Store, asker: &Asker, id: &str) {
+    pub(crate) fn end(&mut self, store: &mut Store, asker: &Asker, id: &str) {
         let Some(owned) = self.by_asker.get_mut(asker) else { return };
         let Some(pin) = owned.by_id.remove(id) else { return };
         owned.chunks -= pin.chunks;
@@ -78,7 +78,7 @@ impl Pins {
     }
 
     /// Ends those that have expired, or whose clients have gone.
-    pub fn expire(&mut self, store: &mut Store, now: Instant) {
+    pub(crate) fn expire(&mut self, store: &mut Store, now: Instant) {
         let mut expired = Vec::new();
         for (asker, owned) in &self.by_asker {
             let has_gone = asker.client().is_some_and(|client| store.clients.get(client).is_err());

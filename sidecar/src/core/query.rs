@@ -5,7 +5,7 @@ use kvsidecar_protocol::messages::{Group, MatchChain, Matched};
 
 /// How a chunk relates to the others.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Place {
+pub(crate) enum Place {
     /// In a chain, after this key if it is not the first.
     After(Option<Key>),
     /// Beside this chunk of a chain.
@@ -19,7 +19,7 @@ impl Default for Place {
 }
 
 impl Place {
-    pub fn parent(self) -> Option<Key> {
+    pub(crate) fn parent(self) -> Option<Key> {
         match self {
             Self::After(parent) => parent,
             Self::Anchored(anchor) => Some(anchor),
@@ -28,7 +28,7 @@ impl Place {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Query {
+pub(crate) struct Query {
     pub keys: Vec<Key>,
     pub groups: Vec<Group>,
     /// Whether each chunk is of use by itself, even after a gap.
@@ -42,26 +42,26 @@ impl From<MatchChain> for Query {
 }
 
 impl Query {
-    pub fn of_chain(keys: Vec<Key>) -> Self {
+    pub(crate) fn of_chain(keys: Vec<Key>) -> Self {
         Self { keys, ..Self::default() }
     }
 
     /// The chain's keys, and then each group's.
-    pub fn key_lists(&mut self) -> impl Iterator<Item = &mut [Key]> {
+    pub(crate) fn key_lists(&mut self) -> impl Iterator<Item = &mut [Key]> {
         std::iter::once(&mut self.keys[..]).chain(self.groups.iter_mut().map(|group| &mut group.keys[..]))
     }
 
-    pub fn key_count(&self) -> usize {
+    pub(crate) fn key_count(&self) -> usize {
         self.keys.len() * (1 + self.groups.len())
     }
 
     /// How many leading chunks of the chain there are.
-    pub fn leading(&self, has: impl Fn(&Key) -> bool) -> usize {
+    pub(crate) fn leading(&self, has: impl Fn(&Key) -> bool) -> usize {
         self.keys.iter().take_while(|key| has(key)).count()
     }
 
     /// The lengths up to `leading` at which each group has what it needs, in rising order.
-    pub fn prefixes(&self, leading: usize, has: impl Fn(&Key) -> bool) -> Vec<usize> {
+    pub(crate) fn prefixes(&self, leading: usize, has: impl Fn(&Key) -> bool) -> Vec<usize> {
         let mut is_met = vec![true; leading];
         for group in &self.groups {
             let mut run = 0;
@@ -74,7 +74,7 @@ impl Query {
     }
 
     /// The answer, given how many leading chunks of the chain there are.
-    pub fn matched(&self, leading: usize, has: impl Fn(&Key) -> bool) -> Matched {
+    pub(crate) fn matched(&self, leading: usize, has: impl Fn(&Key) -> bool) -> Matched {
         if self.groups.is_empty() {
             return Matched { count: leading as u64, leading: leading as u64, shorter: Vec::new() };
         }
@@ -83,18 +83,18 @@ impl Query {
     }
 
     /// The longest prefix that can be served.
-    pub fn longest(&self, has: impl Fn(&Key) -> bool) -> usize {
+    pub(crate) fn longest(&self, has: impl Fn(&Key) -> bool) -> usize {
         self.matched(self.leading(&has), has).count as usize
     }
 
     /// The groups' chunks that a prefix needs, each with its anchor.
-    pub fn anchored(&self, prefix: usize) -> impl Iterator<Item = (Key, Key)> {
+    pub(crate) fn anchored(&self, prefix: usize) -> impl Iterator<Item = (Key, Key)> {
         let groups = self.groups.iter();
         groups.flat_map(move |group| group.needed(prefix).map(|index| (group.keys[index], self.keys[index])))
     }
 
     /// All that a prefix needs, each after what it depends on.
-    pub fn needs(&self, prefix: usize) -> impl Iterator<Item = (Key, Place)> {
+    pub(crate) fn needs(&self, prefix: usize) -> impl Iterator<Item = (Key, Place)> {
         let before = |index: usize| index.checked_sub(1).map(|before| self.keys[before]);
         let chain = (0..prefix).map(move |index| (self.keys[index], Place::After(before(index))));
         chain.chain(self.anchored(prefix).map(|(key, anchor)| (key, Place::Anchored(anchor))))

@@ -13,12 +13,12 @@ use super::query::Query;
 use super::store::Store;
 
 /// Whether it is the sidecar that keeps this asker's tenants apart.
-pub fn applies_to(store: &Store, asker: &Asker) -> Result<bool, Refusal> {
+pub(crate) fn applies_to(store: &Store, asker: &Asker) -> Result<bool, Refusal> {
     asker.client().map_or(Ok(true), |client| Ok(!store.clients.get(client)?.entry.keys_name_tenant))
 }
 
 /// Turns the keys that a client gave into those that the tenant's chunks are stored under.
-pub fn translate(store: &mut Store, tenant: &str, keys: &mut [Key]) {
+pub(crate) fn translate(store: &mut Store, tenant: &str, keys: &mut [Key]) {
     move_chunks(store, keys);
     if !tenant.is_empty() {
         keys.iter_mut().for_each(|key| *key = key.of_tenant(tenant));
@@ -26,7 +26,7 @@ pub fn translate(store: &mut Store, tenant: &str, keys: &mut [Key]) {
 }
 
 /// The same for each list of a request's keys, if it applies to the asker. Returns whether it does.
-pub fn translate_all<'a>(
+pub(crate) fn translate_all<'a>(
     store: &mut Store,
     asker: &Asker,
     tenant: &str,
@@ -41,7 +41,7 @@ pub fn translate_all<'a>(
 
 /// A query for what the tiers may have under the keys as given. It goes on from what the pool has, and leaves
 /// out the keys that are known to be somebody else's.
-pub fn untranslated_rest(store: &Store, tenant: &str, mut given: Query) -> Query {
+pub(crate) fn untranslated_rest(store: &Store, tenant: &str, mut given: Query) -> Query {
     for key in given.key_lists().flatten() {
         let translated = key.of_tenant(tenant);
         if store.has(&translated) || store.has(key) {
@@ -52,7 +52,7 @@ pub fn untranslated_rest(store: &Store, tenant: &str, mut given: Query) -> Query
 }
 
 /// Afterwards, no tenant has a chunk under any of these keys, which are as a client gave them.
-pub fn move_chunks(store: &mut Store, given: &[Key]) {
+pub(crate) fn move_chunks(store: &mut Store, given: &[Key]) {
     if !store.scopes.tenants().has_named_one() {
         return;
     }

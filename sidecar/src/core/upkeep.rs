@@ -18,7 +18,7 @@ const OVERWRITE_REST: Duration = Duration::from_millis(500);
 const LONGEST_PURGE_PERIOD: Duration = Duration::from_secs(60);
 
 /// When each kind of work is next due.
-pub struct Upkeep {
+pub(crate) struct Upkeep {
     round: Instant,
     reclaim: Instant,
     overwrite: Instant,
@@ -27,18 +27,18 @@ pub struct Upkeep {
 }
 
 impl Upkeep {
-    pub fn new(max_age: Option<Duration>, now: Instant) -> Self {
+    pub(crate) fn new(max_age: Option<Duration>, now: Instant) -> Self {
         Self { round: now, reclaim: now, overwrite: now, purge: now, max_age }
     }
 
-    pub fn next_deadline(&self, cx: &Context) -> Instant {
+    pub(crate) fn next_deadline(&self, cx: &Context) -> Instant {
         let reclaim = has_garbage(cx).then_some(self.reclaim);
         let overwrite = (cx.store.pages.to_overwrite() > 0).then_some(self.overwrite);
         reclaim.into_iter().chain(overwrite).fold(self.round, Instant::min)
     }
 
     /// Returns whether it is time to look for dead clients and expired pins.
-    pub fn advance(&mut self, cx: &mut Context, writer: &mut Writer) -> bool {
+    pub(crate) fn advance(&mut self, cx: &mut Context, writer: &mut Writer) -> bool {
         let now = cx.now;
         if now >= self.reclaim && has_garbage(cx) {
             cx.store.reclaim();

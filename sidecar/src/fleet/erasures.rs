@@ -14,7 +14,7 @@ const NOTE_OF_FORMAT_1: Note = Note { format: 1, name: "erasures" };
 const HEADERS_AT_ONCE: usize = 32;
 
 /// Each erasure once, in the order of their ids.
-pub async fn read(notes: &dyn Notes) -> Result<Vec<Erasure>, Fault> {
+pub(crate) async fn read(notes: &dyn Notes) -> Result<Vec<Erasure>, Fault> {
     let (erasures, cutoffs) = try_join(read_note(notes, NOTE), read_note(notes, NOTE_OF_FORMAT_1)).await?;
     let mut erasures: Vec<Erasure> = erasures.unwrap_or_default();
     let cutoffs: Vec<(Selection, Timestamp)> = cutoffs.unwrap_or_default();
@@ -27,12 +27,12 @@ pub async fn read(notes: &dyn Notes) -> Result<Vec<Erasure>, Fault> {
     Ok(erasures)
 }
 
-pub async fn write(notes: &dyn Notes, erasures: &[Erasure]) -> Result<(), Fault> {
+pub(crate) async fn write(notes: &dyn Notes, erasures: &[Erasure]) -> Result<(), Fault> {
     keep_note(notes, NOTE, &erasures).await
 }
 
 /// Reads the header of every object. It goes on through outages, and a listing that fails starts again.
-pub async fn purge(tier: &Monitored, purge: &Purge) -> Result<Purged, Fault> {
+pub(crate) async fn purge(tier: &Monitored, purge: &Purge) -> Result<Purged, Fault> {
     let mut purged = Purged::default();
     while let Some(mut listing) = tier.tier.list() {
         loop {

@@ -15,7 +15,7 @@ use crate::tiers::{Monitored, Notes, time};
 /// A new pool reads no more lists once they have this many chunks.
 const ENOUGH_CHUNKS: usize = 1 << 18;
 
-pub enum News {
+pub(crate) enum News {
     /// With the number and the name of its tier.
     List(usize, String, ChunkList),
     /// Other sidecars' engines, with the name of their tier.
@@ -32,7 +32,7 @@ struct SharedTier {
     wake: Arc<dyn Fn() + Send + Sync>,
 }
 
-pub struct Exchange {
+pub(crate) struct Exchange {
     shared_tiers: Vec<SharedTier>,
     pub news: mpsc::Receiver<News>,
     publishing: Option<JoinHandle<()>>,
@@ -40,7 +40,7 @@ pub struct Exchange {
 
 impl Exchange {
     /// Each tier comes with whether it is only read. `None` if no other sidecar can share any of them.
-    pub fn new(
+    pub(crate) fn new(
         tiers: impl Iterator<Item = (Arc<Monitored>, bool)>,
         group: &str,
         wake: Arc<dyn Fn() + Send + Sync>,
@@ -60,18 +60,18 @@ impl Exchange {
     }
 
     /// Fetches the lists that were written after a time, from each tier once it is up.
-    pub fn gather(&self, after: Timestamp) {
+    pub(crate) fn gather(&self, after: Timestamp) {
         for shared in self.shared_tiers.iter().cloned() {
             tokio::spawn(async move { shared.tier.retry(|| shared.gather(after)).await });
         }
     }
 
-    pub fn is_publishing(&self) -> bool {
+    pub(crate) fn is_publishing(&self) -> bool {
         self.publishing.as_ref().is_some_and(|task| !task.is_finished())
     }
 
     /// It takes the place of any that is under way.
-    pub fn publish(&mut self, card: Card, draft: ListDraft) {
+    pub(crate) fn publish(&mut self, card: Card, draft: ListDraft) {
         let shared_tiers = self.shared_tiers.clone();
         let task = tokio::spawn(async move {
             let Ok(list) = tokio::task::spawn_blocking(|| draft.finish()).await else { return };

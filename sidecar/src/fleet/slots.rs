@@ -19,7 +19,7 @@ const CURRENT: Duration = Duration::from_secs(3600);
 const HANDOVER: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Card {
+pub(crate) struct Card {
     /// Tells a sidecar its own card, also after a restart.
     pub pool: u64,
     pub time: Timestamp,
@@ -34,20 +34,20 @@ impl Card {
 }
 
 /// One group's slots in one tier, as they were when they were read.
-pub struct Slots<'a> {
+pub(crate) struct Slots<'a> {
     notes: &'a dyn Notes,
     group: &'a str,
     cards: Vec<Option<Card>>,
 }
 
 impl<'a> Slots<'a> {
-    pub async fn read(notes: &'a dyn Notes, group: &'a str) -> Result<Self, Fault> {
+    pub(crate) async fn read(notes: &'a dyn Notes, group: &'a str) -> Result<Self, Fault> {
         let card = |slot| async move { read_note(notes, note(&format!("{group}/{slot}-card"))).await };
         Ok(Self { notes, group, cards: try_join_all((0..SLOTS).map(card)).await? })
     }
 
     /// The engines of every pool but this one, each once.
-    pub fn engines(&self, except: Option<u64>, now: Timestamp) -> Vec<Description> {
+    pub(crate) fn engines(&self, except: Option<u64>, now: Timestamp) -> Vec<Description> {
         let cards = self.cards.iter().flatten();
         let others = cards.filter(|card| Some(card.pool) != except && card.is_younger_than(CURRENT, now));
         let mut engines: Vec<Description> = others.flat_map(|card| card.engines.clone()).collect();
@@ -57,19 +57,19 @@ impl<'a> Slots<'a> {
     }
 
     /// The slots that were written after a time, in the order in which a new pool should fill from them.
-    pub fn by_priority(&self, after: Timestamp, now: Timestamp) -> Vec<usize> {
+    pub(crate) fn by_priority(&self, after: Timestamp, now: Timestamp) -> Vec<usize> {
         let cards = self.cards.iter().enumerate().filter_map(|(slot, card)| Some((slot, card.as_ref()?)));
         let mut cards: Vec<_> = cards.filter(|(_, card)| card.time > after).collect();
         cards.sort_by_key(|(_, card)| (card.has_stopped && card.is_younger_than(HANDOVER, now), card.time));
         cards.into_iter().rev().map(|(slot, _)| slot).collect()
     }
 
-    pub async fn list(&self, slot: usize) -> Result<Option<ChunkList>, Fault> {
+    pub(crate) async fn list(&self, slot: usize) -> Result<Option<ChunkList>, Fault> {
         read_note(self.notes, note(&format!("{}/{slot}-outline", self.group))).await
     }
 
     /// Takes the pool's own slot, or else an empty one, or else the oldest.
-    pub async fn write(&self, card: &Card, list: &ChunkList) -> Result<(), Fault> {
+    pub(crate) async fn write(&self, card: &Card, list: &ChunkList) -> Result<(), Fault> {
         // Sidecars that start together then seldom pick the same empty slot.
         let slots = (0..SLOTS).map(|step| (card.pool as usize % SLOTS + step) % SLOTS);
         let claim = |&slot: &usize| match &self.cards[slot] {

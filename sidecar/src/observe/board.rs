@@ -14,19 +14,19 @@ const PACE: Duration = Duration::from_millis(50);
 const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
-pub struct Posted {
+pub(crate) struct Posted {
     pub statistics: Statistics,
     pub at: Instant,
 }
 
-pub struct Board {
+pub(crate) struct Board {
     requested: AtomicBool,
     latest: watch::Sender<Option<Arc<Posted>>>,
     wake_loop: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Board {
-    pub fn new(wake_loop: impl Fn() + Send + Sync + 'static) -> Self {
+    pub(crate) fn new(wake_loop: impl Fn() + Send + Sync + 'static) -> Self {
         // Requested from the start, so that there is something to show of a loop that sticks later.
         Self {
             requested: AtomicBool::new(true),
@@ -36,11 +36,11 @@ impl Board {
     }
 
     /// Whether the loop should `post` now.
-    pub fn take_request(&self) -> bool {
+    pub(crate) fn take_request(&self) -> bool {
         self.requested.load(Ordering::Relaxed) && self.requested.swap(false, Ordering::Acquire)
     }
 
-    pub fn post(&self, statistics: Statistics) {
+    pub(crate) fn post(&self, statistics: Statistics) {
         self.latest.send_replace(Some(Arc::new(Posted { statistics, at: Instant::now() })));
     }
 

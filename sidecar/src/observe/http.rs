@@ -23,12 +23,12 @@ const RETRY: Duration = Duration::from_secs(1);
 
 /// When the request loop last turned.
 #[derive(Default)]
-pub struct Health(Mutex<Option<Instant>>);
+pub(crate) struct Health(Mutex<Option<Instant>>);
 
 impl Health {
     const SILENCE: Duration = Duration::from_secs(5);
 
-    pub fn beat(&self, now: Instant) {
+    pub(crate) fn beat(&self, now: Instant) {
         *self.0.lock().unwrap() = Some(now);
     }
 }
@@ -49,7 +49,7 @@ async fn scrape(State(board): State<Arc<Board>>) -> Response {
 }
 
 /// Call it within a tokio runtime.
-pub fn start_http(config: &Config, health: Arc<Health>, board: Arc<Board>) -> Result<()> {
+pub(crate) fn start_http(config: &Config, health: Arc<Health>, board: Arc<Board>) -> Result<()> {
     let Some(address) = config.http else { return Ok(()) };
     let routes = Router::new()
         .route("/healthz", get(healthz).with_state(health))
@@ -64,7 +64,7 @@ pub fn start_http(config: &Config, health: Arc<Health>, board: Arc<Board>) -> Re
 }
 
 /// `[::]` is every address of both families, also under a kernel that has no IPv6.
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     match TcpListener::bind(address) {
         Err(error) if error.raw_os_error() == Some(EAFNOSUPPORT) && address.ip().is_unspecified() => {
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port()))

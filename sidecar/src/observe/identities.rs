@@ -17,7 +17,7 @@ const NEWS: Duration = Duration::from_secs(3600);
 
 /// How a client's keys count as tokens.
 #[derive(Clone, Copy)]
-pub struct Scale {
+pub(crate) struct Scale {
     pub chunk_tokens: u64,
     pub keys_per_chunk: usize,
     /// Whether a token counts as hit only once the client says that it has loaded it.
@@ -26,12 +26,12 @@ pub struct Scale {
 
 impl Scale {
     /// For a client that has not described itself.
-    pub const UNKNOWN: Self = Self { chunk_tokens: 0, keys_per_chunk: 1, tallies_loads: false };
+    pub(crate) const UNKNOWN: Self = Self { chunk_tokens: 0, keys_per_chunk: 1, tallies_loads: false };
 }
 
 /// What an engine's keys are made from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Description {
+pub(crate) struct Description {
     pub model: String,
     pub root: Key,
     pub fields: BTreeMap<String, String>,
@@ -39,12 +39,12 @@ pub struct Description {
 
 impl Description {
     /// Whether the two were probably meant to share, as they have the same name or the same weights, and do not.
-    pub fn is_rival_of(&self, other: &Self) -> bool {
+    pub(crate) fn is_rival_of(&self, other: &Self) -> bool {
         let has_same_weights = self.weights().is_some() && self.weights() == other.weights();
         self.root != other.root && (self.model == other.model || has_same_weights)
     }
 
-    pub fn mismatches(&self, earlier: &Self) -> Vec<Mismatch> {
+    pub(crate) fn mismatches(&self, earlier: &Self) -> Vec<Mismatch> {
         let mismatch = |field: &str, [earlier, later]: [Option<String>; 2]| Mismatch {
             model: self.model.clone(),
             field: field.to_owned(),
@@ -89,7 +89,7 @@ struct Client {
 }
 
 #[derive(Default)]
-pub struct Identities {
+pub(crate) struct Identities {
     /// In the order in which they last got their first client.
     known: Vec<Identity>,
     clients: HashMap<ClientId, Client>,
@@ -102,7 +102,7 @@ impl Identities {
         self.clients.get(&client).map(|client| client.scale)
     }
 
-    pub fn describe(&mut self, model: &str, request: Describe) {
+    pub(crate) fn describe(&mut self, model: &str, request: Describe) {
         let Describe { client, identity: root, fields, chunk_tokens, keys_per_chunk, tallies_loads, .. } =
             request;
         let scale =
@@ -119,7 +119,7 @@ impl Identities {
         self.clients.insert(client, Client { scale, root, model: model.to_owned() });
     }
 
-    pub fn forget(&mut self, client: ClientId) {
+    pub(crate) fn forget(&mut self, client: ClientId) {
         self.leave(client);
     }
 
@@ -129,12 +129,12 @@ impl Identities {
         here.chain(self.elsewhere.values().flatten().cloned()).collect()
     }
 
-    pub fn in_use(&self) -> impl Iterator<Item = &Description> {
+    pub(crate) fn in_use(&self) -> impl Iterator<Item = &Description> {
         self.known.iter().filter(|identity| identity.clients > 0).map(|identity| &identity.description)
     }
 
     /// Takes what the other sidecars of a tier have said of their engines, and logs the differences that are new.
-    pub fn compare(&mut self, tier: &str, others: &[Description]) {
+    pub(crate) fn compare(&mut self, tier: &str, others: &[Description]) {
         let mut found: Vec<Mismatch> = Vec::new();
         for own in self.in_use() {
             let rivals = others.iter().filter(|other| own.is_rival_of(other));
@@ -221,6 +221,6 @@ impl Identities {
 }
 
 /// The earlier and the later one.
-pub fn mismatch_values(mismatch: &Mismatch) -> [&str; 2] {
+pub(crate) fn mismatch_values(mismatch: &Mismatch) -> [&str; 2] {
     [&mismatch.earlier, &mismatch.later].map(|value| value.as_deref().unwrap_or("(none)"))
 }

@@ -22,10 +22,10 @@ struct Histogram {
 }
 
 #[derive(Default)]
-pub struct Latencies([Histogram; NAMES.len()]);
+pub(crate) struct Latencies([Histogram; NAMES.len()]);
 
 impl Latencies {
-    pub fn add(&mut self, request: Timed, took: Duration) {
+    pub(crate) fn add(&mut self, request: Timed, took: Duration) {
         let histogram = &mut self.0[request as usize];
         let bucket = BOUNDS_MICROS.partition_point(|&bound| Duration::from_micros(bound.into()) < took);
         histogram.counts[bucket] += 1;

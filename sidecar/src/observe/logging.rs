@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 
 use crate::config::{Config, LogFormat};
 
-pub fn start_logging(config: &Config) {
+pub(crate) fn start_logging(config: &Config) {
     let logs = tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_max_level(config.log_level)

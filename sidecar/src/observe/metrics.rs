@@ -94,7 +94,7 @@ const BY_TIER: &[Metric<TierStatistics>] = &[
 
 type Labels<'a> = Vec<(&'a str, &'a str)>;
 
-pub fn render(posted: Arc<Posted>) -> String {
+pub(crate) fn render(posted: Arc<Posted>) -> String {
     let (mut registry, mut text) = (Registry::with_prefix("kvsidecar"), String::new());
     registry.register_collector(Box::new(Scrape(posted)));
     prometheus_text::encode(&mut text, &registry).expect("a string takes any text");

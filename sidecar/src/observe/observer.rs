@@ -18,7 +18,7 @@ use super::traffic::{Amount, Rows};
 use crate::config::Config;
 use crate::core::{Answered, Miss, Observation, TenantUsage};
 
-pub struct Observer {
+pub(crate) struct Observer {
     pub board: Arc<Board>,
     absences: Absences,
     pub identities: Identities,
@@ -30,7 +30,7 @@ pub struct Observer {
 }
 
 impl Observer {
-    pub fn start(config: &Config, board: Arc<Board>) -> Result<Self> {
+    pub(crate) fn start(config: &Config, board: Arc<Board>) -> Result<Self> {
         Ok(Self {
             board,
             absences: Absences::new(config.geometry.pages() as usize),
@@ -43,7 +43,7 @@ impl Observer {
         })
     }
 
-    pub fn note(&mut self, observation: Observation) {
+    pub(crate) fn note(&mut self, observation: Observation) {
         match observation {
             Observation::Lookup(lookup) => self.looked_up(&lookup),
             Observation::Read { name, chunks, from_tiers } => {
@@ -122,7 +122,7 @@ impl Observer {
     }
 
     /// Adds to statistics that have their tiers already.
-    pub fn report(&mut self, statistics: &mut Statistics, usage: &TenantUsage<'_>) {
+    pub(crate) fn report(&mut self, statistics: &mut Statistics, usage: &TenantUsage<'_>) {
         statistics.tenants = self.tenants.statistics(usage);
         let tiers: Vec<_> = statistics.tiers.iter().map(|tier| tier.name.as_str()).collect();
         statistics.traffic = self.rows.statistics(&tiers);

@@ -15,14 +15,14 @@ const PINS: usize = 14_000;
 type Chain = (usize, u64);
 
 #[derive(Default)]
-pub struct Repeats {
+pub(crate) struct Repeats {
     chains: Recent<u64, Chain, PINS>,
     hasher: DefaultHashBuilder,
 }
 
 impl Repeats {
     /// Whether the last lookup under this pin, which has not been ended, was for these keys or a prefix of them.
-    pub fn note(&mut self, asker: &Asker, pin: &str, keys: &[Key]) -> bool {
+    pub(crate) fn note(&mut self, asker: &Asker, pin: &str, keys: &[Key]) -> bool {
         let Some(last) = keys.last() else { return false };
         let id = self.hasher.hash_one((asker, pin));
         let earlier = self.chains.insert(id, (keys.len(), self.hasher.hash_one(last)));
@@ -31,7 +31,7 @@ impl Repeats {
         })
     }
 
-    pub fn end(&mut self, asker: &Asker, pin: &str) {
+    pub(crate) fn end(&mut self, asker: &Asker, pin: &str) {
         let id = self.hasher.hash_one((asker, pin));
         self.chains.remove(&id);
     }

@@ -11,20 +11,20 @@ const LABELS: usize = 64;
 
 /// The rows keep their order, so that a tenant keeps its label.
 #[derive(Default)]
-pub struct TenantRows {
+pub(crate) struct TenantRows {
     rows: Vec<TenantStatistics>,
     by_name: HashMap<String, usize>,
 }
 
 impl TenantRows {
-    pub fn add_lookup(&mut self, tenant: &str, asked_chunks: u64, hit_chunks: u64) {
+    pub(crate) fn add_lookup(&mut self, tenant: &str, asked_chunks: u64, hit_chunks: u64) {
         let index = self.index_of(tenant);
         self.rows[index].asked_chunks += asked_chunks;
         self.rows[index].hit_chunks += hit_chunks;
     }
 
     /// Joins the counts with what the pool has of each tenant.
-    pub fn statistics(&mut self, usage: &TenantUsage<'_>) -> Vec<TenantStatistics> {
+    pub(crate) fn statistics(&mut self, usage: &TenantUsage<'_>) -> Vec<TenantStatistics> {
         usage.names().take(ROWS + 1).for_each(|name| _ = self.index_of(name));
         if self.rows.iter().all(|row| row.name.is_empty()) {
             return Vec::new();
@@ -57,7 +57,7 @@ impl TenantRows {
 }
 
 /// The rows that get a label of their own, and one for the rest.
-pub fn labelled(tenants: &[TenantStatistics]) -> Vec<TenantStatistics> {
+pub(crate) fn labelled(tenants: &[TenantStatistics]) -> Vec<TenantStatistics> {
     let mut rows = Vec::new();
     let mut other = None;
     for tenant in tenants {

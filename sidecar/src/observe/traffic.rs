@@ -10,7 +10,7 @@ use crate::core::{Miss, Timing};
 
 const MODELS: usize = 64;
 /// The row of all models, or tenants, that came after the table was full.
-pub const OTHER: &str = "(other)";
+pub(crate) const OTHER: &str = "(other)";
 
 #[derive(Clone, Copy, Default)]
 struct Supplied {
@@ -23,13 +23,13 @@ struct Supplied {
 
 /// Chunks and their tokens.
 #[derive(Clone, Copy)]
-pub struct Amount {
+pub(crate) struct Amount {
     pub chunks: u64,
     pub tokens: u64,
 }
 
 #[derive(Default)]
-pub struct Row {
+pub(crate) struct Row {
     pub model: Arc<str>,
     pub served_name: Option<String>,
     /// The room that its chunks take: a moving average, since a chain's last chunk may be short.
@@ -50,7 +50,7 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn add_lookup(&mut self, asked: Amount, miss: Option<Miss>) {
+    pub(crate) fn add_lookup(&mut self, asked: Amount, miss: Option<Miss>) {
         self.lookups += 1;
         self.asked_chunks += asked.chunks;
         self.asked_tokens = self.asked_tokens.saturating_add(asked.tokens);
@@ -60,7 +60,7 @@ impl Row {
     }
 
     /// If the client `tallies_loads`, the tokens count only with `add_loaded`.
-    pub fn add_hits(&mut self, hit: Amount, from_tiers: &[u32], tallies_loads: bool) {
+    pub(crate) fn add_hits(&mut self, hit: Amount, from_tiers: &[u32], tallies_loads: bool) {
         let mut left = hit;
         self.share_out(hit.chunks, from_tiers, |source, chunks| {
             let tokens = (u128::from(left.tokens) * u128::from(chunks) / u128::from(left.chunks)) as u64;
@@ -72,7 +72,7 @@ impl Row {
     }
 
     /// If the hits `count_later`, they do so with `add_loaded`, or have done so already.
-    pub fn add_timing(
+    pub(crate) fn add_timing(
         &mut self,
         Timing { recompute, waited }: Timing,
         asked: Amount,
@@ -95,7 +95,7 @@ impl Row {
     }
 
     /// Credits each tier with as many as it has offered, and the pool with the rest.
-    pub fn add_loaded(&mut self, mut tokens: u64) {
+    pub(crate) fn add_loaded(&mut self, mut tokens: u64) {
         self.save(tokens as f64 * self.seconds_per_token);
         for tier in &mut self.tiers {
             let share = tokens.min(tier.offered_tokens);
@@ -106,7 +106,7 @@ impl Row {
         self.pool.hit_tokens = self.pool.hit_tokens.saturating_add(tokens);
     }
 
-    pub fn add_read(&mut self, chunks: u64, from_tiers: &[u32]) {
+    pub(crate) fn add_read(&mut self, chunks: u64, from_tiers: &[u32]) {
         self.share_out(chunks, from_tiers, |source, chunks| source.read_chunks += chunks);
     }
 
@@ -151,13 +151,13 @@ impl Row {
 }
 
 #[derive(Default)]
-pub struct Rows {
+pub(crate) struct Rows {
     rows: Vec<Row>,
     by_model: HashMap<Arc<str>, usize>,
 }
 
 impl Rows {
-    pub fn of(&mut self, model: &str) -> &mut Row {
+    pub(crate) fn of(&mut self, model: &str) -> &mut Row {
         if let Some(&index) = self.by_model.get(model) {
             return &mut self.rows[index];
         }
@@ -169,7 +169,7 @@ impl Rows {
         self.rows.last_mut().expect("one was just added")
     }
 
-    pub fn statistics(&self, tiers: &[&str]) -> Vec<Traffic> {
+    pub(crate) fn statistics(&self, tiers: &[&str]) -> Vec<Traffic> {
         self.rows.iter().map(|row| row.statistics(tiers)).collect()
     }
 }

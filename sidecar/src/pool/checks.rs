@@ -18,7 +18,7 @@ use crate::config::Config;
 
 type Check = fn(&Config, &Files) -> Result<Verdict>;
 
-pub const CHECKS: [(&str, Check); 9] = [
+pub(crate) const CHECKS: [(&str, Check); 9] = [
     ("pool", pool),
     ("permissions", permissions),
     ("format", format),

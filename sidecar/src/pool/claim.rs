@@ -36,18 +36,18 @@ struct Claim {
 }
 
 /// Whether other sidecars would look for a claim where this pool starts.
-pub fn is_possible(files: &Files) -> bool {
+pub(crate) fn is_possible(files: &Files) -> bool {
     files.offset.is_multiple_of(step(files))
 }
 
 /// How much of the device this claim covers, which is nothing once another sidecar has used any of that.
-pub fn extent(files: &Files, id: u64) -> Result<u64> {
+pub(crate) fn extent(files: &Files, id: u64) -> Result<u64> {
     let claim = read(&map_unit(files, files.offset)?, 0).filter(|claim| claim.id == id);
     Ok(claim.map_or(0, |claim| claim.bytes.min(files.data_bytes())))
 }
 
 /// Fails if a running sidecar has any of the range. `own` is the claim that the pool had before, or zero.
-pub fn check(files: &Files, bytes: u64, own: u64) -> Result<()> {
+pub(crate) fn check(files: &Files, bytes: u64, own: u64) -> Result<()> {
     let first = rivals(files, bytes, own)?;
     let deadline = Instant::now() + HEARTBEAT_TIMEOUT;
     while !first.is_empty() && Instant::now() < deadline {
@@ -60,7 +60,7 @@ pub fn check(files: &Files, bytes: u64, own: u64) -> Result<()> {
 }
 
 /// Ends every other claim on the range. Call it right after `check`, which finds them abandoned.
-pub fn end_rivals(files: &Files, bytes: u64, own: u64) -> Result<()> {
+pub(crate) fn end_rivals(files: &Files, bytes: u64, own: u64) -> Result<()> {
     for rival in rivals(files, bytes, own)? {
         map_unit(files, rival.offset)?.store(MARK, 0);
     }
@@ -68,7 +68,7 @@ pub fn end_rivals(files: &Files, bytes: u64, own: u64) -> Result<()> {
 }
 
 /// Claims `bytes` for as long as this process lives, which ends if another takes them. No chunk may have the page.
-pub fn hold(files: &Files, geometry: Geometry, bytes: u64, id: u64) -> Result<()> {
+pub(crate) fn hold(files: &Files, geometry: Geometry, bytes: u64, id: u64) -> Result<()> {
     // Another sidecar may have begun to serve while this one took its pool over.
     check(files, bytes, id)?;
     let page = Mapping::new(
@@ -100,7 +100,7 @@ pub fn hold(files: &Files, geometry: Geometry, bytes: u64, id: u64) -> Result<()
 
 /// Overwrites the end of the range that `hold` has claimed, and only then gives it up. Until then the heartbeat
 /// keeps other sidecars out, and the claim tells a successor that the work is not done.
-pub fn give_up(files: &Files, range: Range<u64>) -> Result<()> {
+pub(crate) fn give_up(files: &Files, range: Range<u64>) -> Result<()> {
     let length = range.end - range.start;
     info!(size_bytes = length, "overwriting the range of the device that the pool gives up");
     let mapping = Mapping::new(&files.open_device()?, files.offset + range.start, length)

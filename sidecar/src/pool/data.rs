@@ -17,10 +17,10 @@ use super::placement::{self, Node};
 use super::sparse;
 
 /// The least that the pool grows by, and what it needs before it serves.
-pub const STEP: u64 = 64 << 20;
+pub(crate) const STEP: u64 = 64 << 20;
 const SMALL_PAGE: u64 = 4096;
 
-pub struct Data {
+pub(crate) struct Data {
     pub mapping: Arc<Mapping>,
     file: File,
     medium: Medium,
@@ -30,7 +30,7 @@ pub struct Data {
 }
 
 impl Data {
-    pub fn map(files: &Files, file: File, bytes: u64, node: Option<Node>) -> Result<Self> {
+    pub(crate) fn map(files: &Files, file: File, bytes: u64, node: Option<Node>) -> Result<Self> {
         let mapping = Mapping::new(&file, files.offset, bytes)
             .with_context(|| format!("cannot map {:?}", files.data))?;
         if let Some(node) = node {
@@ -39,11 +39,11 @@ impl Data {
         Ok(Self { mapping: Arc::new(mapping), file, medium: files.medium, node, stays_mapped: false })
     }
 
-    pub fn keep_mapped(&mut self) {
+    pub(crate) fn keep_mapped(&mut self) {
         self.stays_mapped = true;
     }
 
-    pub fn lock(&mut self) -> Result<()> {
+    pub(crate) fn lock(&mut self) -> Result<()> {
         if self.medium.is_plain_file() {
             placement::lock(&self.mapping)?;
             self.keep_mapped();
@@ -51,22 +51,22 @@ impl Data {
         Ok(())
     }
 
-    pub fn bytes(&self) -> u64 {
+    pub(crate) fn bytes(&self) -> u64 {
         self.mapping.bytes()
     }
 
     /// The end of the step that this many bytes reach into.
-    pub fn round_up(&self, bytes: u64) -> u64 {
+    pub(crate) fn round_up(&self, bytes: u64) -> u64 {
         bytes.next_multiple_of(self.step()).min(self.bytes())
     }
 
     /// The end of the last step that this many bytes fill.
-    pub fn round_down(&self, bytes: u64) -> u64 {
+    pub(crate) fn round_down(&self, bytes: u64) -> u64 {
         if bytes >= self.bytes() { self.bytes() } else { bytes - bytes % self.step() }
     }
 
     /// How much of the front is known to have memory.
-    pub fn reserved_bytes(&self) -> io::Result<u64> {
+    pub(crate) fn reserved_bytes(&self) -> io::Result<u64> {
         Ok(self.round_down(match self.medium {
             Medium::Tmpfs | Medium::Disk => sparse::reserved_bytes(&self.file)?,
             Medium::Hugetlbfs { .. } => self.file.metadata()?.blocks() * 512,
@@ -75,7 +75,7 @@ impl Data {
     }
 
     /// The least that makes a range safe to touch.
-    pub fn reserve(&self, range: Range<u64>) -> io::Result<()> {
+    pub(crate) fn reserve(&self, range: Range<u64>) -> io::Result<()> {
         match (self.medium, self.node) {
             (Medium::Device(_), _) => Ok(()),
             (Medium::Hugetlbfs { .. }, Some(node)) => node.run(|| sparse::reserve(&self.file, range)),
@@ -84,7 +84,7 @@ impl Data {
     }
 
     /// Reserves a range, in huge pages if it can, and clears it, so that no client pays for that.
-    pub fn prepare(&self, range: Range<u64>) -> io::Result<()> {
+    pub(crate) fn prepare(&self, range: Range<u64>) -> io::Result<()> {
         if self.medium == Medium::Tmpfs {
             self.try_huge_pages(range.clone());
         }
@@ -93,12 +93,12 @@ impl Data {
     }
 
     /// Brings a range that an earlier sidecar has prepared in line with this one's settings.
-    pub fn adopt(&self, range: Range<u64>) -> io::Result<()> {
+    pub(crate) fn adopt(&self, range: Range<u64>) -> io::Result<()> {
         if self.stays_mapped || self.node.is_some() { self.populate(range) } else { Ok(()) }
     }
 
     /// For a range that has memory, ends with a page, and that nobody else is using.
-    pub fn zero(&self, extent: Extent) {
+    pub(crate) fn zero(&self, extent: Extent) {
         let pages = extent.offset - extent.offset % SMALL_PAGE..extent.offset + extent.length;
         // One call is several times quicker than a fault for each page.
         let _ = self.mapping.populate(pages.clone());

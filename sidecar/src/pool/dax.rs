@@ -6,13 +6,13 @@ use nix::sys::stat::{major, minor};
 use super::sysfs::{Sysfs, value};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Device {
+pub(crate) struct Device {
     pub size_bytes: u64,
     pub alignment: u64,
 }
 
 impl Device {
-    pub fn find(sysfs: Sysfs<'_>, number: u64) -> Result<Self> {
+    pub(crate) fn find(sysfs: Sysfs<'_>, number: u64) -> Result<Self> {
         let home = sysfs.path(format!("dev/char/{}:{}", major(number), minor(number)));
         let subsystem = home.join("subsystem").read_link();
         let subsystem =

@@ -24,7 +24,7 @@ struct Progress {
     stuck: bool,
 }
 
-pub struct Growth {
+pub(crate) struct Growth {
     data: Data,
     records: Records,
     progress: Mutex<Progress>,
@@ -34,7 +34,7 @@ pub struct Growth {
 
 impl Growth {
     /// Returns once the first step, and all up to `in_use`, has memory.
-    pub fn start(data: Data, records: Records, in_use: u64) -> Result<Arc<Self>> {
+    pub(crate) fn start(data: Data, records: Records, in_use: u64) -> Result<Arc<Self>> {
         let (reserved, covered) = (data.reserved_bytes()?, records.covered_bytes()?);
         let ready = data.round_up(in_use.max(1)).max(data.round_down(reserved.min(covered)));
         let kept = reserved.min(ready);
@@ -48,27 +48,27 @@ impl Growth {
         Ok(growth)
     }
 
-    pub fn mapping(&self) -> Arc<Mapping> {
+    pub(crate) fn mapping(&self) -> Arc<Mapping> {
         self.data.mapping.clone()
     }
 
     /// For a range that is ready, ends with a page, and that nobody else is using.
-    pub fn zero(&self, extent: Extent) {
+    pub(crate) fn zero(&self, extent: Extent) {
         self.data.zero(extent);
     }
 
-    pub fn ready_bytes(&self) -> u64 {
+    pub(crate) fn ready_bytes(&self) -> u64 {
         self.progress.lock().unwrap().ready
     }
 
     /// Whether more bytes than `ready` have memory already, or soon will.
-    pub fn is_going_past(&self, ready: u64) -> bool {
+    pub(crate) fn is_going_past(&self, ready: u64) -> bool {
         let progress = *self.progress.lock().unwrap();
         progress.ready > ready || (progress.ready < self.data.bytes() && !progress.stuck)
     }
 
     /// Leaves the slow part of each step up to `bytes` for later.
-    pub fn hurry_to(&self, bytes: u64) {
+    pub(crate) fn hurry_to(&self, bytes: u64) {
         self.overdue.fetch_max(bytes, Ordering::Relaxed);
     }
 

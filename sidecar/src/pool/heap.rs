@@ -10,6 +10,7 @@ use super::mapping::HUGE_PAGE;
 
 const PAGE: usize = 4096;
 
+/// The system allocator, with huge pages for large tables.
 pub struct HugeHeap;
 
 fn advise(block: *mut u8, bytes: usize) -> *mut u8 {

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use kvsidecar_mmap::HUGE_PAGE;
+pub(crate) use kvsidecar_mmap::HUGE_PAGE;
 use kvsidecar_mmap::map_aligned;
 use kvsidecar_protocol::Extent;
 use kvsidecar_protocol::control::Memory;
@@ -19,12 +19,12 @@ use nix::libc;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 /// The mapped control file.
-pub type Segment = Arc<Mapping>;
+pub(crate) type Segment = Arc<Mapping>;
 
 /// Not every C library names it.
 const MADV_COLLAPSE: i32 = 25;
 
-pub struct Mapping {
+pub(crate) struct Mapping {
     start: NonNull<c_void>,
     bytes: u64,
 }
@@ -35,7 +35,7 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub fn new(file: &File, offset: u64, bytes: u64) -> io::Result<Self> {
+    pub(crate) fn new(file: &File, offset: u64, bytes: u64) -> io::Result<Self> {
         let length = NonZeroUsize::new(bytes as usize).ok_or(io::ErrorKind::InvalidInput)?;
         let start = map_aligned(file, offset, length, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
         let mapping = Self { start, bytes };
@@ -44,7 +44,7 @@ impl Mapping {
     }
 
     /// Addresses with no memory behind them, to learn what the kernel would say to a mapping of this size.
-    pub fn placeholder(bytes: u64) -> io::Result<Self> {
+    pub(crate) fn placeholder(bytes: u64) -> io::Result<Self> {
         let length = NonZeroUsize::new(bytes as usize).ok_or(io::ErrorKind::InvalidInput)?;
         let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
         // SAFETY: the kernel picks the address, so nothing that exists is replaced.
@@ -52,16 +52,16 @@ impl Mapping {
     }
 
     /// Whether the kernel knows the request, which came with Linux 6.1.
-    pub fn can_collapse() -> bool {
+    pub(crate) fn can_collapse() -> bool {
         Self::placeholder(1).is_ok_and(|mapping| mapping.collapse(0..0))
     }
 
-    pub fn bytes(&self) -> u64 {
+    pub(crate) fn bytes(&self) -> u64 {
         self.bytes
     }
 
     /// Gathers `from` and scatters it to `to`, which is as long. Nobody else may be using either.
-    pub fn copy_within(&self, from: &[Extent], to: &[Extent]) {
+    pub(crate) fn copy_within(&self, from: &[Extent], to: &[Extent]) {
         let mut bytes = Vec::new();
         for &Extent { offset, length } in from {
             // SAFETY: the range is mapped, and the slice ends before anything is written.
@@ -78,19 +78,19 @@ impl Mapping {
     }
 
     /// Nobody else may be using the range.
-    pub fn zero(&self, Extent { offset, length }: Extent) {
+    pub(crate) fn zero(&self, Extent { offset, length }: Extent) {
         // SAFETY: the range is mapped, and no reference to it exists.
         unsafe { self.address(offset, length).write_bytes(0, length as usize) };
     }
 
     /// The address of a range, which must be within the mapping.
-    pub fn address(&self, offset: u64, length: u64) -> *mut u8 {
+    pub(crate) fn address(&self, offset: u64, length: u64) -> *mut u8 {
         assert!(offset.checked_add(length).is_some_and(|end| end <= self.bytes));
         self.start.as_ptr().cast::<u8>().wrapping_add(offset as usize)
     }
 
     /// Builds our page tables, and has the kernel clear new pages now, so that no copy pays for either.
-    pub fn populate(&self, range: Range<u64>) -> io::Result<()> {
+    pub(crate) fn populate(&self, range: Range<u64>) -> io::Result<()> {
         match self.advise(range, libc::MADV_POPULATE_WRITE) {
             // Before Linux 5.14 both happen on the first touch instead.
             Err(Errno::EINVAL) => Ok(()),
@@ -99,12 +99,12 @@ impl Mapping {
     }
 
     /// Drops our page tables. The file keeps the pages.
-    pub fn depopulate(&self, range: Range<u64>) {
+    pub(crate) fn depopulate(&self, range: Range<u64>) {
         let _ = self.advise(range, libc::MADV_DONTNEED);
     }
 
     /// Turns each aligned `HUGE_PAGE` of a tmpfs file that has any memory into one huge page, if it can.
-    pub fn collapse(&self, range: Range<u64>) -> bool {
+    pub(crate) fn collapse(&self, range: Range<u64>) -> bool {
         // A page that is busy is most often so for just a moment.
         let mut attempts = (0..3).map(|_| self.advise(range.clone(), MADV_COLLAPSE));
         attempts.find(|outcome| *outcome != Err(Errno::EAGAIN)) == Some(Ok(()))

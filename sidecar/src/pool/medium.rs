@@ -14,7 +14,7 @@ use super::paths::directory;
 use super::sysfs::Sysfs;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Medium {
+pub(crate) enum Medium {
     Tmpfs,
     /// It outlasts a restart of the machine, after which it may be out of step with its records.
     Disk,
@@ -26,7 +26,7 @@ pub enum Medium {
 }
 
 impl Medium {
-    pub fn of(path: &Path, offset: u64) -> Result<Self> {
+    pub(crate) fn of(path: &Path, offset: u64) -> Result<Self> {
         let found = fs::metadata(path).ok();
         match &found {
             Some(found) if found.file_type().is_char_device() => {
@@ -57,7 +57,7 @@ impl Medium {
         }
     }
 
-    pub fn of_directory(path: &Path) -> Result<Self> {
+    pub(crate) fn of_directory(path: &Path) -> Result<Self> {
         let filesystem = statfs(path).with_context(|| format!("cannot use the directory {path:?}"))?;
         Ok(match filesystem.filesystem_type() {
             TMPFS_MAGIC => Self::Tmpfs,
@@ -67,7 +67,7 @@ impl Medium {
     }
 
     /// What a mapping's offset and length must be multiples of.
-    pub fn alignment(self) -> u64 {
+    pub(crate) fn alignment(self) -> u64 {
         match self {
             Self::Tmpfs | Self::Disk => 1,
             Self::Hugetlbfs { page_bytes } => page_bytes,
@@ -76,11 +76,11 @@ impl Medium {
     }
 
     /// If not, it is never swapped out, and cannot hold the control file.
-    pub fn is_plain_file(self) -> bool {
+    pub(crate) fn is_plain_file(self) -> bool {
         matches!(self, Self::Tmpfs | Self::Disk)
     }
 
-    pub fn check_range(self, offset: u64, bytes: u64) -> Result<()> {
+    pub(crate) fn check_range(self, offset: u64, bytes: u64) -> Result<()> {
         let alignment = self.alignment();
         for (flag, value) in [("--pool-offset", offset), ("--size", bytes)] {
             ensure!(

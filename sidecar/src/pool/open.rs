@@ -20,7 +20,7 @@ use super::{claim, ranges};
 use crate::config::Config;
 use crate::core::{Host, Store};
 
-pub struct Pool {
+pub(crate) struct Pool {
     pub files: Files,
     control: ControlFile,
     growth: Arc<Growth>,
@@ -28,7 +28,7 @@ pub struct Pool {
 
 impl Pool {
     /// Makes the pool, or takes it over. `should_stop` is asked while waiting for clients.
-    pub fn open(config: &Config, should_stop: &dyn Fn() -> bool) -> Result<(Self, Store)> {
+    pub(crate) fn open(config: &Config, should_stop: &dyn Fn() -> bool) -> Result<(Self, Store)> {
         let (files, wanted) = (Files::of(config)?, config.geometry);
         for (_, check) in CHECKS {
             if let Verdict::Warning(warning) = check(config, &files)? {
@@ -71,7 +71,7 @@ impl Pool {
     }
 
     /// Lets the tiers read and write the pool, as a client of their own.
-    pub fn access(&self, size_bytes: u64) -> Result<Access> {
+    pub(crate) fn access(&self, size_bytes: u64) -> Result<Access> {
         let client = ClientId::from_random(getrandom::u64()?);
         Ok(Access {
             client,

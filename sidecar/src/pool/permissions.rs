@@ -11,11 +11,11 @@ use nix::unistd::{AccessFlags, faccessat, getegid, geteuid};
 use super::paths::directory;
 
 /// The owner and the group may use a pool, and nobody else.
-pub const MODE: u32 = 0o660;
+pub(crate) const MODE: u32 = 0o660;
 const STICKY: u32 = 0o1000;
 const CAP_FOWNER: u64 = 1 << 3;
 
-pub fn open_shared(path: &Path) -> Result<File> {
+pub(crate) fn open_shared(path: &Path) -> Result<File> {
     // In a sticky directory, fs.protected_regular refuses O_CREAT on another user's file.
     let mut options = OpenOptions::new();
     let file =
@@ -31,7 +31,7 @@ pub fn open_shared(path: &Path) -> Result<File> {
 }
 
 /// Fails if `open_shared` would.
-pub fn check_may_share(path: &Path) -> Result<()> {
+pub(crate) fn check_may_share(path: &Path) -> Result<()> {
     let Ok(found) = fs::metadata(path) else { return check_may_replace(path) };
     ensure!(found.is_file(), "{path:?} is not a file: remove it, or set another --pool");
     check_access(path, AccessFlags::R_OK | AccessFlags::W_OK)?;
@@ -44,7 +44,7 @@ pub fn check_may_share(path: &Path) -> Result<()> {
 }
 
 /// Fails unless this process may make a file here, in place of any that there is.
-pub fn check_may_replace(path: &Path) -> Result<()> {
+pub(crate) fn check_may_replace(path: &Path) -> Result<()> {
     check_access(directory(path), AccessFlags::W_OK | AccessFlags::X_OK)?;
     let parent = fs::metadata(directory(path))?;
     match fs::symlink_metadata(path) {

@@ -20,10 +20,10 @@ const MPOL_MF_MOVE: c_ulong = 2;
 
 /// A node that this process may take memory from.
 #[derive(Clone, Copy)]
-pub struct Node(pub u16);
+pub(crate) struct Node(pub u16);
 
 impl Node {
-    pub fn of(config: &Config, medium: Medium) -> Result<Option<Self>> {
+    pub(crate) fn of(config: &Config, medium: Medium) -> Result<Option<Self>> {
         let Some(wanted) = &config.numa else { return Ok(None) };
         ensure!(
             matches!(medium, Medium::Tmpfs | Medium::Hugetlbfs { .. }),
@@ -44,7 +44,7 @@ impl Node {
     }
 
     /// Does `work` on a thread whose pages all come from this node. hugetlbfs heeds nothing else.
-    pub fn run(self, work: impl FnOnce() -> io::Result<()> + Send) -> io::Result<()> {
+    pub(crate) fn run(self, work: impl FnOnce() -> io::Result<()> + Send) -> io::Result<()> {
         let bound = || {
             let (mask, bits) = self.mask();
             // SAFETY: the kernel only reads the mask, which has that many bits.
@@ -59,7 +59,7 @@ impl Node {
     }
 
     /// On a tmpfs this stays with the file, so that no client's access or swapping moves a page away.
-    pub fn bind(self, mapping: &Mapping, range: std::ops::Range<u64>) -> io::Result<()> {
+    pub(crate) fn bind(self, mapping: &Mapping, range: std::ops::Range<u64>) -> io::Result<()> {
         let ((mask, bits), length) = (self.mask(), range.end - range.start);
         let start = mapping.address(range.start, length);
         // SAFETY: the range is mapped and keeps its contents, and the mask has that many bits.
@@ -88,7 +88,7 @@ impl Node {
 }
 
 /// Locks each page of the mapping from when it is first mapped. The limit is charged for all of them now.
-pub fn lock(mapping: &Mapping) -> Result<()> {
+pub(crate) fn lock(mapping: &Mapping) -> Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
     let _ = setrlimit(Resource::RLIMIT_MEMLOCK, most, most);
     let bytes = mapping.bytes();

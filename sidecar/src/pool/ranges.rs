@@ -16,7 +16,7 @@ use super::files::Files;
 use super::locks::after_predecessor;
 use super::paths::directory;
 
-pub fn check(files: &Files, bytes: u64) -> Result<()> {
+pub(crate) fn check(files: &Files, bytes: u64) -> Result<()> {
     check_neighbours(files, bytes)?;
     let (ours, mut user) = (files.offset..files.offset + bytes, None);
     after_predecessor(|| {
@@ -35,7 +35,7 @@ pub fn check(files: &Files, bytes: u64) -> Result<()> {
 }
 
 /// A stopped neighbour counts too: its successor would serve our bytes as its chunks.
-pub fn check_neighbours(files: &Files, bytes: u64) -> Result<()> {
+pub(crate) fn check_neighbours(files: &Files, bytes: u64) -> Result<()> {
     let device = files.data.file_name().unwrap_or_default().to_string_lossy();
     let offset_of = |path: &Path| -> Option<u64> {
         let name = path.file_name()?.to_string_lossy();

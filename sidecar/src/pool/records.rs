@@ -12,7 +12,7 @@ use super::mapping::Segment;
 use super::sparse::{self, Touched};
 use crate::core::{Scopes, Survey};
 
-pub struct Records {
+pub(crate) struct Records {
     file: File,
     geometry: Geometry,
     /// Elsewhere the whole file is reserved at once, which on a disk takes no time.
@@ -21,7 +21,7 @@ pub struct Records {
 
 impl Records {
     /// Gives the file its length, and memory for the header and the tables.
-    pub fn new(file: &File, geometry: Geometry) -> io::Result<Self> {
+    pub(crate) fn new(file: &File, geometry: Geometry) -> io::Result<Self> {
         let is_lazy = fstatfs(file)?.filesystem_type() == TMPFS_MAGIC;
         if file.metadata()?.len() < geometry.control_bytes() {
             file.set_len(geometry.control_bytes())?;
@@ -32,17 +32,17 @@ impl Records {
     }
 
     /// How much of the data has memory for its records.
-    pub fn covered_bytes(&self) -> io::Result<u64> {
+    pub(crate) fn covered_bytes(&self) -> io::Result<u64> {
         let reserved = if self.is_lazy { sparse::reserved_bytes(&self.file)? } else { u64::MAX };
         Ok(self.geometry.bytes(self.pages_within(reserved)))
     }
 
     /// Reserves the records of a range of the data.
-    pub fn cover(&self, from: u64, to: u64) -> io::Result<()> {
+    pub(crate) fn cover(&self, from: u64, to: u64) -> io::Result<()> {
         sparse::reserve(&self.file, self.end(from)..self.end(to))
     }
 
-    pub fn survey(
+    pub(crate) fn survey(
         &self,
         segment: &Segment,
         scopes: &Scopes,

@@ -23,7 +23,7 @@ use super::{cgroup, scopes_file};
 /// For the sidecar's own memory, before its index and the tiers' buffers.
 const HEADROOM: u64 = 64 << 20;
 
-pub fn check_volumes(files: &Files, geometry: Geometry) -> Result<Verdict> {
+pub(crate) fn check_volumes(files: &Files, geometry: Geometry) -> Result<Verdict> {
     let (data, mut control) = (geometry.data_bytes(), geometry.control_bytes() + scopes_file::RESERVED_BYTES);
     let has_data = allocated_bytes(&files.data);
     let has_control =
@@ -77,7 +77,7 @@ fn memory_of(files: &Files, geometry: Geometry) -> Result<(u64, u64)> {
     Ok((needed, allocated))
 }
 
-pub fn check_memory(files: &Files, geometry: Geometry) -> Result<Verdict> {
+pub(crate) fn check_memory(files: &Files, geometry: Geometry) -> Result<Verdict> {
     let (needed, allocated) = memory_of(files, geometry)?;
     let needs = match files.medium {
         Medium::Tmpfs => format!(
@@ -111,7 +111,7 @@ pub fn check_memory(files: &Files, geometry: Geometry) -> Result<Verdict> {
 }
 
 /// The reuse statistics' filters are made at the first lookup, where a lack of memory would end the process.
-pub fn check_filters(files: &Files, geometry: Geometry, bytes: u64) -> Result<Verdict> {
+pub(crate) fn check_filters(files: &Files, geometry: Geometry, bytes: u64) -> Result<Verdict> {
     let needs = format!("the reuse statistics need {}", ByteSize(bytes));
     let advice = "lower --reuse-chunks, or raise --reuse-error";
     let mapped = geometry.data_bytes() + geometry.control_bytes();
@@ -132,7 +132,7 @@ pub fn check_filters(files: &Files, geometry: Geometry, bytes: u64) -> Result<Ve
 }
 
 /// For a pool on a tmpfs.
-pub fn check_node(files: &Files, bytes: u64, Node(node): Node) -> Result<Verdict> {
+pub(crate) fn check_node(files: &Files, bytes: u64, Node(node): Node) -> Result<Verdict> {
     let read = |name| meminfo(node_directory(Sysfs::REAL, node).join("meminfo"), name).unwrap_or(0);
     let (needs, total) = (format!("the pool needs {}", ByteSize(bytes)), ByteSize(read("MemTotal")));
     ensure!(bytes <= total.0, "{needs}, but NUMA node {node} has {total}: lower --size, or change --numa");
@@ -149,7 +149,12 @@ pub fn check_node(files: &Files, bytes: u64, Node(node): Node) -> Result<Verdict
 }
 
 /// For a pool on hugetlbfs.
-pub fn check_huge_pages(files: &Files, bytes: u64, page_bytes: u64, node: Option<Node>) -> Result<Verdict> {
+pub(crate) fn check_huge_pages(
+    files: &Files,
+    bytes: u64,
+    page_bytes: u64,
+    node: Option<Node>,
+) -> Result<Verdict> {
     let needs = format!("the pool needs {} huge pages of {}", bytes / page_bytes, ByteSize(page_bytes));
     if let Some(limit) = cgroup::huge_page_limit(page_bytes) {
         ensure!(
@@ -177,6 +182,6 @@ pub fn check_huge_pages(files: &Files, bytes: u64, page_bytes: u64, node: Option
     Ok(Verdict::Fine(format!("{needs}, and {available} are free")))
 }
 
-pub fn allocated_bytes(path: &Path) -> u64 {
+pub(crate) fn allocated_bytes(path: &Path) -> u64 {
     fs::metadata(path).map_or(0, |metadata| metadata.blocks() * 512)
 }

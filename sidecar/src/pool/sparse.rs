@@ -15,7 +15,7 @@ use super::mapping::Segment;
 const BLOCK: usize = 4096;
 
 /// Puts memory behind a range. Without this, touching it would raise SIGBUS once the filesystem is full.
-pub fn reserve(file: &File, range: Range<u64>) -> io::Result<()> {
+pub(crate) fn reserve(file: &File, range: Range<u64>) -> io::Result<()> {
     while !range.is_empty() {
         match fallocate(file, FallocateFlags::empty(), range.start as _, (range.end - range.start) as _) {
             Err(Errno::EINTR) => {}
@@ -27,14 +27,14 @@ pub fn reserve(file: &File, range: Range<u64>) -> io::Result<()> {
 
 /// How much of a tmpfs file's front has memory, without a walk over its pages. It is 0 for a file with gaps,
 /// as a copy may have.
-pub fn reserved_bytes(file: &File) -> io::Result<u64> {
+pub(crate) fn reserved_bytes(file: &File) -> io::Result<u64> {
     let metadata = file.metadata()?;
     let allocated = metadata.len().min(metadata.blocks() * 512);
     Ok(if lseek(file, allocated as _, Whence::SeekData) == Err(Errno::ENXIO) { allocated } else { 0 })
 }
 
 /// Where the last bytes end that have been written in a range.
-pub fn data_end(file: &File, range: Range<u64>) -> io::Result<u64> {
+pub(crate) fn data_end(file: &File, range: Range<u64>) -> io::Result<u64> {
     let mut end = range.start;
     loop {
         match lseek(file, end as _, Whence::SeekData) {
@@ -47,13 +47,13 @@ pub fn data_end(file: &File, range: Range<u64>) -> io::Result<u64> {
 
 /// A view for reading that leaves alone the blocks of a tmpfs file that were never touched. To load from one
 /// would allocate and clear it.
-pub struct Touched {
+pub(crate) struct Touched {
     segment: Segment,
     blocks: Vec<bool>,
 }
 
 impl Touched {
-    pub fn of(file: &File, segment: Segment) -> nix::Result<Self> {
+    pub(crate) fn of(file: &File, segment: Segment) -> nix::Result<Self> {
         let (mut blocks, mut end) = (Vec::new(), 0);
         loop {
             let start = match lseek(file, end, Whence::SeekData) {
@@ -67,7 +67,7 @@ impl Touched {
     }
 
     /// From here on all is zero.
-    pub fn end(&self) -> u64 {
+    pub(crate) fn end(&self) -> u64 {
         (self.blocks.len() * BLOCK) as u64
     }
 }

@@ -5,35 +5,35 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 #[derive(Clone, Copy)]
-pub struct Sysfs<'a>(pub &'a str);
+pub(crate) struct Sysfs<'a>(pub &'a str);
 
 impl Sysfs<'_> {
-    pub const REAL: Sysfs<'static> = Sysfs("/sys");
+    pub(crate) const REAL: Sysfs<'static> = Sysfs("/sys");
 
-    pub fn path(self, relative: impl AsRef<Path>) -> PathBuf {
+    pub(crate) fn path(self, relative: impl AsRef<Path>) -> PathBuf {
         Path::new(self.0).join(relative)
     }
 }
 
 /// The one value in a file.
-pub fn value<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
+pub(crate) fn value<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
 /// A line of the machine's or a node's `meminfo`, in bytes.
-pub fn meminfo(path: impl AsRef<Path>, name: &str) -> Option<u64> {
+pub(crate) fn meminfo(path: impl AsRef<Path>, name: &str) -> Option<u64> {
     let text = fs::read_to_string(path).ok()?;
     let mut words = text.split_whitespace().skip_while(|word| word.strip_suffix(':') != Some(name));
     Some(words.nth(1)?.parse::<u64>().ok()? * 1024)
 }
 
 #[cfg(test)]
-pub struct Fixture(String);
+pub(crate) struct Fixture(String);
 
 #[cfg(test)]
 impl Fixture {
     /// Each line is `PATH = CONTENTS` or `PATH -> TARGET`, with both paths from the root.
-    pub fn new(lines: &str) -> Self {
+    pub(crate) fn new(lines: &str) -> Self {
         let root = std::env::temp_dir().join(format!("kvsidecar-sysfs-{:x}", fastrand::u64(..)));
         for line in lines.lines().map(str::trim).filter(|line| !line.is_empty()) {
             let [path, kind, rest] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
@@ -49,7 +49,7 @@ impl Fixture {
         Self(root.to_str().unwrap().to_owned())
     }
 
-    pub fn sysfs(&self) -> Sysfs<'_> {
+    pub(crate) fn sysfs(&self) -> Sysfs<'_> {
         Sysfs(&self.0)
     }
 }

@@ -16,7 +16,7 @@ const RESOLUTION: u64 = 16;
 /// The counts are halved each time that this many chunks have been sampled, so that old traffic fades.
 const HALF_LIFE: f64 = (1 << 21) as f64;
 
-pub struct Curve {
+pub(crate) struct Curve {
     size_bytes: u64,
     page_bytes: u64,
     eviction: Eviction,
@@ -36,12 +36,12 @@ struct Sample {
 }
 
 impl Curve {
-    pub fn new(size_bytes: u64, page_bytes: u64, eviction: Eviction) -> Self {
+    pub(crate) fn new(size_bytes: u64, page_bytes: u64, eviction: Eviction) -> Self {
         Self { size_bytes, page_bytes, eviction, chunk_bytes: 0.0, sample: None }
     }
 
     /// Takes one lookup, whose chunks have about `chunk_bytes` each.
-    pub fn observe(&mut self, keys: &[Key], chunk_bytes: u64) {
+    pub(crate) fn observe(&mut self, keys: &[Key], chunk_bytes: u64) {
         let chunk_bytes = chunk_bytes.max(1).next_multiple_of(self.page_bytes);
         let weight = if self.sample.is_some() { 1.0 / 256.0 } else { 1.0 };
         self.chunk_bytes += weight * (chunk_bytes as f64 - self.chunk_bytes);
@@ -54,7 +54,7 @@ impl Curve {
     }
 
     /// Pool sizes in bytes, and their hit rates. There is none before the first lookup.
-    pub fn points(&self) -> Vec<(u64, f64)> {
+    pub(crate) fn points(&self) -> Vec<(u64, f64)> {
         let Some(sample) = self.sample.as_ref().filter(|sample| sample.asked > 0.0) else {
             return Vec::new();
         };

@@ -3,9 +3,9 @@
 
 mod curve;
 mod optimum;
-pub mod plot;
-pub mod report;
+pub(crate) mod plot;
+pub(crate) mod report;
 mod simulator;
-pub mod trace;
+pub(crate) mod trace;
 
-pub use self::curve::Curve;
+pub(crate) use self::curve::Curve;

@@ -10,7 +10,7 @@ use super::trace::Trace;
 type Use = (u32, u32);
 
 /// `pages_each` has the size of each request's chunks.
-pub fn hits(trace: &Trace, pages_each: &[u64], pages: u64) -> usize {
+pub(crate) fn hits(trace: &Trace, pages_each: &[u64], pages: u64) -> usize {
     let mut kept: BTreeMap<Use, u64> = BTreeMap::new();
     let mut used = 0;
     let mut hits = 0;

@@ -8,7 +8,7 @@ use super::report::{HitRates, Report};
 
 const FONT: &str = "sans-serif";
 
-pub fn svg(report: &Report) -> Result<String> {
+pub(crate) fn svg(report: &Report) -> Result<String> {
     let mut text = String::new();
     draw(report, &SVGBackend::with_string(&mut text, (760, 440)).into_drawing_area())?;
     Ok(text)

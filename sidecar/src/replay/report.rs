@@ -13,13 +13,13 @@ use crate::config::Eviction;
 const RESOLUTION: u64 = 16;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Size {
+pub(crate) enum Size {
     Chunks(u64),
     Bytes(u64),
 }
 
 #[derive(Serialize)]
-pub struct Report {
+pub(crate) struct Report {
     pub requests: u64,
     pub total_chunks: u64,
     pub distinct_chunks: u64,
@@ -28,7 +28,7 @@ pub struct Report {
 }
 
 #[derive(Serialize)]
-pub struct Row {
+pub(crate) struct Row {
     /// Of the average size. `None` is unbounded.
     pub chunks: Option<u64>,
     /// `None` also if chunks have no known size.
@@ -37,7 +37,7 @@ pub struct Row {
 }
 
 #[derive(Serialize)]
-pub struct HitRates {
+pub(crate) struct HitRates {
     pub learned: f64,
     pub lru: f64,
     pub optimal: f64,
@@ -83,7 +83,7 @@ impl Scale {
 }
 
 /// With no sizes, it doubles from a small pool to half of the trace's chunks.
-pub fn replay(
+pub(crate) fn replay(
     trace: &Trace,
     sizes: &[Size],
     chunk_bytes: Option<u64>,

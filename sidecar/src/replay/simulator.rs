@@ -39,16 +39,16 @@ impl Table for NoTable {
     }
 }
 
-pub struct Simulator {
+pub(crate) struct Simulator {
     store: Store,
     holds: u64,
 }
 
 impl Simulator {
-    pub const MAX_PAGES: u64 = Geometry::MAX_PAGES;
+    pub(crate) const MAX_PAGES: u64 = Geometry::MAX_PAGES;
 
     /// A page is whatever unit the caller counts chunks in.
-    pub fn new(pages: u64, eviction: Eviction) -> Self {
+    pub(crate) fn new(pages: u64, eviction: Eviction) -> Self {
         let geometry = Geometry::new(PAGE, pages.clamp(1, Self::MAX_PAGES)).expect("it was clamped");
         let header = (0..HEADER_BYTES / 8).map(|_| AtomicU64::new(0)).collect();
         let control = Control::new(Arc::new(HeaderOnly(header)), geometry);
@@ -68,12 +68,12 @@ impl Simulator {
         Self { store, holds: 0 }
     }
 
-    pub fn hint(&mut self, hint: &Hint) {
+    pub(crate) fn hint(&mut self, hint: &Hint) {
         self.store.tell_policy(PolicyEvent::Hinted(hint));
     }
 
     /// Returns how many leading chunks were hits. There are at most `limits::BATCH` keys.
-    pub fn request(&mut self, keys: &[Key], pages_each: u64) -> usize {
+    pub(crate) fn request(&mut self, keys: &[Key], pages_each: u64) -> usize {
         const _: () = assert!(limits::BATCH <= limits::HOLDS_PER_CLIENT || cfg!(fuzzing));
         self.store.take_changes();
         let query = [Query::of_chain(keys.to_vec())];

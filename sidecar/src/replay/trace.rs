@@ -17,7 +17,7 @@ use serde_json::Value;
 
 const LINE_BYTES: u64 = 16 << 20;
 
-pub struct Request {
+pub(crate) struct Request {
     /// Numbered in the order of their first appearance.
     pub chunks: Vec<u32>,
     pub chunk_bytes: Option<u64>,
@@ -26,11 +26,11 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn keys(&self) -> Vec<Key> {
+    pub(crate) fn keys(&self) -> Vec<Key> {
         self.chunks.iter().map(key).collect()
     }
 
-    pub fn hint(&self) -> Option<Hint> {
+    pub(crate) fn hint(&self) -> Option<Hint> {
         let last = self.chunks.last().filter(|_| self.outlook.is_some() || self.session.is_some())?;
         Some(Hint { key: key(last), outlook: self.outlook, session: self.session })
     }
@@ -41,7 +41,7 @@ fn key(number: &u32) -> Key {
 }
 
 #[derive(Default)]
-pub struct Trace {
+pub(crate) struct Trace {
     pub requests: Vec<Request>,
     /// For each id, the first chunk that had it.
     firsts: HashMap<String, u32>,
@@ -60,7 +60,7 @@ struct Line {
 
 impl Trace {
     /// A directory stands for its `.jsonl` and `.jsonl.gz` files, in the order of their names.
-    pub fn load(paths: &[PathBuf]) -> Result<Self> {
+    pub(crate) fn load(paths: &[PathBuf]) -> Result<Self> {
         let mut trace = Self::default();
         for path in paths {
             for file in files(path).with_context(|| format!("cannot read {path:?}"))? {
@@ -72,11 +72,11 @@ impl Trace {
         Ok(trace)
     }
 
-    pub fn distinct_chunks(&self) -> u64 {
+    pub(crate) fn distinct_chunks(&self) -> u64 {
         self.numbers.len() as u64
     }
 
-    pub fn total_chunks(&self) -> u64 {
+    pub(crate) fn total_chunks(&self) -> u64 {
         self.requests.iter().map(|request| request.chunks.len() as u64).sum()
     }
 

@@ -11,7 +11,7 @@ use crate::pool::Pages;
 use crate::tiers::{Arrival, Monitored, Object, decode_header};
 
 /// What was read is left in `filled`.
-pub async fn run(
+pub(crate) async fn run(
     monitored: &Monitored,
     work: Work<Pages, Object>,
     started: Instant,

@@ -6,6 +6,6 @@ mod listener;
 mod runner;
 mod service;
 
-pub use self::doorbell::Doorbell;
-pub use self::listener::Listener;
-pub use self::service::Service;
+pub(crate) use self::doorbell::Doorbell;
+pub(crate) use self::listener::Listener;
+pub(crate) use self::service::Service;

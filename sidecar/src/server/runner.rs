@@ -47,7 +47,7 @@ impl Drop for Release {
     }
 }
 
-pub struct Runner {
+pub(crate) struct Runner {
     tiers: Vec<Arc<Monitored>>,
     traits: Vec<Traits>,
     tasks: HashMap<TaskId, AbortHandle>,
@@ -58,7 +58,7 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn start(
+    pub(crate) fn start(
         plans: &[Planned],
         max_age: Option<Duration>,
         pool: &Pool,
@@ -84,21 +84,21 @@ impl Runner {
         Ok(Self { tiers, traits, tasks: HashMap::new(), access, mailbox, messages })
     }
 
-    pub fn tiers(&self) -> &[Arc<Monitored>] {
+    pub(crate) fn tiers(&self) -> &[Arc<Monitored>] {
         &self.tiers
     }
 
-    pub fn traits(&self) -> &[Traits] {
+    pub(crate) fn traits(&self) -> &[Traits] {
         &self.traits
     }
 
     /// The client as which the tiers hold pages.
-    pub fn client(&self) -> ClientId {
+    pub(crate) fn client(&self) -> ClientId {
         self.access.as_ref().map(|access| access.client).unwrap_or_default()
     }
 
     /// What has happened. Each event comes with objects whose pages must stay held until it has been handled.
-    pub fn take_events(&mut self) -> Vec<(Event, Vec<Object>)> {
+    pub(crate) fn take_events(&mut self) -> Vec<(Event, Vec<Object>)> {
         let mut events = Vec::new();
         for message in self.messages.try_iter().take(EVENTS) {
             events.push(match message {
@@ -117,7 +117,7 @@ impl Runner {
         events
     }
 
-    pub fn carry_out(&mut self, command: Command) {
+    pub(crate) fn carry_out(&mut self, command: Command) {
         match command {
             Command::Start { task, tier, work } => {
                 let work = self.map_pages(task, tier, work);
@@ -141,7 +141,7 @@ impl Runner {
     }
 
     /// Lets each tier tidy up. It blocks.
-    pub fn close(&self) {
+    pub(crate) fn close(&self) {
         let closed = futures_util::future::join_all(self.tiers.iter().map(|tier| tier.tier.close()));
         let _ = Handle::current().block_on(tokio::time::timeout(Duration::from_secs(2), closed));
     }

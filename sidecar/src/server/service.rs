@@ -18,9 +18,9 @@ use crate::pool::Pool;
 use crate::tiers::{Planned, time};
 
 /// Sends a reply. It never waits.
-pub type Send<'a> = &'a mut dyn FnMut(&Caller, &[u8]);
+pub(crate) type Send<'a> = &'a mut dyn FnMut(&Caller, &[u8]);
 
-pub struct Service {
+pub(crate) struct Service {
     core: Core,
     runner: Runner,
     membership: Option<Membership>,
@@ -29,7 +29,7 @@ pub struct Service {
 
 impl Service {
     /// Call it, and every method, within a tokio runtime.
-    pub fn start(
+    pub(crate) fn start(
         (pool, store): (Pool, Store),
         plans: &[Planned],
         socket: &Path,
@@ -61,7 +61,7 @@ impl Service {
         Ok(Self { core, runner, membership: exchange.map(Membership::new), observer })
     }
 
-    pub fn handle(&mut self, input: Input<'_>, send: Send<'_>) {
+    pub(crate) fn handle(&mut self, input: Input<'_>, send: Send<'_>) {
         for output in self.core.handle(input, now()) {
             match output {
                 Output::Reply(to, bytes) => {
@@ -79,7 +79,7 @@ impl Service {
     }
 
     /// Call it after each request, each ring of the doorbell and `next_deadline`.
-    pub fn advance(&mut self, send: Send<'_>) {
+    pub(crate) fn advance(&mut self, send: Send<'_>) {
         for (event, _pages) in self.runner.take_events() {
             self.handle(Input::Tier(event), send);
         }
@@ -97,17 +97,17 @@ impl Service {
         }
     }
 
-    pub fn next_deadline(&self) -> Instant {
+    pub(crate) fn next_deadline(&self) -> Instant {
         let is_drafting = self.membership.as_ref().is_some_and(Membership::is_drafting);
         if is_drafting { Instant::now() } else { self.core.next_deadline() }
     }
 
     /// Call it a few times a second.
-    pub fn hand_over_lookups(&mut self) {
+    pub(crate) fn hand_over_lookups(&mut self) {
         self.observer.recorder.hand_over();
     }
 
-    pub fn statistics(&mut self) -> Statistics {
+    pub(crate) fn statistics(&mut self) -> Statistics {
         let mut statistics = self.core.statistics();
         self.hand_over_lookups();
         let tiers = self.runner.tiers().iter().zip(statistics.tiers);
@@ -117,23 +117,23 @@ impl Service {
     }
 
     /// Returns the end of the writes that are queued now.
-    pub fn begin_stopping(&mut self) -> Mark {
+    pub(crate) fn begin_stopping(&mut self) -> Mark {
         self.membership.iter_mut().for_each(|membership| membership.leave(self.core.store_mut()));
         self.core.mark_writes()
     }
 
-    pub fn has_written(&self, mark: &Mark) -> bool {
+    pub(crate) fn has_written(&self, mark: &Mark) -> bool {
         self.core.has_reached(mark)
     }
 
     /// Whether those writes are made and checked against the erasures, and the pool's last list is in the tiers.
-    pub fn has_drained(&mut self, mark: &Mark) -> bool {
+    pub(crate) fn has_drained(&mut self, mark: &Mark) -> bool {
         self.has_written(mark)
             && self.core.check_uploads()
             && !self.membership.as_ref().is_some_and(Membership::is_publishing)
     }
 
-    pub fn close(&self) {
+    pub(crate) fn close(&self) {
         self.runner.close();
         self.observer.recorder.finish();
     }

@@ -11,7 +11,7 @@ use kvsidecar_protocol::{Key, Timestamp, limits};
 use crate::core::{Header, Origin, ScopeName, Selector, Stamp};
 use crate::pool::Pages;
 
-pub const HEADER_BYTES: usize = 4096;
+pub(crate) const HEADER_BYTES: usize = 4096;
 
 const MAGIC: [u8; 8] = *b"KVSIDECO";
 const VERSION: u32 = 1;
@@ -25,30 +25,30 @@ const TRAILER_VERSION: u64 = 1;
 const CHECKED: usize = HEADER_BYTES - 4;
 
 /// What a store with flat names calls an object. Each format has names of its own, so that releases can share it.
-pub fn object_name(key: &Key) -> String {
+pub(crate) fn object_name(key: &Key) -> String {
     format!("{}{key:?}", object_prefix())
 }
 
-pub fn object_names<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Vec<String> {
+pub(crate) fn object_names<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Vec<String> {
     keys.into_iter().map(object_name).collect()
 }
 
-pub fn object_prefix() -> String {
+pub(crate) fn object_prefix() -> String {
     format!("kvsidecar/{VERSION}/")
 }
 
 /// The key that the last part of an object's name spells.
-pub fn parse_key(digits: &[u8]) -> Option<Key> {
+pub(crate) fn parse_key(digits: &[u8]) -> Option<Key> {
     Key::try_from(&hex::decode(digits).ok()?[..]).ok()
 }
 
 /// The present, as objects and notes record it.
-pub fn time() -> Timestamp {
+pub(crate) fn time() -> Timestamp {
     Timestamp(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as u64))
 }
 
 /// `None` unless it is an intact header of this key.
-pub fn decode_header(bytes: &[u8], key: &Key) -> Option<Header> {
+pub(crate) fn decode_header(bytes: &[u8], key: &Key) -> Option<Header> {
     Some(decode_with_check(bytes, key)?.0)
 }
 
@@ -76,7 +76,8 @@ fn decode_with_check(bytes: &[u8], key: &Key) -> Option<(Header, u32)> {
     let tenant = str::from_utf8(rest).ok()?.trim_end_matches('\0');
     let scope = Arc::new(ScopeName::new(str::from_utf8(model).ok()?, weights, tenant));
     let is_plausible = lengths.iter().all(|length| (1..1 << 48).contains(length));
-    is_plausible.then_some((Header { key: *key, origin: Origin { scope, birth, stamp }, lengths }, payload_check))
+    is_plausible
+        .then_some((Header { key: *key, origin: Origin { scope, birth, stamp }, lengths }, payload_check))
 }
 
 fn encode(Header { key, origin, lengths }: &Header, payload_check: u32, bytes: &mut [u8; HEADER_BYTES]) {
@@ -101,7 +102,7 @@ fn encode(Header { key, origin, lengths }: &Header, payload_check: u32, bytes: &
 }
 
 /// A header's bytes, and the pool's pages that follow it in the stored object.
-pub struct Object {
+pub(crate) struct Object {
     pub key: Key,
     pub header: Box<[u8; HEADER_BYTES]>,
     pub pages: Pages,
@@ -110,7 +111,7 @@ pub struct Object {
 }
 
 /// The bytes that one call of `read` has received.
-pub struct Progress {
+pub(crate) struct Progress {
     /// With when they were last reported.
     bytes: Mutex<(u64, Option<Instant>)>,
     report: Box<dyn Fn(u64) + Send + Sync>,
@@ -119,11 +120,11 @@ pub struct Progress {
 impl Progress {
     const INTERVAL: Duration = Duration::from_millis(10);
 
-    pub fn new(report: impl Fn(u64) + Send + Sync + 'static) -> Self {
+    pub(crate) fn new(report: impl Fn(u64) + Send + Sync + 'static) -> Self {
         Self { bytes: Mutex::default(), report: Box::new(report) }
     }
 
-    pub fn add(&self, more: usize) {
+    pub(crate) fn add(&self, more: usize) {
         let (bytes, reported) = &mut *self.bytes.lock().unwrap();
         *bytes += more as u64;
         if reported.is_none_or(|reported| reported.elapsed() >= Self::INTERVAL) {
@@ -135,39 +136,39 @@ impl Progress {
 
 impl Object {
     /// For a tier to fill.
-    pub fn empty(key: Key, pages: Pages, progress: Arc<Progress>) -> Self {
+    pub(crate) fn empty(key: Key, pages: Pages, progress: Arc<Progress>) -> Self {
         Self { key, header: Box::new([0; HEADER_BYTES]), pages, progress }
     }
 
     /// For a tier to store. This reads every byte.
-    pub fn seal(header: &Header, pages: Pages) -> Self {
+    pub(crate) fn seal(header: &Header, pages: Pages) -> Self {
         let mut object = Self::empty(header.key, pages, Arc::new(Progress::new(drop)));
         encode(header, object.payload_check(), &mut object.header);
         object
     }
 
     /// The header, if it and every byte of the pages are right.
-    pub fn verify(&self) -> Option<Header> {
+    pub(crate) fn verify(&self) -> Option<Header> {
         let (header, check) = decode_with_check(&self.header[..], &self.key)?;
         (HEADER_BYTES as u64 + header.payload_bytes() == self.bytes() && check == self.payload_check())
             .then_some(header)
     }
 
     /// That of a sealed object.
-    pub fn birth(&self) -> Timestamp {
+    pub(crate) fn birth(&self) -> Timestamp {
         Timestamp((&self.header[BIRTH_AT..]).get_u64_le())
     }
 
     /// With the header.
-    pub fn bytes(&self) -> u64 {
+    pub(crate) fn bytes(&self) -> u64 {
         self.slices().map(|slice| slice.len() as u64).sum()
     }
 
-    pub fn slices(&self) -> impl Iterator<Item = &[u8]> + Send {
+    pub(crate) fn slices(&self) -> impl Iterator<Item = &[u8]> + Send {
         std::iter::once(&self.header[..]).chain(self.pages.slices())
     }
 
-    pub fn slices_mut(&mut self) -> impl Iterator<Item = &mut [u8]> + Send {
+    pub(crate) fn slices_mut(&mut self) -> impl Iterator<Item = &mut [u8]> + Send {
         std::iter::once(&mut self.header[..]).chain(self.pages.slices_mut())
     }
 

@@ -16,7 +16,7 @@ use crate::core::{Purge, Purged, Traits};
 use crate::pool::Access;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Arrival {
+pub(crate) enum Arrival {
     /// The object was filled to its last byte. Whether the bytes are right is for the caller to check.
     Filled,
     Absent,
@@ -24,12 +24,12 @@ pub enum Arrival {
     Damaged,
 }
 
-pub type Listing<'a> = BoxStream<'a, Result<Vec<Key>, Fault>>;
+pub(crate) type Listing<'a> = BoxStream<'a, Result<Vec<Key>, Fault>>;
 
 /// Any call may be dropped at any await. Work that goes on regardless, on a thread or in another process, must
 /// own its objects until it ends.
 #[async_trait]
-pub trait Tier: Send + Sync {
+pub(crate) trait Tier: Send + Sync {
     /// Succeeds if the tier can be used. It comes before any other call, is repeated while the tier is slow or
     /// down, and is dropped after two seconds. It must not queue behind transfers.
     async fn probe(&self) -> Result<(), Fault>;
@@ -88,7 +88,7 @@ pub trait Tier: Send + Sync {
 
 /// A tier's settings, checked but not yet acted on.
 #[async_trait]
-pub trait Plan: Send + Sync {
+pub(crate) trait Plan: Send + Sync {
     /// Waits for no server, so that a tier that is down never keeps the sidecar from starting. It is called
     /// within the tokio runtime.
     fn open(&self, pool: &Arc<Access>) -> Result<Box<dyn Tier>>;

@@ -10,14 +10,14 @@ use ratatui::text::{Line, Span};
 use super::watch::Watch;
 use crate::cli::show::{count, percent, printable, quantile, share};
 
-pub type Lines = Vec<Line<'static>>;
+pub(crate) type Lines = Vec<Line<'static>>;
 
-pub fn title(text: &str, width: usize) -> Line<'static> {
+pub(crate) fn title(text: &str, width: usize) -> Line<'static> {
     let rule = "─".repeat(width.saturating_sub(Span::raw(text).width() + 1));
     Line::from(vec![format!("{text} ").bold().cyan(), rule.dark_gray()])
 }
 
-pub fn pool(watch: &Watch, width: usize) -> Lines {
+pub(crate) fn pool(watch: &Watch, width: usize) -> Lines {
     let stats = &watch.stats;
     let used = stats.used_bytes as f64 / stats.size_bytes.max(1) as f64;
     let fill = format!("{} of {}", ByteSize(stats.used_bytes), ByteSize(stats.size_bytes));
@@ -35,7 +35,7 @@ pub fn pool(watch: &Watch, width: usize) -> Lines {
     ]
 }
 
-pub fn lookups(watch: &Watch, width: usize) -> Lines {
+pub(crate) fn lookups(watch: &Watch, width: usize) -> Lines {
     let (stats, reuse) = (&watch.stats, &watch.stats.reuse);
     let latency =
         stats.latencies.iter().find(|latency| latency.request == "lookup").cloned().unwrap_or_default();
@@ -65,7 +65,7 @@ pub fn lookups(watch: &Watch, width: usize) -> Lines {
     ]
 }
 
-pub fn misses(watch: &Watch, width: usize) -> Lines {
+pub(crate) fn misses(watch: &Watch, width: usize) -> Lines {
     let mut reasons: Vec<_> = watch.stats.misses.iter().filter(|&(_, &lookups)| lookups > 0).collect();
     reasons.sort_by_key(|&(_, &lookups)| Reverse(lookups));
     let all: u64 = reasons.iter().map(|&(_, lookups)| lookups).sum();
@@ -78,7 +78,7 @@ pub fn misses(watch: &Watch, width: usize) -> Lines {
     section(title("Why lookups missed", width), reasons.iter().map(row).collect(), "none has")
 }
 
-pub fn curve(watch: &Watch, width: usize) -> Lines {
+pub(crate) fn curve(watch: &Watch, width: usize) -> Lines {
     let rows = watch.stats.curve.iter().map(|point| {
         let is_own = point.size_bytes == watch.stats.size_bytes;
         let label =

@@ -23,11 +23,11 @@ struct Band {
     height: usize,
 }
 
-pub fn full_height(watch: &Watch) -> u16 {
+pub(crate) fn full_height(watch: &Watch) -> u16 {
     bands(watch, WIDEST).iter().map(|band| band.height + 1).sum::<usize>().try_into().unwrap_or(u16::MAX)
 }
 
-pub fn draw(watch: &Watch, buffer: &mut Buffer) {
+pub(crate) fn draw(watch: &Watch, buffer: &mut Buffer) {
     let mut rest = Rect { width: buffer.area.width.min(WIDEST), ..buffer.area };
     let mut bands = bands(watch, rest.width);
     let needed = |bands: &[Band]| bands.iter().map(|band| band.height).sum::<usize>();

@@ -10,7 +10,7 @@ use ratatui::text::{Line, Span};
 use super::panels::{Lines, title};
 use crate::cli::show::{count, difference, printable, share};
 
-pub fn models(stats: &Statistics, width: usize) -> Lines {
+pub(crate) fn models(stats: &Statistics, width: usize) -> Lines {
     // After a restart, a model has chunks and no traffic yet.
     let is_idle = |name: &String| stats.traffic.iter().all(|traffic| traffic.model != *name);
     let idle = stats.models.iter().map(|model| model.name.clone()).filter(is_idle);
@@ -37,7 +37,7 @@ pub fn models(stats: &Statistics, width: usize) -> Lines {
     headed(heading("Models", &columns, width), models.iter().map(row).collect())
 }
 
-pub fn tenants(stats: &Statistics, width: usize) -> Lines {
+pub(crate) fn tenants(stats: &Statistics, width: usize) -> Lines {
     let mut tenants: Vec<_> = stats.tenants.iter().collect();
     tenants.sort_by_key(|tenant| Reverse(tenant.used_bytes));
     let columns = [("used", 11), ("quota", 11), ("chunks", 8), ("asked", 8), ("hit", 8)];
@@ -54,7 +54,7 @@ pub fn tenants(stats: &Statistics, width: usize) -> Lines {
     headed(heading("Tenants", &columns, width), tenants.into_iter().map(row).collect())
 }
 
-pub fn tiers(stats: &Statistics, width: usize) -> Lines {
+pub(crate) fn tiers(stats: &Statistics, width: usize) -> Lines {
     let columns = [
         ("state", 6),
         ("hit", 7),
@@ -85,7 +85,7 @@ pub fn tiers(stats: &Statistics, width: usize) -> Lines {
     headed(heading("Tiers", &columns, width), rows)
 }
 
-pub fn mismatches(stats: &Statistics, width: usize) -> Lines {
+pub(crate) fn mismatches(stats: &Statistics, width: usize) -> Lines {
     let rows = stats.mismatches.iter().map(|mismatch| {
         let difference = difference(mismatch);
         let model =
@@ -133,7 +133,7 @@ fn row(
 }
 
 /// Cuts the middle, since names and URLs differ at either end.
-pub fn fit(name: &str, width: usize) -> String {
+pub(crate) fn fit(name: &str, width: usize) -> String {
     let name = printable(name);
     let letters: Vec<char> = name.chars().collect();
     let shortened = (0..width.min(letters.len())).rev().map(|kept| {

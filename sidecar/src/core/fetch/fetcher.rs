@@ -21,7 +21,7 @@ const MISSING_KEYS: usize = 1 << 20;
 const PROBE_KEY: Key = Key([0; 32]);
 
 #[derive(Default)]
-pub struct Fetcher {
+pub(crate) struct Fetcher {
     jobs: Vec<Job>,
     reads: Reads,
     lists: Lists,
@@ -35,26 +35,26 @@ pub struct Fetcher {
 
 impl Fetcher {
     /// When `advance` has something to do even if nothing happens.
-    pub fn next_deadline(&self) -> Option<Instant> {
+    pub(crate) fn next_deadline(&self) -> Option<Instant> {
         self.next_deadline
     }
 
     /// How many chunks warming has fetched, and how many are still to be tried.
-    pub fn warming(&self) -> (u64, u64) {
+    pub(crate) fn warming(&self) -> (u64, u64) {
         let in_batch: usize =
             self.jobs.iter().filter(|job| job.is_warming()).map(|job| job.route().left().len()).sum();
         (self.warmed, (self.lists.left() + in_batch) as u64)
     }
 
     /// For a lookup of these, while so many others wait.
-    pub fn has_room(&self, waiting: usize, queries: &[Query]) -> bool {
+    pub(crate) fn has_room(&self, waiting: usize, queries: &[Query]) -> bool {
         let unawaited = self.jobs.iter().filter(|job| !job.is_awaited()).count();
         let keys: usize = queries.iter().map(Query::key_count).sum();
         waiting + unawaited < LOOKUPS && self.reads.keys.len() + keys <= MISSING_KEYS
     }
 
     /// Each chain is fetched by itself, and all at once. Returns the ends of those that are not worth it.
-    pub fn look_up(&mut self, cx: &mut Context, terms: &Terms, queries: &[Query]) -> Vec<ChainEnd> {
+    pub(crate) fn look_up(&mut self, cx: &mut Context, terms: &Terms, queries: &[Query]) -> Vec<ChainEnd> {
         let fetched: Vec<usize> = worth_fetching(&cx.store, queries).collect();
         let mut ends = Vec::new();
         for (chain, query) in queries.iter().enumerate() {
@@ -79,31 +79,31 @@ impl Fetcher {
     }
 
     /// Fetches the chunks of a list from this tier, while no lookup waits and the pool has room to spare.
-    pub fn warm(&mut self, store: &mut Store, tier: usize, list: ChunkList) {
+    pub(crate) fn warm(&mut self, store: &mut Store, tier: usize, list: ChunkList) {
         self.lists.add(store, tier, list);
         self.is_dirty = true;
     }
 
-    pub fn stop_warming(&mut self) {
+    pub(crate) fn stop_warming(&mut self) {
         self.lists.end();
         self.is_dirty = true;
     }
 
     /// For a change in the pool or a tier that a job may be waiting for.
-    pub fn wake(&mut self) {
+    pub(crate) fn wake(&mut self) {
         self.is_dirty = true;
     }
 
-    pub fn note_removed(&mut self, keys: &[Key]) {
+    pub(crate) fn note_removed(&mut self, keys: &[Key]) {
         self.reads.note_removed(keys);
         self.is_dirty = true;
     }
 
-    pub fn note_progress(&mut self, cx: &mut Context, task: TaskId, bytes: u64) {
+    pub(crate) fn note_progress(&mut self, cx: &mut Context, task: TaskId, bytes: u64) {
         self.reads.note_progress(cx, task, bytes);
     }
 
-    pub fn end_task(
+    pub(crate) fn end_task(
         &mut self,
         cx: &mut Context,
         task: TaskId,
@@ -113,7 +113,7 @@ impl Fetcher {
     }
 
     /// Starts what is to be done next, and returns the chains that have ended.
-    pub fn advance(&mut self, cx: &mut Context) -> Vec<ChainEnd> {
+    pub(crate) fn advance(&mut self, cx: &mut Context) -> Vec<ChainEnd> {
         if !std::mem::take(&mut self.is_dirty) && self.next_deadline.is_none_or(|deadline| cx.now < deadline)
         {
             return Vec::new();
@@ -171,7 +171,7 @@ impl Fetcher {
 }
 
 /// The chains that the pool lacks a part of. If it has all of the asker's own, only a longer one can add to that.
-pub fn worth_fetching(store: &Store, queries: &[Query]) -> impl Iterator<Item = usize> {
+pub(crate) fn worth_fetching(store: &Store, queries: &[Query]) -> impl Iterator<Item = usize> {
     let own_is_whole = missing_share(store, &queries[0]) == 0.0;
     let served = if own_is_whole { queries[0].keys.len() } else { 0 };
     (0..queries.len()).filter(move |&chain| {

@@ -14,10 +14,10 @@ use crate::core::store::{Pinned, Store};
 use crate::core::tiers::{Header, Tier};
 
 /// A key, and which of its job's sizes it is expected to have: 0 for a chain's, and then each group's from 1.
-pub type Item = (Key, usize);
+pub(crate) type Item = (Key, usize);
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Size {
+pub(crate) enum Size {
     /// It is taken to be like its neighbours.
     #[default]
     Usual,
@@ -28,7 +28,7 @@ pub enum Size {
 }
 
 #[derive(Default)]
-pub struct Missing {
+pub(crate) struct Missing {
     place: Place,
     jobs: u32,
     /// Whether any but warming has wanted it, which evicts nothing.
@@ -52,48 +52,48 @@ pub struct Missing {
 }
 
 impl Missing {
-    pub fn place(&self) -> Place {
+    pub(crate) fn place(&self) -> Place {
         self.place
     }
 
-    pub fn is_shared(&self) -> bool {
+    pub(crate) fn is_shared(&self) -> bool {
         self.jobs > 1
     }
 
-    pub fn may_evict(&self) -> bool {
+    pub(crate) fn may_evict(&self) -> bool {
         self.may_evict
     }
 
-    pub fn offered_by(&self) -> TierSet {
+    pub(crate) fn offered_by(&self) -> TierSet {
         self.offered_by
     }
 
-    pub fn is_asked(&self, tier: usize) -> bool {
+    pub(crate) fn is_asked(&self, tier: usize) -> bool {
         self.asked.has(tier)
     }
 
-    pub fn reading(&self) -> Option<usize> {
+    pub(crate) fn reading(&self) -> Option<usize> {
         self.reading
     }
 
-    pub fn size(&self) -> &Size {
+    pub(crate) fn size(&self) -> &Size {
         &self.size
     }
 
-    pub fn owner(&self) -> Option<&Arc<ScopeName>> {
+    pub(crate) fn owner(&self) -> Option<&Arc<ScopeName>> {
         self.owner.as_ref()
     }
 
-    pub fn stalls(&self) -> u32 {
+    pub(crate) fn stalls(&self) -> u32 {
         self.stalls
     }
 
-    pub fn source(&self) -> Option<usize> {
+    pub(crate) fn source(&self) -> Option<usize> {
         self.source
     }
 
     /// Those of the allowed tiers that may still have it.
-    pub fn candidates(&self, key: &Key, allowed: TierSet, tiers: &[Tier]) -> TierSet {
+    pub(crate) fn candidates(&self, key: &Key, allowed: TierSet, tiers: &[Tier]) -> TierSet {
         let may_have = |&tier: &usize| {
             !self.ruled_out.has(tier) && !tiers[tier].is_down() && !tiers[tier].is_removing(key)
         };
@@ -101,7 +101,7 @@ impl Missing {
     }
 
     /// For a key with no candidates.
-    pub fn why_not(&self, key: &Key, allowed: TierSet, tiers: &[Tier]) -> Miss {
+    pub(crate) fn why_not(&self, key: &Key, allowed: TierSet, tiers: &[Tier]) -> Miss {
         let unasked = (0..tiers.len()).filter(|&tier| !self.ruled_out.has(tier));
         let reason = |tier: usize| match () {
             () if tiers[tier].is_removing(key) => Miss::Cleared,
@@ -113,7 +113,7 @@ impl Missing {
     }
 
     /// For a task that begins or ends. Unless it `only_asks`, it reads the header or the chunk.
-    pub fn set_busy(&mut self, tier: usize, only_asks: bool, is_busy: bool) {
+    pub(crate) fn set_busy(&mut self, tier: usize, only_asks: bool, is_busy: bool) {
         match (only_asks, is_busy) {
             (true, true) => self.asked.insert(tier),
             (true, false) => self.asked.remove(tier),
@@ -121,38 +121,38 @@ impl Missing {
         }
     }
 
-    pub fn note_stall(&mut self) {
+    pub(crate) fn note_stall(&mut self) {
         self.stalls += 1;
     }
 
-    pub fn note_offer(&mut self, tier: usize) {
+    pub(crate) fn note_offer(&mut self, tier: usize) {
         if !self.ruled_out.has(tier) {
             self.offered_by.insert(tier);
         }
     }
 
-    pub fn note_header(&mut self, tier: usize, header: Header) {
+    pub(crate) fn note_header(&mut self, tier: usize, header: Header) {
         self.offered_by.insert(tier);
         self.size = Size::Known(tier, header.lengths);
         self.owner = Some(header.origin.scope);
     }
 
-    pub fn doubt_size(&mut self) {
+    pub(crate) fn doubt_size(&mut self) {
         self.size = Size::Doubtful;
     }
 
-    pub fn note_arrival(&mut self, tier: usize) {
+    pub(crate) fn note_arrival(&mut self, tier: usize) {
         self.source = Some(tier);
     }
 
-    pub fn rule_out(&mut self, tier: usize, why: Miss) {
+    pub(crate) fn rule_out(&mut self, tier: usize, why: Miss) {
         self.offered_by.remove(tier);
         self.ruled_out.insert(tier);
         self.why = self.why.max(why);
     }
 
     /// Returns whether it was lacking only because a read had failed.
-    pub fn forget_failures(&mut self) -> bool {
+    pub(crate) fn forget_failures(&mut self) -> bool {
         let has_failed = self.why == Miss::TierDown;
         if has_failed {
             self.ruled_out = TierSet::default();
@@ -162,22 +162,22 @@ impl Missing {
     }
 
     /// Returns whether the pool has it.
-    pub fn pin(&mut self, store: &mut Store, key: &Key) -> bool {
+    pub(crate) fn pin(&mut self, store: &mut Store, key: &Key) -> bool {
         store.unpin(std::mem::take(&mut self.pinned));
         store.pin_key(&mut self.pinned, key)
     }
 }
 
 #[derive(Default)]
-pub struct MissingKeys(HashMap<Key, Missing>);
+pub(crate) struct MissingKeys(HashMap<Key, Missing>);
 
 impl MissingKeys {
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.0.len()
     }
 
     /// Counts one more job that lacks each.
-    pub fn add(&mut self, items: Vec<(Item, Place)>, may_evict: bool) -> Vec<Item> {
+    pub(crate) fn add(&mut self, items: Vec<(Item, Place)>, may_evict: bool) -> Vec<Item> {
         for &((key, _), place) in &items {
             let missing = self.0.entry(key).or_insert_with(|| Missing { place, ..Missing::default() });
             missing.jobs += 1;
@@ -187,7 +187,7 @@ impl MissingKeys {
     }
 
     /// Counts one job fewer.
-    pub fn release(&mut self, store: &mut Store, items: &[Item]) {
+    pub(crate) fn release(&mut self, store: &mut Store, items: &[Item]) {
         for &(key, _) in items {
             let Entry::Occupied(mut missing) = self.0.entry(key) else {
                 unreachable!("a job releases a key once")
@@ -199,16 +199,16 @@ impl MissingKeys {
         }
     }
 
-    pub fn get(&self, key: &Key) -> Option<&Missing> {
+    pub(crate) fn get(&self, key: &Key) -> Option<&Missing> {
         self.0.get(key)
     }
 
-    pub fn get_mut(&mut self, key: &Key) -> Option<&mut Missing> {
+    pub(crate) fn get_mut(&mut self, key: &Key) -> Option<&mut Missing> {
         self.0.get_mut(key)
     }
 
     /// For a key that its job has not released.
-    pub fn of(&mut self, key: &Key) -> &mut Missing {
+    pub(crate) fn of(&mut self, key: &Key) -> &mut Missing {
         self.0.get_mut(key).expect("a job's keys are known")
     }
 }

@@ -10,6 +10,6 @@ mod tasks;
 mod warming;
 mod worth;
 
-pub use self::fetcher::{Fetcher, worth_fetching};
-pub use self::job::{ChainEnd, Provenance, Terms};
-pub use self::tasks::Finding;
+pub(crate) use self::fetcher::{Fetcher, worth_fetching};
+pub(crate) use self::job::{ChainEnd, Provenance, Terms};
+pub(crate) use self::tasks::Finding;

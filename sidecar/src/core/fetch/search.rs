@@ -9,7 +9,7 @@ use crate::core::ids::TierSet;
 use crate::core::query::{Place, Query};
 
 /// What a search has settled on.
-pub struct Plan {
+pub(crate) struct Plan {
     pub items: Vec<(Item, Place)>,
     /// How far the chain goes, and the prefix that the items make whole.
     pub leading: usize,
@@ -17,12 +17,12 @@ pub struct Plan {
 }
 
 /// Every key that a prefix longer than `in_pool` could need.
-pub fn possible(query: &Query, in_pool: usize) -> Vec<(Item, Place)> {
+pub(crate) fn possible(query: &Query, in_pool: usize) -> Vec<(Item, Place)> {
     items(query, query.keys.len(), |group| query.groups[group].needed(in_pool + 1).start..query.keys.len())
 }
 
 /// Asks the allowed tiers for what is not known yet of the possible keys. Returns the plan once all is.
-pub fn advance(
+pub(crate) fn advance(
     cx: &mut Context,
     reads: &mut Reads,
     allowed: TierSet,

@@ -16,7 +16,7 @@ use crate::core::tiers::{Answer, Fault, Header, Held, Received, TaskId, Tier, Wo
 const DOUBLINGS: u32 = 6;
 
 /// What a read has shown that the tiers' writes must know.
-pub enum Finding {
+pub(crate) enum Finding {
     /// The faster tiers lack this chunk.
     Fetched(Key),
     Corrupt(Key),
@@ -76,22 +76,22 @@ impl Task {
 
 /// The missing keys, with the tasks that are under way for them.
 #[derive(Default)]
-pub struct Reads {
+pub(crate) struct Reads {
     pub keys: MissingKeys,
     tasks: BTreeMap<TaskId, Task>,
 }
 
 impl Reads {
-    pub fn ask(&mut self, cx: &mut Context, tier: usize, keys: Vec<Key>) {
+    pub(crate) fn ask(&mut self, cx: &mut Context, tier: usize, keys: Vec<Key>) {
         self.start(cx, tier, Work::Contains(keys.clone()), keys, Purpose::Contains);
     }
 
-    pub fn peek(&mut self, cx: &mut Context, tier: usize, keys: Vec<Key>) {
+    pub(crate) fn peek(&mut self, cx: &mut Context, tier: usize, keys: Vec<Key>) {
         self.start(cx, tier, Work::Peek(keys.clone()), keys, Purpose::Peek);
     }
 
     /// Each chunk comes with pages that were reserved for parts of its lengths.
-    pub fn read(&mut self, cx: &mut Context, tier: usize, chunks: Vec<(Key, Vec<u64>, Held)>) {
+    pub(crate) fn read(&mut self, cx: &mut Context, tier: usize, chunks: Vec<(Key, Vec<u64>, Held)>) {
         let keys = chunks.iter().map(|&(key, ..)| key).collect();
         let expected =
             chunks.iter().map(|(_, lengths, held)| (lengths.clone(), held.holds.clone())).collect();
@@ -100,7 +100,7 @@ impl Reads {
     }
 
     /// These chunks must not come back from any task that is under way.
-    pub fn note_removed(&mut self, removed: &[Key]) {
+    pub(crate) fn note_removed(&mut self, removed: &[Key]) {
         if self.tasks.is_empty() {
             return;
         }
@@ -112,7 +112,7 @@ impl Reads {
 
     /// Cancels the tasks that have been silent for too long, whose keys are then sent again, and the reads that
     /// nobody wants any more. Returns when the next may have stalled.
-    pub fn cancel_hopeless(&mut self, cx: &mut Context) -> Option<Instant> {
+    pub(crate) fn cancel_hopeless(&mut self, cx: &mut Context) -> Option<Instant> {
         let (mut cancelled, mut next) = (Vec::new(), None);
         for (&id, task) in &self.tasks {
             let tier = &cx.tiers[task.tier];
@@ -138,7 +138,7 @@ impl Reads {
         next
     }
 
-    pub fn note_progress(&mut self, cx: &mut Context, id: TaskId, bytes: u64) {
+    pub(crate) fn note_progress(&mut self, cx: &mut Context, id: TaskId, bytes: u64) {
         let Some(task) = self.tasks.get_mut(&id) else { return };
         let tier = &mut cx.tiers[task.tier];
         if std::mem::take(&mut task.is_timed) {
@@ -152,7 +152,12 @@ impl Reads {
         task.deliver(tier, bytes, cx.now);
     }
 
-    pub fn end(&mut self, cx: &mut Context, id: TaskId, outcome: Result<Answer, Fault>) -> Vec<Finding> {
+    pub(crate) fn end(
+        &mut self,
+        cx: &mut Context,
+        id: TaskId,
+        outcome: Result<Answer, Fault>,
+    ) -> Vec<Finding> {
         let mut findings = Vec::new();
         let Some(mut task) = self.take(cx, id) else { return findings };
         let (tier, state) = (task.tier, &mut cx.tiers[task.tier]);

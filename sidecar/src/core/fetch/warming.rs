@@ -15,7 +15,7 @@ const POOL_SHARE: u64 = 8;
 const BATCH_CHUNKS: usize = 2048;
 
 #[derive(Default)]
-pub struct Batch {
+pub(crate) struct Batch {
     /// The tier that its list came from.
     pub tier: usize,
     pub items: Vec<(Item, Place)>,
@@ -25,7 +25,7 @@ pub struct Batch {
 }
 
 #[derive(Default)]
-pub struct Lists {
+pub(crate) struct Lists {
     /// Each with the tier that it came from.
     lists: VecDeque<(usize, ChunkList)>,
     /// How many chunks of the first have been dealt with.
@@ -34,7 +34,7 @@ pub struct Lists {
 }
 
 impl Lists {
-    pub fn add(&mut self, store: &mut Store, tier: usize, list: ChunkList) {
+    pub(crate) fn add(&mut self, store: &mut Store, tier: usize, list: ChunkList) {
         if !self.has_ended {
             list.adopt(store);
             self.lists.push_back((tier, list));
@@ -42,19 +42,19 @@ impl Lists {
     }
 
     /// How many chunks have yet to be in a batch.
-    pub fn left(&self) -> usize {
+    pub(crate) fn left(&self) -> usize {
         self.lists.iter().map(|(_, list)| list.count()).sum::<usize>() - self.taken
     }
 
-    pub fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         self.has_ended
     }
 
-    pub fn end(&mut self) {
+    pub(crate) fn end(&mut self) {
         *self = Self { has_ended: true, ..Self::default() };
     }
 
-    pub fn next_batch(&mut self, store: &Store) -> Option<Batch> {
+    pub(crate) fn next_batch(&mut self, store: &Store) -> Option<Batch> {
         let &(tier, ref list) = self.lists.front()?;
         let geometry = store.geometry();
         let share = u64::from(geometry.pages()) / POOL_SHARE;

@@ -6,7 +6,7 @@ use crate::core::ids::TierSet;
 use crate::core::tiers::Tier;
 
 /// What is left of a job.
-pub struct Load {
+pub(crate) struct Load {
     chunks: usize,
     pub bytes: u64,
     /// Other jobs' bytes that will come first.
@@ -17,7 +17,7 @@ pub struct Load {
 
 impl Load {
     /// `ahead` is the bytes that are left of the jobs that go before this one.
-    pub fn of(route: &Route, keys: &MissingKeys, ahead: u64) -> Self {
+    pub(crate) fn of(route: &Route, keys: &MissingKeys, ahead: u64) -> Self {
         let bytes_of = |role: usize| route.sizes()[role].iter().flatten().sum::<u64>();
         let next = route.left().first().and_then(|(key, _)| keys.get(key));
         Self {
@@ -31,12 +31,12 @@ impl Load {
     }
 
     /// Before a search has said which keys there are, only its own round trips are sure.
-    pub fn of_search() -> Self {
+    pub(crate) fn of_search() -> Self {
         Self { chunks: 2, bytes: 0, queued: 0, has_tasks: false, is_confirmed: false }
     }
 
     /// The tiers that can deliver it in less than `computing` seconds. What is not measured yet counts as free.
-    pub fn quicker_tiers(&self, tiers: &[Tier], computing: f64) -> TierSet {
+    pub(crate) fn quicker_tiers(&self, tiers: &[Tier], computing: f64) -> TierSet {
         (0..tiers.len()).filter(|&tier| self.seconds(&tiers[tier]) < computing).collect()
     }
 

@@ -13,21 +13,21 @@ use crate::core::ids::ChunkId;
 type Ids = SmallVec<[ChunkId; 2]>;
 
 #[derive(Default)]
-pub struct Anchors {
+pub(crate) struct Anchors {
     of_chunk: HashMap<ChunkId, Key>,
     by_anchor: HashMap<Key, Ids>,
 }
 
 impl Anchors {
     /// A chunk keeps its first anchor, which is returned.
-    pub fn add(&mut self, id: ChunkId, anchor: Key) -> Key {
+    pub(crate) fn add(&mut self, id: ChunkId, anchor: Key) -> Key {
         if self.of_chunk.try_insert(id, anchor).is_ok() {
             self.by_anchor.entry(anchor).or_default().push(id);
         }
         self.of_chunk[&id]
     }
 
-    pub fn remove(&mut self, id: ChunkId) {
+    pub(crate) fn remove(&mut self, id: ChunkId) {
         let Some(anchor) = self.of_chunk.remove(&id) else { return };
         if let Entry::Occupied(mut ids) = self.by_anchor.entry(anchor) {
             ids.get_mut().retain(|other| *other != id);
@@ -38,11 +38,11 @@ impl Anchors {
     }
 
     #[cfg(any(test, feature = "fuzz"))]
-    pub fn anchor_of(&self, id: ChunkId) -> Option<&Key> {
+    pub(crate) fn anchor_of(&self, id: ChunkId) -> Option<&Key> {
         self.of_chunk.get(&id)
     }
 
-    pub fn anchored_to(&self, anchor: &Key) -> Ids {
+    pub(crate) fn anchored_to(&self, anchor: &Key) -> Ids {
         self.by_anchor.get(anchor).cloned().unwrap_or_default()
     }
 }

@@ -18,9 +18,9 @@ use crate::core::ids::{ChunkId, PartId, TenantId};
 
 /// Time, counted in calls. It gives the order of LRU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Tick(pub u64);
+pub(crate) struct Tick(pub u64);
 
-pub struct Chunk {
+pub(crate) struct Chunk {
     pub key: Key,
     pub scope: ScopeId,
     pub tenant: TenantId,
@@ -38,32 +38,32 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    pub fn is_whole(&self) -> bool {
+    pub(crate) fn is_whole(&self) -> bool {
         self.missing_parts == 0
     }
 
-    pub fn is_leaf(&self) -> bool {
+    pub(crate) fn is_leaf(&self) -> bool {
         self.children == 0 && self.pins == 0
     }
 
-    pub fn part(&self, number: u16) -> Option<PartId> {
+    pub(crate) fn part(&self, number: u16) -> Option<PartId> {
         *self.parts.get(usize::from(number))?
     }
 
     /// Those that it has, in order.
-    pub fn parts(&self) -> impl Iterator<Item = PartId> {
+    pub(crate) fn parts(&self) -> impl Iterator<Item = PartId> {
         self.parts.iter().flatten().copied()
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Totals {
+pub(crate) struct Totals {
     pub whole_chunks: u64,
     pub pages: u32,
     pub pinned_chunks: u64,
 }
 
-pub struct Index {
+pub(crate) struct Index {
     chunks: SlotMap<ChunkId, Chunk>,
     /// The last chunk that each slot of `chunks` has had. It lets a walk through all chunks pause and go on.
     by_slot: Vec<ChunkId>,
@@ -80,7 +80,7 @@ pub struct Index {
 
 impl Index {
     /// For at most `most` chunks, with room for `expected` of them from the start.
-    pub fn new(most: usize, expected: usize) -> Self {
+    pub(crate) fn new(most: usize, expected: usize) -> Self {
         Self {
             chunks: SlotMap::with_capacity_and_key(expected),
             by_slot: Vec::with_capacity(expected),
@@ -94,57 +94,57 @@ impl Index {
         }
     }
 
-    pub fn totals(&self) -> Totals {
+    pub(crate) fn totals(&self) -> Totals {
         self.totals
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.chunks.len()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (ChunkId, &Chunk)> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (ChunkId, &Chunk)> {
         self.chunks.iter()
     }
 
     /// A chunk stays in its slot, which is a number below this.
-    pub fn slots(&self) -> usize {
+    pub(crate) fn slots(&self) -> usize {
         self.by_slot.len()
     }
 
-    pub fn in_slot(&self, slot: usize) -> Option<ChunkId> {
+    pub(crate) fn in_slot(&self, slot: usize) -> Option<ChunkId> {
         Some(self.by_slot[slot]).filter(|&id| self.chunks.contains_key(id))
     }
 
-    pub fn get(&self, id: ChunkId) -> Option<&Chunk> {
+    pub(crate) fn get(&self, id: ChunkId) -> Option<&Chunk> {
         self.chunks.get(id)
     }
 
-    pub fn find(&self, key: &Key) -> Option<ChunkId> {
+    pub(crate) fn find(&self, key: &Key) -> Option<ChunkId> {
         let hash = self.hasher.hash_one(key);
         self.by_key.of(hash).find(hash, |&id| self.chunks[id].key == *key).copied()
     }
 
-    pub fn parent(&self, id: ChunkId) -> Option<ChunkId> {
+    pub(crate) fn parent(&self, id: ChunkId) -> Option<ChunkId> {
         self.chunks[id].parent.filter(|&parent| self.chunks.contains_key(parent))
     }
 
     /// The chunk, and then each that it follows.
-    pub fn lineage(&self, id: Option<ChunkId>) -> impl Iterator<Item = ChunkId> {
+    pub(crate) fn lineage(&self, id: Option<ChunkId>) -> impl Iterator<Item = ChunkId> {
         std::iter::successors(id, |&id| self.parent(id))
     }
 
-    pub fn anchors(&self) -> &Anchors {
+    pub(crate) fn anchors(&self) -> &Anchors {
         &self.anchors
     }
 
     /// The least recently used first.
-    pub fn leaves(&self, tenant: TenantId) -> impl Iterator<Item = ChunkId> {
+    pub(crate) fn leaves(&self, tenant: TenantId) -> impl Iterator<Item = ChunkId> {
         self.leaves.get(tenant.0).into_iter().flatten().map(|&(_, id)| id)
     }
 
     /// Every chunk that a tenant could be made to give up, each after its children. A pin keeps a chunk's
     /// ancestors too, and so does another tenant's chunk.
-    pub fn removable(&self, tenant: TenantId) -> impl Iterator<Item = &Chunk> {
+    pub(crate) fn removable(&self, tenant: TenantId) -> impl Iterator<Item = &Chunk> {
         let mut leaves = self.leaves(tenant);
         let mut removed_children: HashMap<ChunkId, u32> = HashMap::new();
         let mut new_leaf = None;
@@ -161,7 +161,7 @@ impl Index {
         })
     }
 
-    pub fn take_flipped(&mut self) -> Option<ChunkId> {
+    pub(crate) fn take_flipped(&mut self) -> Option<ChunkId> {
         self.flipped.pop()
     }
 
@@ -169,7 +169,13 @@ impl Index {
     ///
     /// A new one has `home` and `now`. It is pinned until `finish_arrivals`, by when most of a chain have a child,
     /// and need never be sorted among the leaves.
-    pub fn chunk_for(&mut self, name: &Name, tenant: TenantId, home: Page, now: Tick) -> Option<ChunkId> {
+    pub(crate) fn chunk_for(
+        &mut self,
+        name: &Name,
+        tenant: TenantId,
+        home: Page,
+        now: Tick,
+    ) -> Option<ChunkId> {
         let &Name { key, scope, parts, is_anchored, .. } = name;
         if let Some(id) = self.find(&key) {
             let chunk = &self.chunks[id];
@@ -201,11 +207,11 @@ impl Index {
         Some(id)
     }
 
-    pub fn finish_arrivals(&mut self) {
+    pub(crate) fn finish_arrivals(&mut self) {
         std::mem::take(&mut self.arriving).into_iter().for_each(|id| self.unpin(id));
     }
 
-    pub fn add_part(&mut self, id: ChunkId, number: u16, part: PartId, pages: u32) {
+    pub(crate) fn add_part(&mut self, id: ChunkId, number: u16, part: PartId, pages: u32) {
         let chunk = &mut self.chunks[id];
         let replaced = chunk.parts[usize::from(number)].replace(part);
         assert!(replaced.is_none(), "a chunk has each part once");
@@ -215,12 +221,12 @@ impl Index {
         self.totals.whole_chunks += u64::from(chunk.is_whole());
     }
 
-    pub fn set_home(&mut self, id: ChunkId, home: Page) {
+    pub(crate) fn set_home(&mut self, id: ChunkId, home: Page) {
         self.chunks[id].home = home;
     }
 
     /// An anchored chunk keeps its first anchor, and is its child whenever that is here.
-    pub fn anchor(&mut self, id: ChunkId, anchor: Key) {
+    pub(crate) fn anchor(&mut self, id: ChunkId, anchor: Key) {
         let anchor = self.anchors.add(id, anchor);
         if let Some(anchor) = self.find(&anchor) {
             self.link(id, anchor);
@@ -228,7 +234,7 @@ impl Index {
     }
 
     /// No chunk may have that key yet. What is anchored to it stays so.
-    pub fn rekey(&mut self, id: ChunkId, key: Key) {
+    pub(crate) fn rekey(&mut self, id: ChunkId, key: Key) {
         let old = std::mem::replace(&mut self.chunks[id].key, key);
         for anchored in self.anchors.anchored_to(&old) {
             self.anchors.remove(anchored);
@@ -239,7 +245,7 @@ impl Index {
     }
 
     /// Its children become orphans.
-    pub fn remove(&mut self, id: ChunkId) -> Chunk {
+    pub(crate) fn remove(&mut self, id: ChunkId) -> Chunk {
         let chunk = self.chunks.remove(id).expect("a chunk is removed once");
         self.unlist(id, &chunk.key);
         if chunk.is_anchored {
@@ -256,7 +262,7 @@ impl Index {
     }
 
     /// Takes the hint, unless the child has a parent already, the parent is anchored or a cycle would close.
-    pub fn link(&mut self, child: ChunkId, parent: ChunkId) -> bool {
+    pub(crate) fn link(&mut self, child: ChunkId, parent: ChunkId) -> bool {
         if child == parent || self.parent(child).is_some() || self.chunks[parent].is_anchored {
             return false;
         }
@@ -268,16 +274,16 @@ impl Index {
         true
     }
 
-    pub fn touch(&mut self, id: ChunkId, now: Tick) {
+    pub(crate) fn touch(&mut self, id: ChunkId, now: Tick) {
         self.change(id, |chunk| chunk.last_use = now);
     }
 
-    pub fn pin(&mut self, id: ChunkId) {
+    pub(crate) fn pin(&mut self, id: ChunkId) {
         self.change(id, |chunk| chunk.pins += 1);
     }
 
     /// Does nothing if the chunk has been removed since it was pinned.
-    pub fn unpin(&mut self, id: ChunkId) {
+    pub(crate) fn unpin(&mut self, id: ChunkId) {
         self.change(id, |chunk| chunk.pins = chunk.pins.checked_sub(1).expect("a pin ends once"));
     }
 

@@ -6,6 +6,6 @@ mod chains;
 mod chunks;
 mod shards;
 
-pub use self::ages::Ages;
-pub use self::chains::Chains;
-pub use self::chunks::{Chunk, Index, Tick};
+pub(crate) use self::ages::Ages;
+pub(crate) use self::chains::Chains;
+pub(crate) use self::chunks::{Chunk, Index, Tick};

@@ -6,20 +6,20 @@ use hashbrown::HashTable;
 /// The entries of one shard when the whole is full.
 const SHARD_ENTRIES: usize = 4096;
 
-pub struct Shards<T>(Vec<HashTable<T>>);
+pub(crate) struct Shards<T>(Vec<HashTable<T>>);
 
 impl<T> Shards<T> {
     /// For at most `most` entries, with room for `expected` of them from the start.
-    pub fn new(most: usize, expected: usize) -> Self {
+    pub(crate) fn new(most: usize, expected: usize) -> Self {
         let count = most.div_ceil(SHARD_ENTRIES).next_power_of_two();
         Self((0..count).map(|_| HashTable::with_capacity(expected / count)).collect())
     }
 
-    pub fn of(&self, hash: u64) -> &HashTable<T> {
+    pub(crate) fn of(&self, hash: u64) -> &HashTable<T> {
         &self.0[self.position(hash)]
     }
 
-    pub fn of_mut(&mut self, hash: u64) -> &mut HashTable<T> {
+    pub(crate) fn of_mut(&mut self, hash: u64) -> &mut HashTable<T> {
         let position = self.position(hash);
         &mut self.0[position]
     }

@@ -14,13 +14,13 @@ use crate::core::ids::PartId;
 use crate::core::scopes::{ScopeName, Selector};
 
 #[derive(Clone, Copy)]
-pub struct Hold {
+pub(crate) struct Hold {
     pub slot: HoldSlot,
     pub part: PartId,
     pub kind: HoldKind,
 }
 
-pub struct Client {
+pub(crate) struct Client {
     pub entry: ClientEntry,
     /// What its chunks are filed under, unless they have a tenant.
     pub name: Arc<ScopeName>,
@@ -33,19 +33,19 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn hold(&self, id: HoldId) -> Option<Hold> {
+    pub(crate) fn hold(&self, id: HoldId) -> Option<Hold> {
         self.holds.get(&id).copied()
     }
 
     /// In rising order.
-    pub fn hold_ids(&self) -> Vec<HoldId> {
+    pub(crate) fn hold_ids(&self) -> Vec<HoldId> {
         let mut ids: Vec<HoldId> = self.holds.keys().copied().collect();
         ids.sort_unstable();
         ids
     }
 }
 
-pub struct Clients {
+pub(crate) struct Clients {
     control: Control,
     by_id: BTreeMap<ClientId, Client>,
     /// The vacant entries of the table of holds.
@@ -54,34 +54,34 @@ pub struct Clients {
 }
 
 impl Clients {
-    pub fn new(control: Control, taken: impl Iterator<Item = HoldSlot>) -> Self {
+    pub(crate) fn new(control: Control, taken: impl Iterator<Item = HoldSlot>) -> Self {
         let taken: HashSet<u32> = taken.map(|slot| slot.0).collect();
         let end = taken.iter().max().map_or(0, |last| last + 1);
         let returned = (0..end).filter(|slot| !taken.contains(slot)).map(HoldSlot).collect();
         Self { control, by_id: BTreeMap::new(), returned, never_used: end..limits::HOLDS as u32 }
     }
 
-    pub fn get(&self, id: ClientId) -> Result<&Client, Refusal> {
+    pub(crate) fn get(&self, id: ClientId) -> Result<&Client, Refusal> {
         self.by_id.get(&id).ok_or_else(|| not_attached(id))
     }
 
     /// A client that has mapped an earlier layout may finish what it holds, but is given no new offsets.
-    pub fn check_layout(&self, id: ClientId) -> Result<(), Refusal> {
+    pub(crate) fn check_layout(&self, id: ClientId) -> Result<(), Refusal> {
         if self.get(id)?.entry.layout != self.control.layout() {
             return Err(Code::NotAttached.because("the pool has been resized: map it and attach anew"));
         }
         Ok(())
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Client> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Client> {
         self.by_id.values()
     }
 
-    pub fn count_holds(&self, kind: HoldKind) -> u64 {
+    pub(crate) fn count_holds(&self, kind: HoldKind) -> u64 {
         self.iter().flat_map(|client| client.holds.values()).filter(|hold| hold.kind == kind).count() as u64
     }
 
-    pub fn spare_slot(&self) -> Result<ClientSlot, Refusal> {
+    pub(crate) fn spare_slot(&self) -> Result<ClientSlot, Refusal> {
         let taken: HashSet<ClientSlot> = self.iter().map(|client| client.slot).collect();
         let spare = (0..limits::CLIENTS as u16).map(ClientSlot).find(|slot| !taken.contains(slot));
         spare.ok_or_else(|| {
@@ -90,7 +90,7 @@ impl Clients {
     }
 
     /// For a client that the control segment has already. It takes the weights of others with its model's name.
-    pub fn add(&mut self, slot: ClientSlot, entry: ClientEntry, name: Arc<ScopeName>) {
+    pub(crate) fn add(&mut self, slot: ClientSlot, entry: ClientEntry, name: Arc<ScopeName>) {
         let sibling = self.iter().find(|other| other.has_described && other.name.model() == name.model());
         let name = sibling.map_or(name, |sibling| sibling.name.clone());
         let (holds, awaited) = Default::default();
@@ -100,7 +100,7 @@ impl Clients {
 
     /// An engine's scheduler describes the weights, but its workers store the chunks. So the weights also hold for
     /// the clients of the same model name that describe nothing.
-    pub fn set_weights(&mut self, id: ClientId, weights: Option<Selector>) -> Result<(), Refusal> {
+    pub(crate) fn set_weights(&mut self, id: ClientId, weights: Option<Selector>) -> Result<(), Refusal> {
         let client = self.by_id.get_mut(&id).ok_or_else(|| not_attached(id))?;
         let name = Arc::new(ScopeName::new(client.name.model(), weights, ""));
         client.has_described = true;
@@ -110,7 +110,7 @@ impl Clients {
         Ok(())
     }
 
-    pub fn remove(&mut self, id: ClientId) {
+    pub(crate) fn remove(&mut self, id: ClientId) {
         let Some(client) = self.by_id.remove(&id) else { return };
         assert!(client.holds.is_empty(), "a client's holds end before it does");
         self.control.set_client(client.slot, None);
@@ -118,7 +118,7 @@ impl Clients {
 
     /// Returns what the client was given but never heard of. Declarations may arrive in any order: a number that
     /// a client has given up never comes back.
-    pub fn declare(&mut self, request: &Declare) -> Result<Vec<HoldId>, Refusal> {
+    pub(crate) fn declare(&mut self, request: &Declare) -> Result<Vec<HoldId>, Refusal> {
         let client = self.by_id.get_mut(&request.client).ok_or_else(|| not_attached(request.client))?;
         let kept: HashSet<HoldId> = request.holds.iter().copied().collect();
         let mut lost = client.hold_ids();
@@ -135,7 +135,7 @@ impl Clients {
     }
 
     /// Checks that `count` numbers from `first` can become holds.
-    pub fn check_new_holds(&self, id: ClientId, first: HoldId, count: usize) -> Result<(), Refusal> {
+    pub(crate) fn check_new_holds(&self, id: ClientId, first: HoldId, count: usize) -> Result<(), Refusal> {
         let client = self.get(id)?;
         for hold in (first.0..).map(HoldId).take(count) {
             if client.holds.contains_key(&hold) || (hold < client.floor && !client.awaited.contains(&hold)) {
@@ -156,19 +156,19 @@ impl Clients {
         Ok(())
     }
 
-    pub fn take_slot(&mut self) -> HoldSlot {
+    pub(crate) fn take_slot(&mut self) -> HoldSlot {
         self.returned.pop().or_else(|| self.never_used.next().map(HoldSlot)).expect("room was checked")
     }
 
     /// Records a new hold, or another kind for one that there is. `head` is that of its part.
-    pub fn set_hold(&mut self, client: ClientId, id: HoldId, hold: Hold, head: Page) {
+    pub(crate) fn set_hold(&mut self, client: ClientId, id: HoldId, hold: Hold, head: Page) {
         let client = self.by_id.get_mut(&client).expect("the client was checked");
         self.control.set_hold(hold.slot, Some(&HoldEntry { id, client: client.slot, kind: hold.kind, head }));
         client.holds.insert(id, hold);
     }
 
     /// Returns the part that was held.
-    pub fn end_hold(&mut self, client: ClientId, id: HoldId) -> Option<PartId> {
+    pub(crate) fn end_hold(&mut self, client: ClientId, id: HoldId) -> Option<PartId> {
         let hold = self.by_id.get_mut(&client)?.holds.remove(&id)?;
         self.control.set_hold(hold.slot, None);
         self.returned.push(hold.slot);

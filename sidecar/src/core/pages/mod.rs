@@ -6,6 +6,6 @@ mod holds;
 mod parts;
 mod scrub;
 
-pub(super) use self::free::{FreePages, Runs};
-pub(super) use self::holds::{Clients, Hold};
-pub(super) use self::parts::{Pages, Part, extents};
+pub(crate) use self::free::{FreePages, Runs};
+pub(crate) use self::holds::{Clients, Hold};
+pub(crate) use self::parts::{Pages, Part, extents};

@@ -20,7 +20,7 @@ enum Leftovers {
     Erased,
 }
 
-pub struct Scrub {
+pub(crate) struct Scrub {
     control: Control,
     erases_all: bool,
     /// For each usable page, and for all that the pool has yet to grow into.
@@ -34,7 +34,7 @@ pub struct Scrub {
 
 impl Scrub {
     /// `committed` has each committed part's runs and length.
-    pub fn new<'a>(
+    pub(crate) fn new<'a>(
         control: Control,
         pages: u32,
         committed: impl Iterator<Item = (&'a [Run], u64)>,
@@ -55,11 +55,11 @@ impl Scrub {
         scrub
     }
 
-    pub fn erased_pages(&self) -> u32 {
+    pub(crate) fn erased_pages(&self) -> u32 {
         self.erased
     }
 
-    pub fn grow_to(&mut self, pages: u32) {
+    pub(crate) fn grow_to(&mut self, pages: u32) {
         if self.beyond == Leftovers::Erased {
             self.erased += pages - self.leftovers.len() as u32;
         }
@@ -68,7 +68,7 @@ impl Scrub {
         self.record();
     }
 
-    pub fn erase_all(&mut self) {
+    pub(crate) fn erase_all(&mut self) {
         if self.beyond == Leftovers::Harmless {
             self.beyond = Leftovers::Erased;
         }
@@ -80,13 +80,13 @@ impl Scrub {
     }
 
     /// For a part that has been committed.
-    pub fn note_filled(&mut self, runs: &[Run], length: u64) {
+    pub(crate) fn note_filled(&mut self, runs: &[Run], length: u64) {
         self.fill(runs, length);
         self.record();
     }
 
     /// Call it before a part is withdrawn, and for a new reservation, which may never be committed.
-    pub fn note_leftovers(&mut self, runs: &[Run], is_erased: bool) {
+    pub(crate) fn note_leftovers(&mut self, runs: &[Run], is_erased: bool) {
         let least = if is_erased || self.erases_all { Leftovers::Erased } else { Leftovers::Harmless };
         for page in runs.iter().flat_map(|run| run.range()).map(|page| page as usize) {
             self.set(page, self.leftovers[page].max(least));
@@ -96,7 +96,7 @@ impl Scrub {
     }
 
     /// Returns whether this pass over the pool goes on.
-    pub fn step(&mut self, free: &FreePages, mut bytes: u64, mut zero: impl FnMut(Extent)) -> bool {
+    pub(crate) fn step(&mut self, free: &FreePages, mut bytes: u64, mut zero: impl FnMut(Extent)) -> bool {
         let geometry = self.control.geometry();
         let end = self.leftovers.len().min(self.cursor + SCANNED);
         while self.cursor < end && bytes > 0 {

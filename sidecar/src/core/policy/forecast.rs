@@ -20,7 +20,7 @@ const NEIGHBOUR: f32 = 0.5;
 type Curve = [f32; BANDS];
 type Factors = [[Curve; TRAIT_VALUES]; TRAITS];
 
-pub struct Forecast {
+pub(crate) struct Forecast {
     rates: [Curve; FAMILIES],
     /// For each family. Empty while there is no opinion.
     factors: Vec<Factors>,
@@ -29,16 +29,16 @@ pub struct Forecast {
 }
 
 impl Forecast {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { rates: [[0.0; BANDS]; FAMILIES], factors: Vec::new(), worths: HashMap::new() }
     }
 
-    pub fn has_opinion(&self) -> bool {
+    pub(crate) fn has_opinion(&self) -> bool {
         !self.factors.is_empty()
     }
 
     /// Refines each factor once, given the others. The census changes slowly, so they keep up.
-    pub fn fit(&mut self, census: &Census) {
+    pub(crate) fn fit(&mut self, census: &Census) {
         let mut totals = [[[0.0; BANDS]; 2]; FAMILIES];
         for (class, row) in census.rows() {
             let [reuses, waited] = &mut totals[class.family as usize];
@@ -58,7 +58,7 @@ impl Forecast {
     }
 
     /// Expected hits for each request that the chunk is held. There must be an opinion.
-    pub fn worth(&mut self, class: Class, age: u32) -> f32 {
+    pub(crate) fn worth(&mut self, class: Class, age: u32) -> f32 {
         if !self.worths.contains_key(&class.to_word()) {
             self.worths.insert(class.to_word(), worths(&self.rates_of(class, None)));
         }

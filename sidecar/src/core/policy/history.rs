@@ -12,11 +12,11 @@ const WAYS: usize = 8;
 /// Stands for a key where a rare collision costs only a wrong hint. It is the same in every run, so that a
 /// replay is repeatable.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Fingerprint(u64);
+pub(crate) struct Fingerprint(u64);
 
 impl Fingerprint {
     /// Keys are usually hashes already, but a client may as well count them up.
-    pub fn of(key: &Key) -> Self {
+    pub(crate) fn of(key: &Key) -> Self {
         let mix = |state: u64, word: &[u8; 8]| {
             let product = u128::from(state ^ u64::from_le_bytes(*word)) * 0x9e37_79b9_7f4a_7c15;
             product as u64 ^ (product >> 64) as u64
@@ -27,22 +27,22 @@ impl Fingerprint {
 
 type Set = [(Fingerprint, Usage); WAYS];
 
-pub struct History {
+pub(crate) struct History {
     sets: Vec<Set>,
     entries: usize,
 }
 
 impl History {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { sets: vec![Set::default()], entries: 0 }
     }
 
-    pub fn get(&self, key: Fingerprint) -> Usage {
+    pub(crate) fn get(&self, key: Fingerprint) -> Usage {
         let set = &self.sets[self.place(key)];
         set.iter().find(|entry| entry.0 == key).map_or_else(Usage::default, |entry| entry.1)
     }
 
-    pub fn take(&mut self, key: Fingerprint) -> Usage {
+    pub(crate) fn take(&mut self, key: Fingerprint) -> Usage {
         let place = self.place(key);
         let entry = self.sets[place].iter_mut().find(|entry| entry.0 == key);
         let usage = entry.map_or_else(Usage::default, |entry| std::mem::take(entry).1);
@@ -51,7 +51,7 @@ impl History {
     }
 
     /// The table grows until it has room for `most` entries.
-    pub fn set(&mut self, key: Fingerprint, usage: Usage, most: usize) {
+    pub(crate) fn set(&mut self, key: Fingerprint, usage: Usage, most: usize) {
         if !usage.is_known() {
             return;
         }

@@ -11,7 +11,7 @@ use crate::core::ids::{ChunkId, TenantId};
 use crate::core::index::Index;
 
 /// One call for the keys of a chain.
-pub struct Use<'a> {
+pub(crate) struct Use<'a> {
     pub call: Call,
     /// Whether it is a lookup under a pin that its client has already.
     pub holds_pin: bool,
@@ -22,7 +22,7 @@ pub struct Use<'a> {
     pub found: &'a [Option<ChunkId>],
 }
 
-pub enum Event<'a> {
+pub(crate) enum Event<'a> {
     /// A chunk has been given a part of this many pages.
     Stored {
         id: ChunkId,
@@ -57,7 +57,7 @@ pub enum Event<'a> {
     Grown(u32),
 }
 
-pub trait Policy: Send {
+pub(crate) trait Policy: Send {
     fn note(&mut self, _: &Index, _: Event<'_>) {}
 
     /// `is_owed` says whether a tier has yet to get a chunk.
@@ -100,11 +100,11 @@ pub trait Policy: Send {
     }
 }
 
-pub struct Lru;
+pub(crate) struct Lru;
 
 impl Lru {
     /// What another policy has learned would be out of date by the time that it is wanted again.
-    pub fn new(control: &Control) -> Self {
+    pub(crate) fn new(control: &Control) -> Self {
         forget_counts(control);
         Self
     }
@@ -112,7 +112,7 @@ impl Lru {
 
 impl Policy for Lru {}
 
-pub fn forget_counts(control: &Control) {
+pub(crate) fn forget_counts(control: &Control) {
     (0..POLICY_ROWS).for_each(|row| control.set_policy_row(row, None));
     control.set(Header::Lead, 0);
 }

@@ -17,7 +17,7 @@ use crate::core::ids::{ChunkId, TenantId};
 /// A prime, so that sessions which are counted up in any steps spread over the table.
 const SESSIONS: usize = 8191;
 
-pub struct Learner {
+pub(crate) struct Learner {
     history: History,
     census: Census,
     forecast: Forecast,
@@ -31,7 +31,7 @@ pub struct Learner {
 
 impl Learner {
     /// Goes on from what `save` left, or from nothing.
-    pub fn load(control: &Control) -> Self {
+    pub(crate) fn load(control: &Control) -> Self {
         let now = control.get(Header::Requests) as u32;
         let mut census = Census::new(now);
         for [class, saved @ ..] in (0..POLICY_ROWS).filter_map(|row| control.policy_row(row)) {
@@ -57,7 +57,7 @@ impl Learner {
     }
 
     /// Records the time, and now and then fits the forecast anew and records what it rests on.
-    pub fn save(&mut self, control: &Control) {
+    pub(crate) fn save(&mut self, control: &Control) {
         let (now, since) = (self.now(), self.now() - self.fitted_at);
         control.set(Header::Requests, now.into());
         if since < (now / 16).clamp(8, 64) {
@@ -78,12 +78,12 @@ impl Learner {
         control.set(Header::Lead, self.lead.to_word());
     }
 
-    pub fn now(&self) -> u32 {
+    pub(crate) fn now(&self) -> u32 {
         self.census.now()
     }
 
     /// Updates the usage of each key of a call. Returns an earlier request whose other keys this one has left behind.
-    pub fn observe(
+    pub(crate) fn observe(
         &mut self,
         call: Call,
         holds_pin: bool,
@@ -100,47 +100,52 @@ impl Learner {
         left
     }
 
-    pub fn recall(&self, key: Fingerprint) -> Usage {
+    pub(crate) fn recall(&self, key: Fingerprint) -> Usage {
         self.history.get(key)
     }
 
     /// For a key that enters the pool, where its chunk keeps its usage.
-    pub fn hand_over(&mut self, key: Fingerprint) -> Usage {
+    pub(crate) fn hand_over(&mut self, key: Fingerprint) -> Usage {
         self.history.take(key)
     }
 
-    pub fn remember(&mut self, key: Fingerprint, usage: Usage, pool: Pool) {
+    pub(crate) fn remember(&mut self, key: Fingerprint, usage: Usage, pool: Pool) {
         self.history.set(key, usage, pool.history());
     }
 
     /// The hits that a chunk promises for each request that it is held. `None` while too little has been learned.
-    pub fn worth(&mut self, usage: Usage) -> Option<f32> {
+    pub(crate) fn worth(&mut self, usage: Usage) -> Option<f32> {
         let age = self.age(usage);
         self.forecast.has_opinion().then(|| self.forecast.worth(usage.class(), age))
     }
 
     /// Whether a chunk is clearly worth less than the one that it would replace. The margin is the narrower one,
     /// since a policy that never departs from LRU never gains the lead that would narrow it.
-    pub fn is_worth_less(&mut self, new: Usage, old: Usage) -> bool {
+    pub(crate) fn is_worth_less(&mut self, new: Usage, old: Usage) -> bool {
         let share = 1.0 - self.lead.margin() / 2.0;
         self.worth(new).zip(self.worth(old)).is_some_and(|(new, old)| new < share * old)
     }
 
     /// Returns whether any key of the request is yet to be used again.
-    pub fn label(&mut self, request: u32, label: Label) -> bool {
+    pub(crate) fn label(&mut self, request: u32, label: Label) -> bool {
         self.evicting = None;
         self.census.label(request, label)
     }
 
     /// Returns the session's request before this one.
-    pub fn follow_session(&mut self, session: u64, request: u32) -> Option<u32> {
+    pub(crate) fn follow_session(&mut self, session: u64, request: u32) -> Option<u32> {
         let place = &mut self.sessions[session as usize % SESSIONS];
         let (earlier_session, earlier) = std::mem::replace(place, (session, request));
         (earlier_session == session && (1..request).contains(&earlier)).then_some(earlier)
     }
 
     /// Picks among one tenant's leaves. `oldest` is the one that LRU would evict.
-    pub fn choose(&mut self, leaves: &Leaves, tenant: TenantId, (oldest, rank): (ChunkId, Rank)) -> ChunkId {
+    pub(crate) fn choose(
+        &mut self,
+        leaves: &Leaves,
+        tenant: TenantId,
+        (oldest, rank): (ChunkId, Rank),
+    ) -> ChunkId {
         if !self.forecast.has_opinion() {
             return oldest;
         }

@@ -15,7 +15,7 @@ mod requests;
 mod snapshot;
 mod usage;
 
-pub use self::interface::{Event, Lru, Policy, Use};
-pub use self::learned::Learned;
-pub use self::snapshot::Snapshot;
-pub use self::usage::{Call, Usage};
+pub(crate) use self::interface::{Event, Lru, Policy, Use};
+pub(crate) use self::learned::Learned;
+pub(crate) use self::snapshot::Snapshot;
+pub(crate) use self::usage::{Call, Usage};

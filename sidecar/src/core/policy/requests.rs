@@ -23,7 +23,7 @@ const LEAST_COHORTS: usize = 1 << 15;
 
 /// The pool's size, in chunks.
 #[derive(Clone, Copy)]
-pub struct Pool {
+pub(crate) struct Pool {
     pub chunks: usize,
     /// How many of the same mean size it has room for.
     pub room: u64,
@@ -32,34 +32,34 @@ pub struct Pool {
 impl Pool {
     /// How many keys to remember. A small pool has the most to gain from knowing what it could not keep, and
     /// can afford to know more for each chunk.
-    pub fn history(self) -> usize {
+    pub(crate) fn history(self) -> usize {
         (32 * self.chunks).clamp(1 << 15, 1 << 18).max(2 * self.chunks)
     }
 }
 
 /// One key of a call.
 #[derive(Clone, Copy)]
-pub struct Link {
+pub(crate) struct Link {
     pub key: Fingerprint,
     pub chunk: Option<ChunkId>,
     pub is_whole: bool,
     pub usage: Usage,
 }
 
-pub struct Requests<'a> {
+pub(crate) struct Requests<'a> {
     census: &'a mut Census,
     lead: &'a mut Lead,
 }
 
 impl<'a> Requests<'a> {
-    pub fn new(census: &'a mut Census, lead: &'a mut Lead) -> Self {
+    pub(crate) fn new(census: &'a mut Census, lead: &'a mut Lead) -> Self {
         Self { census, lead }
     }
 
     /// Updates the usage of each key in `chain`, and of the `parent` that a put goes on from. `holds_pin` is
     /// for a lookup under a pin that its client already has. Returns an earlier request whose other keys this one
     /// has left behind.
-    pub fn observe(
+    pub(crate) fn observe(
         &mut self,
         call: Call,
         holds_pin: bool,

@@ -7,14 +7,14 @@ use super::usage::Usage;
 use crate::core::host::Control;
 
 #[derive(Serialize, Deserialize)]
-pub struct Snapshot {
+pub(crate) struct Snapshot {
     requests: u32,
     lead: u64,
     rows: Vec<Option<Vec<u64>>>,
 }
 
 impl Snapshot {
-    pub fn of(control: &Control) -> Self {
+    pub(crate) fn of(control: &Control) -> Self {
         Self {
             requests: control.get(Header::Requests) as u32,
             lead: control.get(Header::Lead),
@@ -23,7 +23,7 @@ impl Snapshot {
     }
 
     /// Leaves it for `Learner::load`.
-    pub fn record(&self, control: &Control) {
+    pub(crate) fn record(&self, control: &Control) {
         for (row, words) in self.rows.iter().take(POLICY_ROWS).enumerate() {
             control.set_policy_row(row, words.as_deref().and_then(|words| words.try_into().ok()));
         }
@@ -32,7 +32,7 @@ impl Snapshot {
     }
 
     /// A usage of the same learner, with its age.
-    pub fn usage(&self, word: u64) -> Option<(Usage, u32)> {
+    pub(crate) fn usage(&self, word: u64) -> Option<(Usage, u32)> {
         let usage = Usage::from_word(word, u32::MAX);
         usage.is_known().then_some((usage, self.requests.saturating_sub(usage.request)))
     }

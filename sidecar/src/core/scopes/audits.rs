@@ -23,11 +23,11 @@ struct Record {
 }
 
 #[derive(Default)]
-pub struct Audits(HashMap<Arc<ScopeName>, Record>);
+pub(crate) struct Audits(HashMap<Arc<ScopeName>, Record>);
 
 impl Audits {
     /// Returns whether the model is to be stopped.
-    pub fn note(&mut self, model: &Arc<ScopeName>, tally: &Tally) -> bool {
+    pub(crate) fn note(&mut self, model: &Arc<ScopeName>, tally: &Tally) -> bool {
         if tally.audit_mismatches > 0 {
             warn!(model = ?model.model(), mismatches = tally.audit_mismatches, "a hit differed from its recomputation");
             self.0.entry(model.clone()).or_default();
@@ -45,7 +45,7 @@ impl Audits {
     }
 
     /// For the models of which nothing is left.
-    pub fn forget(&mut self, is_erased: impl Fn(&ScopeName) -> bool) {
+    pub(crate) fn forget(&mut self, is_erased: impl Fn(&ScopeName) -> bool) {
         self.0.retain(|model, _| !is_erased(model));
     }
 }

@@ -16,11 +16,11 @@ use super::records::{ERASURE_BYTES, decode_erasure, encode_erasure};
 use crate::core::host::{Table, is_in_future};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Stamp(pub u64);
+pub(crate) struct Stamp(pub u64);
 
 /// What an object says of where it comes from.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Origin {
+pub(crate) struct Origin {
     pub scope: Arc<ScopeName>,
     /// When an engine stored the chunk, however often it has been copied since.
     pub birth: Timestamp,
@@ -38,17 +38,22 @@ struct Entry {
 
 /// The erasures as they were at one moment. A clone costs nothing until the next erasure.
 #[derive(Clone, Debug, Default)]
-pub struct ErasureSet(Arc<HashMap<Selector, SmallVec<[Entry; 1]>>>);
+pub(crate) struct ErasureSet(Arc<HashMap<Selector, SmallVec<[Entry; 1]>>>);
 
 impl ErasureSet {
-    pub fn stamp(&self, scope: &ScopeName) -> Stamp {
+    pub(crate) fn stamp(&self, scope: &ScopeName) -> Stamp {
         let shared = self.of(scope).filter(|entry| entry.erasure.reach != Reach::Local);
         Stamp(shared.fold(0, |stamp, entry| stamp ^ entry.erasure.id))
     }
 
     /// Whether an object must not be served. `is_heard` says which shared erasures reach its tier's writers.
     /// The others can only go by the time.
-    pub fn covers(&self, origin: &Origin, now: Timestamp, is_heard: impl Fn(&Erasure) -> bool) -> bool {
+    pub(crate) fn covers(
+        &self,
+        origin: &Origin,
+        now: Timestamp,
+        is_heard: impl Fn(&Erasure) -> bool,
+    ) -> bool {
         let mut stamp = 0;
         for Entry { erasure, .. } in self.of(&origin.scope) {
             let is_stamped = match erasure.reach {
@@ -66,17 +71,17 @@ impl ErasureSet {
     }
 
     /// Whether a scope with this number was opened before an erasure of it.
-    pub fn covers_scope(&self, scope: &ScopeName, number: u64) -> bool {
+    pub(crate) fn covers_scope(&self, scope: &ScopeName, number: u64) -> bool {
         self.of(scope).any(|entry| entry.number > number)
     }
 
     /// The latest time that an erasure of exactly this has.
-    pub fn time_of(&self, selector: Selector) -> Timestamp {
+    pub(crate) fn time_of(&self, selector: Selector) -> Timestamp {
         self.0.get(&selector).into_iter().flatten().map(|entry| entry.erasure.time).max().unwrap_or_default()
     }
 
     /// The first time at which no erasure would cover a chunk of this scope.
-    pub fn earliest_birth(&self, scope: &ScopeName) -> Timestamp {
+    pub(crate) fn earliest_birth(&self, scope: &ScopeName) -> Timestamp {
         Timestamp(self.of(scope).map(|entry| entry.erasure.time.0).max().unwrap_or(0).saturating_add(1))
     }
 
@@ -86,7 +91,7 @@ impl ErasureSet {
         migrated.map(|entry| entry.erasure.time).max().unwrap_or_default()
     }
 
-    pub fn shared(&self) -> Vec<Erasure> {
+    pub(crate) fn shared(&self) -> Vec<Erasure> {
         let all = self.0.values().flatten().map(|entry| entry.erasure);
         all.filter(|erasure| erasure.reach != Reach::Local).collect()
     }
@@ -96,7 +101,7 @@ impl ErasureSet {
     }
 }
 
-pub struct Erasures {
+pub(crate) struct Erasures {
     table: Box<dyn Table>,
     set: ErasureSet,
     shared_ids: HashSet<u64>,
@@ -107,7 +112,7 @@ pub struct Erasures {
 
 impl Erasures {
     /// Nothing says what a damaged entry had erased, so that is returned, for the caller to erase everything.
-    pub fn load(table: Box<dyn Table>) -> io::Result<(Self, bool)> {
+    pub(crate) fn load(table: Box<dyn Table>) -> io::Result<(Self, bool)> {
         let bytes = table.read()?;
         let mut erasures =
             Self { table, set: ErasureSet::default(), shared_ids: HashSet::new(), digest: 0, slots: 0 };
@@ -121,25 +126,25 @@ impl Erasures {
         Ok((erasures, false))
     }
 
-    pub fn set(&self) -> &ErasureSet {
+    pub(crate) fn set(&self) -> &ErasureSet {
         &self.set
     }
 
-    pub fn knows(&self, erasure: &Erasure) -> bool {
+    pub(crate) fn knows(&self, erasure: &Erasure) -> bool {
         self.shared_ids.contains(&erasure.id)
     }
 
     /// It is equal for equal sets of shared erasures.
-    pub fn digest(&self) -> u64 {
+    pub(crate) fn digest(&self) -> u64 {
         self.digest
     }
 
-    pub fn last_number(&self) -> u64 {
+    pub(crate) fn last_number(&self) -> u64 {
         self.set.0.values().flatten().map(|entry| entry.number).max().unwrap_or(0)
     }
 
     /// Erasures that are past the limit become one of everything, with all the earlier ones.
-    pub fn make_room(&mut self, new: &mut Vec<Erasure>, now: Timestamp) {
+    pub(crate) fn make_room(&mut self, new: &mut Vec<Erasure>, now: Timestamp) {
         if self.slots + new.len() <= limits::ERASURES {
             return;
         }
@@ -155,7 +160,7 @@ impl Erasures {
     }
 
     /// They cover the scopes with numbers below this. They hold even if it fails, but only until a restart.
-    pub fn add(&mut self, new: &[Erasure], number: u64) -> io::Result<()> {
+    pub(crate) fn add(&mut self, new: &[Erasure], number: u64) -> io::Result<()> {
         let first = self.slots;
         let mut appended = Vec::new();
         let mut outcome = Ok(());

@@ -11,4 +11,4 @@ pub(crate) use self::erasures::{ErasureSet, Origin, Stamp};
 pub(crate) use self::name::{Erasure, Reach, ScopeName, Selector};
 pub(crate) use self::records::{ERASURE_BYTES, SCOPE_BYTES};
 pub(crate) use self::table::{Scope, Scopes};
-pub(super) use self::tenants::{Demand, Donors};
+pub(crate) use self::tenants::{Demand, Donors};

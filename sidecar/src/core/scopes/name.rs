@@ -7,12 +7,12 @@ use sha2::{Digest, Sha256};
 
 /// Stands for all scopes, for a model's name, for its weights or for a tenant. It gives no name away.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Selector(pub u64);
+pub(crate) struct Selector(pub u64);
 
 impl Selector {
-    pub const ALL: Self = Self(1);
+    pub(crate) const ALL: Self = Self(1);
 
-    pub fn of(selection: &Selection) -> Self {
+    pub(crate) fn of(selection: &Selection) -> Self {
         match selection {
             Selection::All => Self::ALL,
             Selection::Model(model) => Self::named("model", model),
@@ -21,12 +21,12 @@ impl Selector {
     }
 
     /// For the checksum that an engine gives of its weights.
-    pub fn of_weights(checksum: &str) -> Self {
+    pub(crate) fn of_weights(checksum: &str) -> Self {
         Self::named("weights", checksum)
     }
 
     /// For the chunks under a model's name whose weights are not known.
-    pub fn of_unknown_weights(model: &str) -> Self {
+    pub(crate) fn of_unknown_weights(model: &str) -> Self {
         Self::named("unknown", model)
     }
 
@@ -36,7 +36,7 @@ impl Selector {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct ScopeName {
+pub(crate) struct ScopeName {
     model: String,
     weights: Option<Selector>,
     tenant: String,
@@ -45,7 +45,7 @@ pub struct ScopeName {
 
 impl ScopeName {
     /// An empty tenant is none.
-    pub fn new(model: &str, weights: Option<Selector>, tenant: &str) -> Self {
+    pub(crate) fn new(model: &str, weights: Option<Selector>, tenant: &str) -> Self {
         let selectors = [
             Selector::ALL,
             Selector::named("model", model),
@@ -55,35 +55,35 @@ impl ScopeName {
         Self { model: model.to_owned(), weights, tenant: tenant.to_owned(), selectors }
     }
 
-    pub fn with_tenant(&self, tenant: &str) -> Self {
+    pub(crate) fn with_tenant(&self, tenant: &str) -> Self {
         Self::new(&self.model, self.weights, tenant)
     }
 
-    pub fn model(&self) -> &str {
+    pub(crate) fn model(&self) -> &str {
         &self.model
     }
 
-    pub fn weights(&self) -> Option<Selector> {
+    pub(crate) fn weights(&self) -> Option<Selector> {
         self.weights
     }
 
-    pub fn tenant(&self) -> &str {
+    pub(crate) fn tenant(&self) -> &str {
         &self.tenant
     }
 
     /// An erasure of any of these covers the scope.
-    pub fn selectors(&self) -> [Selector; 4] {
+    pub(crate) fn selectors(&self) -> [Selector; 4] {
         self.selectors
     }
 
     /// What else is this model: its weights under any name, and its name where the weights were not recorded.
-    pub fn aliases(&self) -> impl Iterator<Item = Selector> + use<> {
+    pub(crate) fn aliases(&self) -> impl Iterator<Item = Selector> + use<> {
         self.weights.into_iter().chain([Selector::of_unknown_weights(&self.model)])
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Reach {
+pub(crate) enum Reach {
     /// Only this sidecar knows of it.
     Local,
     /// The notes of the shared tiers carry it to every sidecar.
@@ -93,7 +93,7 @@ pub enum Reach {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Erasure {
+pub(crate) struct Erasure {
     pub selector: Selector,
     /// No two erasures have the same.
     pub id: u64,
@@ -104,7 +104,7 @@ pub struct Erasure {
 
 impl Erasure {
     /// Equal arguments give the same erasure. `nonce` tells apart those that are made at one time.
-    pub fn new(selector: Selector, time: Timestamp, reach: Reach, nonce: u64) -> Self {
+    pub(crate) fn new(selector: Selector, time: Timestamp, reach: Reach, nonce: u64) -> Self {
         let id = digest("erasure", [selector.0, time.0, nonce].map(u64::to_le_bytes).as_flattened());
         Self { selector, id, time, reach }
     }

@@ -9,16 +9,16 @@ use kvsidecar_protocol::control::Damaged;
 
 use super::name::{Erasure, Reach, ScopeName, Selector};
 
-pub const SCOPE_BYTES: usize = 512;
-pub const ERASURE_BYTES: usize = 64;
+pub(crate) const SCOPE_BYTES: usize = 512;
+pub(crate) const ERASURE_BYTES: usize = 64;
 
-pub struct ScopeRecord {
+pub(crate) struct ScopeRecord {
     pub name: ScopeName,
     pub number: u64,
     pub is_stopped: bool,
 }
 
-pub fn encode_scope(name: &ScopeName, number: u64, is_stopped: bool) -> [u8; SCOPE_BYTES] {
+pub(crate) fn encode_scope(name: &ScopeName, number: u64, is_stopped: bool) -> [u8; SCOPE_BYTES] {
     seal(|mut fields| {
         fields.put_u64_le(number);
         fields.put_u64_le(name.weights().map_or(0, |weights| weights.0));
@@ -30,7 +30,7 @@ pub fn encode_scope(name: &ScopeName, number: u64, is_stopped: bool) -> [u8; SCO
     })
 }
 
-pub fn decode_scope(bytes: &[u8; SCOPE_BYTES]) -> Option<ScopeRecord> {
+pub(crate) fn decode_scope(bytes: &[u8; SCOPE_BYTES]) -> Option<ScopeRecord> {
     let mut fields = open(bytes).ok()??;
     let number = fields.get_u64_le();
     let weights = Some(fields.get_u64_le()).filter(|&word| word != 0).map(Selector);
@@ -42,7 +42,7 @@ pub fn decode_scope(bytes: &[u8; SCOPE_BYTES]) -> Option<ScopeRecord> {
     Some(ScopeRecord { name: ScopeName::new(model, weights, tenant), number, is_stopped })
 }
 
-pub fn encode_erasure(erasure: &Erasure, number: u64) -> [u8; ERASURE_BYTES] {
+pub(crate) fn encode_erasure(erasure: &Erasure, number: u64) -> [u8; ERASURE_BYTES] {
     seal(|mut fields| {
         for word in [number, erasure.selector.0, erasure.id, erasure.time.0, erasure.reach as u64] {
             fields.put_u64_le(word);
@@ -50,7 +50,7 @@ pub fn encode_erasure(erasure: &Erasure, number: u64) -> [u8; ERASURE_BYTES] {
     })
 }
 
-pub fn decode_erasure(bytes: &[u8; ERASURE_BYTES]) -> Result<Option<(Erasure, u64)>, Damaged> {
+pub(crate) fn decode_erasure(bytes: &[u8; ERASURE_BYTES]) -> Result<Option<(Erasure, u64)>, Damaged> {
     let Some(mut fields) = open(bytes)? else { return Ok(None) };
     let [number, selector, id, time, reach] = [(); 5].map(|()| fields.get_u64_le());
     let reach = *[Reach::Local, Reach::Shared, Reach::Timed].get(reach as usize).ok_or(Damaged)?;

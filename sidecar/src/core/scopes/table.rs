@@ -20,7 +20,7 @@ use super::tenants::Tenants;
 use crate::core::host::{Control, Table};
 use crate::core::ids::TenantId;
 
-pub struct Scope {
+pub(crate) struct Scope {
     pub name: Arc<ScopeName>,
     pub tenant: TenantId,
     /// Later scopes have higher numbers.
@@ -32,7 +32,7 @@ pub struct Scope {
     clients: u32,
 }
 
-pub struct Scopes {
+pub(crate) struct Scopes {
     table: Box<dyn Table>,
     slots: Vec<Option<Scope>>,
     vacant: Vec<ScopeId>,
@@ -52,7 +52,11 @@ pub struct Scopes {
 
 impl Scopes {
     /// Reads the tables, and moves into them what a pool of an earlier format has in its control segment.
-    pub fn load(control: &Control, scopes: Box<dyn Table>, erasures: Box<dyn Table>) -> io::Result<Self> {
+    pub(crate) fn load(
+        control: &Control,
+        scopes: Box<dyn Table>,
+        erasures: Box<dyn Table>,
+    ) -> io::Result<Self> {
         let (mut erasures, is_damaged) = Erasures::load(erasures)?;
         migrate(control, scopes.as_ref(), &mut erasures)?;
         let bytes = scopes.read()?;
@@ -88,32 +92,32 @@ impl Scopes {
         Ok(this)
     }
 
-    pub fn get(&self, id: ScopeId) -> Option<&Scope> {
+    pub(crate) fn get(&self, id: ScopeId) -> Option<&Scope> {
         self.slots.get(id.0 as usize)?.as_ref()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Scope> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Scope> {
         self.slots.iter().flatten()
     }
 
-    pub fn tenants(&self) -> &Tenants {
+    pub(crate) fn tenants(&self) -> &Tenants {
         &self.tenants
     }
 
-    pub fn tenants_mut(&mut self) -> &mut Tenants {
+    pub(crate) fn tenants_mut(&mut self) -> &mut Tenants {
         &mut self.tenants
     }
 
-    pub fn erasures(&self) -> &Erasures {
+    pub(crate) fn erasures(&self) -> &Erasures {
         &self.erasures
     }
 
     /// The chunks and the pages that erased scopes still have.
-    pub fn erased(&self) -> (u64, u32) {
+    pub(crate) fn erased(&self) -> (u64, u32) {
         self.erased
     }
 
-    pub fn model_statistics(&self) -> Vec<ModelStatistics> {
+    pub(crate) fn model_statistics(&self) -> Vec<ModelStatistics> {
         let mut models: BTreeMap<&str, u64> = BTreeMap::new();
         for scope in self.iter().filter(|scope| scope.chunks > 0 && !scope.is_erased) {
             *models.entry(scope.name.model()).or_default() += scope.chunks;
@@ -122,7 +126,7 @@ impl Scopes {
     }
 
     /// A new scope lasts until `close_idle`, unless something is filed under it.
-    pub fn open(&mut self, name: &ScopeName) -> Result<ScopeId, Refusal> {
+    pub(crate) fn open(&mut self, name: &ScopeName) -> Result<ScopeId, Refusal> {
         if let Some(&id) = self.by_name.get(name) {
             return Ok(id);
         }
@@ -138,7 +142,7 @@ impl Scopes {
     }
 
     /// Closes up to this many scopes that have nothing left, which overwrites their names.
-    pub fn close_idle(&mut self, most: usize) {
+    pub(crate) fn close_idle(&mut self, most: usize) {
         for id in self.idle.split_off(self.idle.len().saturating_sub(most)) {
             let is_idle =
                 |scope: &mut Scope| scope.pages == 0 && scope.clients == 0 && !self.stopped.contains(&id);
@@ -153,12 +157,12 @@ impl Scopes {
         }
     }
 
-    pub fn has_idle(&self) -> bool {
+    pub(crate) fn has_idle(&self) -> bool {
         !self.idle.is_empty()
     }
 
     /// Changes what a scope has by these numbers of pages and chunks.
-    pub fn charge(&mut self, id: ScopeId, pages: i32, chunks: i64) {
+    pub(crate) fn charge(&mut self, id: ScopeId, pages: i32, chunks: i64) {
         let scope = self.slots[id.0 as usize].as_mut().expect("a scope outlives its parts");
         scope.pages = scope.pages.checked_add_signed(pages).expect("no count falls below zero");
         scope.chunks = scope.chunks.checked_add_signed(chunks).expect("no count falls below zero");
@@ -175,7 +179,7 @@ impl Scopes {
     }
 
     /// For a restored pool: each part's pages, and each chunk.
-    pub fn charge_all(
+    pub(crate) fn charge_all(
         &mut self,
         parts: impl Iterator<Item = (ScopeId, u32)>,
         chunks: impl Iterator<Item = ScopeId>,
@@ -189,14 +193,14 @@ impl Scopes {
     }
 
     /// For a client whose entry names this scope, or no longer does.
-    pub fn count_client(&mut self, id: ScopeId, change: i32) {
+    pub(crate) fn count_client(&mut self, id: ScopeId, change: i32) {
         let scope = self.slots[id.0 as usize].as_mut().expect("a scope outlives its clients");
         scope.clients = scope.clients.checked_add_signed(change).expect("no count falls below zero");
         self.idle.push(id);
     }
 
     /// Returns whether the model's hits are stopped from now on.
-    pub fn note_audits(&mut self, name: &Arc<ScopeName>, tally: &Tally) -> Result<bool, Refusal> {
+    pub(crate) fn note_audits(&mut self, name: &Arc<ScopeName>, tally: &Tally) -> Result<bool, Refusal> {
         if !self.audits.note(name, tally) || self.is_stopped(name.model()) {
             return Ok(false);
         }
@@ -206,16 +210,20 @@ impl Scopes {
         Ok(true)
     }
 
-    pub fn stopped_models(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn stopped_models(&self) -> impl Iterator<Item = &str> {
         self.stopped.iter().map(|&id| self[id].name.model())
     }
 
-    pub fn is_stopped(&self, model: &str) -> bool {
+    pub(crate) fn is_stopped(&self, model: &str) -> bool {
         self.stopped_models().any(|stopped| stopped == model)
     }
 
     /// For erasures that are not known yet. Returns what they select, and whether they will outlast a restart.
-    pub fn erase(&mut self, mut new: Vec<Erasure>, now: Timestamp) -> (HashSet<Selector>, io::Result<()>) {
+    pub(crate) fn erase(
+        &mut self,
+        mut new: Vec<Erasure>,
+        now: Timestamp,
+    ) -> (HashSet<Selector>, io::Result<()>) {
         self.erasures.make_room(&mut new, now);
         // Release 0.1 has carried out those of its note that are no later than the times which it left in the pool.
         let set = self.erasures.set();

@@ -14,7 +14,7 @@ use crate::core::policy::{Call, Event, Use};
 use crate::core::query::Query;
 
 /// What the pool has of one chain.
-pub struct Hit {
+pub(crate) struct Hit {
     pub matched: Matched,
     /// The leading chunks of the chain.
     run: Vec<Option<ChunkId>>,
@@ -24,7 +24,7 @@ pub struct Hit {
 
 impl Hit {
     /// It is no use of any chunk.
-    pub fn of(store: &Store, query: &Query) -> Self {
+    pub(crate) fn of(store: &Store, query: &Query) -> Self {
         let run = leading_run(store, &query.keys);
         let matched = query.matched(run.len(), |key| store.has(key));
         let anchored = query.anchored(matched.count as usize).filter_map(|(key, _)| store.whole(&key));
@@ -32,7 +32,7 @@ impl Hit {
     }
 
     /// All that the matched prefix needs.
-    pub fn chunks(&self) -> impl Iterator<Item = ChunkId> {
+    pub(crate) fn chunks(&self) -> impl Iterator<Item = ChunkId> {
         self.run[..self.matched.count as usize].iter().flatten().chain(&self.anchored).copied()
     }
 }
@@ -40,7 +40,7 @@ impl Hit {
 /// It counts as one lookup, of the first chain. Of the others, eviction hears only what the pool has.
 ///
 /// The whole run counts as used, even past the hit: the engine will store what that part lacks.
-pub fn note_lookup(store: &mut Store, queries: &[Query], hits: &[Hit], holds_pin: bool) {
+pub(crate) fn note_lookup(store: &mut Store, queries: &[Query], hits: &[Hit], holds_pin: bool) {
     for (number, (query, hit)) in queries.iter().zip(hits).enumerate() {
         if number > 0 && hit.run.is_empty() {
             continue;
@@ -63,7 +63,7 @@ pub fn note_lookup(store: &mut Store, queries: &[Query], hits: &[Hit], holds_pin
     store.counters.hit_chunks += hits.iter().map(|hit| hit.matched.count).max().unwrap_or(0).min(asked);
 }
 
-pub fn acquire(store: &mut Store, request: &Acquire) -> Result<Acquired, Refusal> {
+pub(crate) fn acquire(store: &mut Store, request: &Acquire) -> Result<Acquired, Refusal> {
     store.clients.check_layout(request.client)?;
     let (mut positions, mut keys) = (Vec::new(), Cow::from(&request.keys));
     if request.skip_missing {
@@ -95,7 +95,7 @@ pub fn acquire(store: &mut Store, request: &Acquire) -> Result<Acquired, Refusal
 }
 
 /// Returns how many of these the pool had, and the keys of what was anchored to them, which goes too.
-pub fn remove(store: &mut Store, keys: &[Key]) -> (u64, Vec<Key>) {
+pub(crate) fn remove(store: &mut Store, keys: &[Key]) -> (u64, Vec<Key>) {
     let mut named: Vec<ChunkId> = keys.iter().filter_map(|key| store.find(key)).collect();
     named.sort_unstable();
     named.dedup();

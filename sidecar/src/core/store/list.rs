@@ -19,7 +19,7 @@ const CHUNKS: usize = 1 << 18;
 const STEP: usize = 2048;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct ChunkList {
+pub(crate) struct ChunkList {
     /// `None` under LRU.
     snapshot: Option<Snapshot>,
     /// Each way in which a chunk is cut: the lengths of its parts.
@@ -42,7 +42,7 @@ struct Entry {
 
 /// What a chunk takes over from the pool that had it.
 #[derive(Clone, Copy)]
-pub struct PastUse {
+pub(crate) struct PastUse {
     idle: u32,
     /// With the requests since that use.
     usage: Option<(Usage, u32)>,
@@ -50,7 +50,7 @@ pub struct PastUse {
 
 impl PastUse {
     /// Makes a chunk that has just been fetched as old as it was in the other pool.
-    pub fn apply(self, store: &mut Store, key: &Key) {
+    pub(crate) fn apply(self, store: &mut Store, key: &Key) {
         let Some(id) = store.find(key) else { return };
         store.set_last_use(id, Tick(PRESENT.0 - u64::from(self.idle)));
         let (usage, age) = self.usage.unwrap_or_default();
@@ -60,19 +60,19 @@ impl PastUse {
 
 impl ChunkList {
     /// Call it before any of the list's chunks is fetched.
-    pub fn adopt(&self, store: &mut Store) {
+    pub(crate) fn adopt(&self, store: &mut Store) {
         store.tick(PRESENT);
         if let Some(snapshot) = &self.snapshot {
             store.tell_policy(Event::Adopted(snapshot));
         }
     }
 
-    pub fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.chunks.len()
     }
 
     /// A chunk's key, place, lengths and past use. `None` if its entry makes no sense.
-    pub fn chunk(&self, index: usize) -> Option<(Key, Place, &[u64], PastUse)> {
+    pub(crate) fn chunk(&self, index: usize) -> Option<(Key, Place, &[u64], PastUse)> {
         let entry = self.chunks.get(index)?;
         let parent = match entry.parent {
             Some(parent) => Some(self.chunks[..index].get(parent as usize)?.key),
@@ -87,7 +87,7 @@ impl ChunkList {
 
 /// A list in the making.
 #[derive(Default)]
-pub struct ListDraft {
+pub(crate) struct ListDraft {
     next_slot: usize,
     now: Tick,
     snapshot: Option<Snapshot>,
@@ -97,12 +97,12 @@ pub struct ListDraft {
 }
 
 impl ListDraft {
-    pub fn begin(store: &mut Store) -> Self {
+    pub(crate) fn begin(store: &mut Store) -> Self {
         Self { now: store.tick(Tick(0)), snapshot: store.policy().snapshot(), ..Self::default() }
     }
 
     /// Adds some more chunks, and returns whether the draft now has them all.
-    pub fn extend(&mut self, store: &mut Store) -> bool {
+    pub(crate) fn extend(&mut self, store: &mut Store) -> bool {
         let slots = self.next_slot..store.index().slots().min(self.next_slot + STEP);
         self.next_slot = slots.end;
         for slot in slots {
@@ -125,7 +125,7 @@ impl ListDraft {
     }
 
     /// It sorts, so call it away from the store's thread.
-    pub fn finish(mut self) -> ChunkList {
+    pub(crate) fn finish(mut self) -> ChunkList {
         self.chunks.sort_by(|one, other| other.0.total_cmp(&one.0).then(one.2.idle.cmp(&other.2.idle)));
         let ranks: HashMap<Key, usize> = (self.chunks.iter().map(|chunk| chunk.2.key)).zip(0..).collect();
         let parent_of = |rank: usize| ranks.get(&self.chunks[rank].1?).copied();

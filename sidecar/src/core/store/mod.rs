@@ -13,8 +13,8 @@ pub(super) mod room;
 mod state;
 mod survey;
 
-pub(super) use self::cached::Cached;
-pub(super) use self::list::{ChunkList, ListDraft, PastUse};
+pub(crate) use self::cached::Cached;
+pub(crate) use self::list::{ChunkList, ListDraft, PastUse};
 pub(crate) use self::relayout::carry_over;
 pub(crate) use self::restore::restore;
 pub(crate) use self::state::{Change, Pinned, Store};

@@ -12,7 +12,7 @@ use crate::core::policy::{Call, Event, Use};
 use crate::core::query::Place;
 use crate::core::scopes::{Origin, ScopeName};
 
-pub fn reserve(store: &mut Store, request: &Reserve) -> Result<Reserved, Refusal> {
+pub(crate) fn reserve(store: &mut Store, request: &Reserve) -> Result<Reserved, Refusal> {
     store.clients.check_layout(request.client)?;
     let first = request.first_item as usize;
     store.clients.check_new_holds(request.client, request.first_hold, request.sizes.len() - first)?;
@@ -78,7 +78,7 @@ pub fn reserve(store: &mut Store, request: &Reserve) -> Result<Reserved, Refusal
 }
 
 /// Returns how many leading keys now have this part. Committing twice is committing once.
-pub fn commit(store: &mut Store, request: &Commit) -> Result<u64, Refusal> {
+pub(crate) fn commit(store: &mut Store, request: &Commit) -> Result<u64, Refusal> {
     let &Commit { client, part, parts, .. } = request;
     store.clients.get(client)?;
     store.tick(Tick(0));
@@ -114,7 +114,7 @@ pub fn commit(store: &mut Store, request: &Commit) -> Result<u64, Refusal> {
 }
 
 /// Reserves all the parts of a chunk that a tier is to fill, from `first_hold` on, or else evicts nothing.
-pub fn reserve_whole(
+pub(crate) fn reserve_whole(
     store: &mut Store,
     (client, first_hold): (ClientId, HoldId),
     owner: &ScopeName,
@@ -143,7 +143,7 @@ pub fn reserve_whole(
 }
 
 /// Commits a chunk that has come from a tier, from one reservation for each part. They live on as views.
-pub fn admit(
+pub(crate) fn admit(
     store: &mut Store,
     (client, ids): (ClientId, &[HoldId]),
     (key, place): (Key, Place),
@@ -173,7 +173,7 @@ pub fn admit(
 }
 
 /// Records a use of a chunk, and what it comes after.
-pub fn follow(store: &mut Store, key: &Key, place: Place) {
+pub(crate) fn follow(store: &mut Store, key: &Key, place: Place) {
     if let Some(chunk) = store.find(key) {
         store.touch(chunk, place.parent().and_then(|parent| store.find(&parent)));
     }

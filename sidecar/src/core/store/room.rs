@@ -55,17 +55,17 @@ impl<'a> DryRun<'a> {
     }
 }
 
-pub fn demand(store: &Store, scope: ScopeId, pages: u64) -> Demand {
+pub(crate) fn demand(store: &Store, scope: ScopeId, pages: u64) -> Demand {
     store.scopes.tenants().demand(store.scopes[scope].tenant, pages)
 }
 
 /// Whether it can be met with no eviction.
-pub fn has_room(store: &Store, demand: Demand) -> bool {
+pub(crate) fn has_room(store: &Store, demand: Demand) -> bool {
     demand.pages <= store.pages.free().count().into() && !demand.exceeds_quota(pages_of(store, demand.tenant))
 }
 
 /// The tenant that loses a chunk for this demand.
-pub fn next_donor(store: &Store, demand: Demand) -> Option<TenantId> {
+pub(crate) fn next_donor(store: &Store, demand: Demand) -> Option<TenantId> {
     let used = pages_of(store, demand.tenant);
     let first_leaf = |tenant| store.index().leaves(tenant).next().map(|_| 0);
     if demand.exceeds_quota(used) {
@@ -76,7 +76,7 @@ pub fn next_donor(store: &Store, demand: Demand) -> Option<TenantId> {
 }
 
 /// Evicts the tenant's own chunks until the demand is within its quota, and returns whether it is.
-pub fn meet_quota(store: &mut Store, demand: Demand) -> bool {
+pub(crate) fn meet_quota(store: &mut Store, demand: Demand) -> bool {
     while demand.exceeds_quota(pages_of(store, demand.tenant)) {
         if !store.evict_from(demand.tenant) {
             return false;
@@ -86,7 +86,7 @@ pub fn meet_quota(store: &mut Store, demand: Demand) -> bool {
 }
 
 /// Takes the place of all earlier quotas, which are in bytes, and evicts what is past them.
-pub fn set_quotas(store: &mut Store, quotas: &BTreeMap<String, u64>) {
+pub(crate) fn set_quotas(store: &mut Store, quotas: &BTreeMap<String, u64>) {
     let geometry = store.geometry();
     let pages = |bytes: u64| (bytes / geometry.page_bytes()).min(geometry.pages().into()) as u32;
     store
@@ -102,7 +102,7 @@ pub fn set_quotas(store: &mut Store, quotas: &BTreeMap<String, u64>) {
 }
 
 /// Whether a tenant would have to evict its own chunks for one with parts of these lengths.
-pub fn exceeds_quota(store: &Store, tenant: &str, lengths: &[u64]) -> bool {
+pub(crate) fn exceeds_quota(store: &Store, tenant: &str, lengths: &[u64]) -> bool {
     let tenants = store.scopes.tenants();
     let used = tenants.find(tenant).map_or(0, |id| pages_of(store, id));
     let wanted: u64 = lengths.iter().map(|&length| store.geometry().pages_for(length)).sum();
@@ -110,7 +110,7 @@ pub fn exceeds_quota(store: &Store, tenant: &str, lengths: &[u64]) -> bool {
 }
 
 /// Evicts until a part fits, and allocates it.
-pub fn make_part(
+pub(crate) fn make_part(
     store: &mut Store,
     scope: ScopeId,
     length: u64,
@@ -135,7 +135,7 @@ pub fn make_part(
 }
 
 /// How many more bytes would have to be free for this request to evict nothing.
-pub fn shortfall(store: &Store, request: &Reserve) -> u64 {
+pub(crate) fn shortfall(store: &Store, request: &Reserve) -> u64 {
     let all_pages = u64::from(store.geometry().pages());
     let cached: Vec<_> = request.keys.iter().map(|key| store.find(key)).collect();
     let needs = needs(store, request, request.parent.and_then(|key| store.find(&key)), &cached);
@@ -150,7 +150,7 @@ pub fn shortfall(store: &Store, request: &Reserve) -> u64 {
 }
 
 /// The item before which the request's slice ends.
-pub fn slice_end(store: &Store, request: &Reserve, cached: &[Option<ChunkId>]) -> usize {
+pub(crate) fn slice_end(store: &Store, request: &Reserve, cached: &[Option<ChunkId>]) -> usize {
     let mut left = request.slice_bytes.unwrap_or(u64::MAX);
     for (item, &size) in request.sizes.iter().enumerate().skip(request.first_item as usize) {
         if !has_part(store, cached.get(item).copied().flatten(), request.part) {
@@ -163,12 +163,12 @@ pub fn slice_end(store: &Store, request: &Reserve, cached: &[Option<ChunkId>]) -
     request.sizes.len()
 }
 
-pub fn has_part(store: &Store, chunk: Option<ChunkId>, part: u16) -> bool {
+pub(crate) fn has_part(store: &Store, chunk: Option<ChunkId>, part: u16) -> bool {
     chunk.is_some_and(|chunk| store.index()[chunk].part(part).is_some())
 }
 
 /// How many leading items of the request eviction can make room for. Its own chain must be pinned.
-pub fn count_fitting(
+pub(crate) fn count_fitting(
     store: &Store,
     request: &Reserve,
     scope: ScopeId,

@@ -19,22 +19,22 @@ const REMOVED: usize = 1 << 10;
 
 /// Chunks that are kept from eviction until this is given to `unpin`.
 #[derive(Default)]
-pub struct Pinned(SmallVec<[ChunkId; 1]>);
+pub(crate) struct Pinned(SmallVec<[ChunkId; 1]>);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Source {
+pub(crate) enum Source {
     Client,
     Tier { birth: Timestamp },
 }
 
 /// What has become of a key.
-pub enum Change {
+pub(crate) enum Change {
     Removed(Key, Miss),
     Renamed { old: Key, new: Key },
 }
 
 /// Each public field keeps its own rules. What changes several of them at once is a method here.
-pub struct Store {
+pub(crate) struct Store {
     pub control: Control,
     pub pages: Pages,
     pub clients: Clients,
@@ -81,38 +81,38 @@ impl Store {
         }
     }
 
-    pub fn geometry(&self) -> Geometry {
+    pub(crate) fn geometry(&self) -> Geometry {
         self.control.geometry()
     }
 
-    pub fn index(&self) -> &Index {
+    pub(crate) fn index(&self) -> &Index {
         &self.index
     }
 
-    pub fn policy(&self) -> &dyn Policy {
+    pub(crate) fn policy(&self) -> &dyn Policy {
         self.policy.as_ref()
     }
 
     /// The policy, which has by then heard of every change among the leaves.
-    pub fn policy_mut(&mut self) -> (&mut dyn Policy, &Index) {
+    pub(crate) fn policy_mut(&mut self) -> (&mut dyn Policy, &Index) {
         while let Some(id) = self.index.take_flipped() {
             self.policy.note(&self.index, Event::Flipped(id));
         }
         (self.policy.as_mut(), &self.index)
     }
 
-    pub fn tell_policy(&mut self, event: Event<'_>) {
+    pub(crate) fn tell_policy(&mut self, event: Event<'_>) {
         let (policy, index) = self.policy_mut();
         policy.note(index, event);
     }
 
-    pub fn set_time(&mut self, now: Now) {
+    pub(crate) fn set_time(&mut self, now: Now) {
         self.ages.set_time(now.time);
         self.scopes.tenants_mut().set_time(now.instant);
     }
 
     /// Takes the pool's first `bytes` into use.
-    pub fn grow_to(&mut self, bytes: u64) {
+    pub(crate) fn grow_to(&mut self, bytes: u64) {
         let pages = (bytes / self.geometry().page_bytes()) as u32;
         if pages > self.pages.usable() {
             self.pages.grow_to(pages);
@@ -120,24 +120,24 @@ impl Store {
         }
     }
 
-    pub fn take_changes(&mut self) -> Vec<Change> {
+    pub(crate) fn take_changes(&mut self) -> Vec<Change> {
         std::mem::take(&mut self.changes)
     }
 
     /// The chunk under a key, unless it is erased or too old, and only waits for `reclaim`.
-    pub fn find(&self, key: &Key) -> Option<ChunkId> {
+    pub(crate) fn find(&self, key: &Key) -> Option<ChunkId> {
         self.index.find(key).filter(|&id| self.why_stale(id).is_none())
     }
 
-    pub fn whole(&self, key: &Key) -> Option<ChunkId> {
+    pub(crate) fn whole(&self, key: &Key) -> Option<ChunkId> {
         self.find(key).filter(|&id| self.index[id].is_whole())
     }
 
-    pub fn has(&self, key: &Key) -> bool {
+    pub(crate) fn has(&self, key: &Key) -> bool {
         self.whole(key).is_some()
     }
 
-    pub fn why_stale(&self, id: ChunkId) -> Option<Miss> {
+    pub(crate) fn why_stale(&self, id: ChunkId) -> Option<Miss> {
         let chunk = &self.index[id];
         if self.scopes.erased().0 > 0 && self.scopes[chunk.scope].is_erased {
             return Some(Miss::Cleared);
@@ -147,12 +147,12 @@ impl Store {
         is_expired.then_some(Miss::Expired)
     }
 
-    pub fn has_stale_chunks(&self) -> bool {
+    pub(crate) fn has_stale_chunks(&self) -> bool {
         self.scopes.erased().0 > 0 || self.ages.next_expired().is_some()
     }
 
     /// Removes some of the chunks that are erased or too old. Views keep their bytes.
-    pub fn reclaim(&mut self) {
+    pub(crate) fn reclaim(&mut self) {
         let enough = self.index.len().saturating_sub(REMOVED);
         while let Some(id) = self.ages.next_expired().filter(|_| self.index.len() > enough) {
             self.remove(id, Miss::Expired);
@@ -169,7 +169,7 @@ impl Store {
     }
 
     /// The caller has seen that the client's lock is held. Attaching twice is attaching once.
-    pub fn attach(&mut self, request: &Attach) -> Result<(), Refusal> {
+    pub(crate) fn attach(&mut self, request: &Attach) -> Result<(), Refusal> {
         let &Attach { client: id, layout, identity, keys_name_tenant, .. } = request;
         if layout != self.control.layout() {
             return Err(Code::NotAttached.because("layout: the pool has changed since Hello"));
@@ -186,7 +186,7 @@ impl Store {
     }
 
     /// Frees all that a client held. Call it only once the client can no longer touch the pool.
-    pub fn detach(&mut self, id: ClientId) {
+    pub(crate) fn detach(&mut self, id: ClientId) {
         let Ok(client) = self.clients.get(id) else { return };
         let scope = client.entry.scope;
         self.release(id, &client.hold_ids());
@@ -195,13 +195,13 @@ impl Store {
     }
 
     /// That of a client's model and this tenant.
-    pub fn scope_for(&mut self, client: ClientId, tenant: &str) -> Result<ScopeId, Refusal> {
+    pub(crate) fn scope_for(&mut self, client: ClientId, tenant: &str) -> Result<ScopeId, Refusal> {
         let name = &self.clients.get(client)?.name;
         if tenant.is_empty() { self.scopes.open(name) } else { self.scopes.open(&name.with_tenant(tenant)) }
     }
 
     /// A part in free pages. It lasts only if it is held next.
-    pub fn allocate(
+    pub(crate) fn allocate(
         &mut self,
         length: u64,
         contiguous: bool,
@@ -213,7 +213,7 @@ impl Store {
         Some(part)
     }
 
-    pub fn recharge(&mut self, part: PartId, scope: ScopeId) {
+    pub(crate) fn recharge(&mut self, part: PartId, scope: ScopeId) {
         let (old, pages) = (self.pages[part].scope, self.pages[part].pages() as i32);
         if old != scope {
             self.scopes.charge(old, -pages, 0);
@@ -223,14 +223,14 @@ impl Store {
     }
 
     /// `Clients::check_new_holds` must have passed it.
-    pub fn hold(&mut self, client: ClientId, id: HoldId, part: PartId, kind: HoldKind) {
+    pub(crate) fn hold(&mut self, client: ClientId, id: HoldId, part: PartId, kind: HoldKind) {
         let hold = Hold { slot: self.clients.take_slot(), part, kind };
         self.pages.add_hold(part);
         self.pages[part].chunk.inspect(|&chunk| self.index.pin(chunk));
         self.clients.set_hold(client, id, hold, self.pages[part].head());
     }
 
-    pub fn keep_as_view(&mut self, client: ClientId, id: HoldId, hold: Hold) {
+    pub(crate) fn keep_as_view(&mut self, client: ClientId, id: HoldId, hold: Hold) {
         self.clients.set_hold(
             client,
             id,
@@ -240,7 +240,7 @@ impl Store {
     }
 
     /// Numbers that are no holds are passed over.
-    pub fn release(&mut self, client: ClientId, holds: &[HoldId]) {
+    pub(crate) fn release(&mut self, client: ClientId, holds: &[HoldId]) {
         for &id in holds {
             let Some(part) = self.clients.end_hold(client, id) else { continue };
             self.pages.drop_hold(part);
@@ -249,7 +249,7 @@ impl Store {
         }
     }
 
-    pub fn pin(&mut self, pinned: &mut Pinned, chunks: impl IntoIterator<Item = ChunkId>) {
+    pub(crate) fn pin(&mut self, pinned: &mut Pinned, chunks: impl IntoIterator<Item = ChunkId>) {
         for id in chunks {
             self.index.pin(id);
             pinned.0.push(id);
@@ -257,19 +257,19 @@ impl Store {
     }
 
     /// Returns whether the pool has the chunk.
-    pub fn pin_key(&mut self, pinned: &mut Pinned, key: &Key) -> bool {
+    pub(crate) fn pin_key(&mut self, pinned: &mut Pinned, key: &Key) -> bool {
         let id = self.whole(key);
         self.pin(pinned, id);
         id.is_some()
     }
 
-    pub fn unpin(&mut self, pinned: Pinned) {
+    pub(crate) fn unpin(&mut self, pinned: Pinned) {
         pinned.0.into_iter().for_each(|id| self.index.unpin(id));
     }
 
     /// Commits a reservation. If another writer was first, or its scope has been erased since it was made, it stays
     /// nameless and goes with its hold. Call `finish_binding` after the last.
-    pub fn bind(&mut self, part: PartId, name: &Name, anchor: Option<Key>, source: Source) {
+    pub(crate) fn bind(&mut self, part: PartId, name: &Name, anchor: Option<Key>, source: Source) {
         if self.scopes[name.scope].is_erased {
             return;
         }
@@ -312,13 +312,13 @@ impl Store {
         }
     }
 
-    pub fn finish_binding(&mut self) {
+    pub(crate) fn finish_binding(&mut self) {
         self.index.finish_arrivals();
     }
 
     /// Moves a chunk to a key that none has, and under which the tiers are owed it. Its bytes stay, and so its
     /// generations do. A crash loses at most this chunk and what is anchored to it.
-    pub fn rekey(&mut self, id: ChunkId, key: Key) {
+    pub(crate) fn rekey(&mut self, id: ChunkId, key: Key) {
         for part in self.index[id].parts() {
             let (head, generation) = (self.pages[part].head(), self.pages[part].generation);
             let name = self.control.name(head, generation);
@@ -334,13 +334,13 @@ impl Store {
     }
 
     /// Later uses count as more recent than all so far, and at least as this.
-    pub fn tick(&mut self, least: Tick) -> Tick {
+    pub(crate) fn tick(&mut self, least: Tick) -> Tick {
         self.tick = least.max(Tick(self.tick.0 + 1));
         self.tick
     }
 
     /// Records a use of a chunk, and the hint that it follows `parent`.
-    pub fn touch(&mut self, id: ChunkId, parent: Option<ChunkId>) {
+    pub(crate) fn touch(&mut self, id: ChunkId, parent: Option<ChunkId>) {
         if parent.is_some_and(|parent| !self.index[id].is_anchored && self.index.link(id, parent)) {
             self.control.set_parent(self.index[id].home, self.parent_link(id));
         }
@@ -348,18 +348,18 @@ impl Store {
         self.scopes.tenants_mut().note_use(self.index[id].tenant);
     }
 
-    pub fn touch_anchored(&mut self, id: ChunkId) {
+    pub(crate) fn touch_anchored(&mut self, id: ChunkId) {
         self.touch(id, None);
         self.tell_policy(Event::UsedWithAnchor(id));
     }
 
-    pub fn set_last_use(&mut self, id: ChunkId, tick: Tick) {
+    pub(crate) fn set_last_use(&mut self, id: ChunkId, tick: Tick) {
         self.index.touch(id, tick);
         self.control.set_last_use(self.index[id].home, tick.0);
     }
 
     /// Evicts the chunk that the policy picks, unless the tenant has no leaf.
-    pub fn evict_from(&mut self, tenant: TenantId) -> bool {
+    pub(crate) fn evict_from(&mut self, tenant: TenantId) -> bool {
         self.policy_mut();
         let Self { control, pages, index, tiers, policy, .. } = self;
         let is_owed =
@@ -374,12 +374,12 @@ impl Store {
     }
 
     /// For a chunk that some tier will never get.
-    pub fn count_loss(&self) {
+    pub(crate) fn count_loss(&self) {
         self.control.set(Header::Losses, self.control.get(Header::Losses).wrapping_add(1));
     }
 
     /// What is anchored to it goes first, so that no crash leaves that behind.
-    pub fn remove(&mut self, id: ChunkId, why: Miss) {
+    pub(crate) fn remove(&mut self, id: ChunkId, why: Miss) {
         let why = self.why_stale(id).unwrap_or(why);
         if !self.index[id].is_anchored {
             for anchored in self.index.anchors().anchored_to(&self.index[id].key) {

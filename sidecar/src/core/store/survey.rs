@@ -12,7 +12,7 @@ use kvsidecar_protocol::{ClientId, Generation, limits};
 use crate::core::pages::Runs;
 use crate::core::scopes::{Scope, Scopes};
 
-pub struct FoundPart {
+pub(crate) struct FoundPart {
     pub runs: Runs,
     pub length: u64,
     /// What its pages are charged to.
@@ -22,13 +22,13 @@ pub struct FoundPart {
 }
 
 impl FoundPart {
-    pub fn head(&self) -> Page {
+    pub(crate) fn head(&self) -> Page {
         self.runs[0].start
     }
 }
 
 #[derive(Default)]
-pub struct Survey {
+pub(crate) struct Survey {
     pub(super) clients: BTreeMap<ClientSlot, ClientEntry>,
     pub(super) holds: Vec<(HoldSlot, HoldEntry)>,
     pub(super) parts: Vec<FoundPart>,
@@ -41,7 +41,7 @@ pub struct Survey {
 
 impl Survey {
     /// Only the first `data_bytes` of the data segment exist. What dead clients held is left out.
-    pub fn take<M: Memory>(
+    pub(crate) fn take<M: Memory>(
         control: &Control<M>,
         scopes: &Scopes,
         data_bytes: u64,
@@ -57,20 +57,20 @@ impl Survey {
     }
 
     /// If so, living clients may hold pages that this survey does not know of.
-    pub fn found_damage(&self) -> bool {
+    pub(crate) fn found_damage(&self) -> bool {
         self.damaged_entries > 0 || !self.dropped.is_empty()
     }
 
-    pub fn dropped_parts(&self) -> usize {
+    pub(crate) fn dropped_parts(&self) -> usize {
         self.dropped.len()
     }
 
-    pub fn damaged_entries(&self) -> usize {
+    pub(crate) fn damaged_entries(&self) -> usize {
         self.damaged_entries
     }
 
     /// One past the last page that is in use.
-    pub fn end(&self) -> u32 {
+    pub(crate) fn end(&self) -> u32 {
         self.parts.iter().flat_map(|part| &part.runs).map(|run| run.range().end).max().unwrap_or(0)
     }
 

@@ -14,7 +14,7 @@ use crate::core::query::Place;
 use crate::core::{Asker, Origin, Query, ScopeName, get, put};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Style {
+pub(crate) enum Style {
     /// Looks up, then puts the whole chain.
     PutAll,
     /// Looks up, gets its hit, and puts the rest after it.
@@ -46,7 +46,7 @@ struct Running<'a> {
     steps: VecDeque<Step>,
 }
 
-pub struct Engine {
+pub(crate) struct Engine {
     pub pool: Fixture,
     pub style: Style,
     /// How many requests run at once. They take turns, a call at a time.
@@ -57,12 +57,12 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(pages: u64, eviction: Eviction) -> Self {
+    pub(crate) fn new(pages: u64, eviction: Eviction) -> Self {
         Self::over(Heap::new(PAGE, pages), eviction)
     }
 
     /// As after a restart.
-    pub fn over(heap: Heap, eviction: Eviction) -> Self {
+    pub(crate) fn over(heap: Heap, eviction: Eviction) -> Self {
         Self {
             pool: Fixture::over(heap, eviction),
             style: Style::PutRest,
@@ -73,7 +73,7 @@ impl Engine {
     }
 
     /// Returns how many chunks were hit.
-    pub fn play(&mut self, trace: &[Vec<Key>]) -> usize {
+    pub(crate) fn play(&mut self, trace: &[Vec<Key>]) -> usize {
         let (mut waiting, mut running, mut hits) = (trace.iter().enumerate(), VecDeque::new(), 0);
         loop {
             if running.len() < self.at_once
@@ -109,7 +109,7 @@ impl Engine {
         }
     }
 
-    pub fn put(&mut self, keys: &[Key], parent: Option<Key>, part: u16) {
+    pub(crate) fn put(&mut self, keys: &[Key], parent: Option<Key>, part: u16) {
         let keep = self.style == Style::ZeroCopy;
         let (first_hold, holds) = self.reserve(keys, parent, part);
         if holds.iter().any(Option::is_some) {
@@ -131,7 +131,7 @@ impl Engine {
     }
 
     /// As a tier would for a lookup that waits.
-    pub fn fetch(&mut self, key: Key, parent: Option<Key>) {
+    pub(crate) fn fetch(&mut self, key: Key, parent: Option<Key>) {
         let (first_hold, _) = self.reserve(&[key], parent, 0);
         let origin =
             Origin { scope: Arc::new(ScopeName::new("model", None, "")), birth: Timestamp(1), stamp: None };

@@ -23,13 +23,13 @@ use crate::core::{Caller, Command, Core, Event, Held, Host, Input, Now, Output, 
 
 /// When each simulation begins, in nanoseconds since 1970.
 const EPOCH: u64 = 1_800_000_000_000_000_000;
-pub const PIN_TTL: u64 = 2000;
+pub(crate) const PIN_TTL: u64 = 2000;
 
 /// A client is alive while its lock is listed here, and somebody has it.
-pub type Locks = Arc<Mutex<BTreeMap<ClientId, Weak<()>>>>;
+pub(crate) type Locks = Arc<Mutex<BTreeMap<ClientId, Weak<()>>>>;
 
 #[derive(Clone)]
-pub struct Config {
+pub(crate) struct Config {
     pub geometry: Geometry,
     pub eviction: Eviction,
     pub quotas: BTreeMap<String, u64>,
@@ -40,7 +40,7 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn new(page_bytes: u64, pages: u64, tiers: Vec<usize>) -> Self {
+    pub(crate) fn new(page_bytes: u64, pages: u64, tiers: Vec<usize>) -> Self {
         let geometry = Geometry::new(page_bytes, pages).unwrap();
         let (eviction, tier_deadline) = (Eviction::Learned, Duration::from_secs(3600));
         Self { geometry, eviction, quotas: BTreeMap::new(), max_age: None, tier_deadline, tiers }
@@ -49,7 +49,7 @@ impl Config {
 
 /// What outlives a sidecar.
 #[derive(Clone)]
-pub struct Pool {
+pub(crate) struct Pool {
     pub heap: Heap,
     pub data: Data,
     pub locks: Locks,
@@ -67,7 +67,7 @@ impl Pool {
         }
     }
 
-    pub fn lock(&self, client: ClientId) -> Arc<()> {
+    pub(crate) fn lock(&self, client: ClientId) -> Arc<()> {
         let lock = Arc::new(());
         self.locks.lock().unwrap().insert(client, Arc::downgrade(&lock));
         lock
@@ -96,7 +96,7 @@ impl Host for Pool {
     }
 }
 
-pub struct Node {
+pub(crate) struct Node {
     pub config: Config,
     pub pool: Pool,
     pub core: Core,
@@ -116,7 +116,7 @@ pub struct Node {
     _own_lock: Arc<()>,
 }
 
-pub struct Network {
+pub(crate) struct Network {
     pub nodes: Vec<Node>,
     pub tiers: Vec<Tier>,
     pub rng: Rng,
@@ -133,32 +133,32 @@ pub struct Network {
     next_hold: u64,
 }
 
-pub fn caller(number: u64) -> Caller {
+pub(crate) fn caller(number: u64) -> Caller {
     Caller { peer: number.to_le_bytes().into(), is_delimited: false }
 }
 
-pub fn number_of(caller: &Caller) -> u64 {
+pub(crate) fn number_of(caller: &Caller) -> u64 {
     u64::from_le_bytes(caller.peer[..].try_into().unwrap())
 }
 
 impl Network {
-    pub fn new(seed: u64, tiers: Vec<Tier>) -> Self {
+    pub(crate) fn new(seed: u64, tiers: Vec<Tier>) -> Self {
         let (nodes, outputs, locks) = Default::default();
         let (rng, start) = (Rng::with_seed(seed), Instant::now());
         Self { nodes, tiers, rng, clock: 0, outputs, start, inputs: 0, runs: 0, locks, next_hold: 0 }
     }
 
     /// Starts a sidecar with a new pool, as a further node or in the place of one.
-    pub fn start_pod(&mut self, node: usize, config: Config) {
+    pub(crate) fn start_pod(&mut self, node: usize, config: Config) {
         self.start_sidecar(node, Pool::new(config.geometry), config);
     }
 
     /// Kills a sidecar and starts the next on its pool.
-    pub fn restart(&mut self, node: usize) {
+    pub(crate) fn restart(&mut self, node: usize) {
         self.start_sidecar(node, self.nodes[node].pool.clone(), self.nodes[node].config.clone());
     }
 
-    pub fn set_behaviour(&mut self, tier: usize, behaviour: Behaviour) {
+    pub(crate) fn set_behaviour(&mut self, tier: usize, behaviour: Behaviour) {
         let was_dead = std::mem::replace(&mut self.tiers[tier].behaviour, behaviour) == Behaviour::Dead;
         for node in self.nodes.iter_mut().filter(|_| was_dead != (behaviour == Behaviour::Dead)) {
             let number = node.config.tiers.iter().position(|&other| other == tier);
@@ -167,7 +167,7 @@ impl Network {
     }
 
     /// Gives a core one input and nothing else.
-    pub fn input(&mut self, node: usize, input: Input<'_>) {
+    pub(crate) fn input(&mut self, node: usize, input: Input<'_>) {
         self.inputs += 1;
         self.nodes[node].heard_at = self.clock;
         let now = self.now(self.nodes[node].skew);
@@ -195,7 +195,7 @@ impl Network {
     }
 
     /// One turn of a node's loop, unless it is paused or has nothing to do.
-    pub fn turn(&mut self, node: usize) {
+    pub(crate) fn turn(&mut self, node: usize) {
         let Node { paused_until, events, core, .. } = &self.nodes[node];
         if self.clock < *paused_until || events.is_empty() && core.next_deadline() > self.now(0).instant {
             return;
@@ -206,17 +206,17 @@ impl Network {
         self.input(node, Input::Tick);
     }
 
-    pub fn send(&mut self, node: usize, from: u64, message: &[u8]) {
+    pub(crate) fn send(&mut self, node: usize, from: u64, message: &[u8]) {
         self.input(node, Input::Request(caller(from), message));
         self.input(node, Input::Tick);
     }
 
-    pub fn send_message(&mut self, node: usize, from: u64, message: &impl Serialize) {
+    pub(crate) fn send_message(&mut self, node: usize, from: u64, message: &impl Serialize) {
         self.send(node, from, &codec::encode(message, Some(0)));
     }
 
     /// For a request that is answered at once.
-    pub fn call<C: Call>(&mut self, node: usize, request: &C) -> C::Reply {
+    pub(crate) fn call<C: Call>(&mut self, node: usize, request: &C) -> C::Reply {
         self.send_message(node, 0, request);
         let is_reply = |(_, output): &(usize, Output)| matches!(output, Output::Reply(to, _) if number_of(&to.caller) == 0);
         let reply = self.outputs.iter().rposition(is_reply).expect("it has no reply");
@@ -225,18 +225,23 @@ impl Network {
     }
 
     /// Attaches a client that never dies, and that sends its messages directly.
-    pub fn attach(&mut self, node: usize, client: ClientId, model: &str) {
+    pub(crate) fn attach(&mut self, node: usize, client: ClientId, model: &str) {
         self.locks.push(self.nodes[node].pool.lock(client));
         self.call(node, &Attach { model: model.into(), ..attach(client) });
     }
 
-    pub fn new_holds(&mut self, count: usize) -> HoldId {
+    pub(crate) fn new_holds(&mut self, count: usize) -> HoldId {
         self.next_hold += count as u64;
         HoldId(self.next_hold - count as u64)
     }
 
     /// The request's holds are numbered here. `bytes_of` gives each chunk's bytes.
-    pub fn put<B: AsRef<[u8]>>(&mut self, node: usize, request: Reserve, bytes_of: impl Fn(Key) -> B) -> u64 {
+    pub(crate) fn put<B: AsRef<[u8]>>(
+        &mut self,
+        node: usize,
+        request: Reserve,
+        bytes_of: impl Fn(Key) -> B,
+    ) -> u64 {
         let request = Reserve { first_hold: self.new_holds(request.sizes.len()), ..request };
         let places = self.call(node, &request).extents;
         for (&key, extents) in request.keys.iter().zip(&places) {
@@ -248,7 +253,7 @@ impl Network {
     }
 
     /// Time passes for the tiers. Their events wait for each node's next turn.
-    pub fn pass(&mut self, span: u64) {
+    pub(crate) fn pass(&mut self, span: u64) {
         self.clock += span;
         for Node { straggling, pool, events, .. } in &mut self.nodes {
             for held in straggling.drain(..) {
@@ -264,7 +269,7 @@ impl Network {
         }
     }
 
-    pub fn now(&self, skew: i64) -> Now {
+    pub(crate) fn now(&self, skew: i64) -> Now {
         let time = (EPOCH + self.clock * 1_000_000 + self.inputs * 256).saturating_add_signed(skew);
         Now { instant: self.start + Duration::from_millis(self.clock), time: Timestamp(time) }
     }

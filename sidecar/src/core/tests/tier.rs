@@ -15,13 +15,13 @@ use crate::core::{
 
 /// A pool's bytes. Of a larger page than the smallest, only the start is kept.
 #[derive(Clone)]
-pub struct Data {
+pub(crate) struct Data {
     pub file: Arc<File>,
     pub page_bytes: u64,
 }
 
 impl Data {
-    pub fn read(&self, extents: &[Extent]) -> Vec<u8> {
+    pub(crate) fn read(&self, extents: &[Extent]) -> Vec<u8> {
         let mut bytes = Vec::new();
         for (offset, length) in self.pieces(extents) {
             let start = bytes.len();
@@ -31,13 +31,13 @@ impl Data {
         bytes
     }
 
-    pub fn write(&self, extents: &[Extent], mut bytes: &[u8]) {
+    pub(crate) fn write(&self, extents: &[Extent], mut bytes: &[u8]) {
         for (offset, length) in self.pieces(extents) {
             self.file.write_all_at(bytes.split_off(..length.min(bytes.len())).unwrap(), offset).unwrap();
         }
     }
 
-    pub fn fill(&self, extents: &[Extent], byte: u8) {
+    pub(crate) fn fill(&self, extents: &[Extent], byte: u8) {
         self.pieces(extents)
             .for_each(|(offset, length)| self.file.write_all_at(&vec![byte; length], offset).unwrap());
     }
@@ -52,7 +52,7 @@ impl Data {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Behaviour {
+pub(crate) enum Behaviour {
     Well,
     /// One task in this many never ends.
     Stalling(u32),
@@ -66,7 +66,7 @@ pub enum Behaviour {
 }
 
 #[derive(Clone)]
-pub struct Object {
+pub(crate) struct Object {
     pub header: Header,
     pub bytes: Arc<[u8]>,
     /// The run of the sidecar that wrote it, and when it landed.
@@ -76,14 +76,14 @@ pub struct Object {
 
 /// Whose task it is: a node, the run of its sidecar, and the tier's number there.
 #[derive(Clone)]
-pub struct Sender {
+pub(crate) struct Sender {
     pub node: usize,
     pub run: u64,
     pub tier: usize,
     pub data: Data,
 }
 
-pub struct Task {
+pub(crate) struct Task {
     pub sender: Sender,
     pub id: TaskId,
     pub work: Work,
@@ -100,7 +100,7 @@ pub struct Task {
     pub is_orphan: bool,
 }
 
-pub struct Tier {
+pub(crate) struct Tier {
     pub traits: Traits,
     pub latency: u64,
     /// In bytes a millisecond.
@@ -116,12 +116,12 @@ pub struct Tier {
 }
 
 /// The bytes that the tests give a chunk whose pages are larger than the smallest.
-pub fn bytes_of(key: Key) -> Arc<[u8]> {
+pub(crate) fn bytes_of(key: Key) -> Arc<[u8]> {
     key.0.repeat(3 * PAGE as usize / 32).into()
 }
 
 impl Tier {
-    pub fn like_valkey(latency: u64, bandwidth: u64) -> Self {
+    pub(crate) fn like_valkey(latency: u64, bandwidth: u64) -> Self {
         let local = Traits::local(32, 2 << 20, 4);
         Self::new(
             Traits { most_parallel: 64, asked_keys: 1024, is_streamed: true, ..local },
@@ -130,7 +130,7 @@ impl Tier {
         )
     }
 
-    pub fn like_s3(latency: u64, bandwidth: u64) -> Self {
+    pub(crate) fn like_s3(latency: u64, bandwidth: u64) -> Self {
         let local = Traits::local(1, 0, 32);
         Self::new(
             Traits { most_parallel: 256, asked_keys: 1, is_streamed: true, ..local },
@@ -139,7 +139,7 @@ impl Tier {
         )
     }
 
-    pub fn like_a_disk() -> Self {
+    pub(crate) fn like_a_disk() -> Self {
         Self::new(Traits { is_shared: false, ..Traits::local(8, 4 << 20, 8) }, 1, 2_000_000)
     }
 
@@ -158,11 +158,11 @@ impl Tier {
         }
     }
 
-    pub fn with(self, keys: &[Key], size: u64) -> Self {
+    pub(crate) fn with(self, keys: &[Key], size: u64) -> Self {
         self.with_tenant("", keys, size)
     }
 
-    pub fn with_tenant(mut self, tenant: &str, keys: &[Key], size: u64) -> Self {
+    pub(crate) fn with_tenant(mut self, tenant: &str, keys: &[Key], size: u64) -> Self {
         let origin = Origin {
             scope: Arc::new(ScopeName::new("model", None, tenant)),
             birth: Timestamp(1),
@@ -176,7 +176,7 @@ impl Tier {
     }
 
     /// `delay` is what the sender's own link adds.
-    pub fn start(&mut self, sender: Sender, id: TaskId, work: Work, delay: u64, rng: &mut Rng) {
+    pub(crate) fn start(&mut self, sender: Sender, id: TaskId, work: Work, delay: u64, rng: &mut Rng) {
         let is_change =
             !matches!(work, Work::Contains(_) | Work::Peek(_) | Work::Read(_) | Work::ReadErasures);
         assert!(!(is_change && self.traits.is_read_only), "a read-only tier is being changed");
@@ -232,12 +232,12 @@ impl Tier {
     }
 
     /// Makes the newest task silent for good.
-    pub fn stall_one(&mut self) {
+    pub(crate) fn stall_one(&mut self) {
         self.tasks.last_mut().unwrap().starts = u64::MAX;
     }
 
     /// Lets some time pass. `time_of` gives a node's clock.
-    pub fn pass(
+    pub(crate) fn pass(
         &mut self,
         (now, span): (u64, u64),
         time_of: impl Fn(usize) -> Timestamp,
@@ -342,7 +342,7 @@ impl Tier {
     }
 }
 
-pub fn held_by(work: &Work) -> Vec<Held> {
+pub(crate) fn held_by(work: &Work) -> Vec<Held> {
     match work {
         Work::Read(chunks) => chunks.iter().map(|(_, held)| held.clone()).collect(),
         Work::Write { chunks, .. } => chunks.iter().map(|(_, held)| held.clone()).collect(),

@@ -3,11 +3,11 @@
 use fastrand::Rng;
 use kvsidecar_protocol::Key;
 
-pub type Trace = Vec<Vec<Key>>;
+pub(crate) type Trace = Vec<Vec<Key>>;
 
 /// Conversations, whose requests each repeat the one before and add to it.
 #[derive(Clone, Copy)]
-pub struct Talk {
+pub(crate) struct Talk {
     /// The median number of other requests between two turns.
     pub gap: f64,
     /// The chance of another turn, in each of two equally common kinds of conversation.
@@ -16,20 +16,20 @@ pub struct Talk {
     pub ragged: bool,
 }
 
-pub const CHAT: Talk = Talk { gap: 150.0, goes_on: [0.2, 0.8], ragged: true };
-pub const AGENTS: Talk = Talk { gap: 15.0, goes_on: [0.9, 0.9], ragged: false };
+pub(crate) const CHAT: Talk = Talk { gap: 150.0, goes_on: [0.2, 0.8], ragged: true };
+pub(crate) const AGENTS: Talk = Talk { gap: 15.0, goes_on: [0.9, 0.9], ragged: false };
 
-pub struct Traffic {
+pub(crate) struct Traffic {
     rng: Rng,
     keys: u64,
 }
 
 impl Traffic {
-    pub fn new(seed: u64) -> Self {
+    pub(crate) fn new(seed: u64) -> Self {
         Self { rng: Rng::with_seed(seed), keys: 0 }
     }
 
-    pub fn talk(&mut self, requests: usize, talk: Talk) -> Trace {
+    pub(crate) fn talk(&mut self, requests: usize, talk: Talk) -> Trace {
         let prompts: Vec<_> = (1..=4).map(|length| self.fresh(length)).collect();
         let turns = talk.goes_on.iter().map(|chance| 0.5 / (1.0 - chance)).sum::<f64>();
         let (mut timed, mut start) = (Vec::new(), 0.0);
@@ -51,7 +51,7 @@ impl Traffic {
     }
 
     /// A question about one of many documents, whose popularity follows Zipf's law.
-    pub fn retrieval(&mut self, requests: usize, documents: usize) -> Trace {
+    pub(crate) fn retrieval(&mut self, requests: usize, documents: usize) -> Trace {
         let prompt = self.fresh(2);
         let documents: Vec<_> = (0..documents).map(|number| self.fresh(4 + number * 7 % 16)).collect();
         let ask = |_| {
@@ -62,13 +62,13 @@ impl Traffic {
     }
 
     /// The same documents in the same order, over and over.
-    pub fn scan(&mut self, requests: usize, documents: usize) -> Trace {
+    pub(crate) fn scan(&mut self, requests: usize, documents: usize) -> Trace {
         let documents: Vec<_> = (0..documents).map(|_| self.fresh(10)).collect();
         documents.into_iter().cycle().take(requests).collect()
     }
 
     /// The more recent a request, the likelier it is repeated, and nothing else matters: LRU cannot be beaten.
-    pub fn recency(&mut self, requests: usize) -> Trace {
+    pub(crate) fn recency(&mut self, requests: usize) -> Trace {
         let mut stack: Trace = Vec::new();
         let ask = |_| {
             let depth = self.exponential(60.0) as usize;

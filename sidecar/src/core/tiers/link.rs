@@ -23,7 +23,7 @@ const LONGEST_SILENCE: f64 = 10.0;
 const RETRIAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Link {
+pub(crate) struct Link {
     /// Of the tasks that read or ask.
     pub tasks: usize,
     pub bytes_in_flight: u64,
@@ -40,30 +40,30 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn latency(&self) -> Option<Duration> {
+    pub(crate) fn latency(&self) -> Option<Duration> {
         self.latencies.iter().min().copied()
     }
 
     /// In bytes a second.
-    pub fn bandwidth(&self) -> Option<f64> {
+    pub(crate) fn bandwidth(&self) -> Option<f64> {
         (self.flowed_seconds >= LEAST_FLOW && self.flowed_bytes > 0.0)
             .then(|| self.flowed_bytes / self.flowed_seconds)
     }
 
     /// For a tier that has just come up. The first probe makes a connection, and the second uses it.
-    pub fn measure_anew(&mut self) {
+    pub(crate) fn measure_anew(&mut self) {
         self.latency_probes = 2;
     }
 
     /// Whether to send a small task now, for the latency's sake alone. It then counts as sent.
-    pub fn take_probe(&mut self) -> bool {
+    pub(crate) fn take_probe(&mut self) -> bool {
         let is_due = self.latency_probes > 0 && self.tasks == 0;
         self.latency_probes -= u8::from(is_due);
         is_due
     }
 
     /// For the first answer to a task that had the link to itself.
-    pub fn note_latency(&mut self, latency: Duration) {
+    pub(crate) fn note_latency(&mut self, latency: Duration) {
         if self.latencies.len() == LATENCIES {
             self.latencies.pop_front();
         }
@@ -71,7 +71,7 @@ impl Link {
     }
 
     /// Counts bytes of a task that was sent at `sent`. Only time in which it could have flowed counts with them.
-    pub fn note_delivery(
+    pub(crate) fn note_delivery(
         &mut self,
         traits: Traits,
         sent: Instant,
@@ -101,7 +101,7 @@ impl Link {
     }
 
     /// For a task that ended well.
-    pub fn note_silence(&mut self, longest: Duration) {
+    pub(crate) fn note_silence(&mut self, longest: Duration) {
         let (mean, deviation) = &mut self.silence;
         let error = longest.as_secs_f64().min(LONGEST_SILENCE) - *mean;
         *mean += error / 8.0;
@@ -110,7 +110,7 @@ impl Link {
 
     /// How long a task may be silent: a new connection with TLS, or what other tasks have lately needed.
     /// It may also have to wait for the `queued` bytes of other tasks.
-    pub fn patience(&self, queued: u64) -> Duration {
+    pub(crate) fn patience(&self, queued: u64) -> Duration {
         let turn =
             Duration::from_secs_f64(self.bandwidth().map_or(0.0, |bandwidth| queued as f64 / bandwidth));
         let usual = Duration::from_secs_f64(self.silence.0 + 4.0 * self.silence.1);
@@ -118,7 +118,7 @@ impl Link {
     }
 
     /// An urgent task passes the window, so that a short lookup need not wait for a long one to end.
-    pub fn has_room(&mut self, traits: Traits, is_urgent: bool, now: Instant) -> bool {
+    pub(crate) fn has_room(&mut self, traits: Traits, is_urgent: bool, now: Instant) -> bool {
         let trip = self.latency().unwrap_or_default().as_secs_f64();
         let window = trip * self.bandwidth().map_or(FIRST_BANDWIDTH, |bandwidth| WINDOW_TRIPS * bandwidth);
         let is_open = is_urgent || self.tasks < traits.parallel || (self.bytes_in_flight as f64) < window;
@@ -127,7 +127,7 @@ impl Link {
     }
 
     /// Whether it is time to fetch something for the measurements' sake. It then counts as done.
-    pub fn take_retrial(&mut self, now: Instant) -> bool {
+    pub(crate) fn take_retrial(&mut self, now: Instant) -> bool {
         let is_due = self.tried_at.is_some_and(|tried| now >= tried + RETRIAL);
         if is_due || self.tried_at.is_none() {
             self.tried_at = Some(now);

@@ -6,7 +6,9 @@ mod purge;
 mod state;
 mod task;
 
-pub use self::pace::Pace;
-pub use self::purge::{Purge, Purged};
-pub use self::state::{Tier, Tiers};
-pub use self::task::{Answer, Command, Event, Fault, Header, Held, Received, Removal, TaskId, Traits, Work};
+pub(crate) use self::pace::Pace;
+pub(crate) use self::purge::{Purge, Purged};
+pub(crate) use self::state::{Tier, Tiers};
+pub(crate) use self::task::{
+    Answer, Command, Event, Fault, Header, Held, Received, Removal, TaskId, Traits, Work,
+};

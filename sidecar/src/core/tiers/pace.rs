@@ -7,7 +7,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// What each success adds to the limit.
 const RECOVERY: f64 = 0.1;
 
-pub struct Pace {
+pub(crate) struct Pace {
     limit: f64,
     slowed_at: Option<Instant>,
     /// While even one task is too many, the pauses double.
@@ -22,17 +22,17 @@ impl Default for Pace {
 }
 
 impl Pace {
-    pub fn allows(&mut self, tasks: usize, now: Instant) -> bool {
+    pub(crate) fn allows(&mut self, tasks: usize, now: Instant) -> bool {
         self.paused_until.take_if(|until| now >= *until);
         self.paused_until.is_none() && (tasks as f64) < self.limit.floor()
     }
 
-    pub fn paused_until(&self) -> Option<Instant> {
+    pub(crate) fn paused_until(&self) -> Option<Instant> {
         self.paused_until
     }
 
     /// `tasks` counts the refused one. Those that were sent before the last slowing say nothing new.
-    pub fn slow_down(&mut self, tasks: usize, sent: Instant, now: Instant) {
+    pub(crate) fn slow_down(&mut self, tasks: usize, sent: Instant, now: Instant) {
         if self.slowed_at.is_some_and(|slowed| sent < slowed) {
             return;
         }
@@ -44,7 +44,7 @@ impl Pace {
         }
     }
 
-    pub fn succeed(&mut self) {
+    pub(crate) fn succeed(&mut self) {
         self.limit += RECOVERY;
         self.pause = FIRST_PAUSE;
     }

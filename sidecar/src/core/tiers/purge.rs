@@ -10,7 +10,7 @@ use crate::core::host::is_in_future;
 use crate::core::scopes::{ErasureSet, Origin, Reach, Selector};
 
 #[derive(Debug)]
-pub enum Purge {
+pub(crate) enum Purge {
     /// What was born at this time or before.
     Expired(Timestamp),
     /// What these select and the erasures cover. So it spares what a writer has stored since it heard of them.
@@ -25,7 +25,7 @@ pub enum Purge {
 }
 
 impl Purge {
-    pub fn covers(&self, origin: &Origin, now: Timestamp) -> bool {
+    pub(crate) fn covers(&self, origin: &Origin, now: Timestamp) -> bool {
         match self {
             Self::Expired(time) => origin.birth <= *time || is_in_future(origin.birth, now),
             Self::Erased { selectors, erasures, .. } => {
@@ -35,25 +35,25 @@ impl Purge {
         }
     }
 
-    pub fn all_before(&self) -> Option<Instant> {
+    pub(crate) fn all_before(&self) -> Option<Instant> {
         if let Self::Erased { all_before, .. } = *self { all_before } else { None }
     }
 
     /// Whether an object of a known birth can be passed over without a look at its header.
-    pub fn spares_birth(&self, birth: Timestamp, now: Timestamp) -> bool {
+    pub(crate) fn spares_birth(&self, birth: Timestamp, now: Timestamp) -> bool {
         matches!(self, Self::Expired(time) if birth > *time && !is_in_future(birth, now))
     }
 }
 
 #[derive(Debug, Default)]
-pub struct Purged {
+pub(crate) struct Purged {
     pub count: u64,
     pub aliases: BTreeSet<Selector>,
 }
 
 impl Purged {
     /// For an object that is deleted. A damaged one has no origin.
-    pub fn add(&mut self, purge: &Purge, origin: Option<&Origin>) {
+    pub(crate) fn add(&mut self, purge: &Purge, origin: Option<&Origin>) {
         self.count += 1;
         if let (Purge::Erased { aliases: Some(_), selectors, .. }, Some(origin)) = (purge, origin) {
             self.aliases.extend(origin.scope.aliases().filter(|alias| !selectors.contains(alias)));

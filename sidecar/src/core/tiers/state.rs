@@ -15,7 +15,7 @@ use crate::core::miss::Miss;
 use crate::core::scopes::{Origin, ScopeName};
 use crate::core::store::{Cached, Store, put};
 
-pub struct Tier {
+pub(crate) struct Tier {
     pub traits: Traits,
     pub link: Link,
     pub counts: TierStatistics,
@@ -29,15 +29,15 @@ pub struct Tier {
 }
 
 impl Tier {
-    pub fn is_down(&self) -> bool {
+    pub(crate) fn is_down(&self) -> bool {
         self.is_down
     }
 
-    pub fn is_ready(&self) -> bool {
+    pub(crate) fn is_ready(&self) -> bool {
         !self.is_down && !self.awaits_erasures
     }
 
-    pub fn set_health(&mut self, is_up: bool) {
+    pub(crate) fn set_health(&mut self, is_up: bool) {
         self.is_down = !is_up;
         if is_up {
             self.link.measure_anew();
@@ -47,7 +47,7 @@ impl Tier {
     }
 
     /// `ids` are given if they have changed.
-    pub fn note_erasures_read(&mut self, ids: Option<impl Iterator<Item = u64>>) {
+    pub(crate) fn note_erasures_read(&mut self, ids: Option<impl Iterator<Item = u64>>) {
         self.awaits_erasures = false;
         if let Some(ids) = ids.filter(|_| self.traits.is_read_only) {
             self.noted = ids.collect();
@@ -55,11 +55,11 @@ impl Tier {
     }
 
     /// Whether one more read may start. An urgent one passes the window.
-    pub fn has_room(&mut self, is_urgent: bool, now: Instant) -> bool {
+    pub(crate) fn has_room(&mut self, is_urgent: bool, now: Instant) -> bool {
         !self.awaits_erasures && self.link.has_room(self.traits, is_urgent, now)
     }
 
-    pub fn why_unserved(&self, store: &Store, origin: &Origin) -> Option<Miss> {
+    pub(crate) fn why_unserved(&self, store: &Store, origin: &Origin) -> Option<Miss> {
         let Traits { is_read_only, has_notes, .. } = self.traits;
         // Nothing says which erasures the writers of such a tier have heard of.
         let unstamped = (is_read_only && !has_notes).then(|| Origin { stamp: None, ..origin.clone() });
@@ -71,15 +71,15 @@ impl Tier {
         store.ages.is_expired(origin.birth).then_some(Miss::Expired)
     }
 
-    pub fn is_removing(&self, key: &Key) -> bool {
+    pub(crate) fn is_removing(&self, key: &Key) -> bool {
         self.removing.contains_key(key)
     }
 
-    pub fn begin_removing(&mut self, keys: &[Key]) {
+    pub(crate) fn begin_removing(&mut self, keys: &[Key]) {
         keys.iter().for_each(|&key| *self.removing.entry(key).or_default() += 1);
     }
 
-    pub fn end_removing(&mut self, keys: &[Key]) {
+    pub(crate) fn end_removing(&mut self, keys: &[Key]) {
         for key in keys {
             let count = self.removing.get_mut(key).expect("a removal ends once");
             *count -= 1;
@@ -90,7 +90,7 @@ impl Tier {
     }
 }
 
-pub struct Tiers {
+pub(crate) struct Tiers {
     tiers: Vec<Tier>,
     client: ClientId,
     next_hold: u64,
@@ -102,7 +102,7 @@ pub struct Tiers {
 
 impl Tiers {
     /// `client` must be attached to the store. Each tier is taken to be up until an event says otherwise.
-    pub fn new(traits: &[Traits], client: ClientId) -> Self {
+    pub(crate) fn new(traits: &[Traits], client: ClientId) -> Self {
         let tier = |&traits: &Traits| Tier {
             traits,
             link: Link::default(),
@@ -116,27 +116,27 @@ impl Tiers {
         Self { tiers, client, next_hold: 0, next_task: 0, reserved: HashMap::new(), commands: Vec::new() }
     }
 
-    pub fn client(&self) -> ClientId {
+    pub(crate) fn client(&self) -> ClientId {
         self.client
     }
 
-    pub fn start(&mut self, tier: usize, work: Work) -> TaskId {
+    pub(crate) fn start(&mut self, tier: usize, work: Work) -> TaskId {
         let task = TaskId(self.next_task);
         self.next_task += 1;
         self.commands.push(Command::Start { task, tier, work });
         task
     }
 
-    pub fn cancel(&mut self, task: TaskId, tier: usize, is_stalled: bool) {
+    pub(crate) fn cancel(&mut self, task: TaskId, tier: usize, is_stalled: bool) {
         self.commands.push(Command::Cancel { task, tier, is_stalled });
     }
 
-    pub fn take_commands(&mut self) -> Vec<Command> {
+    pub(crate) fn take_commands(&mut self) -> Vec<Command> {
         std::mem::take(&mut self.commands)
     }
 
     /// Pages for a chunk with parts of these lengths, if eviction can make room for all of them.
-    pub fn reserve(&mut self, store: &mut Store, owner: &ScopeName, lengths: &[u64]) -> Option<Held> {
+    pub(crate) fn reserve(&mut self, store: &mut Store, owner: &ScopeName, lengths: &[u64]) -> Option<Held> {
         let holds = self.new_holds(lengths.len());
         let extents = put::reserve_whole(store, (self.client, holds[0]), owner, lengths)?;
         self.reserved.extend(holds.iter().map(|&hold| (hold, true)));
@@ -144,17 +144,17 @@ impl Tiers {
     }
 
     /// For the pages of a chunk that the tier turned out not to have.
-    pub fn note_unwritten(&mut self, holds: &[HoldId]) {
+    pub(crate) fn note_unwritten(&mut self, holds: &[HoldId]) {
         self.reserved.extend(holds.iter().map(|&hold| (hold, false)));
     }
 
     /// Whether pages that were reserved for reads have yet to come back.
-    pub fn has_reservations(&self) -> bool {
+    pub(crate) fn has_reservations(&self) -> bool {
         !self.reserved.is_empty()
     }
 
     /// A view of each part of a chunk, with its header. It is no use of the chunk.
-    pub fn view(&mut self, store: &mut Store, key: &Key) -> Option<(Header, Held)> {
+    pub(crate) fn view(&mut self, store: &mut Store, key: &Key) -> Option<(Header, Held)> {
         let chunk = Cached::find(store, key)?;
         let parts: Vec<_> = chunk.parts().collect();
         let stamp = Some(store.scopes.erasures().set().stamp(chunk.scope()));
@@ -174,7 +174,7 @@ impl Tiers {
         Some((header, Held { holds, extents }))
     }
 
-    pub fn release(&mut self, store: &mut Store, holds: &[HoldId]) {
+    pub(crate) fn release(&mut self, store: &mut Store, holds: &[HoldId]) {
         for &id in holds.iter().filter(|&id| self.reserved.remove(id) == Some(true)) {
             let hold = store.clients.get(self.client).ok().and_then(|client| client.hold(id));
             // What a tier has written there, and was not committed, may be an erased object.

@@ -8,11 +8,11 @@ use super::purge::{Purge, Purged};
 use crate::core::scopes::{Erasure, Origin};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct TaskId(pub u64);
+pub(crate) struct TaskId(pub u64);
 
 /// Its text reaches logs and statistics, so it must hold no secret.
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Fault {
+pub(crate) enum Fault {
     /// The tier is left alone until a probe succeeds, and writes are tried again then.
     #[error("{0}")]
     Unreachable(String),
@@ -29,7 +29,7 @@ pub enum Fault {
 
 /// How a tier is best called, and what it can do.
 #[derive(Clone, Copy)]
-pub struct Traits {
+pub(crate) struct Traits {
     /// The most that one read or write is given, though always one chunk.
     pub chunks: usize,
     pub bytes: u64,
@@ -50,7 +50,7 @@ pub struct Traits {
 
 impl Traits {
     /// For a tier that is near, or that has timeouts of its own.
-    pub fn local(chunks: usize, bytes: u64, parallel: usize) -> Self {
+    pub(crate) fn local(chunks: usize, bytes: u64, parallel: usize) -> Self {
         Self {
             chunks,
             bytes,
@@ -68,7 +68,7 @@ impl Traits {
 
 /// What a tier's object says of its chunk.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Header {
+pub(crate) struct Header {
     pub key: Key,
     pub origin: Origin,
     /// Of each part.
@@ -77,22 +77,22 @@ pub struct Header {
 
 impl Header {
     /// A chunk with more is written to no tier.
-    pub const MAX_PARTS: usize = 440;
+    pub(crate) const MAX_PARTS: usize = 440;
 
-    pub fn payload_bytes(&self) -> u64 {
+    pub(crate) fn payload_bytes(&self) -> u64 {
         self.lengths.iter().sum()
     }
 }
 
 /// One chunk's pages. Its holds come back in `Event::Released`, however its task ends.
 #[derive(Clone, Debug)]
-pub struct Held {
+pub(crate) struct Held {
     pub holds: Vec<HoldId>,
     pub extents: Vec<Extent>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Removal {
+pub(crate) struct Removal {
     pub keys: Vec<Key>,
     /// If given, an object whose header names another tenant stays.
     pub tenant: Option<String>,
@@ -100,7 +100,7 @@ pub struct Removal {
 
 /// The server puts mapped pages in place of the holds.
 #[derive(Debug)]
-pub enum Work<Filled = Held, Empty = (Key, Held)> {
+pub(crate) enum Work<Filled = Held, Empty = (Key, Held)> {
     Contains(Vec<Key>),
     /// Reads the headers of the leading keys that have an object.
     Peek(Vec<Key>),
@@ -117,7 +117,7 @@ pub enum Work<Filled = Held, Empty = (Key, Held)> {
 }
 
 #[derive(Debug)]
-pub enum Command {
+pub(crate) enum Command {
     Start {
         task: TaskId,
         tier: usize,
@@ -132,7 +132,7 @@ pub enum Command {
 }
 
 #[derive(Debug)]
-pub enum Received {
+pub(crate) enum Received {
     /// The pages hold this object, and its checksum is right.
     Intact(Header),
     Absent,
@@ -141,7 +141,7 @@ pub enum Received {
 }
 
 #[derive(Debug)]
-pub enum Answer {
+pub(crate) enum Answer {
     Contains(Vec<bool>),
     /// `None` for one that fails its checks.
     Headers(Vec<Option<Header>>),
@@ -156,7 +156,7 @@ pub enum Answer {
     Done,
 }
 
-pub enum Event {
+pub(crate) enum Event {
     Health {
         tier: usize,
         is_up: bool,

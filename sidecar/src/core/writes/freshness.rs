@@ -26,14 +26,14 @@ struct Sweep {
 }
 
 #[derive(Default)]
-pub struct Freshness {
+pub(crate) struct Freshness {
     sweeps: Recent<Key, Sweep, REMEMBERED>,
     credit: usize,
 }
 
 impl Freshness {
     /// Returns what to touch after writing these chunks, each before its parent.
-    pub fn write(&mut self, store: &Store, keys: &[Key], now: Instant) -> Vec<Key> {
+    pub(crate) fn write(&mut self, store: &Store, keys: &[Key], now: Instant) -> Vec<Key> {
         self.credit = (self.credit + TOUCHES_PER_WRITE * keys.len()).min(2 * SWEPT_KEYS);
         let (mut is_stale, mut cost) = (false, 0);
         for key in keys {
@@ -62,7 +62,7 @@ impl Freshness {
     }
 }
 
-pub fn parent_of(store: &Store, key: &Key) -> Option<Key> {
+pub(crate) fn parent_of(store: &Store, key: &Key) -> Option<Key> {
     Cached::find(store, key)?.parent()
 }
 

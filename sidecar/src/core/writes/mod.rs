@@ -6,4 +6,4 @@ mod freshness;
 mod note;
 mod writer;
 
-pub use self::writer::{Mark, News, Writer};
+pub(crate) use self::writer::{Mark, News, Writer};

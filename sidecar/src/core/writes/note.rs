@@ -26,7 +26,7 @@ struct Announcement {
     seen_at: Option<Instant>,
 }
 
-pub struct Note {
+pub(crate) struct Note {
     tier: usize,
     last_read: Vec<Erasure>,
     /// The XOR of their ids.
@@ -45,7 +45,7 @@ pub struct Note {
 }
 
 impl Note {
-    pub fn new(tier: usize, now: Instant) -> Self {
+    pub(crate) fn new(tier: usize, now: Instant) -> Self {
         let (last_read, announcements, uploads) = Default::default();
         Self {
             tier,
@@ -62,20 +62,20 @@ impl Note {
         }
     }
 
-    pub fn is_running(&self, task: TaskId) -> bool {
+    pub(crate) fn is_running(&self, task: TaskId) -> bool {
         self.task.is_some_and(|(id, _)| id == task)
     }
 
-    pub fn has_been_read(&self) -> bool {
+    pub(crate) fn has_been_read(&self) -> bool {
         self.has_been_read
     }
 
-    pub fn announcements(&self) -> usize {
+    pub(crate) fn announcements(&self) -> usize {
         self.announcements.len()
     }
 
     /// Has the note read until the uploads from before the first call are checked, and returns whether they are.
-    pub fn check_uploads(&mut self, now: Instant) -> bool {
+    pub(crate) fn check_uploads(&mut self, now: Instant) -> bool {
         let is_done = *self.last_uploads.get_or_insert(self.uploads.len()) == 0;
         if !is_done {
             self.read_soon(now);
@@ -83,29 +83,33 @@ impl Note {
         is_done
     }
 
-    pub fn next_deadline(&self) -> Instant {
+    pub(crate) fn next_deadline(&self) -> Instant {
         self.task.map_or(self.next_reading, |(_, deadline)| deadline)
     }
 
-    pub fn read_soon(&mut self, now: Instant) {
+    pub(crate) fn read_soon(&mut self, now: Instant) {
         self.next_reading = now;
     }
 
     /// `purge` is given for a tier that can list its objects.
-    pub fn announce(&mut self, purge: Option<Arc<Purge>>, now: Instant) {
+    pub(crate) fn announce(&mut self, purge: Option<Arc<Purge>>, now: Instant) {
         self.announcements.push(Announcement { purge, seen_at: None });
         self.read_soon(now);
     }
 
     /// For a write that has ended, however that was. Returns the keys that are known to be erased already.
-    pub fn note_uploads(&mut self, erasures: &ErasureSet, mut uploads: Vec<(Key, Origin)>) -> Vec<Key> {
+    pub(crate) fn note_uploads(
+        &mut self,
+        erasures: &ErasureSet,
+        mut uploads: Vec<(Key, Origin)>,
+    ) -> Vec<Key> {
         let erased =
             uploads.extract_if(.., |(_, origin)| is_outdated(erasures, origin)).map(|(key, _)| key).collect();
         self.uploads.append(&mut uploads);
         erased
     }
 
-    pub fn pump(&mut self, cx: &mut Context) {
+    pub(crate) fn pump(&mut self, cx: &mut Context) {
         if cx.now < self.next_deadline() {
             return;
         }
@@ -119,7 +123,7 @@ impl Note {
     }
 
     /// Returns the note's erasures if they have been read, or none of them if they are as before.
-    pub fn end(&mut self, cx: &mut Context, outcome: Result<Answer, Fault>) -> Option<Vec<Erasure>> {
+    pub(crate) fn end(&mut self, cx: &mut Context, outcome: Result<Answer, Fault>) -> Option<Vec<Erasure>> {
         self.task = None;
         let tier = &mut cx.tiers[self.tier];
         match outcome {
@@ -149,7 +153,7 @@ impl Note {
     }
 
     /// Call it once the erasures of a reading are on record. Returns the uploads and the purges to delete now.
-    pub fn settle(&mut self, cx: &mut Context) -> (Vec<Key>, Vec<Arc<Purge>>) {
+    pub(crate) fn settle(&mut self, cx: &mut Context) -> (Vec<Key>, Vec<Arc<Purge>>) {
         self.has_been_read = true;
         let erasures = cx.store.scopes.erasures();
         let covered = self.take_covered().into_iter();

@@ -17,13 +17,13 @@ use crate::core::store::{Cached, Store};
 use crate::core::tiers::{Answer, Fault, Purge, Removal, TaskId};
 
 /// A point in each tier's work, for `has_reached`.
-pub enum Mark {
+pub(crate) enum Mark {
     Written(Vec<u64>),
     Deleted(Vec<u64>),
 }
 
 /// What the end of a task has shown.
-pub enum News {
+pub(crate) enum News {
     /// Record them, and then call `settle_note`.
     Erasures { erasures: Vec<Erasure>, is_first_reading: bool },
     /// A purge has found more of a model that is being erased.
@@ -36,11 +36,11 @@ struct Queues {
     note: Option<Note>,
 }
 
-pub struct Writer(Vec<Queues>);
+pub(crate) struct Writer(Vec<Queues>);
 
 impl Writer {
     /// It takes up the writes and the purge that an earlier sidecar has left unfinished.
-    pub fn new(cx: &mut Context) -> Self {
+    pub(crate) fn new(cx: &mut Context) -> Self {
         let queues = |tier: usize| Queues {
             backlog: Backlog::new(tier),
             deletions: Deletions::default(),
@@ -65,7 +65,7 @@ impl Writer {
         writer
     }
 
-    pub fn next_deadline(&self, cx: &Context) -> Option<Instant> {
+    pub(crate) fn next_deadline(&self, cx: &Context) -> Option<Instant> {
         let up =
             self.0.iter().zip(cx.tiers.iter()).filter(|(_, tier)| !tier.is_down()).map(|(queues, _)| queues);
         up.flat_map(|it| [it.backlog.next_deadline(), it.note.as_ref().map(Note::next_deadline)])
@@ -73,23 +73,23 @@ impl Writer {
             .min()
     }
 
-    pub fn add_counts(&self, tier: usize, counts: &mut TierStatistics) {
+    pub(crate) fn add_counts(&self, tier: usize, counts: &mut TierStatistics) {
         let Queues { backlog, deletions, note } = &self.0[tier];
         counts.queued_chunks = backlog.count() as u64;
         counts.pending_erasures = (deletions.count() + note.as_ref().map_or(0, Note::announcements)) as u64;
     }
 
     /// The end of the writes that are queued now.
-    pub fn mark_writes(&self) -> Mark {
+    pub(crate) fn mark_writes(&self) -> Mark {
         Mark::Written(self.0.iter().map(|queues| queues.backlog.mark()).collect())
     }
 
-    pub fn mark_deletions(&self) -> Mark {
+    pub(crate) fn mark_deletions(&self) -> Mark {
         Mark::Deleted(self.0.iter().map(|queues| queues.deletions.mark()).collect())
     }
 
     /// A deletion is not waited for on a tier that is down.
-    pub fn has_reached(&self, cx: &Context, mark: &Mark) -> bool {
+    pub(crate) fn has_reached(&self, cx: &Context, mark: &Mark) -> bool {
         self.0.iter().enumerate().all(|(tier, queues)| match mark {
             Mark::Written(marks) => queues.backlog.has_passed(marks[tier]),
             Mark::Deleted(marks) => cx.tiers[tier].is_down() || queues.deletions.has_passed(marks[tier]),
@@ -97,7 +97,7 @@ impl Writer {
     }
 
     /// For a sidecar that is stopping. Returns whether no upload is left that may have to be deleted.
-    pub fn check_uploads(&mut self, cx: &Context) -> bool {
+    pub(crate) fn check_uploads(&mut self, cx: &Context) -> bool {
         let mut is_done = true;
         for (queues, _) in self.0.iter_mut().zip(cx.tiers.iter()).filter(|(_, tier)| !tier.is_down()) {
             is_done &= queues.note.as_mut().is_none_or(|note| note.check_uploads(cx.now));
@@ -107,7 +107,7 @@ impl Writer {
     }
 
     /// Queues each of these chunks for the tiers that it has yet to reach.
-    pub fn write_behind(&mut self, cx: &mut Context, keys: &[Key]) {
+    pub(crate) fn write_behind(&mut self, cx: &mut Context, keys: &[Key]) {
         for key in keys {
             for tier in Cached::find(&cx.store, key).map(Cached::owed).unwrap_or_default().iter() {
                 self.0[tier].backlog.push(cx, *key, Cause::Put);
@@ -116,30 +116,30 @@ impl Writer {
     }
 
     /// For a chunk that has come from a slower tier.
-    pub fn promote(&mut self, cx: &mut Context, key: Key, from: usize) {
+    pub(crate) fn promote(&mut self, cx: &mut Context, key: Key, from: usize) {
         for tier in cx.store.tiers.iter().filter(|&tier| tier < from) {
             self.0[tier].backlog.push(cx, key, Cause::Promoted);
         }
     }
 
     /// Moves up those of a lookup's keys that are still queued, since they are wanted again.
-    pub fn raise(&mut self, store: &Store, keys: &[Key]) {
+    pub(crate) fn raise(&mut self, store: &Store, keys: &[Key]) {
         self.0.iter_mut().for_each(|queues| queues.backlog.raise(store, keys));
     }
 
     /// For a chunk that has left the pool on purpose, so that no tier is owed it.
-    pub fn forget(&mut self, key: &Key) {
+    pub(crate) fn forget(&mut self, key: &Key) {
         self.0.iter_mut().for_each(|queues| queues.backlog.forget(key));
     }
 
-    pub fn remove(&mut self, cx: &mut Context, tier: usize, removal: Removal) {
+    pub(crate) fn remove(&mut self, cx: &mut Context, tier: usize, removal: Removal) {
         if !removal.keys.is_empty() {
             self.delete(cx, tier, Deletion::Remove(removal));
         }
     }
 
     /// In the tiers that no other sidecar shares. A restart does it again if it has not ended.
-    pub fn purge_own(&mut self, cx: &mut Context, purge: &Arc<Purge>) {
+    pub(crate) fn purge_own(&mut self, cx: &mut Context, purge: &Arc<Purge>) {
         let is_expiry = matches!(**purge, Purge::Expired(_));
         for tier in 0..cx.tiers.len() {
             let is_busy = is_expiry && self.0[tier].deletions.count() > 0;
@@ -150,7 +150,7 @@ impl Writer {
     }
 
     /// Puts our erasures into each shared tier's note, and then has the tier purged if it can list its objects.
-    pub fn announce(&mut self, cx: &Context, purge: &Arc<Purge>) {
+    pub(crate) fn announce(&mut self, cx: &Context, purge: &Arc<Purge>) {
         for (queues, tier) in
             self.0.iter_mut().zip(cx.tiers.iter()).filter(|(_, tier)| !tier.traits.is_read_only)
         {
@@ -160,18 +160,18 @@ impl Writer {
         }
     }
 
-    pub fn note_health(&mut self, tier: usize, now: Instant) {
+    pub(crate) fn note_health(&mut self, tier: usize, now: Instant) {
         self.0[tier].note.iter_mut().for_each(|note| note.read_soon(now));
     }
 
-    pub fn is_running(&self, tier: usize, task: TaskId) -> bool {
+    pub(crate) fn is_running(&self, tier: usize, task: TaskId) -> bool {
         let Queues { backlog, deletions, note } = &self.0[tier];
         backlog.is_running(task)
             || deletions.is_running(task)
             || note.as_ref().is_some_and(|it| it.is_running(task))
     }
 
-    pub fn end_task(
+    pub(crate) fn end_task(
         &mut self,
         cx: &mut Context,
         tier: usize,
@@ -200,14 +200,14 @@ impl Writer {
     }
 
     /// Call it once the erasures of a reading are on record.
-    pub fn settle_note(&mut self, cx: &mut Context, tier: usize) {
+    pub(crate) fn settle_note(&mut self, cx: &mut Context, tier: usize) {
         let Some((keys, purges)) = self.0[tier].note.as_mut().map(|note| note.settle(cx)) else { return };
         self.remove(cx, tier, Removal { keys, tenant: None });
         purges.into_iter().for_each(|purge| self.delete(cx, tier, Deletion::Purge(purge)));
     }
 
     /// Starts as many tasks as each tier may have.
-    pub fn pump(&mut self, cx: &mut Context) {
+    pub(crate) fn pump(&mut self, cx: &mut Context) {
         for (tier, Queues { backlog, deletions, note }) in self.0.iter_mut().enumerate() {
             if !cx.tiers[tier].is_down() {
                 note.iter_mut().for_each(|note| note.pump(cx));

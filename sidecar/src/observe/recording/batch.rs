@@ -8,12 +8,12 @@ use kvsidecar_protocol::Key;
 use kvsidecar_protocol::messages::{CurvePoint, ReuseStatistics};
 
 /// A lookup that would take a batch past either is dropped.
-pub const BATCH_KEYS: usize = 1 << 18;
-pub const BATCH_LOOKUPS: usize = 1 << 15;
+pub(crate) const BATCH_KEYS: usize = 1 << 18;
+pub(crate) const BATCH_LOOKUPS: usize = 1 << 15;
 /// A batch that is this part full is handed over without waiting for the loop's upkeep.
 const EARLY: usize = 16;
 
-pub struct Lookup {
+pub(crate) struct Lookup {
     pub model: Arc<str>,
     pub keys: usize,
     /// `None` while reuse statistics are stopped: only the curve takes it then.
@@ -21,7 +21,7 @@ pub struct Lookup {
 }
 
 #[derive(Default)]
-pub struct Batch {
+pub(crate) struct Batch {
     pub lookups: Vec<Lookup>,
     /// Those of all the lookups, end to end.
     pub keys: Vec<Key>,
@@ -32,18 +32,18 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.lookups.is_empty() && self.chunk_bytes.is_empty() && self.reset.is_none()
     }
 
-    pub fn is_filling(&self) -> bool {
+    pub(crate) fn is_filling(&self) -> bool {
         self.keys.len() >= BATCH_KEYS / EARLY || self.lookups.len() >= BATCH_LOOKUPS / EARLY
     }
 }
 
 /// The worker locks it only to swap things in and out.
 #[derive(Default)]
-pub struct Shared {
+pub(crate) struct Shared {
     pub batch: Batch,
     /// The lookups of the batch that the worker has.
     pub in_progress: usize,

@@ -29,7 +29,7 @@ struct Line<'a> {
 }
 
 /// Whether files can be made there, once the directory itself is. It changes nothing.
-pub fn check_directory(path: &Path) -> Result<()> {
+pub(crate) fn check_directory(path: &Path) -> Result<()> {
     let path = std::path::absolute(path)?;
     let nearest = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(&path);
     ensure!(nearest.is_dir(), "{nearest:?} is not a directory: set another --reuse-dir");
@@ -37,7 +37,7 @@ pub fn check_directory(path: &Path) -> Result<()> {
         .with_context(|| format!("cannot write in {nearest:?}: allow that, or set another --reuse-dir"))
 }
 
-pub struct Files {
+pub(crate) struct Files {
     directory: PathBuf,
     most_bytes: u64,
     /// Each file's number and size, oldest first. The number is the millisecond when it was made, or later.
@@ -52,7 +52,7 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn open(directory: &Path, most_bytes: u64) -> Result<Self> {
+    pub(crate) fn open(directory: &Path, most_bytes: u64) -> Result<Self> {
         check_directory(directory)?;
         let listing = make_directory(directory).and_then(|()| fs::read_dir(directory));
         let ours = |entry: fs::DirEntry| {
@@ -77,11 +77,11 @@ impl Files {
     }
 
     /// The lookups that were written, and those that could not be.
-    pub fn counts(&self) -> (u64, u64) {
+    pub(crate) fn counts(&self) -> (u64, u64) {
         (self.written, self.unwritten)
     }
 
-    pub fn add(&mut self, time: SystemTime, keys: &[Key], chunk_bytes: Option<u64>, model: &str) {
+    pub(crate) fn add(&mut self, time: SystemTime, keys: &[Key], chunk_bytes: Option<u64>, model: &str) {
         let hash_ids = keys.iter().map(|key| hex::encode(key.0)).collect();
         let line = Line { timestamp: milliseconds(time), hash_ids, chunk_bytes, model };
         let line = serde_json::to_vec(&line).expect("a line is plain data");
@@ -93,7 +93,7 @@ impl Files {
         self.pending_lines += 1;
     }
 
-    pub fn flush(&mut self) {
+    pub(crate) fn flush(&mut self) {
         let lines = std::mem::take(&mut self.pending_lines);
         if lines == 0 {
             return;
@@ -112,7 +112,7 @@ impl Files {
     }
 
     /// Later lookups go to a new file, and the earlier files stay.
-    pub fn reset(&mut self) {
+    pub(crate) fn reset(&mut self) {
         self.flush();
         (self.current, self.written, self.unwritten) = (None, 0, 0);
     }

@@ -17,11 +17,11 @@ use kvsidecar_protocol::messages::{CurvePoint, ReuseAction, ReuseStatistics};
 use tracing::info;
 
 use self::batch::{BATCH_KEYS, BATCH_LOOKUPS, Lookup, Shared};
-pub use self::files::check_directory;
+pub(crate) use self::files::check_directory;
 use self::worker::Worker;
 use crate::config::Config;
 
-pub struct Recorder {
+pub(crate) struct Recorder {
     shared: Arc<Mutex<Shared>>,
     worker: Thread,
     running: bool,
@@ -33,7 +33,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn start(config: &Config) -> Result<Self> {
+    pub(crate) fn start(config: &Config) -> Result<Self> {
         let worker = Worker::new(config)?;
         let blank = worker.reuse();
         let shared = Arc::new(Mutex::new(Shared { reuse: blank.clone(), ..Shared::default() }));
@@ -50,7 +50,7 @@ impl Recorder {
         })
     }
 
-    pub fn add(&mut self, model: &Arc<str>, keys: &[Key]) {
+    pub(crate) fn add(&mut self, model: &Arc<str>, keys: &[Key]) {
         if keys.is_empty() || !(self.running || self.has_curve) {
             return;
         }
@@ -70,18 +70,18 @@ impl Recorder {
         }
     }
 
-    pub fn set_chunk_bytes(&self, model: &Arc<str>, bytes: f64) {
+    pub(crate) fn set_chunk_bytes(&self, model: &Arc<str>, bytes: f64) {
         let pages = (bytes / self.page_bytes as f64).round() as u64;
         self.shared.lock().unwrap().batch.chunk_bytes.insert(model.clone(), pages * self.page_bytes);
     }
 
-    pub fn hand_over(&self) {
+    pub(crate) fn hand_over(&self) {
         if !self.shared.lock().unwrap().batch.is_empty() {
             self.worker.unpark();
         }
     }
 
-    pub fn control(&mut self, action: ReuseAction) {
+    pub(crate) fn control(&mut self, action: ReuseAction) {
         info!(?action, "reuse statistics");
         match action {
             ReuseAction::Start => self.running = true,
@@ -95,7 +95,7 @@ impl Recorder {
     }
 
     /// Gives the last lookups a moment to reach their file.
-    pub fn finish(&self) {
+    pub(crate) fn finish(&self) {
         let deadline = Instant::now() + Duration::from_secs(2);
         self.hand_over();
         while self.statistics().0.queued_lookups > 0 && Instant::now() < deadline {
@@ -103,7 +103,7 @@ impl Recorder {
         }
     }
 
-    pub fn statistics(&self) -> (ReuseStatistics, Vec<CurvePoint>) {
+    pub(crate) fn statistics(&self) -> (ReuseStatistics, Vec<CurvePoint>) {
         let shared = self.shared.lock().unwrap();
         let queued_lookups = (shared.batch.lookups.len() + shared.in_progress) as u64;
         let (running, dropped_lookups) = (self.running, self.dropped);

@@ -12,7 +12,7 @@ use super::files::Files;
 use super::filter::Filter;
 use crate::config::Config;
 
-pub struct Worker {
+pub(crate) struct Worker {
     config: Config,
     filter: Filter,
     files: Option<Files>,
@@ -23,7 +23,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(config: &Config) -> Result<Self> {
+    pub(crate) fn new(config: &Config) -> Result<Self> {
         let reuse = &config.reuse;
         Ok(Self {
             config: config.clone(),
@@ -39,7 +39,7 @@ impl Worker {
         })
     }
 
-    pub fn run(mut self, shared: &Mutex<Shared>) {
+    pub(crate) fn run(mut self, shared: &Mutex<Shared>) {
         let mut batch = Batch::default();
         loop {
             std::thread::park();
@@ -59,7 +59,7 @@ impl Worker {
         }
     }
 
-    pub fn reuse(&self) -> ReuseStatistics {
+    pub(crate) fn reuse(&self) -> ReuseStatistics {
         let ReuseStatistics { total_chunks, unique_chunks, .. } = self.counts;
         let (written_lookups, unwritten_lookups) = self.files.as_ref().map(Files::counts).unwrap_or_default();
         ReuseStatistics {

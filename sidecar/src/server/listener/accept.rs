@@ -22,7 +22,7 @@ static CEILING: AtomicU64 = AtomicU64::new(u64::MAX);
 static REFUSALS: AtomicU64 = AtomicU64::new(0);
 
 /// Raises the limit on open files as far as it goes, and leaves three quarters of it to connections.
-pub fn share_descriptors() -> nix::Result<()> {
+pub(crate) fn share_descriptors() -> nix::Result<()> {
     // The usual soft limit is below our limit on clients.
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);

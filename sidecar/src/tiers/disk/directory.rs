@@ -27,7 +27,7 @@ const FORMAT: &str = "1";
 const PROBE: &str = "probe";
 const DRAFT: &str = "draft";
 
-pub struct Directory {
+pub(crate) struct Directory {
     root: PathBuf,
     /// `None` if nothing in it may be changed.
     cap: Option<u64>,
@@ -40,7 +40,7 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn new(path: &Path, cap: Option<u64>) -> Self {
+    pub(crate) fn new(path: &Path, cap: Option<u64>) -> Self {
         let (draft_bytes, drafts) = Default::default();
         Self {
             root: path.join(FORMAT),
@@ -52,7 +52,7 @@ impl Directory {
         }
     }
 
-    pub fn probe(&self) -> io::Result<()> {
+    pub(crate) fn probe(&self) -> io::Result<()> {
         let mut lock = self
             .lock
             .try_lock()
@@ -65,28 +65,28 @@ impl Directory {
         Ok(())
     }
 
-    pub fn contains(&self, keys: &[Key]) -> Vec<bool> {
+    pub(crate) fn contains(&self, keys: &[Key]) -> Vec<bool> {
         let catalogue = self.catalogue();
         keys.iter().map(|key| catalogue.has(key)).collect()
     }
 
     /// Marks the run as used, its head last.
-    pub fn leading_run(&self, keys: &[Key]) -> usize {
+    pub(crate) fn leading_run(&self, keys: &[Key]) -> usize {
         let mut catalogue = self.catalogue();
         let count = keys.iter().take_while(|key| catalogue.has(key)).count();
         keys[..count].iter().rev().for_each(|key| _ = catalogue.touch(key));
         count
     }
 
-    pub fn header(&self, key: &Key) -> io::Result<Option<Vec<u8>>> {
+    pub(crate) fn header(&self, key: &Key) -> io::Result<Option<Vec<u8>>> {
         self.open(key)?.map(transfer::read_header).transpose()
     }
 
-    pub fn read(&self, object: &mut Object) -> io::Result<Arrival> {
+    pub(crate) fn read(&self, object: &mut Object) -> io::Result<Arrival> {
         self.open(&object.key)?.map_or(Ok(Arrival::Absent), |file| transfer::read(file, object))
     }
 
-    pub fn write(&self, object: &Object) -> io::Result<()> {
+    pub(crate) fn write(&self, object: &Object) -> io::Result<()> {
         let (bytes, path) = (transfer::file_bytes(object), self.path(&object.key));
         if Some(bytes) > self.cap {
             return Err(io::Error::other(format!(
@@ -107,7 +107,7 @@ impl Directory {
         Ok(())
     }
 
-    pub fn remove(&self, key: &Key) -> io::Result<()> {
+    pub(crate) fn remove(&self, key: &Key) -> io::Result<()> {
         let Some(bytes) = self.catalogue().remove(key) else { return Ok(()) };
         match fs::remove_file(self.path(key)) {
             Err(error) if error.kind() != ErrorKind::NotFound => {
@@ -119,7 +119,7 @@ impl Directory {
     }
 
     /// The file's time keeps the order for the next start.
-    pub fn touch(&self, key: &Key) -> bool {
+    pub(crate) fn touch(&self, key: &Key) -> bool {
         let is_there = self.catalogue().touch(key);
         if is_there {
             let _ = File::open(self.path(key)).and_then(|file| file.set_modified(SystemTime::now()));
@@ -128,7 +128,7 @@ impl Directory {
     }
 
     /// It reads a file's header only if it has to, and goes on past a file that it cannot delete.
-    pub fn purge(&self, purge: &Purge, started: Instant) -> io::Result<Purged> {
+    pub(crate) fn purge(&self, purge: &Purge, started: Instant) -> io::Result<Purged> {
         let now = time();
         let suspects = self.catalogue().except_births(|birth| purge.spares_birth(birth, now));
         let mut outcome = Ok(());
@@ -254,7 +254,7 @@ impl Directory {
     }
 }
 
-pub fn diagnose(path: &Path, cap: Option<u64>) -> Result<Vec<String>> {
+pub(crate) fn diagnose(path: &Path, cap: Option<u64>) -> Result<Vec<String>> {
     let root = path.join(FORMAT);
     let Some(cap) = cap else {
         fs::read_dir(&root).with_context(|| format!("cannot read {root:?}"))?;

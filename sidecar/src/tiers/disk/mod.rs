@@ -37,7 +37,7 @@ struct Settings {
     size: Option<u64>,
 }
 
-pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
+pub(crate) fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
     ensure!(url.host().is_none(), "write a directory with three slashes, as in file:///var/cache/kvsidecar");
     let mut options = url.options();
     let size = options.take("size", values::size)?;

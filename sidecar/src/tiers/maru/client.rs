@@ -22,7 +22,7 @@ const LARGEST_REPLY: i64 = 16 << 20;
 /// A mapping keeps a freed region's file alive, so those that are not in use are dropped.
 const IDLE_MAPPING: Duration = Duration::from_secs(600);
 
-pub struct Client {
+pub(crate) struct Client {
     settings: Settings,
     context: zmq::Context,
     /// A socket whose request failed never comes back here, so no late reply is taken for another's.
@@ -32,12 +32,12 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(settings: Settings) -> Self {
+    pub(crate) fn new(settings: Settings) -> Self {
         let (idle, sequence, regions) = Default::default();
         Self { settings, context: zmq::Context::new(), idle, sequence, regions }
     }
 
-    pub fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T, Fault> {
+    pub(crate) fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T, Fault> {
         let reply = self.exchange(&request.encode(self.sequence.fetch_add(1, Ordering::Relaxed)));
         let reply = reply.map_err(|error| {
             self.idle.lock().unwrap().clear();
@@ -49,23 +49,23 @@ impl Client {
         request.decode_reply(&reply).map_err(|error| Fault::Refused(error.to_string()))
     }
 
-    pub fn look_up(&self, keys: &[String]) -> Result<Vec<Option<Place>>, Fault> {
+    pub(crate) fn look_up(&self, keys: &[String]) -> Result<Vec<Option<Place>>, Fault> {
         let mut places = self.call::<LookedUp>(Request::LookUp { keys })?.places();
         places.resize(keys.len(), None);
         Ok(places)
     }
 
-    pub fn register(&self, entries: &[Entry]) -> Result<Vec<bool>, Fault> {
+    pub(crate) fn register(&self, entries: &[Entry]) -> Result<Vec<bool>, Fault> {
         Ok(self.call::<Registered>(Request::Register { entries })?.results)
     }
 
     /// Whether the key was there.
-    pub fn delete(&self, key: &str) -> Result<bool, Fault> {
+    pub(crate) fn delete(&self, key: &str) -> Result<bool, Fault> {
         Ok(self.call::<Done>(Request::Delete { key })?.success)
     }
 
     /// Asks the server where its resource manager is, and connects to that.
-    pub fn manager(&self) -> Result<TcpStream, Fault> {
+    pub(crate) fn manager(&self) -> Result<TcpStream, Fault> {
         let named = self.call::<Greeted>(Request::Handshake {})?.rm_address;
         let address =
             self.settings.resource_manager.clone().unwrap_or_else(|| from_here(&named, &self.settings.host));
@@ -78,7 +78,7 @@ impl Client {
     }
 
     /// `None` if the region has been freed.
-    pub fn region(&self, handle: &Handle) -> Result<Option<Arc<Region>>, Fault> {
+    pub(crate) fn region(&self, handle: &Handle) -> Result<Option<Arc<Region>>, Fault> {
         let (mut regions, now) = (self.regions.lock().unwrap(), Instant::now());
         regions.retain(|other, (_, used)| other == handle || now - *used < IDLE_MAPPING);
         if let Some((region, used)) = regions.get_mut(handle) {
@@ -109,7 +109,7 @@ impl Client {
         Ok(Some(region))
     }
 
-    pub fn forget_regions(&self) {
+    pub(crate) fn forget_regions(&self) {
         self.regions.lock().unwrap().clear();
     }
 

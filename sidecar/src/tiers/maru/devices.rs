@@ -9,7 +9,7 @@ use super::region::Region;
 const MAGIC: &[u8] = b"MARUDEV\0";
 const USUAL_ALIGNMENT: u64 = 2 << 20;
 
-pub fn with_uuid(root: &Path, uuid: &str) -> Option<PathBuf> {
+pub(crate) fn with_uuid(root: &Path, uuid: &str) -> Option<PathBuf> {
     let wanted = hex::decode(uuid.replace('-', "")).ok().filter(|bytes| bytes.len() == 16)?;
     fs::read_dir(root.join("sys/bus/dax/devices")).ok()?.flatten().find_map(|entry| {
         let alignment =

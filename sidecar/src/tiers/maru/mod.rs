@@ -28,7 +28,7 @@ use crate::config::TierUrl;
 use crate::core::Fault;
 use crate::pool::Access;
 
-pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
+pub(crate) fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
     Ok(Box::new(Settings::of(url)?))
 }
 

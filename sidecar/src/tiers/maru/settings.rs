@@ -8,7 +8,7 @@ const PORT: u16 = 5555;
 const SMALLEST_SHARE: u64 = 1 << 20;
 
 #[derive(Clone)]
-pub struct Settings {
+pub(crate) struct Settings {
     pub host: String,
     pub port: u16,
     pub size: u64,
@@ -16,7 +16,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn of(url: &TierUrl) -> Result<Self> {
+    pub(crate) fn of(url: &TierUrl) -> Result<Self> {
         let host = url.host().filter(|_| matches!(url.path().as_str(), "" | "/"));
         let host = host.context("write it as maru://HOST:PORT?size=16GiB")?.to_owned();
         ensure!(url.user().is_none() && url.password().is_none(), "Maru takes no user or password");

@@ -18,7 +18,7 @@ const MOST_SHARES: usize = 256;
 /// A share that has not been written for this long may be taken. An owner that was only idle then gets another.
 const ABANDONED_SECONDS: u64 = 300;
 
-pub struct Share {
+pub(crate) struct Share {
     anchor: String,
     handle: Handle,
     ring: Ring,
@@ -26,7 +26,7 @@ pub struct Share {
 }
 
 impl Share {
-    pub fn acquire(client: &Client, owner: u64, size: u64) -> Result<Self, Fault> {
+    pub(crate) fn acquire(client: &Client, owner: u64, size: u64) -> Result<Self, Fault> {
         let anchors = anchors();
         let (mut vacant, mut shares) = (Vec::new(), Vec::new());
         for (place, anchor) in client.look_up(&anchors)?.into_iter().zip(anchors) {
@@ -63,12 +63,12 @@ impl Share {
     }
 
     /// After a restart of the server the region is someone else's memory, so this comes before every write.
-    pub fn is_ours(&self, client: &Client) -> Result<bool, Fault> {
+    pub(crate) fn is_ours(&self, client: &Client) -> Result<bool, Fault> {
         let place = client.look_up(std::slice::from_ref(&self.anchor))?[0];
         Ok(place.is_some_and(|place| place.handle == self.handle) && self.ring.get(Word::Owner) == self.owner)
     }
 
-    pub fn write(&self, client: &Client, objects: &[Object]) -> Result<(), Fault> {
+    pub(crate) fn write(&self, client: &Client, objects: &[Object]) -> Result<(), Fault> {
         self.ring.word(Word::Time).store(now(), SeqCst);
         let mut unpublished = Vec::new();
         for object in objects {
@@ -90,7 +90,7 @@ impl Share {
     }
 
     /// Its chunks can still be read.
-    pub fn release(self) {
+    pub(crate) fn release(self) {
         let _ = self.ring.word(Word::Owner).compare_exchange(self.owner, 0, SeqCst, SeqCst);
     }
 
@@ -190,7 +190,7 @@ impl Share {
     }
 }
 
-pub fn anchors() -> Vec<String> {
+pub(crate) fn anchors() -> Vec<String> {
     (0..MOST_SHARES).map(|index| format!("kvsidecar/1/share/{index}")).collect()
 }
 

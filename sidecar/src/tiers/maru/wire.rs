@@ -11,7 +11,7 @@ const SERVER_HEADER_BYTES: usize = 16;
 const REPLY_BIT: u8 = 0x80;
 
 const MANAGER_PREFIX: [u8; 6] = *b"URAM\x02\0";
-pub const MANAGER_HEADER_BYTES: usize = 12;
+pub(crate) const MANAGER_HEADER_BYTES: usize = 12;
 const LONGEST_MANAGER_REPLY: usize = 1 << 16;
 const GET_ACCESS: u16 = 9;
 const ACCESS: u16 = 10;
@@ -19,7 +19,7 @@ const CLIENT_ID: &str = "kvsidecar";
 
 /// A region of Maru's pool. Its token tells it from a later region with the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
-pub struct Handle {
+pub(crate) struct Handle {
     pub region_id: u64,
     pub offset: u64,
     pub length: u64,
@@ -28,14 +28,14 @@ pub struct Handle {
 
 /// Where a key's bytes are.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Place {
+pub(crate) struct Place {
     pub handle: Handle,
     pub offset: u64,
     pub length: u64,
 }
 
 #[derive(Clone, Serialize)]
-pub struct Entry {
+pub(crate) struct Entry {
     pub key: String,
     pub region_id: u64,
     pub kv_offset: u64,
@@ -44,7 +44,7 @@ pub struct Entry {
 
 #[derive(Serialize)]
 #[serde(untagged)]
-pub enum Request<'a> {
+pub(crate) enum Request<'a> {
     Handshake {},
     Allocate { instance_id: &'a str, size: u64 },
     GiveBack { instance_id: &'a str, region_id: u64 },
@@ -55,28 +55,28 @@ pub enum Request<'a> {
 }
 
 #[derive(Deserialize)]
-pub struct Greeted {
+pub(crate) struct Greeted {
     pub rm_address: String,
 }
 
 #[derive(Deserialize)]
-pub struct Allocated {
+pub(crate) struct Allocated {
     pub handle: Option<Handle>,
 }
 
 #[derive(Deserialize)]
-pub struct Listed {
+pub(crate) struct Listed {
     pub allocations: Vec<Handle>,
 }
 
 /// Whether each key was new. One that was not keeps its old place.
 #[derive(Deserialize)]
-pub struct Registered {
+pub(crate) struct Registered {
     pub results: Vec<bool>,
 }
 
 #[derive(Deserialize)]
-pub struct LookedUp {
+pub(crate) struct LookedUp {
     entries: Vec<Answer>,
 }
 
@@ -88,12 +88,12 @@ struct Answer {
 }
 
 #[derive(Deserialize)]
-pub struct Done {
+pub(crate) struct Done {
     pub success: bool,
 }
 
 impl LookedUp {
-    pub fn places(self) -> Vec<Option<Place>> {
+    pub(crate) fn places(self) -> Vec<Option<Place>> {
         let place =
             |it: Answer| Some(Place { handle: it.handle?, offset: it.kv_offset?, length: it.kv_length? });
         self.entries.into_iter().map(place).collect()
@@ -101,7 +101,7 @@ impl LookedUp {
 }
 
 impl Request<'_> {
-    pub fn encode(&self, sequence: u32) -> Vec<u8> {
+    pub(crate) fn encode(&self, sequence: u32) -> Vec<u8> {
         let payload = rmp_serde::to_vec_named(self).expect("a request is plain data");
         let mut message = SERVER_PREFIX.to_vec();
         message.put_slice(&[self.kind(), 0, 0, 0, 0]);
@@ -111,7 +111,7 @@ impl Request<'_> {
         message
     }
 
-    pub fn decode_reply<T: DeserializeOwned>(&self, message: &[u8]) -> Result<T> {
+    pub(crate) fn decode_reply<T: DeserializeOwned>(&self, message: &[u8]) -> Result<T> {
         let parts = message.split_at_checked(SERVER_HEADER_BYTES);
         let (header, payload) = parts
             .filter(|(header, _)| header.starts_with(&SERVER_PREFIX))
@@ -137,13 +137,13 @@ impl Request<'_> {
 
 /// What to map for a region, as the resource manager's host names it.
 #[derive(Debug, PartialEq)]
-pub struct Device {
+pub(crate) struct Device {
     pub path: String,
     /// Empty for a file.
     pub uuid: String,
 }
 
-pub fn encode_access(handle: &Handle) -> Vec<u8> {
+pub(crate) fn encode_access(handle: &Handle) -> Vec<u8> {
     let mut message = MANAGER_PREFIX.to_vec();
     message.put_u16_le(GET_ACCESS);
     message.put_u32_le(34 + CLIENT_ID.len() as u32);
@@ -156,7 +156,7 @@ pub fn encode_access(handle: &Handle) -> Vec<u8> {
 }
 
 /// How many bytes follow this header.
-pub fn manager_reply_bytes(header: &[u8; MANAGER_HEADER_BYTES]) -> Result<usize> {
+pub(crate) fn manager_reply_bytes(header: &[u8; MANAGER_HEADER_BYTES]) -> Result<usize> {
     let bytes = (&header[8..]).get_u32_le() as usize;
     ensure!(
         header.starts_with(&MANAGER_PREFIX) && bytes <= LONGEST_MANAGER_REPLY,
@@ -166,7 +166,10 @@ pub fn manager_reply_bytes(header: &[u8; MANAGER_HEADER_BYTES]) -> Result<usize>
 }
 
 /// `None` if the region no longer exists.
-pub fn decode_access(header: &[u8; MANAGER_HEADER_BYTES], mut payload: &[u8]) -> Result<Option<Device>> {
+pub(crate) fn decode_access(
+    header: &[u8; MANAGER_HEADER_BYTES],
+    mut payload: &[u8],
+) -> Result<Option<Device>> {
     let text = |payload: &mut &[u8], bytes: usize| {
         let text = payload.split_off(..bytes).context("the resource manager's reply is cut short")?;
         anyhow::Ok(String::from_utf8_lossy(text).into_owned())

@@ -33,7 +33,7 @@ const CALLS: usize = 8;
 /// The helper has room for this many headers in a call.
 const FIND_KEYS: usize = 512;
 
-pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
+pub(crate) fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
     Ok(Box::new(Arc::new(Settings::gather(url, &|name| std::env::var(name).ok())?)))
 }
 

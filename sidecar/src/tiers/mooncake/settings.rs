@@ -13,7 +13,7 @@ const MASTER_PORT: u16 = 50051;
 /// After a minute Mooncake gives up on a transfer without stopping it, so the helper must be killed before.
 const LONGEST_TRANSFER: Duration = Duration::from_secs(50);
 
-pub struct Settings {
+pub(crate) struct Settings {
     pub python: String,
     master_server_address: String,
     metadata_server: String,
@@ -40,7 +40,7 @@ struct Sources<'a> {
 }
 
 impl Settings {
-    pub fn gather(url: &TierUrl, environment: Environment) -> Result<Self> {
+    pub(crate) fn gather(url: &TierUrl, environment: Environment) -> Result<Self> {
         ensure!(url.user().is_none() && url.password().is_none(), "Mooncake takes no user or password");
         ensure!(
             matches!(url.path().as_str(), "" | "/"),
@@ -78,7 +78,7 @@ impl Settings {
         Ok(settings)
     }
 
-    pub fn for_helper(&self, holds_memory: bool) -> Value {
+    pub(crate) fn for_helper(&self, holds_memory: bool) -> Value {
         // A port would give both helpers one name.
         let host = split_port(&self.local_hostname).map_or(&*self.local_hostname, |(host, _)| host);
         json!({
@@ -94,7 +94,7 @@ impl Settings {
     }
 
     /// Mooncake logs its servers' addresses, with any credentials and query in them.
-    pub fn redact(&self, text: &str) -> String {
+    pub(crate) fn redact(&self, text: &str) -> String {
         let secrets = [&self.metadata_server, &self.master_server_address].into_iter().flat_map(|address| {
             let rest = address.split_once("://").map_or(address.as_str(), |(_, rest)| rest);
             let credentials = rest.rsplit_once('@').map(|(credentials, _)| credentials);

@@ -21,7 +21,7 @@ const GROWTH_CHECK: Duration = Duration::from_millis(250);
 /// Registering a large pool for RDMA takes minutes.
 const GROWTH_PATIENCE: Duration = Duration::from_secs(3600);
 
-pub enum Role {
+pub(crate) enum Role {
     /// Moves bytes between the pool and the store. It holds nothing of the store's, so it can be killed freely.
     Courier(Arc<Access>),
     /// Gives the store a segment of memory. It takes no call, and so is never killed for being stuck.
@@ -30,7 +30,7 @@ pub enum Role {
     Visitor,
 }
 
-pub struct Supervisor {
+pub(crate) struct Supervisor {
     /// The latest helper, once it has said anything.
     current: watch::Receiver<Option<Result<Arc<Helper>, String>>>,
     task: JoinHandle<()>,
@@ -46,13 +46,13 @@ impl Drop for DismissOnDrop {
 }
 
 impl Supervisor {
-    pub fn start(settings: Arc<Settings>, role: Role) -> Self {
+    pub(crate) fn start(settings: Arc<Settings>, role: Role) -> Self {
         let (sender, current) = watch::channel(None);
         Self { current, task: tokio::spawn(supervise(settings, role, sender)) }
     }
 
     /// The helper, and its segment's name.
-    pub async fn ready(&self) -> Result<(Arc<Helper>, String), Fault> {
+    pub(crate) async fn ready(&self) -> Result<(Arc<Helper>, String), Fault> {
         let _ = timeout(START_PATIENCE, self.current.clone().wait_for(Option::is_some)).await;
         let starting = || "Mooncake's client is starting".to_owned();
         let helper = self.current.borrow().clone().unwrap_or_else(|| Err(starting()));
@@ -65,11 +65,11 @@ impl Supervisor {
         }
     }
 
-    pub async fn has_started(&self) {
+    pub(crate) async fn has_started(&self) {
         let _ = self.current.clone().wait_for(Option::is_some).await;
     }
 
-    pub async fn stop(&self) {
+    pub(crate) async fn stop(&self) {
         self.task.abort();
         let current = self.current.borrow().clone();
         if let Some(Ok(helper)) = current {

@@ -33,7 +33,7 @@ const PROBE: &str = "kvsidecar/probe";
 const LISTED_KEYS: usize = 1000;
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
+pub(crate) fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
     let settings = Settings::parse(url)?;
     // What would stop `open` must fail `doctor` too.
     settings.clients()?;

@@ -17,14 +17,14 @@ const KEYS: [(&str, Name); 3] = [
     ("session_token", Name::Token),
 ];
 
-pub struct Settings {
+pub(crate) struct Settings {
     pub prefix: Path,
     pub is_read_only: bool,
     builder: AmazonS3Builder,
 }
 
 impl Settings {
-    pub fn parse(url: &TierUrl) -> Result<Self> {
+    pub(crate) fn parse(url: &TierUrl) -> Result<Self> {
         // It fails only if there is one already.
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far quicker to build")]
         let _ = crypto::ring::default_provider().install_default();
@@ -79,7 +79,7 @@ impl Settings {
     }
 
     /// A client for transfers, and one for probes. The second connects anew each time.
-    pub fn clients(&self) -> Result<(AmazonS3, AmazonS3)> {
+    pub(crate) fn clients(&self) -> Result<(AmazonS3, AmazonS3)> {
         let build = |builder: AmazonS3Builder| {
             builder
                 .build()

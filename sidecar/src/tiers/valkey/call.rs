@@ -10,7 +10,7 @@ use crate::core::Fault;
 use crate::tiers::notes::NOTE_BYTES;
 use crate::tiers::object::{HEADER_BYTES, Object, object_name};
 
-pub enum Command<'a> {
+pub(crate) enum Command<'a> {
     Contains,
     Header,
     Get(&'a mut Object),
@@ -22,7 +22,7 @@ pub enum Command<'a> {
     TouchAll(&'a [String]),
 }
 
-pub struct Call<'a> {
+pub(crate) struct Call<'a> {
     pub name: String,
     command: Command<'a>,
     /// It is for a node that is still importing its slot.
@@ -32,15 +32,15 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    pub fn new(key: Key, command: Command<'a>) -> Self {
+    pub(crate) fn new(key: Key, command: Command<'a>) -> Self {
         Self::named(object_name(&key), command)
     }
 
-    pub fn named(name: String, command: Command<'a>) -> Self {
+    pub(crate) fn named(name: String, command: Command<'a>) -> Self {
         Self { name, command, is_asking: false, outcome: Ok(Reply::Nil) }
     }
 
-    pub async fn send(&mut self, connection: &mut Connection) -> io::Result<()> {
+    pub(crate) async fn send(&mut self, connection: &mut Connection) -> io::Result<()> {
         if self.is_asking {
             connection.send(&["ASKING"], &[]).await?;
         }
@@ -66,7 +66,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    pub async fn receive(&mut self, connection: &mut Connection) -> io::Result<()> {
+    pub(crate) async fn receive(&mut self, connection: &mut Connection) -> io::Result<()> {
         const BUDGET: u64 = 2 * HEADER_BYTES as u64;
         if self.is_asking {
             connection.receive(BUDGET).await?;
@@ -91,12 +91,12 @@ impl<'a> Call<'a> {
     }
 
     /// Whether the tiering sends it again if it falls silent.
-    pub fn is_watched(&self) -> bool {
+    pub(crate) fn is_watched(&self) -> bool {
         matches!(self.command, Command::Contains | Command::Header | Command::Get(_))
     }
 
     /// The server's error, as its code and the rest.
-    pub fn error(&self) -> Option<(&str, &str)> {
+    pub(crate) fn error(&self) -> Option<(&str, &str)> {
         let Ok(Reply::Error(text)) = &self.outcome else { return None };
         Some(text.split_once(' ').unwrap_or((text, "")))
     }

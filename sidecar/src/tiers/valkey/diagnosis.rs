@@ -11,7 +11,7 @@ use super::settings::Settings;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub async fn diagnose(settings: Settings) -> Result<Vec<String>> {
+pub(crate) async fn diagnose(settings: Settings) -> Result<Vec<String>> {
     let router = Router::new(settings.clone());
     timeout(PATIENCE, router.discover())
         .await

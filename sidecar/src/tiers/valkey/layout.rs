@@ -13,9 +13,9 @@ const SLOTS: usize = 16384;
 const NODES: usize = SLOTS;
 
 /// The first slot, the last, and their primary.
-pub type Range = (usize, usize, Address);
+pub(crate) type Range = (usize, usize, Address);
 
-pub struct Layout {
+pub(crate) struct Layout {
     settings: Arc<Settings>,
     /// The server in the URL, which has every key unless there is a cluster.
     first: Arc<Node>,
@@ -24,22 +24,22 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(settings: Arc<Settings>) -> Self {
+    pub(crate) fn new(settings: Arc<Settings>) -> Self {
         let first = Arc::new(Node::new(settings.seeds[0].clone(), settings.clone()));
         Self { settings, first, nodes: HashMap::new(), owners: Vec::new() }
     }
 
-    pub fn is_cluster(&self) -> bool {
+    pub(crate) fn is_cluster(&self) -> bool {
         !self.nodes.is_empty()
     }
 
     /// A cluster's primaries, or the single server.
-    pub fn nodes(&self) -> Vec<Arc<Node>> {
+    pub(crate) fn nodes(&self) -> Vec<Arc<Node>> {
         if self.is_cluster() { self.nodes.values().cloned().collect() } else { vec![self.first.clone()] }
     }
 
     /// Whom to ask for the layout, the likeliest to answer first.
-    pub fn discovery_nodes(&self) -> Vec<Arc<Node>> {
+    pub(crate) fn discovery_nodes(&self) -> Vec<Arc<Node>> {
         let mut nodes = self.nodes();
         for seed in &self.settings.seeds {
             if nodes.iter().all(|node| node.address != *seed) {
@@ -50,13 +50,13 @@ impl Layout {
         nodes
     }
 
-    pub fn owner(&self, name: &str) -> Arc<Node> {
+    pub(crate) fn owner(&self, name: &str) -> Arc<Node> {
         let owner = if self.owners.is_empty() { None } else { self.owners[slot(name)].as_ref() };
         owner.or_else(|| self.nodes.values().find(|node| !node.is_lost())).unwrap_or(&self.first).clone()
     }
 
     /// No ranges make it a single server.
-    pub fn replace(&mut self, ranges: Vec<Range>) {
+    pub(crate) fn replace(&mut self, ranges: Vec<Range>) {
         let mut known = std::mem::take(&mut self.nodes);
         self.owners.clear();
         for (start, end, address) in ranges {
@@ -67,7 +67,7 @@ impl Layout {
     }
 
     /// The node that a MOVED or an ASK names, as in `3999 10.0.0.7:6379`. Only the first is for good.
-    pub fn redirect(&mut self, text: &str, from: &Address, is_for_good: bool) -> Option<Arc<Node>> {
+    pub(crate) fn redirect(&mut self, text: &str, from: &Address, is_for_good: bool) -> Option<Arc<Node>> {
         let (slot, address) = text.split_once(' ')?;
         let slot = slot.parse().ok().filter(|&slot| slot < SLOTS)?;
         let address = Address::parse(address).and_then(|to| resolve(&to.host, to.port, from))?;
@@ -93,7 +93,7 @@ impl Layout {
 }
 
 /// Reads the reply to CLUSTER SLOTS, and leaves out what makes no sense.
-pub fn ranges(entries: &[Reply], from: &Address) -> Vec<Range> {
+pub(crate) fn ranges(entries: &[Reply], from: &Address) -> Vec<Range> {
     let range = |entry: &Reply| {
         let Reply::List(fields) = entry else { return None };
         let [Reply::Number(start), Reply::Number(end), Reply::List(primary), ..] = &fields[..] else {

@@ -30,7 +30,7 @@ use crate::core::Fault;
 use crate::core::Traits;
 use crate::pool::Access;
 
-pub fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
+pub(crate) fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
     Ok(Box::new(Settings::parse(url)?))
 }
 

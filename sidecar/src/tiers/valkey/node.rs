@@ -17,7 +17,7 @@ use super::settings::{Address, Secret, Settings};
 use crate::core::Fault;
 
 /// The most that reads use at once, and that are kept idle.
-pub const CONNECTIONS: usize = 64;
+pub(crate) const CONNECTIONS: usize = 64;
 /// Firewalls and load balancers forget a quiet connection without a word, so an older one is tried first,
 /// unless the call will be sent again if it falls silent.
 const FRESH: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ const FRESH: Duration = Duration::from_secs(1);
 const FORGOTTEN: Duration = Duration::from_secs(10);
 const TRIAL: Duration = Duration::from_millis(250);
 
-pub struct Node {
+pub(crate) struct Node {
     pub address: Address,
     /// Why it is left alone. Only a cluster's nodes are ever lost: a single server is the monitor's to watch.
     pub loss: watch::Sender<Option<Fault>>,
@@ -34,20 +34,20 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(address: Address, settings: Arc<Settings>) -> Self {
+    pub(crate) fn new(address: Address, settings: Arc<Settings>) -> Self {
         Self { address, loss: watch::Sender::new(None), settings, idle: Mutex::default() }
     }
 
-    pub fn is_lost(&self) -> bool {
+    pub(crate) fn is_lost(&self) -> bool {
         self.loss.borrow().is_some()
     }
 
-    pub fn unreachable(&self, reason: impl std::fmt::Display) -> Fault {
+    pub(crate) fn unreachable(&self, reason: impl std::fmt::Display) -> Fault {
         Fault::Unreachable(format!("{}: {reason:#}", self.address))
     }
 
     /// Returns a new connection that has answered. If there is none, the old idle ones are not trusted either.
-    pub async fn greet(&self) -> Result<Connection> {
+    pub(crate) async fn greet(&self) -> Result<Connection> {
         let idle = self.take_old();
         let mut connection = self.connect().await?;
         match connection.ask(&["PING"]).await.map_err(|error| self.explain(error))? {
@@ -67,7 +67,7 @@ impl Node {
     }
 
     /// Sends the calls as one pipeline, and gives each its reply.
-    pub async fn exchange(&self, calls: &mut [&mut Call<'_>]) -> Result<()> {
+    pub(crate) async fn exchange(&self, calls: &mut [&mut Call<'_>]) -> Result<()> {
         // The server may have closed an idle connection, so only a new one's failure counts.
         if let Some(connection) = self.take_idle(calls.iter().all(|call| call.is_watched())).await {
             if self.pipeline(connection, calls).await.is_ok() {
@@ -78,7 +78,7 @@ impl Node {
         Ok(self.pipeline(self.connect().await?, calls).await?)
     }
 
-    pub fn take_old(&self) -> Vec<(Connection, Instant)> {
+    pub(crate) fn take_old(&self) -> Vec<(Connection, Instant)> {
         self.idle.lock().unwrap().extract_if(.., |(_, since)| since.elapsed() >= FORGOTTEN).collect()
     }
 

@@ -18,7 +18,7 @@ const DEPTH: usize = 6;
 const ELEMENT_BYTES: u64 = size_of::<Reply>() as u64;
 
 #[derive(Debug, PartialEq)]
-pub enum Reply {
+pub(crate) enum Reply {
     Nil,
     Number(i64),
     Bytes(Vec<u8>),
@@ -28,19 +28,19 @@ pub enum Reply {
     Value(Arrival),
 }
 
-pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(crate) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
 /// After an error, or a call that was dropped, it must not be used again.
-pub struct Connection(BufStream<Box<dyn Transport>>);
+pub(crate) struct Connection(BufStream<Box<dyn Transport>>);
 
 impl Connection {
-    pub fn new(transport: impl Transport + 'static) -> Self {
+    pub(crate) fn new(transport: impl Transport + 'static) -> Self {
         Self(BufStream::with_capacity(BUFFER_BYTES, BUFFER_BYTES, Box::new(transport)))
     }
 
     /// Queues a command, with the slices of `value` as its last argument if there are any. `flush` sends it.
-    pub async fn send(&mut self, words: &[&str], value: &[&[u8]]) -> io::Result<()> {
+    pub(crate) async fn send(&mut self, words: &[&str], value: &[&[u8]]) -> io::Result<()> {
         let mut text = format!("*{}\r\n", words.len() + usize::from(!value.is_empty()));
         text.extend(words.iter().map(|word| format!("${}\r\n{word}\r\n", word.len())));
         if value.is_empty() {
@@ -54,24 +54,24 @@ impl Connection {
         self.0.write_all(b"\r\n").await
     }
 
-    pub async fn flush(&mut self) -> io::Result<()> {
+    pub(crate) async fn flush(&mut self) -> io::Result<()> {
         self.0.flush().await
     }
 
     /// One command and its reply, which may be as long as a large cluster's map.
-    pub async fn ask(&mut self, words: &[&str]) -> io::Result<Reply> {
+    pub(crate) async fn ask(&mut self, words: &[&str]) -> io::Result<Reply> {
         self.send(words, &[]).await?;
         self.flush().await?;
         self.receive(16 << 20).await
     }
 
     /// `budget` is the most memory that the reply may take.
-    pub async fn receive(&mut self, mut budget: u64) -> io::Result<Reply> {
+    pub(crate) async fn receive(&mut self, mut budget: u64) -> io::Result<Reply> {
         self.element(&mut budget, DEPTH).await
     }
 
     /// The reply to a GET.
-    pub async fn receive_into(&mut self, object: &mut Object) -> io::Result<Reply> {
+    pub(crate) async fn receive_into(&mut self, object: &mut Object) -> io::Result<Reply> {
         let length = match self.line().await? {
             (b'-', text) => return Ok(Reply::Error(text)),
             (b'$', text) if text == "-1" => return Ok(Reply::Value(Arrival::Absent)),
@@ -143,7 +143,7 @@ impl Connection {
     }
 }
 
-pub fn garbage() -> io::Error {
+pub(crate) fn garbage() -> io::Error {
     io::Error::new(ErrorKind::InvalidData, "its reply is not one that Valkey or Redis would give")
 }
 

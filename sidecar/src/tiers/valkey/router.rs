@@ -29,24 +29,24 @@ const RECHECK: Duration = Duration::from_millis(500);
 /// How long each of the first nodes that are asked for the layout has to itself.
 const HEAD_START: Duration = Duration::from_millis(100);
 
-pub struct Router {
+pub(crate) struct Router {
     settings: Arc<Settings>,
     layout: Mutex<Layout>,
     suspicion: Notify,
 }
 
 impl Router {
-    pub fn new(settings: Settings) -> Self {
+    pub(crate) fn new(settings: Settings) -> Self {
         let settings = Arc::new(settings);
         Self { layout: Mutex::new(Layout::new(settings.clone())), settings, suspicion: Notify::new() }
     }
 
-    pub fn layout(&self) -> MutexGuard<'_, Layout> {
+    pub(crate) fn layout(&self) -> MutexGuard<'_, Layout> {
         self.layout.lock().unwrap()
     }
 
     /// Takes the layout from the first node that gives one.
-    pub async fn discover(&self) -> Result<(), Fault> {
+    pub(crate) async fn discover(&self) -> Result<(), Fault> {
         let nodes = self.layout().discovery_nodes();
         let ask = async |(turn, node): (u32, Arc<Node>)| {
             sleep(HEAD_START * turn.min(10)).await;
@@ -67,7 +67,7 @@ impl Router {
     }
 
     /// Gives each call its outcome. It fails only if no server is left.
-    pub async fn run(&self, calls: &mut [Call<'_>]) -> Result<(), Fault> {
+    pub(crate) async fn run(&self, calls: &mut [Call<'_>]) -> Result<(), Fault> {
         let mut pending: Vec<_> = {
             let layout = self.layout();
             calls.iter_mut().map(|call| (layout.owner(&call.name), call)).collect()
@@ -99,7 +99,7 @@ impl Router {
     }
 
     /// Runs for as long as the tier is open.
-    pub async fn watch(self: Arc<Self>) {
+    pub(crate) async fn watch(self: Arc<Self>) {
         loop {
             if self.layout().nodes().iter().all(|node| !node.is_lost()) {
                 self.suspicion.notified().await;

@@ -16,18 +16,18 @@ use crate::config::{TierOptions, TierUrl, values};
 const DEFAULT_PORT: u16 = 6379;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Address {
+pub(crate) struct Address {
     /// An IPv6 address has no brackets.
     pub host: String,
     pub port: u16,
 }
 
 impl Address {
-    pub fn new(host: &str, port: u16) -> Self {
+    pub(crate) fn new(host: &str, port: u16) -> Self {
         Self { host: host.trim_matches(['[', ']']).to_owned(), port }
     }
 
-    pub fn parse(text: &str) -> Option<Self> {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         let (host, port) = text.rsplit_once(':')?;
         Some(Self::new(host, port.parse().ok()?))
     }
@@ -41,7 +41,7 @@ impl fmt::Display for Address {
 }
 
 #[derive(Clone)]
-pub enum Secret {
+pub(crate) enum Secret {
     Text(String),
     /// Read for each connection, so that it can be rotated. It comes with the name of its option.
     File(PathBuf, &'static str),
@@ -64,7 +64,7 @@ impl Secret {
         Ok(secret)
     }
 
-    pub fn read(&self) -> Result<String> {
+    pub(crate) fn read(&self) -> Result<String> {
         match self {
             Self::Text(text) => Ok(text.clone()),
             Self::File(path, option) => std::fs::read_to_string(path)
@@ -75,14 +75,14 @@ impl Secret {
 }
 
 #[derive(Clone)]
-pub struct Tls {
+pub(crate) struct Tls {
     pub connector: TlsConnector,
     /// What certificates must name, in place of each node's own address.
     pub server_name: Option<ServerName<'static>>,
 }
 
 #[derive(Clone)]
-pub struct Settings {
+pub(crate) struct Settings {
     /// The URL's own comes first.
     pub seeds: Vec<Address>,
     pub user: Option<Secret>,
@@ -94,7 +94,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn parse(url: &TierUrl) -> Result<Self> {
+    pub(crate) fn parse(url: &TierUrl) -> Result<Self> {
         let host = url.host().context("it needs a host, as in valkey://HOST:6379")?;
         let mut seeds = vec![Address::new(host, url.port().unwrap_or(DEFAULT_PORT))];
         let database = match url.path().trim_matches('/') {

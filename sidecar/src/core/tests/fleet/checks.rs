@@ -12,7 +12,7 @@ use crate::core::tests::PAGE;
 use crate::core::tests::network::{Network, Node, PIN_TTL};
 use crate::core::{Miss, Observation, Query, TenantUsage, Work, books};
 
-pub const QUOTA: u64 = 10 * PAGE;
+pub(crate) const QUOTA: u64 = 10 * PAGE;
 /// No step of the loop removes more chunks than this, however many are erased.
 const REMOVED_AT_ONCE: usize = 3000;
 /// In milliseconds: a second for the clocks, and more for a put that was slow to be acknowledged.
@@ -20,7 +20,7 @@ const AGE_SLACK: u64 = 1000;
 
 /// What one node has promised, as far as its outputs tell.
 #[derive(Default)]
-pub struct Promises {
+pub(crate) struct Promises {
     /// The hits that are pinned, with when.
     pins: BTreeMap<(ClientId, String), (u64, Vec<Key>)>,
     /// The pages that the quiet tenant keeps, unless it is erased.
@@ -30,13 +30,13 @@ pub struct Promises {
 }
 
 impl Promises {
-    pub fn restart(&mut self) {
+    pub(crate) fn restart(&mut self) {
         self.pins.clear();
         self.blocked_since = None;
     }
 
     /// `is_erased` says whether anybody has ever asked for a key to go.
-    pub fn hear(
+    pub(crate) fn hear(
         &mut self,
         node: &Node,
         now: u64,
@@ -83,7 +83,7 @@ impl Promises {
         assert!(removed <= REMOVED_AT_ONCE, "one step has removed {removed} chunks");
     }
 
-    pub fn check_shares(&self, node: &Node) {
+    pub(crate) fn check_shares(&self, node: &Node) {
         let used = |tenant| TenantUsage(node.core.store()).of(&tenant_name(tenant)).used_bytes;
         assert!(used(CAPPED) <= QUOTA, "a tenant is past its quota");
         assert!(
@@ -94,7 +94,7 @@ impl Promises {
     }
 
     /// A purge must hold up no write, and a fetch that nobody awaits must keep little from eviction.
-    pub fn check_progress(&mut self, network: &Network, number: usize) {
+    pub(crate) fn check_progress(&mut self, network: &Network, number: usize) {
         let node = &network.nodes[number];
         let statistics = node.core.statistics();
         let is_blocked = node.config.tiers.iter().zip(&statistics.tiers).any(|(&tier, counts)| {
@@ -117,7 +117,7 @@ impl Promises {
 }
 
 /// The books balance, and the pool has no chunk that is erased or too old.
-pub fn check_pool(network: &mut Network, number: usize, clears: &[Clear], record: &Record) {
+pub(crate) fn check_pool(network: &mut Network, number: usize, clears: &[Clear], record: &Record) {
     books::check(network.nodes[number].core.store_mut());
     let node = &network.nodes[number];
     let (store, max_age) = (node.core.store(), node.config.max_age);

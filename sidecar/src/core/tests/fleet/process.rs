@@ -25,7 +25,7 @@ thread_local! {
 }
 
 /// Ends this coroutine's turn, and waits for its next. It fails once the process is dead.
-pub fn pause() -> Result<(), Fault> {
+pub(crate) fn pause() -> Result<(), Fault> {
     let yielder = RUNNING.replace(std::ptr::null());
     // SAFETY: it is set only while its coroutine runs, and it lives as long as that does.
     let is_alive = unsafe { yielder.as_ref() }.ok_or(Fault::Closed)?.suspend(());
@@ -33,7 +33,7 @@ pub fn pause() -> Result<(), Fault> {
     if is_alive { Ok(()) } else { Err(Fault::Closed) }
 }
 
-pub struct Thread(Coroutine<bool, (), ()>);
+pub(crate) struct Thread(Coroutine<bool, (), ()>);
 
 impl Thread {
     fn spawn(work: impl FnOnce() -> Result<(), Fault> + 'static) -> Self {
@@ -44,7 +44,7 @@ impl Thread {
         }))
     }
 
-    pub fn take_turn(&mut self) {
+    pub(crate) fn take_turn(&mut self) {
         self.0.resume(true);
     }
 }
@@ -58,7 +58,7 @@ impl Drop for Thread {
 }
 
 /// To kill one is to give it no more turns. It is dropped only after the run.
-pub struct Process {
+pub(crate) struct Process {
     pub node: usize,
     pub caller: Thread,
     pub keeper: Thread,
@@ -68,7 +68,7 @@ pub struct Process {
     pub paused_for: u32,
 }
 
-pub fn description(client: ClientId, model: u8) -> Describe {
+pub(crate) fn description(client: ClientId, model: u8) -> Describe {
     Describe {
         client,
         identity: Key([model; 32]),
@@ -81,7 +81,7 @@ pub fn description(client: ClientId, model: u8) -> Describe {
 }
 
 impl Process {
-    pub fn start(wire: Wire, model: u8, seed: u64, record: SharedRecord) -> Self {
+    pub(crate) fn start(wire: Wire, model: u8, seed: u64, record: SharedRecord) -> Self {
         let (node, clients) = (wire.node, wire.clients.clone());
         let options = Options {
             // It is the world that says when a request has timed out.

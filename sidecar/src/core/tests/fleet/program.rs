@@ -15,11 +15,11 @@ use super::process::pause;
 use crate::core::tests::PAGE;
 
 /// The pin of a match that has groups.
-pub const GROUPED: &str = "grouped";
+pub(crate) const GROUPED: &str = "grouped";
 
 /// What the clients have done and seen.
 #[derive(Default)]
-pub struct Record {
+pub(crate) struct Record {
     /// The world's time.
     pub clock: u64,
     /// When each put was acknowledged.
@@ -32,17 +32,17 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn begin_put(&mut self) -> u32 {
+    pub(crate) fn begin_put(&mut self) -> u32 {
         self.puts.push(None);
         self.puts.len() as u32 - 1
     }
 
-    pub fn end_put(&mut self, put: u32) {
+    pub(crate) fn end_put(&mut self, put: u32) {
         self.puts[put as usize] = Some(self.clock);
     }
 }
 
-pub type SharedRecord = Rc<RefCell<Record>>;
+pub(crate) type SharedRecord = Rc<RefCell<Record>>;
 
 /// Runs a call on a batch over `chunks`.
 fn lend<T>(chunks: &mut [Vec<u8>], call: impl FnOnce(&Batch) -> T) -> T {
@@ -62,7 +62,7 @@ fn blanks(keys: &[Key]) -> Vec<Vec<u8>> {
     keys.iter().map(|key| vec![0; Name::of(key).bytes() as usize]).collect()
 }
 
-pub struct Program {
+pub(crate) struct Program {
     session: Arc<Session>,
     model: u8,
     rng: Rng,
@@ -70,11 +70,11 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn new(session: Arc<Session>, model: u8, seed: u64, record: SharedRecord) -> Self {
+    pub(crate) fn new(session: Arc<Session>, model: u8, seed: u64, record: SharedRecord) -> Self {
         Self { session, model, rng: Rng::with_seed(seed), record }
     }
 
-    pub fn run(&mut self) -> Result<(), Fault> {
+    pub(crate) fn run(&mut self) -> Result<(), Fault> {
         // An engine looks a prompt up before it stores any, which tells the sidecar of its weights.
         let mut has_described = false;
         loop {

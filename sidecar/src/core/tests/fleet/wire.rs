@@ -12,14 +12,14 @@ use super::process::pause;
 use crate::core::books::Heap;
 use crate::core::tests::network::Pool;
 
-pub struct Request {
+pub(crate) struct Request {
     pub node: usize,
     pub number: u64,
     pub bytes: Vec<u8>,
 }
 
 #[derive(Default)]
-pub struct Mail {
+pub(crate) struct Mail {
     pub requests: VecDeque<Request>,
     /// By the number of the request. `None` makes its sender time out.
     pub replies: BTreeMap<u64, Option<Vec<u8>>>,
@@ -34,7 +34,7 @@ impl Mail {
     }
 }
 
-pub struct Wire {
+pub(crate) struct Wire {
     pub node: usize,
     pub pool: Pool,
     pub mail: Arc<Mutex<Mail>>,

@@ -34,7 +34,7 @@ const DAY: i64 = 86_400_000_000_000;
 const DIRECT: ClientId = ClientId(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tally {
+pub(crate) struct Tally {
     pub seeds: u64,
     pub reads: u64,
     pub grouped_hits: u64,
@@ -54,7 +54,7 @@ impl std::ops::AddAssign for Tally {
     }
 }
 
-pub struct World {
+pub(crate) struct World {
     network: Network,
     pages: u64,
     mail: Arc<Mutex<Mail>>,
@@ -76,7 +76,7 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(seed: u64) -> Self {
+    pub(crate) fn new(seed: u64) -> Self {
         let mut shared = Tier::like_valkey(5, 200);
         let (has_notes, can_list) = (true, seed % 4 != 1);
         shared.traits =
@@ -121,7 +121,7 @@ impl World {
         world
     }
 
-    pub fn run(&mut self) -> Tally {
+    pub(crate) fn run(&mut self) -> Tally {
         (0..STEPS).for_each(|_| self.step());
         self.calm_down();
         self.check_erasures_are_complete();

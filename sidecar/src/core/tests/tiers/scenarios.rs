@@ -11,9 +11,9 @@ use crate::core::tests::tier::{Behaviour, Tier};
 use crate::core::{Input, ListDraft, Miss, Work};
 
 /// A gigabit a second.
-pub const GIGABIT: u64 = 125_000;
+pub(crate) const GIGABIT: u64 = 125_000;
 
-pub fn run_all(seed: u64) {
+pub(crate) fn run_all(seed: u64) {
     a_long_chain_arrives_at_the_speed_of_the_link(seed);
     a_silent_task_is_sent_again(seed);
     lookups_share_a_prefix_and_each_gets_its_suffix(seed);
@@ -205,7 +205,7 @@ fn a_tier_that_is_outrun_loses_the_tails_of_the_least_used_chains(seed: u64) {
 }
 
 /// Has a new pool warm itself from one that has put these chains in order.
-pub fn warming(mut new: World, chains: &[Vec<Key>]) -> World {
+pub(crate) fn warming(mut new: World, chains: &[Vec<Key>]) -> World {
     let mut old = World::with(0, 2000, Vec::new(), |config| config.eviction = Eviction::Lru);
     chains.iter().for_each(|keys| _ = old.put(keys, PAGE, None));
     let store = old.nodes[0].core.store_mut();

@@ -11,7 +11,7 @@ use crate::core::tests::network::{Config, Network, number_of};
 use crate::core::tests::tier::{Behaviour, Tier, bytes_of};
 use crate::core::{Miss, Observation, Output, Query, Store};
 
-pub const PAGE: u64 = 256 << 10;
+pub(crate) const PAGE: u64 = 256 << 10;
 
 #[derive(Debug)]
 struct Asked {
@@ -22,7 +22,7 @@ struct Asked {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Outcome {
+pub(crate) struct Outcome {
     pub hits: usize,
     pub waited: u64,
     pub shortfall: Option<Miss>,
@@ -30,12 +30,12 @@ pub struct Outcome {
 
 /// How long a lookup may wait, in milliseconds.
 #[derive(Clone, Copy)]
-pub enum Terms {
+pub(crate) enum Terms {
     Deadline(u64),
     Recompute(u64),
 }
 
-pub struct World {
+pub(crate) struct World {
     pub network: Network,
     /// A lookup's caller is its place here, plus one.
     asked: Vec<Asked>,
@@ -58,11 +58,11 @@ impl std::ops::DerefMut for World {
 }
 
 impl World {
-    pub fn new(seed: u64, pages: u64, tiers: Vec<Tier>) -> Self {
+    pub(crate) fn new(seed: u64, pages: u64, tiers: Vec<Tier>) -> Self {
         Self::with(seed, pages, tiers, |_| {})
     }
 
-    pub fn with(seed: u64, pages: u64, tiers: Vec<Tier>, set_up: impl FnOnce(&mut Config)) -> Self {
+    pub(crate) fn with(seed: u64, pages: u64, tiers: Vec<Tier>, set_up: impl FnOnce(&mut Config)) -> Self {
         let mut config = Config::new(PAGE, pages, (0..tiers.len()).collect());
         set_up(&mut config);
         let mut network = Network::new(seed, tiers);
@@ -74,34 +74,34 @@ impl World {
         world
     }
 
-    pub fn store(&self) -> &Store {
+    pub(crate) fn store(&self) -> &Store {
         self.nodes[0].core.store()
     }
 
-    pub fn statistics(&self) -> Statistics {
+    pub(crate) fn statistics(&self) -> Statistics {
         self.nodes[0].core.statistics()
     }
 
-    pub fn warming(&self) -> (u64, u64) {
+    pub(crate) fn warming(&self) -> (u64, u64) {
         (self.statistics().warmed_chunks, self.statistics().warming_chunks)
     }
 
     /// How many leading chunks the pool has. It is no use of them.
-    pub fn leading(&self, keys: &[Key]) -> usize {
+    pub(crate) fn leading(&self, keys: &[Key]) -> usize {
         keys.iter().take_while(|key| self.store().has(key)).count()
     }
 
-    pub fn set_behaviour(&mut self, tier: usize, behaviour: Behaviour) {
+    pub(crate) fn set_behaviour(&mut self, tier: usize, behaviour: Behaviour) {
         self.network.set_behaviour(tier, behaviour);
         self.turn(0);
         self.check();
     }
 
-    pub fn put(&mut self, keys: &[Key], size: u64, parent: Option<Key>) -> u64 {
+    pub(crate) fn put(&mut self, keys: &[Key], size: u64, parent: Option<Key>) -> u64 {
         self.put_for("", keys, size, parent)
     }
 
-    pub fn put_for(&mut self, tenant: &str, keys: &[Key], size: u64, parent: Option<Key>) -> u64 {
+    pub(crate) fn put_for(&mut self, tenant: &str, keys: &[Key], size: u64, parent: Option<Key>) -> u64 {
         let request = Reserve::new(CLIENT, Default::default(), vec![size; keys.len()]);
         let count = self.network.put(
             0,
@@ -114,12 +114,12 @@ impl World {
     }
 
     /// Holds a view of each chunk for good.
-    pub fn view(&mut self, keys: &[Key]) {
+    pub(crate) fn view(&mut self, keys: &[Key]) {
         let request = acquire(keys, Some(self.new_holds(keys.len())));
         assert_eq!(self.call(0, &request).parts.len(), keys.len());
     }
 
-    pub fn remove(&mut self, keys: &[Key]) {
+    pub(crate) fn remove(&mut self, keys: &[Key]) {
         self.erased.extend(keys);
         self.call(
             0,
@@ -129,19 +129,19 @@ impl World {
     }
 
     /// `keys` are all that there can be.
-    pub fn clear(&mut self, keys: &[Key]) {
+    pub(crate) fn clear(&mut self, keys: &[Key]) {
         self.erased.extend(keys);
         self.call(0, &Erase { selection: Selection::All, everywhere: false });
         self.check();
     }
 
     /// Returns its number, for `outcome`.
-    pub fn ask(&mut self, query: Query, terms: Terms) -> usize {
+    pub(crate) fn ask(&mut self, query: Query, terms: Terms) -> usize {
         self.ask_any(vec![query], terms)
     }
 
     /// The outcome is that of the chain with the most hits.
-    pub fn ask_any(&mut self, queries: Vec<Query>, terms: Terms) -> usize {
+    pub(crate) fn ask_any(&mut self, queries: Vec<Query>, terms: Terms) -> usize {
         let (Terms::Deadline(most) | Terms::Recompute(most)) = terms;
         let number = self.asked.len();
         self.asked.push(Asked { at: self.network.clock, most, queries: queries.clone(), outcome: None });
@@ -168,19 +168,19 @@ impl World {
         number
     }
 
-    pub fn outcome(&mut self, number: usize) -> Outcome {
+    pub(crate) fn outcome(&mut self, number: usize) -> Outcome {
         while self.asked[number].outcome.is_none() {
             self.pass(1);
         }
         self.asked[number].outcome.unwrap()
     }
 
-    pub fn look_up(&mut self, keys: &[Key], terms: Terms) -> Outcome {
+    pub(crate) fn look_up(&mut self, keys: &[Key], terms: Terms) -> Outcome {
         let number = self.ask(Query::of_chain(keys.to_vec()), terms);
         self.outcome(number)
     }
 
-    pub fn pass(&mut self, milliseconds: u64) {
+    pub(crate) fn pass(&mut self, milliseconds: u64) {
         for _ in 0..milliseconds {
             self.network.pass(1);
             self.turn(0);
@@ -191,7 +191,7 @@ impl World {
     }
 
     /// Waits until no tier has had a task for longer than any pause, and checks that nothing is held then.
-    pub fn settle(&mut self) {
+    pub(crate) fn settle(&mut self) {
         let (end, mut busy_at) = (self.clock + 200_000, self.clock);
         while self.clock < busy_at + 1100 {
             assert!(self.clock < end, "it never comes to rest");
