@@ -20,6 +20,10 @@ impl<K: Eq + Hash, V, const COUNT: usize> Recent<K, V, COUNT> {
         self.newer.get(key).or_else(|| self.older.get(key))
     }
 
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &K> {
+        self.newer.keys().chain(self.older.keys())
+    }
+
     /// Returns the value that it replaces.
     pub(crate) fn insert(&mut self, key: K, value: V) -> Option<V> {
         if self.newer.len() >= COUNT {

@@ -86,9 +86,9 @@ records! {
         /// Removals and clears that the tier has yet to finish, and those that were given up.
         pub pending_erasures: u64,
         pub failed_erasures: u64,
+        pub cleared_models: Vec<String>,
         /// The files that clears and the age limit have deleted from a disk.
         #[serde(default)]
-        pub cleared_chunks: u64,
         /// As measured by reads. Nil until there has been enough of them.
         pub latency_seconds: Option<f64>,
         pub bytes_per_second: Option<u64>,

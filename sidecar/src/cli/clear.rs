@@ -63,7 +63,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     ensure!(is_complete, "the erasure has not reached every tier");
     if let Selection::Model(model) = &selection {
-        let exists = erased.count > 0 || is_known(model, &before) || tiers_had_some(&before, &after);
+        let was_in_a_tier = after.tiers.iter().any(|tier| tier.cleared_models.contains(model));
+        let exists = erased.count > 0 || is_known(model, &before) || was_in_a_tier;
         ensure!(exists, "no model is called {model:?} here: `stats` lists the names");
     }
     Ok(())
@@ -115,12 +116,8 @@ fn stored_name(name: &str, stats: &Statistics) -> Result<String> {
 }
 
 fn is_known(model: &String, stats: &Statistics) -> bool {
-    stats.stopped_models.contains(model) || stats.traffic.iter().any(|traffic| traffic.model == *model)
-}
-
-fn tiers_had_some(before: &Statistics, after: &Statistics) -> bool {
-    let mut tiers = before.tiers.iter().zip(&after.tiers);
-    tiers.any(|(before, after)| after.cleared_chunks > before.cleared_chunks)
+    let has_traffic = stats.traffic.iter().any(|traffic| traffic.model == *model);
+    has_traffic || stats.stopped_models.contains(model)
 }
 
 fn is_changed(fate: Fate) -> bool {

@@ -12,13 +12,16 @@ use tracing::{info, warn};
 
 use super::context::Context;
 use super::fetch::Fetcher;
-use super::scopes::{Erasure, Reach, Selector};
-use super::tiers::{Purge, Traits};
+use super::scopes::{Erasure, Reach, ScopeName, Selector};
+use super::tiers::{Purge, Purged, Traits};
 use super::writes::Writer;
+use crate::recent::Recent;
 
 pub(crate) struct Clears {
     /// It starts at a random number, so that no two sidecars make the same erasure.
     nonce: u64,
+    /// The names that engines have had, with their weights. The pool forgets one with its last chunk and client.
+    engines: Recent<Arc<ScopeName>, (), 1024>,
 }
 
 /// How an erasure has come about.
@@ -32,7 +35,11 @@ struct Order {
 
 impl Clears {
     pub(crate) fn new(random: u64) -> Self {
-        Self { nonce: random }
+        Self { nonce: random, engines: Recent::default() }
+    }
+
+    pub(crate) fn note_engine(&mut self, name: Arc<ScopeName>) {
+        self.engines.insert(name, ());
     }
 
     pub(crate) fn clear(
@@ -43,7 +50,7 @@ impl Clears {
     ) -> Result<Erased, Refusal> {
         let mut selectors: HashSet<Selector> = HashSet::from([Selector::of(selection)]);
         if let Selection::Model(model) = selection {
-            selectors.extend(known_aliases(cx, model));
+            selectors.extend(self.known_aliases(cx, model));
         }
         let can_announce = cx.tiers.iter().any(|tier| tier.traits.has_notes && !tier.traits.is_read_only);
         let reach = if everywhere && can_announce { Reach::Shared } else { Reach::Local };
@@ -61,11 +68,20 @@ impl Clears {
         cx: &mut Context,
         writer: &mut Writer,
         tier: usize,
-        found: Vec<Selector>,
         purge: &Purge,
+        Purged { models }: Purged,
     ) {
         let &Purge::Erased { ref selectors, aliases: Some(reach), .. } = purge else { return };
-        let erasures = self.make(cx, found, reach);
+        let aliases: HashSet<Selector> = models.iter().flat_map(ScopeName::aliases).collect();
+        let cleared = &mut cx.tiers[tier].counts.cleared_models;
+        cleared.extend(models.iter().map(|name| name.model().to_owned()));
+        cleared.sort_unstable();
+        cleared.dedup();
+        models.into_iter().for_each(|name| self.note_engine(name.into()));
+        if aliases.is_subset(selectors) {
+            return;
+        }
+        let erasures = self.make(cx, &aliases - selectors, reach);
         if erase(cx, writer, erasures, Order { reach: Some(reach), model: Some(selectors.clone()) }).is_err()
         {
             cx.tiers[tier].counts.failed_erasures += 1;
@@ -94,6 +110,19 @@ impl Clears {
             // After a restart the note has them carried out again.
             Err(refusal) => warn!("{refusal}"),
         }
+    }
+
+    /// A model is its weights, whatever name they were stored under. These are the ones that this sidecar knows of.
+    fn known_aliases(&self, cx: &Context, model: &str) -> HashSet<Selector> {
+        let of_scopes = || cx.store.scopes.iter().map(|scope| &scope.name);
+        let of_clients = || cx.store.clients.iter().map(|client| &client.name);
+        let names = || of_scopes().chain(of_clients()).chain(self.engines.keys());
+        let weights: HashSet<Selector> =
+            names().filter(|name| name.model() == model).filter_map(|name| name.weights()).collect();
+        let alike = names().filter(|name| name.weights().is_some_and(|it| weights.contains(&it)));
+        let mut models: HashSet<&str> = alike.map(|name| name.model()).collect();
+        models.insert(model);
+        models.into_iter().map(Selector::of_unknown_weights).chain(weights).collect()
     }
 
     fn make(
@@ -140,18 +169,6 @@ fn erase(
         Code::Exhausted.because(format!("cannot record an erasure beside the pool: {error}"))
     })?;
     Ok(count)
-}
-
-/// A model is its weights, whatever name they were stored under. These are the ones that the pool knows of.
-fn known_aliases(cx: &Context, model: &str) -> HashSet<Selector> {
-    let of_scopes = || cx.store.scopes.iter().map(|scope| &scope.name);
-    let names = || of_scopes().chain(cx.store.clients.iter().map(|client| &client.name));
-    let weights: HashSet<Selector> =
-        names().filter(|name| name.model() == model).filter_map(|name| name.weights()).collect();
-    let alike = names().filter(|name| name.weights().is_some_and(|it| weights.contains(&it)));
-    let mut models: HashSet<&str> = alike.map(|name| name.model()).collect();
-    models.insert(model);
-    models.into_iter().map(Selector::of_unknown_weights).chain(weights).collect()
 }
 
 fn fate(traits: Traits, everywhere: bool) -> Fate {

@@ -277,7 +277,9 @@ impl Core {
                 let weights = request.fields.get("weights").map(|checksum| Selector::of_weights(checksum));
                 cx.store.clients.set_weights(request.client, weights)?;
                 cx.reply(to, &Done {});
-                cx.observe(Observation::Described(cx.name_of(&Asker::Client(request.client)), request));
+                let name = cx.name_of(&Asker::Client(request.client));
+                self.clears.note_engine(name.clone());
+                cx.observe(Observation::Described(name, request));
             }
             Request::Tally(request) => {
                 let name = cx.store.clients.get(request.client)?.name.clone();
@@ -315,9 +317,7 @@ impl Core {
                         clears.follow((cx, fetcher, writer), erasures, is_first_reading);
                         writer.settle_note(cx, tier);
                     }
-                    Some(News::Aliases { aliases, purge }) => {
-                        clears.extend(cx, writer, tier, aliases, &purge)
-                    }
+                    Some(News::Purged(purge, purged)) => clears.extend(cx, writer, tier, &purge, purged),
                     None => {}
                 }
             }

@@ -136,8 +136,9 @@ impl Fetcher {
                 self.sizes.insert(subject, sizes);
             }
         }
+        let is_awaited = self.jobs.iter().any(Job::is_awaited);
         for job in self.jobs.iter_mut().filter(|job| !job.is_awaited()) {
-            job.release_done(&mut cx.store, &mut self.reads.keys);
+            job.give_way(&mut cx.store, &mut self.reads.keys, is_awaited);
         }
         self.warmed += round.warmed;
         self.probe_latency(cx);

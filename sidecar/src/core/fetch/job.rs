@@ -211,10 +211,17 @@ impl Job {
         self.go_to_background(cx, &mut reads.keys, shortfall)
     }
 
-    /// Lets eviction have what has arrived, and what the pool had already.
-    pub(super) fn release_done(&mut self, store: &mut Store, keys: &mut MissingKeys) {
+    /// Lets eviction have what has arrived, and what the pool had already. While any job `is_awaited`, that may
+    /// need the chunks that it shares with this one.
+    pub(super) fn give_way(&mut self, store: &mut Store, keys: &mut MissingKeys, is_awaited: bool) {
         self.route.release_done(store, keys);
         store.unpin(std::mem::take(&mut self.pinned));
+        for (key, _) in self.route.left() {
+            let missing = keys.of(key);
+            if !(is_awaited && missing.is_shared()) {
+                missing.unpin(store);
+            }
+        }
     }
 
     /// Returns the sizes that its chunks had, if any came.

@@ -163,8 +163,12 @@ impl Missing {
 
     /// Returns whether the pool has it.
     pub(crate) fn pin(&mut self, store: &mut Store, key: &Key) -> bool {
-        store.unpin(std::mem::take(&mut self.pinned));
+        self.unpin(store);
         store.pin_key(&mut self.pinned, key)
+    }
+
+    pub(crate) fn unpin(&mut self, store: &mut Store) {
+        store.unpin(std::mem::take(&mut self.pinned));
     }
 }
 

@@ -285,10 +285,10 @@ impl Store {
             (self.index[id].scope, self.index[id].is_anchored, self.index[id].home);
         let is_new = home == head;
         let birth = match source {
-            _ if !is_new => self.control.birth(home),
             Source::Client => self.ages.now(),
             Source::Tier { birth } => birth,
         };
+        let birth = if is_new { birth } else { self.backdate(id, birth) };
         if let Some(anchor) = anchor.filter(|_| is_anchored) {
             self.index.anchor(id, anchor);
         }
@@ -396,6 +396,17 @@ impl Store {
             self.pages.withdraw(part, why == Miss::Cleared);
             self.free_if_unused(part);
         }
+    }
+
+    /// A chunk is as old as its oldest part, which may come last if it is from a tier. Returns its birth.
+    fn backdate(&mut self, id: ChunkId, birth: Timestamp) -> Timestamp {
+        let so_far = self.control.birth(self.index[id].home);
+        if birth < so_far {
+            self.ages.remove(id, so_far);
+            self.index[id].parts().for_each(|part| self.control.set_birth(self.pages[part].head(), birth));
+            self.ages.add(id, self.control.birth(self.index[id].home));
+        }
+        birth.min(so_far)
     }
 
     /// An anchored chunk may come before its anchor, which another rank may be writing.

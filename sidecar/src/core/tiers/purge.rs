@@ -1,13 +1,12 @@
 //! Which of its objects a tier is to delete, once it has been through them all.
 
-use std::collections::BTreeSet;
 use std::time::Instant;
 
 use hashbrown::HashSet;
 use kvsidecar_protocol::Timestamp;
 
 use crate::core::host::is_in_future;
-use crate::core::scopes::{ErasureSet, Origin, Reach, Selector};
+use crate::core::scopes::{ErasureSet, Origin, Reach, ScopeName, Selector};
 
 #[derive(Debug)]
 pub(crate) enum Purge {
@@ -47,16 +46,15 @@ impl Purge {
 
 #[derive(Debug, Default)]
 pub(crate) struct Purged {
-    pub count: u64,
-    pub aliases: BTreeSet<Selector>,
+    /// The models of what it has deleted, if they are to be erased under their other names too.
+    pub models: HashSet<ScopeName>,
 }
 
 impl Purged {
     /// For an object that is deleted. A damaged one has no origin.
     pub(crate) fn add(&mut self, purge: &Purge, origin: Option<&Origin>) {
-        self.count += 1;
-        if let (Purge::Erased { aliases: Some(_), selectors, .. }, Some(origin)) = (purge, origin) {
-            self.aliases.extend(origin.scope.aliases().filter(|alias| !selectors.contains(alias)));
+        if let (Purge::Erased { aliases: Some(_), .. }, Some(origin)) = (purge, origin) {
+            self.models.insert(origin.scope.with_tenant(""));
         }
     }
 }

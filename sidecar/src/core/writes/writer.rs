@@ -14,7 +14,7 @@ use super::note::Note;
 use crate::core::context::Context;
 use crate::core::scopes::{Erasure, Selector};
 use crate::core::store::{Cached, Store};
-use crate::core::tiers::{Answer, Fault, Purge, Removal, TaskId};
+use crate::core::tiers::{Answer, Fault, Purge, Purged, Removal, TaskId};
 
 /// A point in each tier's work, for `has_reached`.
 pub(crate) enum Mark {
@@ -25,9 +25,11 @@ pub(crate) enum Mark {
 /// What the end of a task has shown.
 pub(crate) enum News {
     /// Record them, and then call `settle_note`.
-    Erasures { erasures: Vec<Erasure>, is_first_reading: bool },
-    /// A purge has found more of a model that is being erased.
-    Aliases { aliases: Vec<Selector>, purge: Arc<Purge> },
+    Erasures {
+        erasures: Vec<Erasure>,
+        is_first_reading: bool,
+    },
+    Purged(Arc<Purge>, Purged),
 }
 
 struct Queues {
@@ -194,9 +196,7 @@ impl Writer {
             cx.store.control.set(Header::Sweeping, 0);
         }
         let (Deletion::Purge(purge), Ok(Answer::Purged(purged))) = (ended, outcome) else { return None };
-        cx.tiers[tier].counts.cleared_chunks += purged.count;
-        let aliases = Vec::from_iter(purged.aliases);
-        (!aliases.is_empty()).then_some(News::Aliases { aliases, purge })
+        Some(News::Purged(purge, purged))
     }
 
     /// Call it once the erasures of a reading are on record.

@@ -1,6 +1,6 @@
 //! What must hold of one node after each of its steps.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kvsidecar_protocol::{ClientId, Extent, Key};
 
@@ -23,6 +23,8 @@ const AGE_SLACK: u64 = 1000;
 pub(crate) struct Promises {
     /// The hits that are pinned, with when.
     pins: BTreeMap<(ClientId, String), (u64, Vec<Key>)>,
+    /// The paths of the engines that have described themselves to this run of the sidecar.
+    pub engines: BTreeSet<String>,
     /// The pages that the quiet tenant keeps, unless it is erased.
     pub quiet_floor: u64,
     /// Since when a tier has had writes queued behind a purge, and none running.
@@ -32,6 +34,7 @@ pub(crate) struct Promises {
 impl Promises {
     pub(crate) fn restart(&mut self) {
         self.pins.clear();
+        self.engines.clear();
         self.blocked_since = None;
     }
 
@@ -60,6 +63,7 @@ impl Promises {
                 Observation::Unpinned(asker, pin) => {
                     _ = asker.client().map(|client| self.pins.remove(&(client, pin)))
                 }
+                Observation::Described(name, _) => _ = self.engines.insert(name.model().to_owned()),
                 Observation::Detached(client) => self.pins.retain(|(other, _), _| *other != client),
                 Observation::Absent(key, Miss::Evicted) => {
                     let is_pinned =

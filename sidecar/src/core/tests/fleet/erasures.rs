@@ -1,5 +1,7 @@
 //! Runs `clear --everywhere` as the command does, and knows what may be left of each erasure, and where.
 
+use std::collections::BTreeSet;
+
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::messages::{Erase, Selection, Statistics};
 
@@ -37,6 +39,8 @@ pub(super) struct Clear {
     issued: u64,
     /// While the command runs: its sidecar's run, and the failures before it.
     running: Option<(u64, u64)>,
+    /// The command fails for a model that the sidecar did not know of, unless a tier turns out to have some of it.
+    required_model: Option<String>,
     /// When it exited with 0.
     pub succeeded: Option<u64>,
     /// For each node, whether it may no longer serve any of it.
@@ -44,19 +48,27 @@ pub(super) struct Clear {
 }
 
 impl Clear {
-    pub(super) fn start(network: &mut Network, node: usize, target: Target) -> Self {
+    /// `engines` are the paths of those that the node's sidecar has served.
+    pub(super) fn start(
+        network: &mut Network,
+        node: usize,
+        target: Target,
+        engines: &BTreeSet<String>,
+    ) -> Self {
         let selection = match target {
             Target::All => Selection::All,
             Target::Model(model) => Selection::Model(path(node, model)),
             Target::Tenant(tenant) => Selection::Tenant(tenant_name(tenant)),
         };
         let running = Some((network.nodes[node].run, failures(&network.nodes[node].core.statistics())));
-        network.send_message(node, 0, &Erase { selection, everywhere: true });
+        let model = if let Selection::Model(model) = &selection { Some(model.clone()) } else { None };
+        let erased = network.call(node, &Erase { selection, everywhere: true });
         Self {
             target,
             node,
             issued: network.clock,
             running,
+            required_model: model.filter(|model| erased.count == 0 && !engines.contains(model)),
             succeeded: None,
             binds: vec![false; network.nodes.len()],
         }
@@ -71,7 +83,11 @@ impl Clear {
             return;
         }
         self.running = None;
-        if node.run == run && failures(&statistics) == failures_before {
+        let is_known = self
+            .required_model
+            .as_ref()
+            .is_none_or(|model| statistics.tiers.iter().any(|tier| tier.cleared_models.contains(model)));
+        if node.run == run && failures(&statistics) == failures_before && is_known {
             self.succeeded = Some(network.clock);
             self.binds[self.node] = true;
             for &tier in node.config.tiers.iter().filter(|&&tier| is_purged(&network.tiers[tier])) {

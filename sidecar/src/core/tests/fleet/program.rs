@@ -90,15 +90,15 @@ impl Program {
             let chain =
                 Chain { keys, parent: None, anchors: Vec::new(), part, parts, optional: part == 0, tenant };
             let terms = Terms { pin: Some("pin".into()), tenant: chain.tenant.clone(), ..Terms::default() };
-            let outcome = match if has_described { self.rng.u32(..27) } else { 17 } {
+            let outcome = match if has_described { self.rng.u32(..34) } else { 17 } {
                 0..7 => self.put(&chain),
                 7..10 => self.fill_in_place(&chain),
                 10..14 => self.get(&chain.keys, part),
                 14..17 => self.view(&chain),
                 17..19 => self.session.lookup(&chain.keys, &terms).map(|_| has_described = true),
-                19..22 => self.put_with_groups(&chain),
-                22..25 => self.get_match(&chain, Terms { pin: Some(GROUPED.into()), ..terms }),
-                25 => self.session.reserve(&[self.rng.u64(4..12) * PAGE], &chain.tenant).map(drop),
+                19..25 => self.put_with_groups(&chain),
+                25..32 => self.get_match(&chain, Terms { pin: Some(GROUPED.into()), ..terms }),
+                32 => self.session.reserve(&[self.rng.u64(4..12) * PAGE], &chain.tenant).map(drop),
                 _ => self.session.unpin("pin".into()),
             };
             match outcome {

@@ -211,7 +211,7 @@ impl World {
                     Target::Tenant(crowd),
                 ];
                 let target = rng.choice(targets).unwrap();
-                let clear = Clear::start(&mut self.network, node, target);
+                let clear = Clear::start(&mut self.network, node, target, &self.promises[node].engines);
                 self.clears.push(clear);
                 self.check(node);
             }
@@ -295,6 +295,8 @@ impl World {
         let before = self.chains_in(node);
         self.network.nodes[node].pool.heap.crash_after(self.network.rng.u64(..30));
         work(&mut self.network);
+        // What is too old by now is not kept.
+        self.network.input(node, Input::Tick);
         let kept = &before & &self.chains_in(node);
         self.network.outputs.clear();
         self.restart(node);
@@ -348,6 +350,7 @@ impl World {
         self.network.attach(node, DIRECT, &path(node, 0));
         self.network.call(node, &description(DIRECT, 0));
         self.promises[node] = Promises::default();
+        self.promises[node].engines.insert(path(node, 0));
         self.well_since[node] = self.network.clock;
         (0..2).for_each(|_| self.spawn(node));
     }
@@ -522,6 +525,14 @@ impl World {
     }
 
     fn check_nothing_leaked(&mut self, node: usize) {
+        // A crowd's chunks take long to warm and to write.
+        let patience = self.network.clock + 60_000;
+        let is_busy = |stats: Statistics| {
+            stats.warming_chunks > 0 || stats.tiers.iter().any(|tier| tier.queued_chunks > 0)
+        };
+        while is_busy(self.network.nodes[node].core.statistics()) && self.network.clock < patience {
+            self.pass(10);
+        }
         (0..4).for_each(|_| self.pass(100));
         let stats = self.network.nodes[node].core.statistics();
         assert_eq!(
