@@ -275,7 +275,7 @@ impl Core {
             Request::Attach(request) => self.attach(to, &request)?,
             Request::Describe(request) => {
                 let weights = request.fields.get("weights").map(|checksum| Selector::of_weights(checksum));
-                cx.store.clients.set_weights(request.client, weights)?;
+                cx.store.describe(request.client, weights)?;
                 cx.reply(to, &Done {});
                 let name = cx.name_of(&Asker::Client(request.client));
                 self.clears.note_engine(name.clone());

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
-use kvsidecar_protocol::control::{ClientEntry, ClientSlot, HoldEntry, HoldKind, HoldSlot, Page};
+use kvsidecar_protocol::control::{ClientEntry, ClientSlot, HoldEntry, HoldKind, HoldSlot, Page, ScopeId};
 use kvsidecar_protocol::messages::{Code, Declare, Refusal};
 use kvsidecar_protocol::{ClientId, HoldId, limits};
 
@@ -24,6 +24,8 @@ pub(crate) struct Client {
     pub entry: ClientEntry,
     /// What its chunks are filed under, unless they have a tenant.
     pub name: Arc<ScopeName>,
+    /// A scope that is kept open for it, so that the next sidecar finds its weights there.
+    pub weights_scope: Option<ScopeId>,
     slot: ClientSlot,
     has_described: bool,
     holds: HashMap<HoldId, Hold>,
@@ -94,7 +96,16 @@ impl Clients {
         let sibling = self.iter().find(|other| other.has_described && other.name.model() == name.model());
         let name = sibling.map_or(name, |sibling| sibling.name.clone());
         let (holds, awaited) = Default::default();
-        let client = Client { entry, name, slot, has_described: false, holds, floor: HoldId(0), awaited };
+        let client = Client {
+            entry,
+            name,
+            weights_scope: None,
+            slot,
+            has_described: false,
+            holds,
+            floor: HoldId(0),
+            awaited,
+        };
         self.by_id.insert(entry.id, client);
     }
 
@@ -108,6 +119,11 @@ impl Clients {
         let silent = self.by_id.values_mut().filter(|other| !other.has_described);
         silent.filter(|other| other.name.model() == name.model()).for_each(|other| other.name = name.clone());
         Ok(())
+    }
+
+    /// Returns the scope that was kept open before.
+    pub(crate) fn keep_open(&mut self, id: ClientId, scope: ScopeId) -> Option<ScopeId> {
+        self.by_id.get_mut(&id)?.weights_scope.replace(scope)
     }
 
     pub(crate) fn remove(&mut self, id: ClientId) {

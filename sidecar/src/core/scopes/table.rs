@@ -100,6 +100,13 @@ impl Scopes {
         self.slots.iter().flatten()
     }
 
+    pub(crate) fn latest_with_weights(&self, model: &str) -> Option<ScopeId> {
+        let all = (0..).map(ScopeId).zip(&self.slots).filter_map(|(id, scope)| Some((id, scope.as_ref()?)));
+        let described =
+            all.filter(|(_, scope)| scope.name.weights().is_some() && scope.name.model() == model);
+        described.max_by_key(|(_, scope)| scope.number).map(|(id, _)| id)
+    }
+
     pub(crate) fn tenants(&self) -> &Tenants {
         &self.tenants
     }

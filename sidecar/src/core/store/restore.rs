@@ -14,7 +14,7 @@ use crate::core::index::{Index, Tick};
 use crate::core::miss::Miss;
 use crate::core::pages::{Clients, Hold, Pages};
 use crate::core::policy::{Learned, Lru, Policy};
-use crate::core::scopes::{ScopeName, Scopes};
+use crate::core::scopes::Scopes;
 
 /// A counter at or past this has been damaged: no pool lives that long.
 const IMPLAUSIBLE: u64 = 1 << 62;
@@ -36,8 +36,12 @@ pub(crate) fn restore(control: Control, mut scopes: Scopes, survey: Survey, evic
 
     let mut clients = Clients::new(control.clone(), survey.holds.iter().map(|&(slot, _)| slot));
     for (&slot, &entry) in &survey.clients {
-        clients.add(slot, entry, latest_name(&scopes, scopes[entry.scope].name.model()));
+        // Until a client describes itself again, it has the weights that its model's name had last.
+        let described = scopes.latest_with_weights(scopes[entry.scope].name.model()).unwrap_or(entry.scope);
+        clients.add(slot, entry, Arc::new(scopes[described].name.with_tenant("")));
+        clients.keep_open(entry.id, described);
         scopes.count_client(entry.scope, 1);
+        scopes.count_client(described, 1);
     }
     for (slot, entry) in survey.holds {
         let part = by_head[entry.head.0 as usize].expect("the survey has each hold's part");
@@ -110,14 +114,6 @@ fn restore_anchors(index: &mut Index) -> Vec<ChunkId> {
         index.iter().filter(|(_, chunk)| chunk.is_anchored).map(|(id, _)| id).collect();
     anchored.retain(|&id| index.parent(id).inspect(|&anchor| index.anchor(id, index[anchor].key)).is_none());
     anchored
-}
-
-/// Until a client describes itself again, it has the weights that were last stored under its model's name.
-fn latest_name(scopes: &Scopes, model: &str) -> Arc<ScopeName> {
-    let described =
-        scopes.iter().filter(|scope| scope.name.weights().is_some() && scope.name.model() == model);
-    let weights = described.max_by_key(|scope| scope.number).and_then(|scope| scope.name.weights());
-    Arc::new(ScopeName::new(model, weights, ""))
 }
 
 fn begin_epoch(control: &Control, pages: &Pages) {

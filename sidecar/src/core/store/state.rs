@@ -11,7 +11,7 @@ use crate::core::index::{Ages, Chains, Index, Tick};
 use crate::core::miss::Miss;
 use crate::core::pages::{Clients, Hold, Pages};
 use crate::core::policy::{Event, Policy};
-use crate::core::scopes::{ScopeName, Scopes};
+use crate::core::scopes::{ScopeName, Scopes, Selector};
 
 /// A step of `reclaim` ends when it has looked at this many chunks, or removed this many.
 const SCANNED: usize = 1 << 14;
@@ -185,13 +185,21 @@ impl Store {
         Ok(())
     }
 
+    pub(crate) fn describe(&mut self, client: ClientId, weights: Option<Selector>) -> Result<(), Refusal> {
+        self.clients.set_weights(client, weights)?;
+        let scope = self.scope_for(client, "")?;
+        self.scopes.count_client(scope, 1);
+        self.clients.keep_open(client, scope).inspect(|&old| self.scopes.count_client(old, -1));
+        Ok(())
+    }
+
     /// Frees all that a client held. Call it only once the client can no longer touch the pool.
     pub(crate) fn detach(&mut self, id: ClientId) {
         let Ok(client) = self.clients.get(id) else { return };
-        let scope = client.entry.scope;
+        let scopes = [Some(client.entry.scope), client.weights_scope];
         self.release(id, &client.hold_ids());
         self.clients.remove(id);
-        self.scopes.count_client(scope, -1);
+        scopes.into_iter().flatten().for_each(|scope| self.scopes.count_client(scope, -1));
     }
 
     /// That of a client's model and this tenant.
