@@ -13,7 +13,7 @@ SUITES = {
     "eviction": "hit rates beside LRU's",
     "curve": "the live curve beside replay, on the trace that $KVSIDECAR_DEV_TRACE names",
     "rollout": "pool hits after a sidecar is replaced, on the trace that $KVSIDECAR_DEV_TRACE names",
-    "scale": "restart time, call cost and memory at 100,000 and 1,000,000 chunks (needs 5 GiB)",
+    "scale": "restart time, call cost, memory and a clear at 100,000 and 1,000,000 chunks (needs 5 GiB)",
     "audit": "what honest recomputation differs by, and what an audited hit costs",
     "identity": "what taking an engine's identity and watching its weights cost",
     "vllm": "hits, misses and conversations in `vllm serve`, beside no connector and LMCache's server",

@@ -31,14 +31,22 @@ def build(tree: Path) -> str:
     result = subprocess.run(command, cwd=tree, stdout=subprocess.PIPE, text=True)
     messages = list(map(json.loads, result.stdout.splitlines()))
     if result.returncode:
-        sys.exit("".join(it["message"]["rendered"] for it in messages if it.get("message", {}).get("level") == "error"))
-    return next(str(it["executable"]) for it in messages if it.get("executable") and it["target"]["name"] == "kvsidecar")
+        sys.exit(
+            "".join(
+                it["message"]["rendered"] for it in messages if it.get("message", {}).get("level") == "error"
+            )
+        )
+    return next(
+        str(it["executable"])
+        for it in messages
+        if it.get("executable") and it["target"]["name"] == "kvsidecar"
+    )
 
 
 def complaint(program: str, tests: str, fault: str, seeds: int) -> str | None:
     """What the first test to fail has said."""
     environment = os.environ | {VARIABLE: fault, "KVSIDECAR_DEV_SEEDS": str(seeds), "RUST_BACKTRACE": "0"}
-    result = subprocess.run([program, tests], env=environment, capture_output=True, text=True)
+    result = subprocess.run([program, tests], env=environment, capture_output=True, text=True, timeout=900)
     found = re.search(r"(seed \d+)?\s*thread .* panicked at .*\n(.*)", result.stdout)
     return f"{found[1] or 'a scenario'}: {found[2][:110]}" if found else None
 

@@ -28,7 +28,9 @@ OF_FLEETS: dict[str, list[Edit]] = {
         )
     ],
     "a-future-birth-never-expires": [core("index/ages", "is_in_future(birth, self.now)", "false")],
-    "late-uploads-stay": [core("writes/note", "origin.stamp != Some(erasures.stamp(&origin.scope))", "false")],
+    "late-uploads-stay": [
+        core("writes/note", "origin.stamp != Some(erasures.stamp(&origin.scope))", "false")
+    ],
     "a-listing-that-misses-a-shard-counts": [
         core(
             "writes/deletions",
@@ -53,16 +55,25 @@ OF_FLEETS: dict[str, list[Edit]] = {
         core(
             "scopes/name",
             "digest(kind, name.as_bytes())",
-            'if kind == "tenant" { 2 + digest(kind, name.as_bytes()) % 1024 } else { digest(kind, name.as_bytes()) }',
+            'digest(kind, name.as_bytes()) % if kind == "tenant" { 1024 } else { u64::MAX } + 2',
         )
     ],
     "a-clear-takes-one-step": [core("store/state", "self.index.len().saturating_sub(REMOVED)", "0")],
     "writes-wait-for-a-purge": [
-        core("writes/writer", "!deletions.holds_back_writes()", "deletions.count() == 0", before="is_ready() && ")
+        core(
+            "writes/writer",
+            "!deletions.holds_back_writes()",
+            "deletions.count() == 0",
+            before="is_ready() && ",
+        )
     ],
     "a-long-run-ignores-shares": [core("scopes/tenants", "self.pages.max(free)", "self.pages")],
     "fetches-escape-quotas": [
-        core("fetch/route", "&self.owner", '&ScopeName::new("", None, "")', before="reserve(store, "),
+        core(
+            "fetch/route",
+            "cx.tiers.reserve(store, &self.owner, &lengths)",
+            'cx.tiers.reserve(store, &ScopeName::new("", None, ""), &lengths)',
+        ),
         core("store/put", "!room::meet_quota(store, demand)", "false"),
     ],
     "a-quota-ends-warming": [
@@ -84,18 +95,34 @@ OF_FLEETS: dict[str, list[Edit]] = {
         )
     ],
     "a-late-part-grows-younger": [core("store/state", "birth < so_far", "return so_far")],
-    "the-living-lose-their-holds": [core("handler", "!cx.host.is_alive(id)", "id.0 % 7 == 3 && id.0 < 1 << 32")],
+    "a-timer-takes-pages-back": [
+        core(
+            "handler",
+            "self.lookups.expire_pins(cx)",
+            """
+            let clients = cx.store.clients.iter().filter(|it| it.entry.id != cx.tiers.client());
+            let all: Vec<_> = clients.map(|it| (it.entry.id, it.hold_ids())).collect();
+            all.iter().for_each(|(client, holds)| cx.store.release(*client, holds));
+            self.lookups.expire_pins(cx)
+            """,
+        )
+    ],
     "death-frees-nothing": [core("handler", "cx.store.detach(client)", "")],
     "lost-replies-are-not-declared": [core("handler", "cx.store.release(request.client, &lost)", "")],
     "holds-are-not-recorded": [
         core(
             "pages/holds",
-            "Some(&HoldEntry { id, client: client.slot, kind: hold.kind, head })",
-            "None",
+            "self.control.set_hold(hold.slot, "
+            "Some(&HoldEntry { id, client: client.slot, kind: hold.kind, head }))",
+            "",
         )
     ],
     "a-read-skips-its-check": [
-        Edit("shim-python/client/src/attachment.rs", "self.control.word(part.word) == Some(part.generation.0)", "true")
+        Edit(
+            "shim-python/client/src/attachment.rs",
+            "self.control.word(part.word) == Some(part.generation.0)",
+            "true",
+        )
     ],
 }
 

@@ -227,7 +227,10 @@ def test_clear_fails_for_a_model_of_which_neither_the_pool_nor_a_tier_knows(rig,
             put_secrets(client, fresh(2))
         old.stop()
         new = start_with(make_sidecar(), url)
-        assert [clear(new, "--model", name, "--everywhere").returncode for name in ("lama", "llama")] == [1, 0]
+        assert [clear(new, "--model", name, "--everywhere").returncode for name in ("lama", "llama")] == [
+            1,
+            0,
+        ]
 
 
 @on("valkey")
@@ -250,6 +253,8 @@ def test_an_erased_prefix_is_not_written_back_and_the_erasure_outlasts_its_note(
 
 @on("valkey")
 def test_a_sidecar_that_comes_back_does_not_write_what_was_erased_meanwhile(rig, make_sidecar):
+    # A new pool takes every erasure in the note for a new one, those of earlier tests too.
+    rig.client.flushall()
     away = make_sidecar(tier=rig.url())
     of_a, of_b = fresh(8), fresh(8)
     stored_a, stored_b = of_tenant("a", of_a), of_tenant("b", of_b)

@@ -76,7 +76,8 @@ def test_a_model_is_erased_under_every_path_that_its_weights_were_stored_from(ri
         with sidecar.client(model=path) as client:
             client._connection.describe(fresh(1)[0], {"weights": weights}, 16, 1, False, "llm")
             client.lookup([])
-            assert store(client, keys := fresh(4), KIB) == 4 and client.flush()
+            keys = fresh(4)
+            assert store(client, keys, KIB) == 4 and client.flush()
         return keys
 
     first, second = (start_with(make_sidecar(), rig.url()) for _ in range(2))
