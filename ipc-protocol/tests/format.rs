@@ -86,5 +86,5 @@ fn the_formats_never_change() {
     control.publish(head, &name, generation);
     control.write_format();
     assert_eq!((control.name(head, generation), control.owner(head)), (Ok(name), name.scope));
-    assert_eq!(digest(), "FORMAT3");
+    assert_eq!(digest(), "e69efba9a0c3d146e33cccc50b9e32ea2f6413cd7f7c0228be583365a634a283");
 }
