@@ -141,7 +141,7 @@ def test_an_answers_chunk_that_awaits_its_check_is_not_cleared_by_taking_the_new
         core.add_request("answering", {"prompt_token_ids": PROMPT[:120]}, greedy(40))
         eventually(core.step)
         load_directly(vllm, new)
-        eventually(lambda: core.step() is not None and vllm.worker._unchecked)
+        eventually(lambda: core.step() is not None and vllm.worker._checks.first_held() is not None)
         vllm.llm.apply_model(lambda model: None)
         eventually(lambda: any(output.finished for output in core.step()))
         vllm.settle()
@@ -242,6 +242,28 @@ def test_a_change_on_one_rank_gives_the_whole_engine_a_new_identity(sidecar, mod
             hits.append(answer(vllm, PROMPT)[1])
             vllm.llm.collective_rpc(negate_on_the_second)
         assert hits == [0, 0, 256]
+
+
+def test_no_rank_stores_a_step_in_which_another_was_rewritten(sidecar, models, ranks):
+    (old, _), (before, _) = models
+
+    def negate_on_the_second(worker):
+        if worker.rank == 1:
+            worker.get_model().model.layers[0].mlp.down_proj.weight.data.neg_()
+
+    def negate_in_the_next_step(worker):
+        def negating(*arguments):
+            del worker.execute_model
+            negate_on_the_second(worker)
+            return worker.execute_model(*arguments)
+
+        worker.execute_model = negating
+
+    with engine(old, sidecar, distributed_executor_backend="mp", tensor_parallel_size=2) as vllm:
+        vllm.llm.collective_rpc(negate_in_the_next_step)
+        assert answer(vllm, PROMPT)[0] != before[0]
+        vllm.llm.collective_rpc(negate_on_the_second)
+        assert [vllm.run(PROMPT)[0], vllm.settle(), vllm.run(PROMPT)[0]] == [(before[0], 0), None, (before[0], 256)]
 
 
 def test_load_balancing_may_move_experts_and_may_not_change_them(sidecar, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Weights that change in a running engine."""
 
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,11 @@ from sglang.srt.platforms import current_platform
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterNoop
 
+from kvsidecar.engines._layer.ranks import Ranks
+from kvsidecar.engines.sglang._pages import Pages
+from kvsidecar.engines.sglang._updates import Updates
+from kvsidecar.engines.sglang._weights import Share
+from rigs.harness import eventually
 from with_sglang.cpu import CONNECTORS, Engine
 from with_sglang.launches import assert_same, only
 from with_sglang.models import PAGE, prompt, save_model
@@ -88,25 +94,15 @@ def test_replicas_share_by_the_weights_that_they_have_now(start, models, sidecar
     assert sidecar.stats()["engine_errors"] == 0
 
 
-def test_several_ranks_cache_nothing_after_a_direct_rewrite_until_an_update(start, models, rewrite):
-    with start(models.old, tp_size=2) as engine:
-        check(engine, FIRST, models.before[0], cached=0)
-        rewrite(engine)
-        for _ in range(2):
-            check(engine, SECOND, models.after[1], cached=0)
-        update(engine, models.old)
-        check(engine, FIRST, models.before[0], cached=HIT)
-        check(engine, SECOND, models.before[1], cached=0)
-
-
-def test_tensors_that_are_rewritten_directly_give_a_new_identity(start, models, rewrite, sidecar):
-    with start(models.old) as engine:
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_tensors_that_are_rewritten_directly_give_a_new_identity(start, models, rewrite, sidecar, ranks):
+    with start(models.old, tp_size=ranks) as engine:
         check(engine, FIRST, models.before[0], cached=0)
         rewrite(engine)
         check(engine, FIRST, models.after[0], cached=0)
         check(engine, FIRST, models.after[0], cached=HIT)
 
-        # With no flush between, the engine may not store this under the weights that the engine had before.
+        # With no flush between, no rank may store this under the weights that the engine had before.
         engine.generate(prompt(4))
         rewrite(engine)
         check(engine, SECOND, models.before[1], cached=0)
@@ -115,6 +111,56 @@ def test_tensors_that_are_rewritten_directly_give_a_new_identity(start, models, 
         check(engine, SECOND, models.after[1], cached=0)
         check(engine, SECOND, models.after[1], cached=HIT)
     assert sidecar.stats()["engine_errors"] == 0
+
+
+def test_no_rank_stores_a_step_in_which_another_was_rewritten(start, models, rewrite, tmp_path, monkeypatch):
+    armed, decided = tmp_path / "armed", tmp_path / "the first rank has decided"
+    forward, confirm = TpModelWorker.forward_batch_generation, Pages.confirm
+
+    def rewriting(worker, *arguments, **more):
+        """The check before the step has passed."""
+        if armed.exists():
+            worker.get_weights_by_name(None)
+        return forward(worker, *arguments, **more)
+
+    def in_turn(pages, keys):
+        if get_parallel().tp_rank:
+            eventually(decided.exists)
+        is_confirmed = confirm(pages, keys)
+        decided.touch()
+        return is_confirmed
+
+    monkeypatch.setattr(TpModelWorker, "forward_batch_generation", rewriting)
+    monkeypatch.setattr(Pages, "confirm", in_turn)
+    with start(models.old, tp_size=2) as engine:
+        armed.touch()
+        engine.call("generate", input_ids=FIRST, sampling_params={"max_new_tokens": 1})
+        eventually(decided.exists)
+        armed.unlink()
+        engine.flush()
+        rewrite(engine)
+        check(engine, FIRST, models.before[0], cached=0)
+        check(engine, FIRST, models.before[0], cached=HIT)
+
+
+def test_a_check_on_another_thread_begins_no_round():
+    """A rank that began one alone would no longer hear of the others' rewrites."""
+    checking, may_end, taken = threading.Event(), threading.Event(), []
+    weights = SimpleNamespace(
+        take=lambda: taken.append(1) or Share("weights", []),
+        are_unchanged=lambda: checking.set() or may_end.wait(),
+    )
+    updates = Updates(weights, Ranks(), "", patience=5)
+    updates.follow()
+    threads = [threading.Thread(target=work) for work in (updates.check, updates.follow)]
+    threads[0].start()
+    checking.wait()
+    threads[1].start()
+    threads[1].join(1)
+    may_end.set()
+    for thread in threads:
+        thread.join()
+    assert len(taken) == 1
 
 
 @only("hicache")

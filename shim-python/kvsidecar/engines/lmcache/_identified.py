@@ -5,6 +5,7 @@ weights are no longer those that the scheduler has identified, and tells the sch
 """
 
 import copy
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +18,12 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvsidecar.engines._layer.guard import Guard
+from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines.lmcache import _release
 from kvsidecar.engines.lmcache._requests import REFUSED, Requests
 from kvsidecar.engines.lmcache._stand_in import StandIn
 from kvsidecar.engines.vllm import _embeddings, _siblings
+from kvsidecar.engines.vllm._checks import Checks
 from kvsidecar.engines.vllm._model import LoadedModel, Report
 from kvsidecar.engines.vllm._needs import NEEDS as VLLM_NEEDS
 from kvsidecar.engines.vllm._release import RELEASE as VLLM_RELEASE
@@ -51,6 +54,7 @@ class Identified(KVConnectorBase_V1):
         self._has_siblings = _siblings.join(config)
         # A connector has no sidecar to count in, since LMCache's server may be on another machine.
         self._guard = Guard(lambda: None)
+        self._steps = itertools.count()
 
     def shutdown(self) -> None:
         if hasattr(self, "_requests"):
@@ -87,6 +91,7 @@ class Identified(KVConnectorBase_V1):
             configs = transfer.request_configs or {}
             if not self._requests.allows(self._request_id(transfer), configs):
                 transfer.request_configs = configs | {REFUSED: True}
+        metadata.kvsidecar_step = next(self._steps)
         return metadata
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
@@ -122,6 +127,7 @@ class Identified(KVConnectorBase_V1):
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._model = LoadedModel.of_caller()
+        self._checks: Checks[bool] = Checks(self._model, Settings().timeout)
         super().register_kv_caches(kv_caches)
 
     def build_connector_worker_meta(self) -> Reports | None:
@@ -131,10 +137,15 @@ class Identified(KVConnectorBase_V1):
         lmcaches = super().build_connector_worker_meta()
         return Reports(reports, lmcaches) if reports or lmcaches is not None else None
 
-    def _refused(self, transfers: Sequence[Any]) -> list[Any]:
+    def _refused(self, transfers: Sequence[Any], are_stores: bool = False) -> list[Any]:
         """Those of a step's loads or stores that must not go ahead. It waits for the device."""
         if transfers:
             with self._guard:
-                if self._model.has_passed(self._model.check()):
+                if self._passes_everywhere() if are_stores else self._model.has_passed(self._model.check()):
                     return [one for one in transfers if REFUSED in one.request_configs]
         return list(transfers)
+
+    def _passes_everywhere(self) -> bool:
+        step = self._get_connector_metadata().kvsidecar_step
+        self._checks.hold(range(step, step + 1), True)
+        return any(list(self._checks.release(may_wait=True)))

@@ -130,7 +130,7 @@ class KVSidecarLMCacheConnector(Identified, LMCacheConnector):
         # A producer stores a request whatever its `can_save` says.
         is_producer = self._lmcache_engine.kv_role == "kv_producer"
         stores = [one for one in self._transfers() if is_producer or one.save_spec.can_save]
-        for store in self._refused(stores):
+        for store in self._refused(stores, are_stores=True):
             _cut(store, 0)
         for store in stores:
             limit = 0 if store.req_id in self._failed else store.request_configs.get(LIMIT)

@@ -60,7 +60,8 @@ class KVSidecarLMCacheMPConnector(Identified, LMCacheMPConnector):
 
     def _take_refused(self, direction: str) -> list[Any]:
         metadata = self._get_connector_metadata()
-        refused = self._refused([one for one in metadata.requests if one.direction == direction])
+        transfers = [one for one in metadata.requests if one.direction == direction]
+        refused = self._refused(transfers, are_stores=direction == "STORE")
         dropped = set(map(id, refused))
         metadata.requests = [one for one in metadata.requests if id(one) not in dropped]
         return refused

@@ -10,7 +10,7 @@ import torch
 from kvsidecar.engines._layer.audit import TOLERANCES, Audits, Comparison, compared_chunks, find_mismatch
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._older import Writer
-from kvsidecar.engines.sglang._ranks import Ranks
+from kvsidecar.engines._layer.ranks import Ranks
 
 T = TypeVar("T")
 

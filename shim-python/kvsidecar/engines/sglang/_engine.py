@@ -7,7 +7,6 @@ registry cannot do that: it passes silently over any method that another plug-in
 
 import functools
 import re
-import time
 from typing import Any
 
 from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
@@ -16,7 +15,7 @@ from kvsidecar import keys
 from kvsidecar.engines._layer import hooks
 from kvsidecar.engines._layer.guard import Guard
 from kvsidecar.engines.sglang import _identity
-from kvsidecar.engines.sglang._ranks import Ranks
+from kvsidecar.engines._layer.ranks import Ranks
 from kvsidecar.engines.sglang._requests import Requests
 from kvsidecar.engines.sglang._updates import Updates
 from kvsidecar.engines.sglang._weights import Weights
@@ -25,9 +24,6 @@ from kvsidecar.engines.sglang._weights import Weights
 _WRITING = re.compile("UpdateWeights?From|WeightUpdate|MemoryOccupation|CheckWeights|Rpc")
 # A trainer that writes the weights by itself makes one of these afterwards.
 _FOLLOWING = re.compile("FlushCache|ContinueGeneration|UpdateWeightVersion")
-# Each save has a check of its own. One between decode steps serves only to warn the other ranks early, so
-# those get no more than this share of the time.
-_DECODE_CHECK_SHARE = 0.005
 
 
 class RunningEngine:
@@ -36,7 +32,6 @@ class RunningEngine:
     def __init__(self, scheduler: Any, guard: Guard, patience: float) -> None:
         self._scheduler = scheduler
         self._wrap = functools.partial(hooks.wrap, guard)
-        self._next_check = 0.0
         runners = list(scheduler.tp_worker.weight_update_runners())
         if scheduler.draft_worker is not None:
             runners += scheduler.draft_worker.weight_update_runners()
@@ -105,16 +100,15 @@ class RunningEngine:
     def _note_step(self, batch: Any, *arguments: Any, **more: Any) -> None:
         try:
             self._follow()
-            if batch.forward_mode.is_extend() or time.monotonic() > self._next_check:
+            # Each save has a check of its own, so one between decode steps can wait.
+            if batch.forward_mode.is_extend() or self.updates.is_due():
                 self._check()
         finally:
             self.updates.note_step()
 
     def _check(self) -> None:
         self._follow()
-        began = time.monotonic()
         self.updates.check()
-        self._next_check = began + (time.monotonic() - began) / _DECODE_CHECK_SHARE
         self._follow()
 
     def _follow(self) -> None:

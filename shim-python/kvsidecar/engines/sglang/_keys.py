@@ -65,9 +65,13 @@ class Keys:
             version = self._version = Version(weights, Namespace(self._client, identity).root())
         return version
 
-    def confirm(self, version: Version) -> bool:
-        """Whether the engine still has these weights. Ask before each load and each save."""
-        return self._engine is None or self._engine.updates.confirm(version.weights)
+    def confirm_load(self, version: Version) -> bool:
+        """Whether this rank still has these weights."""
+        return self._engine is None or self._engine.updates.confirm_load(version.weights)
+
+    def confirm_save(self, version: Version) -> bool:
+        """Whether every rank still has them."""
+        return self._engine is None or self._engine.updates.confirm_save(version.weights)
 
     def own(self, version: Version, pool: PoolName, hashes: Sequence[str]) -> list[bytes]:
         root = keys.derive(version.root, self._formats[pool])

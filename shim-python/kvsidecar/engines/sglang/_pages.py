@@ -18,7 +18,7 @@ from kvsidecar.engines.sglang import _identity
 from kvsidecar.engines.sglang._audits import Auditor, Hit, keep_latest
 from kvsidecar.engines.sglang._engine import RunningEngine
 from kvsidecar.engines.sglang._keys import Keys, Source, Version
-from kvsidecar.engines.sglang._ranks import Ranks
+from kvsidecar.engines._layer.ranks import Ranks
 
 logger = logging.getLogger("kvsidecar")
 
@@ -74,7 +74,7 @@ class Pages:
     def keys_to_get(self, pool: PoolName, hashes: Sequence[str]) -> list[bytes]:
         """The keys of the leading pages that may be loaded now, which can be none."""
         version = self.keys.version()
-        if version is None or not self.keys.confirm(version):
+        if version is None or not self.keys.confirm_load(version):
             return []
         hashes = hashes[:_MOST_PAGES]
         return self.keys.under(self.keys.remembered(hashes), version, pool, hashes)
@@ -91,7 +91,7 @@ class Pages:
 
     def confirm(self, pages: PageKeys) -> bool:
         """Whether pages that have been computed by now are what their keys say. Ask before each `put`."""
-        return pages.version is not None and self.keys.confirm(pages.version)
+        return pages.version is not None and self.keys.confirm_save(pages.version)
 
     def count_loaded(self, pages: int) -> None:
         self.client.count_loaded(pages * self._page_tokens)

@@ -5,14 +5,17 @@ while those caches may hold KV from other weights, there is no checksum, and not
 
 Each rank takes its share in rounds. A round is named after the calls that all ranks have had, and after the
 rewrites that any of them has found since the last call. So no rank mistakes another's old share for new.
+
+What one rank computes depends on the weights of all. So no rank saves until each has checked its own.
 """
 
+import contextlib
 import logging
 import threading
 import time
 
+from kvsidecar.engines._layer.ranks import Ranks, RollCall
 from kvsidecar.engines.sglang import _weights
-from kvsidecar.engines.sglang._ranks import Ranks
 from kvsidecar.engines.sglang._weights import Share, Weights
 
 logger = logging.getLogger("kvsidecar")
@@ -21,7 +24,7 @@ _POLL_SECONDS = 0.002
 
 
 class Updates:
-    """Only the scheduler's thread may call it, except for `checksum` and `confirm`.
+    """Only the scheduler's thread may call it, except for `checksum` and the two confirmations.
 
     `setup` stands for whatever else another rank's KV depends on, such as this rank's code.
     """
@@ -36,10 +39,11 @@ class Updates:
         """How many calls may have changed the weights. All ranks count alike."""
         self._round = (-1, 0)
         self._is_suspended = True
-        # Several ranks find a direct rewrite at different times, and only a call brings them together again.
-        self._awaits_call = False
         self._patient_until = 0.0
         self._checksum: str | None = None
+        self._share: str | None = None
+        # Each rank's share in the checksum.
+        self._shares: list[str] = []
         self.has_kv = False
         """Whether anything has been computed or loaded since SGLang's caches were last empty."""
         # The checksums of the earlier rounds since SGLang's caches were last empty. None is an unknown one.
@@ -47,18 +51,17 @@ class Updates:
         self._first_share: str | None = None
         self.first: str | None = None
         """The checksum of the weights that the engine started with."""
+        self._roll_call = RollCall(ranks, self._checked_share)
 
     def checksum(self) -> str | None:
         """Just after the weights were taken, it waits up to the timeout for the other ranks' shares."""
-        if self._awaits_call:
-            return None
         while self._is_awaited() and time.monotonic() < self._patient_until:
             time.sleep(_POLL_SECONDS)
         with self._lock:
             return None if self._is_suspended or self._earlier - {self._checksum} else self._checksum
 
-    def confirm(self, checksum: str) -> bool:
-        """Call it before a load, and between computing pages and saving them."""
+    def confirm_load(self, checksum: str) -> bool:
+        """SGLang uses a load only if it has worked on every rank."""
         if self.checksum() != checksum:
             return False
         with self._lock:
@@ -67,26 +70,36 @@ class Updates:
             self.has_kv |= is_confirmed
             return is_confirmed
 
+    def confirm_save(self, checksum: str) -> bool:
+        """Call it between computing pages and saving them. It waits up to the timeout for the other ranks."""
+        if self.checksum() != checksum:
+            return False
+        shares = self._roll_call.ask(self._patience)
+        return self.checksum() == checksum and shares == self._shares
+
+    def is_due(self) -> bool:
+        return self._weights.is_due()
+
     def check(self) -> None:
         """Looks for a rewrite of the tensors, and for word of one from another rank."""
         with self._lock:
             if self._is_suspended:
                 return
             self._hear()
-            # It stays so if the check raises.
-            self._is_suspended = True
             event = f"rewrite after {self._round}"
-            if self._weights.are_unchanged():
-                self._is_suspended = self._ranks.has_heard(event)
-            else:
-                self._ranks.announce(event)
-            self._awaits_call |= self._is_suspended and self._ranks.count > 1
+            is_unchanged = False
+            try:
+                is_unchanged = self._weights.are_unchanged() and not self._ranks.has_heard(event)
+            finally:
+                # The scheduler's thread reads this without the lock, and begins a round if it is set.
+                if not is_unchanged:
+                    self._is_suspended = True
+                    self._ranks.announce(event)
 
     def suspend(self) -> None:
         """Once it has returned, no thread reads the weights until they are taken again."""
         with self._lock:
             self._is_suspended = True
-            self._awaits_call = False
 
     def follow(self) -> None:
         """Takes the weights again if they may have changed. They must be whole, and in memory."""
@@ -102,8 +115,9 @@ class Updates:
             self._round = (self.calls, rewrites + 1 if calls == self.calls else 0)
             share = self._weights.take()
             self._first_share = self._first_share or share.checksum
-            note = [share.checksum + self._setup, share.experts, share.checksum == self._first_share]
-            self._ranks.publish(str(self._round), note)
+            self._share = share.checksum + self._setup
+            note = [str(self._round), self._share, share.experts, share.checksum == self._first_share]
+            self._ranks.publish("share", note)
             self._patient_until = time.monotonic() + self._patience
             self._is_suspended = False
             self._hear()
@@ -122,6 +136,12 @@ class Updates:
             self.has_kv = False
             self._earlier.clear()
 
+    def _checked_share(self) -> str | None:
+        with self._lock, contextlib.suppress(Exception):
+            self.check()
+            return None if self._is_suspended else self._share
+        return None
+
     def _is_awaited(self) -> bool:
         with self._lock:
             self._hear()
@@ -130,10 +150,11 @@ class Updates:
     def _hear(self) -> None:
         if self._checksum is not None or self._is_suspended:
             return
-        notes = self._ranks.gather(str(self._round))
-        if notes is None:
+        notes = self._ranks.gather("share")
+        if notes is None or any(theirs != str(self._round) for theirs, *_ in notes):
             return
-        self._checksum = _weights.join([Share(checksum, experts) for checksum, experts, _ in notes])
+        self._shares = [share for _, share, _, _ in notes]
+        self._checksum = _weights.join([Share(share, experts) for _, share, experts, _ in notes])
         if self.first is None and all(is_first for *_, is_first in notes):
             self.first = self._checksum
         if self._earlier - {self._checksum}:

@@ -49,6 +49,10 @@ class Weights:
             reason = error if isinstance(error, Unseen) else f"its model cannot be read: {error!r}"
             return Share(private(reason), [])
 
+    def is_due(self) -> bool:
+        """Whether there is time for a check that could wait."""
+        return self._watch is None or self._watch.is_due()
+
     def are_unchanged(self) -> bool:
         """A quick check against what `take` last found."""
         with self._device.stream(self._stream):

@@ -1,12 +1,11 @@
 """A worker's half: it copies between its rank's blocks and the pool. It submits transfers and polls them.
 
 It submits on the engine's thread, so each transfer comes after the kernels that have been launched by then.
-Each step's transfers go with a check of the weights. A load counts only if that passes, and a save waits.
-The saves of several steps that only decode share one check, since such steps are short.
+Each step's transfers go with a check of the weights. A load counts only if that passes, and a save waits until
+it has passed on the other ranks too. Steps that only decode share one check, since such steps are short.
 """
 
 import contextlib
-from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from kvsidecar.client import Buffer
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.watch import Check
 from kvsidecar.engines.vllm import _nodes, _replicas
+from kvsidecar.engines.vllm._checks import Checks
 from kvsidecar.engines.vllm._comparing import Comparer, Fresh, Result
 from kvsidecar.engines.vllm._messages import Chunks, RankLayout, Receipts, Step, Tables
 from kvsidecar.engines.vllm._model import LoadedModel
@@ -42,9 +42,9 @@ _QUESTIONS = 32
 class _Transfers:
     """Those of one load or save. The first is the chain's."""
 
-    def __init__(self, client: EngineClient, check: Check) -> None:
+    def __init__(self, client: EngineClient, check: Check | None = None) -> None:
         self._guard = client.guard
-        self.check = check
+        self.check = check or Check([])
         self.transfers: list[Transfer] = []
         self.wanted = 0
         """The chunks that a load must fill, or those of the chain that this rank writes in a save."""
@@ -68,13 +68,12 @@ class _Transfers:
 
 
 @dataclass
-class _Unchecked:
-    """A step's saves and audits, until a check that began after the step has ended."""
+class _Work:
+    """A step's saves and audits."""
 
     saves: dict[int, list[Chunks]]
     audits: dict[int, list[Fresh]]
     copied: torch.cuda.Event | None
-    check: Check | None = None
 
 
 class Worker:
@@ -112,7 +111,8 @@ class Worker:
         replicas = [_replicas.of_group(config, group) if group.is_cacheable else 1 for group in paging.groups]
         layout = [self._kv.layout, _states(paging)] if paging.has_states else self._kv.layout
         self.model = LoadedModel.of_caller()
-        self.model.before_taking = partial(self._start_checked, may_wait=True)
+        self._checks: Checks[_Work] = Checks(self.model, settings.timeout)
+        self.model.before_taking = partial(self._checks.tell, may_wait=True)
         self.layout = RankLayout(
             layout=layout,
             backends=backends,
@@ -124,7 +124,6 @@ class Worker:
         self._question_lane = self.client.lane("question", _QUESTIONS)
         self._answers: dict[int, Future[Any]] = {}
         self._loads: dict[str, _Transfers] = {}
-        self._unchecked: deque[_Unchecked] = deque()
         self._saves: dict[int, _Transfers | Future[Result]] = {}
         self._is_idle = False
 
@@ -155,9 +154,10 @@ class Worker:
         audits = {number: self._copy(audit) for number, audit in step.audits.items()}
         is_on_cuda = audits and self._device.type == "cuda"
         copied = torch.cuda.current_stream(self._device).record_event() if is_on_cuda else None
-        self._unchecked.append(_Unchecked(step.saves, audits, copied))
+        numbers = [*step.saves, *audits]
+        self._checks.hold(range(min(numbers), max(numbers) + 1), _Work(step.saves, audits, copied))
         if step.has_prompts:
-            self._check()
+            self._checks.start()
         self._start_checked()
 
     def start_answers(self, step: Step) -> None:
@@ -193,8 +193,8 @@ class Worker:
 
     def receipts(self, awaited_saves: int) -> Receipts:
         self._start_checked()
-        waiting = [number for step in self._unchecked for number in (*step.saves, *step.audits)]
-        receipts = Receipts({self.rank: min(waiting, default=awaited_saves)})
+        held = self._checks.first_held()
+        receipts = Receipts({self.rank: awaited_saves if held is None else held})
         for number, save in list(self._saves.items()):
             # In order, so that no chunk is reported before its parent.
             if not save.done():
@@ -223,27 +223,19 @@ class Worker:
     def _learn_node(self, step: Step) -> None:
         self._node = next((node for node in step.nodes if self.rank in node.ranks), self._node)
 
-    def _check(self) -> None:
-        if steps := [step for step in self._unchecked if step.check is None]:
-            check = self.model.check()
-            for step in steps:
-                step.check = check
-
     def _start_checked(self, may_wait: bool = False) -> None:
-        if self._unchecked and (may_wait or self._is_idle or self.model.is_due()):
-            self._check()
-        while self._unchecked and (check := self._unchecked[0].check) and (may_wait or check.done()):
-            step = self._unchecked.popleft()
-            if self.model.has_passed(check):
-                self._start(step, check)
+        if self._is_idle or self.model.is_due():
+            self._checks.start()
+        for work in self._checks.release(may_wait):
+            self._start(work)
 
-    def _start(self, step: _Unchecked, check: Check) -> None:
+    def _start(self, step: _Work) -> None:
         for number in sorted([*step.saves, *step.audits]):
             if number in step.audits:
                 compare = partial(self._comparer.compare, step.audits[number], step.copied)
                 self._saves[number] = self._audit_lane.submit(compare, failed=Result(False))
                 continue
-            save = self._saves[number] = _Transfers(self.client, check)
+            save = self._saves[number] = _Transfers(self.client)
             grown, *_ = step.saves[number]
             save.wanted = len(grown.keys) if self._writes(grown) else 0
             for chunks in filter(self._writes, step.saves[number]):
