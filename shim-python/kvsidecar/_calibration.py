@@ -13,7 +13,7 @@ logger = logging.getLogger("kvsidecar")
 class Trial(NamedTuple):
     device: int
     direction: str
-    """Either "load" or "save"."""
+    """One of "load", "strided load" and "save"."""
     method: str
     bytes_per_second: float | None
     failure: str | None
@@ -45,9 +45,8 @@ def choose(connection: _core.Connection, buffers: Sequence[Any], method: str | N
         results = ", ".join(map(str, ranked))
         if ranked[0].failure:
             is_usable = False
-            logger.error(
-                "nothing is cached, since no %s works on CUDA device %d: %s", direction, device, results
-            )
+            lost = "no other kind of writer is read" if direction == "strided load" else "nothing is cached"
+            logger.error("%s, since no %s works on CUDA device %d: %s", lost, direction, device, results)
         else:
             logger.info(
                 "%ss on CUDA device %d use the method %r: %s", direction, device, ranked[0].method, results

@@ -103,6 +103,15 @@ class PagedKV:
         """Where a layer starts in a chunk that has this many blocks of each table."""
         return sum(size * blocks[table] for table, size in self._block_bytes[:layer])
 
+    def _pieces(self, layer: int, *tables: Sequence[int]) -> list[tuple[int, int]]:
+        """The address and the length of each piece that `blocks(*tables, layer=layer)` stores, in order."""
+        return [
+            (paging.tensor.data_ptr() + offset + block * paging.block_stride, paging.piece_bytes)
+            for paging in self._pagings[layer]
+            for offset in paging.offsets
+            for block in tables[paging.table]
+        ]
+
     def _gather(self, *tables: Sequence[int]) -> list["Tensor"]:
         """A copy of each tensor's bytes in a chunk, on its device, in the shape (planes, blocks, bytes).
 

@@ -60,8 +60,8 @@ impl BlockMap {
         let selected = *first..bounds[bounds.len() - 1];
         match kvsidecar_client::Blocks::new(map.planes.clone(), selected, tables) {
             Ok(blocks) => Ok(Blocks { blocks: Arc::new(blocks), _map: this.clone().unbind() }),
-            Err(error @ BadTable::Missing(_)) => Err(PyValueError::new_err(error.to_string())),
             Err(error @ BadTable::NoSuchBlock(..)) => Err(PyIndexError::new_err(error.to_string())),
+            Err(error) => Err(PyValueError::new_err(error.to_string())),
         }
     }
 }

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyMemoryView, PyTuple, PyType};
 
 use crate::blocks::Blocks;
+use crate::strided::Strided;
 
 const MAX_NESTING: usize = 8;
 /// Bounds the memory that describing a badly strided array can take.
@@ -75,6 +76,12 @@ impl Owners {
         if let Ok(blocks) = object.cast::<Blocks>() {
             // SAFETY: the object keeps its tensors alive, and is kept here.
             unsafe { buffer.push_blocks(blocks.get().blocks.clone()) };
+            self.objects.push(object.clone().unbind());
+            return Ok(());
+        }
+        if let Ok(strided) = object.cast::<Strided>() {
+            // SAFETY: as for blocks.
+            unsafe { buffer.push_strided(strided.get().strided.clone()) };
             self.objects.push(object.clone().unbind());
             return Ok(());
         }

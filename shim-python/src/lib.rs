@@ -5,6 +5,7 @@ mod blocks;
 mod buffers;
 mod connection;
 mod span;
+mod strided;
 mod transfer;
 
 use std::time::Duration;
@@ -98,11 +99,17 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<span::Span>()?;
     module.add_class::<blocks::BlockMap>()?;
     module.add_class::<blocks::Blocks>()?;
+    module.add_class::<strided::FieldMap>()?;
+    module.add_class::<strided::Strided>()?;
     module.add_function(wrap_pyfunction!(scoped_keys, module)?)?;
     module.add("Unavailable", module.py().get_type::<Unavailable>())?;
     module.add("DEFAULT_SOCKET", kvsidecar_protocol::DEFAULT_SOCKET)?;
     module.add("COPY_METHODS", Method::ALL.map(Method::name))?;
     module.add("BATCH", limits::BATCH)?;
+    module.add("CHAINS", limits::CHAINS)?;
+    module.add("OTHER_WRITERS", limits::OTHER_WRITERS)?;
+    module.add("REASON_BYTES", limits::REASON_BYTES)?;
+    module.add("MATCH_KEYS", limits::MATCH_KEYS)?;
     module.add("MODEL_NAME_BYTES", limits::MODEL_NAME_BYTES)?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))
 }

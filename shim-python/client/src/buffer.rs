@@ -4,7 +4,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::error::Fault;
+use crate::error::{BadTable, Fault};
+use crate::strided::Strided;
 
 /// Contiguous memory.
 #[derive(Clone, Copy, Debug)]
@@ -28,17 +29,6 @@ pub struct Plane {
     pub blocks: usize,
     /// Which block table it uses.
     pub table: usize,
-}
-
-/// Why block tables do not fit their planes.
-#[derive(Debug, thiserror::Error)]
-pub enum BadTable {
-    /// A plane uses a table that was not given.
-    #[error("block table {0} is missing")]
-    Missing(usize),
-    /// An id is past a plane's number of blocks.
-    #[error("block {0} is not one of {1}")]
-    NoSuchBlock(i64, usize),
 }
 
 /// Some blocks of some planes, plane by plane. A negative id stands for bytes that a load passes over.
@@ -85,6 +75,7 @@ impl Blocks {
 pub(crate) enum Segment {
     Piece(Piece),
     Blocks(Arc<Blocks>),
+    Strided(Arc<Strided>),
 }
 
 /// The caller's side of one chunk.
@@ -126,6 +117,19 @@ impl Buffer {
             self.note_device(plane.first.device);
         }
         self.segments.push(Segment::Blocks(blocks));
+    }
+
+    /// Appends the fields of a chunk. The buffer is then as long as that chunk, and cannot be stored.
+    ///
+    /// # Safety
+    /// What `push` asks holds for the `room` of every field.
+    pub unsafe fn push_strided(&mut self, strided: Arc<Strided>) {
+        self.length += strided.chunk_bytes as u64;
+        self.has_gap = true;
+        for field in strided.fields() {
+            self.note_device(field.device);
+        }
+        self.segments.push(Segment::Strided(strided));
     }
 
     /// In bytes.

@@ -37,8 +37,8 @@ impl Session {
             return Ok(());
         }
         self.devices.wait_for_events(batch)?;
-        for (&place, rows) in &plan.rows {
-            match place {
+        for (route, rows) in &plan.rows {
+            match route.device {
                 None => host::copy(&plan.moves(rows), plan.direction, self.options.copy_threads),
                 Some(ordinal) => self.devices.get(ordinal)?.copy(plan, rows, &attachment.pinned)?,
             }

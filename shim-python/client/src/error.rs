@@ -48,3 +48,20 @@ impl From<std::io::Error> for Fault {
         Self::System(error.to_string())
     }
 }
+
+/// Why block tables do not fit their planes.
+#[derive(Debug, thiserror::Error)]
+pub enum BadTable {
+    /// A plane uses a table that was not given.
+    #[error("block table {0} is missing")]
+    Missing(usize),
+    /// An id is past a plane's number of blocks.
+    #[error("block {0} is not one of {1}")]
+    NoSuchBlock(i64, usize),
+    /// A slot's tokens would end past their tensor.
+    #[error("slot {0} is past the end of its tensor")]
+    NoSuchSlot(i64),
+    /// A field would be read from past the end of its chunk.
+    #[error("a field ends past its chunk of {0} bytes")]
+    PastChunk(usize),
+}

@@ -6,7 +6,7 @@
 //!
 //! The modules are in layers, and none imports one above it. From the bottom up, they are:
 //!
-//! 1. `error`, `fork`, `spin`, `buffer`, `mapping`, `ledger` and `lane`;
+//! 1. `error`, `fork`, `spin`, `buffer`, `strided`, `mapping`, `ledger` and `lane`;
 //! 2. `transport` and `local`, which reach the sidecar, and `copy` and `cuda`, which move bytes;
 //! 3. `attachment`, the mapped pool, and on it `link`, `holds`, `chain` and `devices`;
 //! 4. `session`, which owns all of those;
@@ -35,19 +35,21 @@ mod registration;
 mod reserve;
 mod session;
 mod spin;
+mod strided;
 mod transfer;
 mod transport;
 mod write;
 
-pub use self::buffer::{BadTable, Batch, Blocks, Buffer, Event, Piece, Plane};
+pub use self::buffer::{Batch, Blocks, Buffer, Event, Piece, Plane};
 pub use self::calls::Terms;
 pub use self::chain::Chain;
 pub use self::copy::Direction;
 pub use self::cuda::{Method, Trial};
-pub use self::error::{Fault, Result};
+pub use self::error::{BadTable, Fault, Result};
 pub use self::fork::Origin;
 pub use self::holds::Lease;
 pub use self::lane::Transfer;
 pub use self::mapping::Mapping;
 pub use self::session::{Counts, Notice, Options, Session};
+pub use self::strided::{Axis, Field, Pattern, Strided};
 pub use self::transport::{ControlWords, Exchange, MappedPool, Transport};

@@ -77,11 +77,20 @@ static CUresult enqueue_copy(u64 to, u64 from, size_t length, CUstream stream, M
     return CUDA_SUCCESS;
 }
 
-static void run_kernel(u64 table, u64 ids, u64 count, u64 to_pool, unsigned blocks, unsigned threads) {
+static void run_kernel(CUfunction function, const u64 *arguments, unsigned blocks, unsigned threads) {
+    const u64 table = arguments[0], ids = arguments[1], count = arguments[2], to_pool = arguments[3];
+    const Pattern *patterns = reinterpret_cast<Pattern *>(arguments[4] & ~DEVICE);
+    const auto kernel = reinterpret_cast<decltype(&move_rows)>(function);
     const Row *first = reinterpret_cast<Row *>(table & ~DEVICE);
     std::vector<Row> rows(first, first + count);
     for (Row &row : rows) {
-        if (!(row.caller & DEVICE) || !is_pinned(row.pool, row.length)) abort();
+        if (!(row.caller & DEVICE) || (kernel == move_rows) != !row.pattern) abort();
+        if (!row.length) continue;
+        const std::vector<i64> any(row.pattern ? 1 << 10 : 0);
+        const StridedRow strided{{row.pool, 1, 0, 0, 0, row.start}, any.data(), patterns + row.pattern - 1};
+        const u64 first = row.pattern ? strided.locate(0).pool : row.pool;
+        const u64 end = row.pattern ? strided.locate(row.length - 1).pool + 1 : row.pool + row.length;
+        if (!is_pinned(first, end - first)) abort();
         row.caller &= ~DEVICE;
         if (panel.corrupting_methods & KERNEL) row.length--;
     }
@@ -89,7 +98,7 @@ static void run_kernel(u64 table, u64 ids, u64 count, u64 to_pool, unsigned bloc
     blockDim.x = threads;
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
         for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++)
-            move_rows(rows.data(), reinterpret_cast<i64 *>(ids & ~DEVICE), count, to_pool);
+            kernel(rows.data(), reinterpret_cast<i64 *>(ids & ~DEVICE), count, to_pool, patterns);
 }
 
 CUresult cuGetErrorName(CUresult, const char **name) { *name = "STAND_IN"; return CUDA_SUCCESS; }
@@ -212,21 +221,21 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
 CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule, const char *name) {
-    REQUIRE(!strcmp(name, "move_rows"));
-    *function = CUfunction(1);
+    REQUIRE(!strcmp(name, "move_rows") || !strcmp(name, "move_strided_rows"));
+    *function = reinterpret_cast<CUfunction>(strcmp(name, "move_rows") ? move_strided_rows : move_rows);
     return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
                         unsigned threads_y, unsigned threads_z, unsigned, CUstream stream, void **arguments, void **extra) {
     REQUIRE(contexts && threads <= 512 && blocks_y * blocks_z * threads_y * threads_z == 1 && !extra);
     if (panel.failing_methods & KERNEL) return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
-    u64 values[4];
-    for (int i = 0; i < 4; i++) values[i] = *static_cast<u64 *>(arguments[i]);
+    u64 values[5];
+    for (int i = 0; i < 5; i++) values[i] = *static_cast<u64 *>(arguments[i]);
     REQUIRE(values[0] & values[1] & DEVICE);
     panel.launches++;
     stream->is_saving = values[3];
     stream->method = KERNEL;
-    stream->work.push_back([=] { run_kernel(values[0], values[1], values[2], values[3], blocks, threads); });
+    stream->work.push_back([=] { run_kernel(function, values, blocks, threads); });
     return CUDA_SUCCESS;
 }

@@ -87,7 +87,7 @@ def torch_with(stream, hip=None):
 
 
 class Tensor:
-    """An array of bytes that the client takes for a tensor."""
+    """An array that the client takes for a tensor."""
 
     dtype = "uint8"
 
@@ -100,10 +100,10 @@ class Tensor:
         return self.array.ctypes.data | (self.device.type == "cuda") << 63
 
     def stride(self):
-        return self.array.strides
+        return tuple(stride // self.array.itemsize for stride in self.array.strides)
 
     def element_size(self):
-        return 1
+        return self.array.itemsize
 
 
 def random_bytes(*shape, seed=0):

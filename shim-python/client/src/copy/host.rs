@@ -20,7 +20,7 @@ fn streaming_bytes(direction: Direction) -> usize {
 }
 
 pub(crate) fn copy(moves: &[Move], direction: Direction, threads: usize) {
-    let total: usize = moves.iter().map(|piece| piece.length).sum();
+    let total: usize = moves.iter().map(Move::bytes).sum();
     let streaming = total >= streaming_bytes(direction);
     let helpers = threads.min(total / BYTES_PER_THREAD).saturating_sub(1);
     if helpers == 0 {

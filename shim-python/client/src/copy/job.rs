@@ -31,7 +31,7 @@ impl Job {
             while rest.length > 0 {
                 let piece = rest.split_off(room);
                 moves.push(piece);
-                room -= piece.length;
+                room = room.saturating_sub(piece.bytes());
                 if room == 0 {
                     bounds.push(moves.len());
                     room = SHARE;

@@ -11,7 +11,7 @@ pub(super) fn copy(moves: &[Move], direction: Direction, streaming: bool) {
         return unsafe { stream(moves, direction) };
     }
     let _ = streaming;
-    for piece in moves {
+    for piece in moves.iter().copied().flat_map(Move::pieces) {
         let (from, to) = piece.ends(direction);
         // SAFETY: both ends stay mapped for the call. Another process may write the source meanwhile; no
         // reference to it is made, and the reader then finds out from the generation word.
@@ -32,15 +32,22 @@ unsafe fn stream(moves: &[Move], direction: Direction) {
     /// copied, the next step's source is fetched, and the address of its destination is translated.
     const STEP: usize = 4096;
 
-    for (index, piece) in moves.iter().enumerate() {
+    // Small pieces would give a fetch too little time, so each looks ahead to its like in the next move.
+    let pairs = moves.iter().enumerate().flat_map(|(index, this)| {
+        let next = moves.get(index + 1).unwrap_or(this);
+        (0..this.count).map(|piece| (this.piece(piece), next.piece(piece)))
+    });
+    for (piece, next) in pairs {
         let (from, to) = piece.ends(direction);
-        let next = moves.get(index + 1).unwrap_or(piece).ends(direction);
+        let next = next.ends(direction);
         let head = (to.next_multiple_of(LINE) - to).min(piece.length);
         let tail = head + (piece.length - head) / LINE * LINE;
         // SAFETY: every load and store is within the piece, the streamed stores are aligned, and a prefetch
         // cannot fault.
         unsafe {
-            std::ptr::copy(from as *const u8, to as *mut u8, head);
+            if head > 0 {
+                std::ptr::copy(from as *const u8, to as *mut u8, head);
+            }
             for start in (head..tail).step_by(STEP) {
                 let end = tail.min(start + STEP);
                 let ahead = if end < tail { (from + end, to + end) } else { next };
@@ -53,7 +60,9 @@ unsafe fn stream(moves: &[Move], direction: Direction) {
                     _mm256_stream_si256(to.add(1), halves.1);
                 }
             }
-            std::ptr::copy((from + tail) as *const u8, (to + tail) as *mut u8, piece.length - tail);
+            if tail < piece.length {
+                std::ptr::copy((from + tail) as *const u8, (to + tail) as *mut u8, piece.length - tail);
+            }
         }
     }
     // Without this, the commit could be seen before the bytes.

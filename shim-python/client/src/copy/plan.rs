@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use super::moves::{Direction, Move};
 use crate::buffer::{Buffer, Piece, Segment};
+use crate::strided::{Pattern, Strided};
 
 /// Bytes that are contiguous in the pool. On the caller's side they are the pieces of the blocks that the plan's
 /// ids list from `first_id` on, less the first `start` bytes. `gather.cu` declares the same fields.
+///
+/// A strided row is a stretch of a pattern's span, `piece_bytes` is that whole span, and its ids are slots.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct Row {
@@ -19,6 +22,8 @@ pub(crate) struct Row {
     /// Less than `piece_bytes`.
     pub(crate) start: usize,
     pub(crate) length: usize,
+    /// One more than its pattern's place in the plan, or 0 if it is not strided.
+    pub(crate) pattern: usize,
 }
 
 impl Row {
@@ -32,6 +37,7 @@ impl Row {
             first_id,
             start: 0,
             length: blocks * length,
+            pattern: 0,
         }
     }
 
@@ -48,21 +54,37 @@ impl Row {
 
     /// The ids of the blocks that it touches.
     pub(crate) fn ids<'a>(&self, plan: &'a Plan) -> &'a [i64] {
-        &plan.ids[self.first_id..][..(self.start + self.length).div_ceil(self.piece_bytes)]
+        let blocks = (self.start + self.length).div_ceil(self.piece_bytes);
+        &plan.ids[self.first_id..][..plan.pattern_of(self).map_or(blocks, Pattern::slots)]
     }
+
+    /// A strided row as the bytes of its pattern's pieces, with `pool` where the first of all those pieces is.
+    pub(crate) fn without_gaps(&self, pattern: &Pattern) -> Self {
+        let start = pattern.bytes_before(self.start);
+        let length = pattern.bytes_before(self.start + self.length) - start;
+        Self { pool: self.pool.wrapping_sub(self.start), start, length, ..*self }
+    }
+}
+
+/// Rows that are copied in the same way.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Route {
+    /// The one that the caller's side is on, if any.
+    pub(crate) device: Option<u16>,
+    pub(crate) is_strided: bool,
 }
 
 pub(crate) struct Plan {
     pub(crate) direction: Direction,
-    /// By the device that the caller's side is on, if any.
-    pub(crate) rows: BTreeMap<Option<u16>, Vec<Row>>,
+    pub(crate) rows: BTreeMap<Route, Vec<Row>>,
+    pub(crate) patterns: Vec<Pattern>,
     /// The first is 0, for memory that is not paged.
     ids: Vec<i64>,
 }
 
 impl Plan {
     pub(crate) fn new(direction: Direction) -> Self {
-        Self { direction, rows: BTreeMap::new(), ids: vec![0] }
+        Self { direction, rows: BTreeMap::new(), patterns: Vec::new(), ids: vec![0] }
     }
 
     /// Pairs the buffer with the bytes of `pool` from `offset` on, until either ends.
@@ -74,23 +96,23 @@ impl Plan {
                     self.place(Row::of_blocks(*piece, 0, 0, 1), piece.device, &mut cursor)
                 }
                 Segment::Blocks(blocks) => {
-                    let mut first_ids = Vec::with_capacity(blocks.tables.len());
-                    for ids in &blocks.tables {
-                        first_ids.push(self.ids.len());
-                        self.ids.extend(ids);
-                    }
+                    let first_ids = self.add_tables(&blocks.tables);
                     for plane in blocks.planes() {
                         let count = blocks.tables[plane.table].len();
                         let row = Row::of_blocks(plane.first, plane.stride, first_ids[plane.table], count);
                         self.place(row, plane.first.device, &mut cursor);
                     }
                 }
+                Segment::Strided(strided) => self.add_strided(strided, &mut cursor),
             }
         }
     }
 
     /// The rows piece by piece. Within a row, blocks that follow each other make one move.
     pub(crate) fn moves(&self, rows: &[Row]) -> Vec<Move> {
+        if rows.first().is_some_and(|row| row.pattern != 0) {
+            return self.strided_moves(rows);
+        }
         let mut moves: Vec<Move> = Vec::with_capacity(rows.len());
         for row in rows {
             let earlier = moves.len();
@@ -99,8 +121,7 @@ impl Plan {
             for &id in row.ids(self) {
                 let length = (row.piece_bytes - start).min(row.length - done);
                 if let Ok(id) = usize::try_from(id) {
-                    let next =
-                        Move { caller: row.caller + id * row.stride + start, pool: row.pool + done, length };
+                    let next = Move::new(row.caller + id * row.stride + start, row.pool + done, length);
                     match moves[earlier..].last_mut() {
                         Some(last) if continues(last, &next) => last.length += length,
                         _ => moves.push(next),
@@ -113,8 +134,50 @@ impl Plan {
         moves
     }
 
+    pub(crate) fn pattern_of(&self, row: &Row) -> Option<&Pattern> {
+        self.patterns.get(row.pattern.checked_sub(1)?)
+    }
+
+    /// Keys and values that take turns in the pool are moved in turns, so that it is read only once.
+    fn strided_moves(&self, rows: &[Row]) -> Vec<Move> {
+        let mut moves = Vec::with_capacity(rows.len());
+        for together in rows.chunk_by(|one, next| (one.pool..one.pool + one.length).contains(&next.pool)) {
+            let earlier = moves.len();
+            for row in together {
+                let pattern = &self.patterns[row.pattern - 1];
+                push_strided(&mut moves, &row.without_gaps(pattern), pattern, row.ids(self));
+            }
+            moves[earlier..].sort_by_key(|one| one.pool);
+        }
+        moves
+    }
+
+    /// Returns where each starts among the ids.
+    fn add_tables(&mut self, tables: &[Vec<i64>]) -> Vec<usize> {
+        let add = |ids: &Vec<i64>| {
+            self.ids.extend(ids);
+            self.ids.len() - ids.len()
+        };
+        tables.iter().map(add).collect()
+    }
+
+    fn add_strided(&mut self, strided: &Strided, cursor: &mut Cursor<'_>) {
+        let first_ids = self.add_tables(&strided.tables);
+        for field in strided.fields() {
+            let known = self.patterns.iter().rposition(|pattern| *pattern == field.pattern);
+            if known.is_none() {
+                self.patterns.push(field.pattern);
+            }
+            let first = Piece { address: field.address, length: field.pattern.span(), device: field.device };
+            let mut row = Row::of_blocks(first, 0, first_ids[field.table], 1);
+            row.pattern = known.map_or(self.patterns.len(), |place| place + 1);
+            self.place(row, field.device, &mut Cursor { offset: cursor.offset + field.offset, ..*cursor });
+        }
+        cursor.offset += strided.chunk_bytes;
+    }
+
     fn place(&mut self, mut row: Row, device: Option<u16>, cursor: &mut Cursor<'_>) {
-        let rows = self.rows.entry(device).or_default();
+        let rows = self.rows.entry(Route { device, is_strided: row.pattern != 0 }).or_default();
         while row.length > 0 {
             let Some(run) = cursor.rest_of_run() else { return };
             row.pool = run.address;
@@ -122,6 +185,32 @@ impl Plan {
             cursor.offset += placed.length;
             rows.push(placed);
         }
+    }
+}
+
+/// The pieces along a pattern's innermost axis make one move, unless each has a slot of its own.
+fn push_strided(moves: &mut Vec<Move>, row: &Row, pattern: &Pattern, slots: &[i64]) {
+    let (inner, piece_bytes) = (pattern.axes[0], pattern.piece_bytes);
+    let (mut at, end) = (row.start, row.start + row.length);
+    while at < end {
+        let (piece, within) = (at / piece_bytes, at % piece_bytes);
+        let length = (piece_bytes - within).min(end - at);
+        let repeats = length == piece_bytes && inner.slots == 0;
+        let count = if repeats { (inner.size - piece % inner.size).min((end - at) / length) } else { 1 };
+        let place = pattern.locate(piece);
+        if let Ok(slot) = usize::try_from(slots[place.slots]) {
+            let caller = row.caller + pattern.offset_of(slot) + place.caller + within;
+            let pool = row.pool.wrapping_add(place.pool + within);
+            moves.push(Move {
+                caller,
+                pool,
+                length,
+                count,
+                caller_step: inner.caller,
+                pool_step: inner.pool,
+            });
+        }
+        at += count * length;
     }
 }
 

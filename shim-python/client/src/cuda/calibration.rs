@@ -11,11 +11,13 @@ use std::time::{Duration, Instant};
 use super::channel::{Channel, Method, STAGE_BYTES};
 use super::device::{Device, fill_stage};
 use crate::buffer::{Batch, Piece};
-use crate::copy::{Direction, Plan, Row};
+use crate::copy::{Direction, Move, Plan, Row};
 use crate::error::{Fault, Result};
 
 /// The best of this many counts.
 const TIMINGS: usize = 3;
+/// Strided pieces are small, and single copies of more of them would hold up an engine's start.
+const STRIDED_PIECES: usize = 8192;
 
 /// How one method did in one direction.
 #[derive(Clone, Debug)]
@@ -24,6 +26,8 @@ pub struct Trial {
     pub device: u16,
     /// The direction.
     pub direction: Direction,
+    /// Whether the load was from a chunk in another order.
+    pub is_strided: bool,
     /// The method.
     pub method: Method,
     /// Its speed in bytes a second, or why it cannot be used.
@@ -41,14 +45,18 @@ pub(crate) fn calibrate(
         plan.add(buffer, &[Piece { address: 0, length: buffer.length() as usize, device: None }], 0);
     }
     let mut trials = Vec::new();
-    for (&place, rows) in &plan.rows {
-        let Some(ordinal) = place else { continue };
+    for (route, rows) in &plan.rows {
+        let Some(ordinal) = route.device else { continue };
         let rows = &without_overlaps(&plan, rows);
         if rows.is_empty() {
             return Err(Fault::Misuse("the buffers have no whole block to try".into()));
         }
         let device = open(ordinal)?;
         let loads = choose(&device, &plan, rows, Direction::FromPool, methods)?;
+        if route.is_strided {
+            trials.extend(loads);
+            continue;
+        }
         let saves = choose(&device, &plan, rows, Direction::ToPool, methods)?;
         if [&loads, &saves].iter().any(|tried| tried.iter().all(|trial| trial.outcome.is_err())) {
             device.take_out_of_use(format!("no method copies rightly on CUDA device {ordinal}"));
@@ -64,14 +72,16 @@ pub(crate) fn calibrate(
 fn without_overlaps(plan: &Plan, rows: &[Row]) -> Vec<Row> {
     let mut ends: BTreeMap<usize, usize> = BTreeMap::new();
     let mut kept = Vec::new();
-    let mut room = STAGE_BYTES;
+    let strided = rows.first().and_then(|row| plan.pattern_of(row));
+    let mut room =
+        strided.map_or(STAGE_BYTES, |pattern| STAGE_BYTES.min(STRIDED_PIECES * pattern.piece_bytes));
     for mut rest in rows.iter().copied() {
         if room == 0 {
             break;
         }
         let row = rest.split_off(room);
         let mut own_bytes = 0;
-        for piece in plan.moves(&[row]) {
+        for piece in plan.moves(&[row]).into_iter().flat_map(Move::pieces) {
             let end = piece.caller + piece.length;
             if ends.range(..end).next_back().is_none_or(|(_, &earlier_end)| earlier_end <= piece.caller) {
                 ends.insert(piece.caller, end);
@@ -94,6 +104,7 @@ fn choose(
     methods: &[Method],
 ) -> Result<Vec<Trial>> {
     let ordinal = device.context.ordinal;
+    let is_strided = rows.iter().any(|row| row.pattern != 0);
     device.with_channel(direction, |channel| {
         let (rows, _) = fill_stage(&mut rows.iter().copied().peekable(), channel.stage.handle);
         let outcomes = Sample { channel, plan, rows, patterns: 0 }.try_each(methods, direction);
@@ -101,11 +112,14 @@ fn choose(
             Err(Fault::Device(reason)) => vec![Err(reason); methods.len()],
             outcomes => outcomes?,
         };
-        let trial = |(&method, outcome)| Trial { device: ordinal, direction, method, outcome };
+        let trial = |(&method, outcome)| Trial { device: ordinal, direction, is_strided, method, outcome };
         let trials: Vec<Trial> = methods.iter().zip(outcomes).map(trial).collect();
 
         let speeds = trials.iter().filter_map(|trial| Some((trial.method, *trial.outcome.as_ref().ok()?)));
-        if let Some((fastest, _)) = speeds.max_by(|one, other| one.1.total_cmp(&other.1)) {
+        let fastest = speeds.max_by(|one, other| one.1.total_cmp(&other.1)).map(|(method, _)| method);
+        if is_strided {
+            channel.strided_method = fastest;
+        } else if let Some(fastest) = fastest {
             channel.method = fastest;
         }
         Ok(trials)

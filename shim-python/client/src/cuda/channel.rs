@@ -41,6 +41,8 @@ impl Method {
 
 pub(super) struct Channel {
     pub(super) method: Method,
+    /// None if no method is right.
+    pub(super) strided_method: Option<Method>,
     /// For bytes whose place in the pool is not registered yet.
     pub(super) stage: Owned,
     stream: Owned,
@@ -60,14 +62,24 @@ impl Channel {
                 Driver::destroy_stream,
             )
         }?;
+        let method = if context.driver.has_batches() { Method::Batch } else { Method::Single };
         Ok(Self {
-            method: if context.driver.has_batches() { Method::Batch } else { Method::Single },
+            method,
+            strided_method: Some(method),
             stage: Owned::host_memory(context, STAGE_BYTES)?,
             stream,
             kernel: None,
             context: context.clone(),
             timeout,
         })
+    }
+
+    /// The rows are all strided, or none is.
+    pub(super) fn method_for(&self, rows: &[Row]) -> Result<Method> {
+        if rows.first().is_none_or(|row| row.pattern == 0) {
+            return Ok(self.method);
+        }
+        self.strided_method.ok_or_else(|| Fault::Device("no method makes strided copies rightly".into()))
     }
 
     /// Moves rows whose pool side is pinned, each within one registration. After a fault none is in flight, unless
@@ -96,11 +108,11 @@ impl Channel {
                 Ok(())
             }
             Method::Batch => self.finish(|driver| {
-                let moves = plan.moves(rows);
+                let moves: Vec<Move> = plan.moves(rows).into_iter().flat_map(Move::pieces).collect();
                 moves.chunks(BATCH_PIECES).try_for_each(|batch| self.enqueue_batch(driver, batch, direction))
             }),
             Method::Single => self.finish(|driver| {
-                for piece in plan.moves(rows) {
+                for piece in plan.moves(rows).into_iter().flat_map(Move::pieces) {
                     let (from, to) = piece.ends(direction);
                     // SAFETY: the copy is waited for, and a buffer's maker has vouched for its memory.
                     unsafe { driver.copy(to, from, piece.length, stream) }?;

@@ -45,7 +45,7 @@ impl Device {
     pub(crate) fn copy(self: &Arc<Self>, plan: &Plan, rows: &[Row], pinned: &Pinned) -> Result<()> {
         let (direct, staged) = pinned.sort(rows);
         self.with_channel(plan.direction, |channel| {
-            channel.run(channel.method, plan, &direct, plan.direction)?;
+            channel.run(channel.method_for(rows)?, plan, &direct, plan.direction)?;
             let mut staged = staged.into_iter().peekable();
             while staged.peek().is_some() {
                 let (rows, to_pool) = fill_stage(&mut staged, channel.stage.handle);
@@ -90,7 +90,7 @@ impl Device {
         if plan.direction == Direction::FromPool {
             host::copy(to_pool, plan.direction, self.copy_threads);
         }
-        channel.run(channel.method, plan, rows, plan.direction)?;
+        channel.run(channel.method_for(rows)?, plan, rows, plan.direction)?;
         if plan.direction == Direction::ToPool {
             host::copy(to_pool, plan.direction, self.copy_threads);
         }
@@ -110,7 +110,7 @@ pub(super) fn fill_stage(
     while let Some(rest) = waiting.peek_mut().filter(|_| used < STAGE_BYTES) {
         let row = rest.split_off(STAGE_BYTES - used);
         rows.push(Row { pool: stage + used, ..row });
-        moves.push(Move { caller: stage + used, pool: row.pool, length: row.length });
+        moves.push(Move::new(stage + used, row.pool, row.length));
         used += row.length;
         waiting.next_if(|rest| rest.length == 0);
     }
