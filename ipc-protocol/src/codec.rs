@@ -136,9 +136,10 @@ fn check(request: &Request) -> Result<(), Refusal> {
             check_tenant(tenant)?;
             check_lookup(pin.as_deref(), *recompute_seconds)
         }
-        Request::Match(Match { chains, pin, recompute_seconds, tenant, .. }) => {
+        Request::Match(Match { chains, relay, pin, recompute_seconds, tenant, .. }) => {
             check_tenant(tenant)?;
             check_chains(chains)?;
+            check_relay(chains, relay)?;
             check_lookup(pin.as_deref(), *recompute_seconds)
         }
         Request::LookupRequestMsg(lookup) => {
@@ -156,7 +157,7 @@ fn check(request: &Request) -> Result<(), Refusal> {
 
 /// Checks the number of fields, the lengths of the texts, and that a chunk has a key.
 pub fn check_description(
-    Describe { fields, keys_per_chunk, served_name, .. }: &Describe,
+    Describe { fields, keys_per_chunk, served_name, other_weights, unshared, .. }: &Describe,
 ) -> Result<(), Refusal> {
     text_within("served_name", served_name, limits::MODEL_NAME_BYTES)?;
     let (count, most) = (fields.len(), limits::IDENTITY_FIELDS);
@@ -165,6 +166,16 @@ pub fn check_description(
     }
     let mut texts = fields.iter().flat_map(|(name, value)| [name, value]);
     texts.try_for_each(|text| text_within("fields", text, limits::IDENTITY_TEXT_BYTES))?;
+    for (name, texts, bytes) in [
+        ("other_weights", other_weights, limits::IDENTITY_TEXT_BYTES),
+        ("unshared", unshared, limits::REASON_BYTES),
+    ] {
+        let (count, most) = (texts.len(), limits::OTHER_WRITERS);
+        if count > most {
+            return Err(Code::Limit.because(format!("{name}: {count} are past the limit of {most}")));
+        }
+        texts.iter().try_for_each(|text| text_within(name, text, bytes))?;
+    }
     require(*keys_per_chunk > 0, || "keys_per_chunk: must be at least 1".into())
 }
 
@@ -220,6 +231,19 @@ pub fn check_chains(chains: &[MatchChain]) -> Result<(), Refusal> {
         return Err(Code::Limit.because(format!("{all} keys in one match are past the limit of {most}")));
     }
     Ok(())
+}
+
+/// Checks that a relay, if there is one, has a scale for each chain, and only groups that are needed whole.
+pub fn check_relay(chains: &[MatchChain], relay: &[Scale]) -> Result<(), Refusal> {
+    if relay.is_empty() {
+        return Ok(());
+    }
+    same_length(("chains", chains.len()), ("relay", relay.len()))?;
+    let have_tokens = relay.iter().all(|scale| scale.chunk_tokens > 0);
+    require(have_tokens, || "relay: chunk_tokens must be at least 1".into())?;
+    let mut groups = chains.iter().flat_map(|chain| &chain.groups);
+    let are_whole = groups.all(|group| group.last.or(group.period).is_none());
+    require(are_whole, || "relay: its groups cannot have a last or a period".into())
 }
 
 fn check_groups(MatchChain { keys, groups }: &MatchChain) -> Result<(), Refusal> {

@@ -32,6 +32,10 @@ pub const TIERS: usize = 8;
 pub const IDENTITY_FIELDS: usize = 256;
 /// The name of one such field, or its value.
 pub const IDENTITY_TEXT_BYTES: usize = 128;
+/// Other kinds of engine that one description names.
+pub const OTHER_WRITERS: usize = 32;
+/// Why an engine does not read one of those.
+pub const REASON_BYTES: usize = 512;
 
 // Under a fuzzer the tables are small, since every run scans them.
 /// Attached clients.

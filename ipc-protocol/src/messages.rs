@@ -68,7 +68,7 @@ messages! {
     /// The reply to `Attach`.
     Attached {}
 
-    /// Says what a client's keys are made from, which only statistics use. A restarted sidecar has forgotten it.
+    /// Says what a client's keys are made from, for statistics and erasure. A restarted sidecar has forgotten it.
     Describe -> Done {
         /// The client that asks.
         pub client: ClientId,
@@ -89,6 +89,12 @@ messages! {
         /// What the engine's users call the model, if the engine knows.
         #[serde(default)]
         pub served_name: String,
+        /// The field `weights` of each other kind of engine whose chunks it may read. To erase its model erases those.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub other_weights: Vec<String>,
+        /// Whose chunks it does not read and why, in whole sentences.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub unshared: Vec<String>,
     }
 
     /// Adds what only the client's engine knows to the statistics of its model.
@@ -258,6 +264,9 @@ messages! {
         pub client: Option<ClientId>,
         /// The first is the asker's own. The others are the same prompt under other keys.
         pub chains: Vec<MatchChain>,
+        /// If given, it has one for each chain, and any chain may go on where another ends.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub relay: Vec<Scale>,
         /// The name to pin the hit under.
         pub pin: Option<String>,
         /// The longest to wait for tiers.
@@ -272,9 +281,13 @@ messages! {
         pub tenant: String,
     }
     /// The reply to `Match`.
+    #[derive(Default)]
     Matches {
-        /// One for each chain that was asked for.
+        /// One for each chain that was asked for. A relay has one in all, which counts chunks of its first chain.
         pub chains: Vec<Matched>,
+        /// For a relay, where its hit is, in the order of the tokens.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub legs: Vec<Leg>,
     }
     /// Ends a pin.
     Unpin -> Done {
@@ -407,6 +420,26 @@ pub struct MatchChain {
     /// What a prefix needs beside the chain's own chunks.
     #[serde(default)]
     pub groups: Vec<Group>,
+}
+
+/// Which of a prompt's tokens a chain has.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scale {
+    /// Where its first chunk begins.
+    pub first_token: u32,
+    /// The tokens in each chunk.
+    pub chunk_tokens: u32,
+}
+
+/// A stretch of a relay's hit, which one chain has.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Leg {
+    /// Its place among the chains.
+    pub chain: u32,
+    /// The first of its chunks.
+    pub start: u32,
+    /// The chunk after its last.
+    pub stop: u32,
 }
 
 /// What a match has found of one chain.

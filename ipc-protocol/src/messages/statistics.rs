@@ -63,6 +63,8 @@ records! {
         pub traffic: Vec<Traffic>,
         pub latencies: Vec<Latency>,
         pub mismatches: Vec<Mismatch>,
+        #[serde(default)]
+        pub unshared: Vec<Unshared>,
         pub reuse: ReuseStatistics,
         pub curve: Vec<CurvePoint>,
     }
@@ -160,6 +162,12 @@ records! {
         /// The tier through which the earlier engine is known, if it is another sidecar's.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub tier: Option<String>,
+    }
+
+    /// What an engine says of the other kinds of engine whose chunks it does not read.
+    Unshared {
+        pub model: String,
+        pub reason: String,
     }
 
     ReuseStatistics {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::messages::{
-    Call, Clear, Departed, Departures, Describe, Flush, Hint, Lookup, Match, MatchChain, Matched, Remove,
-    Statistics, Stats, Unpin,
+    Call, Clear, Departed, Departures, Describe, Flush, Hint, Lookup, Match, MatchChain, Matches, Remove,
+    Scale, Statistics, Stats, Unpin,
 };
 use kvsidecar_protocol::{ClientId, Key};
 
@@ -47,18 +47,20 @@ impl Session {
         Ok(self.look_up(terms, request)?.count)
     }
 
-    /// Finds for each chain the longest prefix at whose end each group has what it needs.
-    pub fn match_chains(&self, chains: &[MatchChain], terms: &Terms) -> Result<Vec<Matched>> {
+    /// Finds for each chain the longest prefix at whose end each group has what it needs. With a scale for each in
+    /// `relay`, any chain may go on where another ends.
+    pub fn match_chains(&self, chains: &[MatchChain], relay: &[Scale], terms: &Terms) -> Result<Matches> {
         let request = |client, wait_ms| Match {
             client,
             chains: chains.to_vec(),
+            relay: relay.to_vec(),
             pin: terms.pin.clone(),
             wait_ms,
             recompute_seconds: terms.recompute_seconds,
             peek: terms.peek,
             tenant: terms.tenant.clone(),
         };
-        Ok(self.look_up(terms, request)?.chains)
+        self.look_up(terms, request)
     }
 
     /// Ends a pin. If the sidecar is out of reach, the keeper does so when it is back.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kvsidecar_client::{Chain, Direction, Lease, Method, Options, Origin, Terms};
-use kvsidecar_protocol::messages::{Describe, Group, Hint, MatchChain, Matched, Outlook};
+use kvsidecar_protocol::messages::{Describe, Group, Hint, MatchChain, Matched, Outlook, Scale};
 use kvsidecar_protocol::{ClientId, codec, limits};
 use pyo3::prelude::*;
 
@@ -206,7 +206,11 @@ impl Connection {
         let (batch, owners) = borrow(buffers, buffers.len()?, Direction::FromPool, None)?;
         let trials = self.run_copy(buffers.py(), owners, |session| session.calibrate(&batch, &methods))?;
         let describe = |trial: kvsidecar_client::Trial| {
-            let direction = if trial.direction == Direction::ToPool { "save" } else { "load" };
+            let direction = match trial.direction {
+                Direction::ToPool => "save",
+                Direction::FromPool if trial.is_strided => "strided load",
+                Direction::FromPool => "load",
+            };
             (trial.device, direction, trial.method.name(), trial.outcome.clone().ok(), trial.outcome.err())
         };
         Ok(trials.map_err(|fault| self.exception(&fault))?.into_iter().map(describe).collect())
@@ -237,10 +241,29 @@ impl Connection {
         let chains: Vec<MatchChain> = chains.into_iter().map(match_chain).collect::<PyResult<_>>()?;
         codec::check_chains(&chains).map_err(misuse)?;
         let terms = self.terms(fields)?;
-        let mut matches = self.run(py, |session| session.match_chains(&chains, &terms))?;
+        let mut matches = self.run(py, |session| session.match_chains(&chains, &[], &terms))?.chains;
         // A sidecar that is out of reach has matched nothing.
         matches.resize(chains.len(), Matched::default());
         Ok(matches.into_iter().map(|matched| (matched.count, matched.leading, matched.shorter)).collect())
+    }
+
+    /// Each chain comes with its first token and the tokens in a chunk. Returns the fields of each `Leg`.
+    fn relay(
+        &self,
+        py: Python<'_>,
+        chains: Vec<ChainFields<'_>>,
+        scales: Vec<(u32, u32)>,
+        fields: TermFields,
+    ) -> PyResult<Vec<(u32, u32, u32)>> {
+        let chains: Vec<MatchChain> = chains.into_iter().map(match_chain).collect::<PyResult<_>>()?;
+        let scales: Vec<Scale> = scales
+            .into_iter()
+            .map(|(first_token, chunk_tokens)| Scale { first_token, chunk_tokens })
+            .collect();
+        codec::check_chains(&chains).and_then(|()| codec::check_relay(&chains, &scales)).map_err(misuse)?;
+        let terms = self.terms(fields)?;
+        let legs = self.run(py, |session| session.match_chains(&chains, &scales, &terms))?.legs;
+        Ok(legs.into_iter().map(|leg| (leg.chain, leg.start, leg.stop)).collect())
     }
 
     fn unpin(&self, py: Python<'_>, pin: String) -> PyResult<()> {
@@ -336,6 +359,7 @@ impl Connection {
         })
     }
 
+    #[allow(clippy::too_many_arguments)]
     fn describe(
         &self,
         identity: &Bound<'_, PyAny>,
@@ -344,6 +368,8 @@ impl Connection {
         keys_per_chunk: u16,
         tallies_loads: bool,
         served_name: String,
+        other_weights: Vec<String>,
+        unshared: Vec<String>,
     ) -> PyResult<()> {
         let description = Arc::new(Describe {
             client: ClientId::default(),
@@ -353,6 +379,8 @@ impl Connection {
             keys_per_chunk,
             tallies_loads,
             served_name,
+            other_weights,
+            unshared,
         });
         codec::check_description(&description).map_err(misuse)?;
         let session = self.session()?;

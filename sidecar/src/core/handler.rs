@@ -22,7 +22,8 @@ use super::miss::Miss;
 use super::output::{Asker, Caller, Observation, Output, ReplyTo, Timed};
 use super::policy;
 use super::query::Query;
-use super::scopes::Selector;
+use super::relay::Relay;
+use super::scopes::{ScopeName, Selector};
 use super::store::{Cached, Change, ChunkList, Store, get, put, room};
 use super::tiers::{Event, Removal, Tiers, Traits};
 use super::upkeep::Upkeep;
@@ -197,10 +198,24 @@ impl Core {
                     self.question(to, client, vec![Query::of_chain(keys)], wait_ms, recompute_seconds);
                 self.ask(Question { pin, tenant, is_peek: peek, ..question })?;
             }
-            Request::Match(Match { client, chains, pin, wait_ms, recompute_seconds, peek, tenant }) => {
-                let queries = chains.into_iter().map(Query::from).collect();
+            Request::Match(Match {
+                client,
+                chains,
+                relay,
+                pin,
+                wait_ms,
+                recompute_seconds,
+                peek,
+                tenant,
+            }) => {
+                let queries: Vec<Query> = chains.into_iter().map(Query::from).collect();
+                let form = if relay.is_empty() {
+                    Form::Match
+                } else {
+                    Form::Relay(Relay::new(queries.clone(), relay))
+                };
                 let question = self.question(to, client, queries, wait_ms, recompute_seconds);
-                self.ask(Question { form: Form::Match, pin, tenant, is_peek: peek, ..question })?;
+                self.ask(Question { form, pin, tenant, is_peek: peek, ..question })?;
             }
             Request::Acquire(mut request) => {
                 let query = Query {
@@ -279,6 +294,10 @@ impl Core {
                 cx.reply(to, &Done {});
                 let name = cx.name_of(&Asker::Client(request.client));
                 self.clears.note_engine(name.clone());
+                // To erase a model must also erase what its engines would read from other kinds.
+                for other in request.other_weights.iter().map(|checksum| Selector::of_weights(checksum)) {
+                    self.clears.note_engine(ScopeName::new(name.model(), Some(other), "").into());
+                }
                 cx.observe(Observation::Described(name, request));
             }
             Request::Tally(request) => {
@@ -350,7 +369,7 @@ impl Core {
         let ends = self.fetcher.advance(&mut self.cx);
         // Fetching for these very lookups may have evicted chunks.
         self.note_changes();
-        self.lookups.end_chains(&mut self.cx, ends);
+        self.lookups.end_chains(&mut self.cx, &mut self.fetcher, ends);
         self.deferred.reply(&mut self.cx, &self.writer);
     }
 

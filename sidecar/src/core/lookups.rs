@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::lookup::LookupResponseMsg;
-use kvsidecar_protocol::messages::{Acquire, Count, Matched, Matches, Refusal};
+use kvsidecar_protocol::messages::{Acquire, Code, Count, Matched, Matches, Refusal};
 use slotmap::SlotMap;
 
 use super::context::Context;
@@ -16,6 +16,7 @@ use super::miss::Miss;
 use super::output::{Answered, Asker, Observation, ReplyTo, Timing};
 use super::pins::Pins;
 use super::query::Query;
+use super::relay::Relay;
 use super::store::get::{self, Hit};
 use super::store::{Cached, Pinned, Store};
 use super::tenancy;
@@ -41,6 +42,7 @@ pub(crate) struct Question {
 pub(crate) enum Form {
     Chunks,
     Match,
+    Relay(Relay),
     Tokens { lookup_id: String, offsets: Vec<u32> },
     Acquire(Acquire),
 }
@@ -76,12 +78,26 @@ impl Lookups {
         fetcher: &mut Fetcher,
         mut question: Question,
     ) -> Result<(), Refusal> {
-        let Question { asker, queries, tenant, .. } = &mut question;
+        let Question { asker, queries, tenant, form, .. } = &mut question;
         let is_exclusive = tenancy::applies_to(&cx.store, asker)?;
+        if is_exclusive && matches!(form, Form::Relay(_)) {
+            return Err(
+                Code::BadField.because("relay: it is only for a client whose keys name their tenants")
+            );
+        }
         let given = if is_exclusive && !cx.tiers.is_empty() { queries.clone() } else { Vec::new() };
         tenancy::translate_all(&mut cx.store, asker, tenant, queries.iter_mut().flat_map(Query::key_lists))?;
         if let Some(pin) = &question.pin {
             self.cancel_pin(&question.asker, pin);
+        }
+        self.pursue(cx, fetcher, question, given);
+        Ok(())
+    }
+
+    /// Answers at once, unless the tiers may add to the hit.
+    fn pursue(&mut self, cx: &mut Context, fetcher: &mut Fetcher, mut question: Question, given: Vec<Query>) {
+        if let Form::Relay(relay) = &mut question.form {
+            question.queries = relay.begin_round(&cx.store);
         }
         let queries = &question.queries;
         let shortfall = if cx.tiers.is_empty()
@@ -94,16 +110,14 @@ impl Lookups {
         } else if !fetcher.has_room(self.waiting.len(), queries) {
             Some(Miss::TierSlow)
         } else {
-            self.fetch(cx, fetcher, question, given);
-            return Ok(());
+            return self.fetch(cx, fetcher, question, given);
         };
         let provenances = vec![Provenance { shortfall, ..Provenance::default() }; queries.len()];
         self.answer(cx, question, &provenances);
-        Ok(())
     }
 
     /// Answers the lookups whose last chains these are, before anything can evict their hits.
-    pub(crate) fn end_chains(&mut self, cx: &mut Context, ends: Vec<ChainEnd>) {
+    pub(crate) fn end_chains(&mut self, cx: &mut Context, fetcher: &mut Fetcher, ends: Vec<ChainEnd>) {
         for ChainEnd { lookup, chain, provenance, pinned } in ends {
             let waiting = &mut self.waiting[lookup];
             // A chain under the keys as given adds to the same chain under the tenant's.
@@ -122,7 +136,13 @@ impl Lookups {
                     .iter_mut()
                     .flat_map(Query::key_lists)
                     .for_each(|keys| tenancy::move_chunks(&mut cx.store, keys));
-                self.answer(cx, waiting.question, &waiting.provenances);
+                if let Form::Relay(relay) = &mut waiting.question.form
+                    && relay.end_round(&cx.store, &waiting.provenances)
+                {
+                    self.pursue(cx, fetcher, waiting.question, Vec::new());
+                } else {
+                    self.answer(cx, waiting.question, &waiting.provenances);
+                }
                 waiting.pinned.into_iter().for_each(|pinned| cx.store.unpin(pinned));
             }
         }
@@ -147,17 +167,26 @@ impl Lookups {
             );
         }
         let scope = cx.name_of(&question.asker).with_tenant(tenant).into();
-        let (is_exclusive, deadline, recompute) = (!given.is_empty(), *deadline, *recompute);
+        let (is_exclusive, deadline, mut recompute) = (!given.is_empty(), *deadline, *recompute);
+        let mut pinned = Pinned::default();
+        if let Form::Relay(relay) = &question.form {
+            let share = queries[0].keys.len() as f64 / relay.own_keys().len() as f64;
+            recompute = recompute.map(|whole| whole.mul_f64(share));
+            for query in relay.found(&relay.course(&cx.store)) {
+                let hit = Hit::of(&cx.store, &query);
+                cx.store.pin(&mut pinned, hit.chunks());
+            }
+        }
         let provenances = vec![Provenance::default(); question.queries.len()];
         let lookup = self.waiting.insert(Waiting {
             question,
             given,
             provenances,
             open_chains: queries.len(),
-            pinned: Vec::new(),
+            pinned: vec![pinned],
         });
         let ends = fetcher.look_up(cx, &Terms { lookup, scope, is_exclusive, deadline, recompute }, &queries);
-        self.end_chains(cx, ends);
+        self.end_chains(cx, fetcher, ends);
     }
 
     fn answer(&mut self, cx: &mut Context, mut question: Question, provenances: &[Provenance]) {
@@ -165,15 +194,20 @@ impl Lookups {
         let read_keys = matches!(question.form, Form::Acquire(_)).then(|| question.queries[0].keys.clone());
         // An acquire that passes over gaps stands for a lookup and a read, and counts as both.
         let is_lookup = !matches!(&question.form, Form::Acquire(request) if !request.skip_missing);
-        let chains =
-            if is_lookup { self.look_up(cx, &mut question, provenances, is_stopped) } else { Ok(Vec::new()) };
+        let matches = if is_lookup {
+            self.look_up(cx, &mut question, provenances, is_stopped)
+        } else {
+            Ok(Matches::default())
+        };
         let Question { reply_to, asker, form, .. } = question;
-        match (form, chains) {
+        match (form, matches) {
             (Form::Tokens { lookup_id, .. }, Err(refusal)) => cx.refuse(reply_to, &refusal, Some(&lookup_id)),
             (_, Err(refusal)) => cx.refuse(reply_to, &refusal, None),
-            (Form::Chunks, Ok(chains)) => cx.reply(reply_to, &Count { count: chains[0].count }),
-            (Form::Match, Ok(chains)) => cx.reply(reply_to, &Matches { chains }),
-            (Form::Tokens { lookup_id, offsets }, Ok(chains)) => {
+            (Form::Chunks, Ok(Matches { chains, .. })) => {
+                cx.reply(reply_to, &Count { count: chains[0].count })
+            }
+            (Form::Match | Form::Relay(_), Ok(matches)) => cx.reply(reply_to, &matches),
+            (Form::Tokens { lookup_id, offsets }, Ok(Matches { chains, .. })) => {
                 let num_hit_tokens = offsets[..chains[0].count as usize].iter().copied().map(u64::from).sum();
                 cx.reply(reply_to, &LookupResponseMsg { lookup_id, num_hit_tokens });
             }
@@ -198,7 +232,11 @@ impl Lookups {
         question: &mut Question,
         provenances: &[Provenance],
         is_stopped: bool,
-    ) -> Result<Vec<Matched>, Refusal> {
+    ) -> Result<Matches, Refusal> {
+        let mut course = None;
+        if let Form::Relay(relay) = &question.form {
+            question.queries = relay.found(course.insert(relay.course(&cx.store)));
+        }
         let nothing = vec![Query::default(); if is_stopped { question.queries.len() } else { 0 }];
         let queries = if is_stopped { &nothing } else { &question.queries };
         let hits: Vec<Hit> = queries.iter().map(|query| Hit::of(&cx.store, query)).collect();
@@ -216,7 +254,16 @@ impl Lookups {
             get::note_lookup(&mut cx.store, queries, &hits, holds_pin);
         }
         let mut chains: Vec<Matched> = hits.into_iter().map(|hit| hit.matched).collect();
-        for (matched, provenance) in chains.iter_mut().zip(provenances).filter(|_| !is_stopped) {
+        let (mut provenances, mut legs) = (provenances.to_vec(), Vec::new());
+        // Whoever has stored its tokens, a relay's hit counts in the asker's own chunks.
+        if let (Form::Relay(relay), Some(course)) = (&question.form, course) {
+            let count = if is_stopped { 0 } else { relay.own_chunks(&course) as u64 };
+            chains = vec![Matched { count, leading: count, shorter: Vec::new() }];
+            provenances = vec![relay.provenance(&provenances)];
+            legs = if is_stopped { legs } else { course.legs };
+            question.queries[0].keys = relay.own_keys().to_vec();
+        }
+        for (matched, provenance) in chains.iter_mut().zip(&provenances).filter(|_| !is_stopped) {
             matched.leading = matched.leading.max(provenance.leading as u64);
         }
         if !question.is_peek {
@@ -225,7 +272,7 @@ impl Lookups {
             let answered = describe(cx, question, &chains[best], &provenances[best], is_stopped);
             cx.observe(Observation::Lookup(Box::new(answered)));
         }
-        Ok(chains)
+        Ok(Matches { chains, legs })
     }
 
     fn cancel_pin(&mut self, asker: &Asker, pin: &str) {

@@ -21,6 +21,7 @@ mod pages;
 mod pins;
 mod policy;
 mod query;
+mod relay;
 mod scopes;
 mod statistics;
 mod store;

@@ -30,6 +30,8 @@ impl Place {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Query {
     pub keys: Vec<Key>,
+    /// The key before the first, if that is known.
+    pub parent: Option<Key>,
     pub groups: Vec<Group>,
     /// Whether each chunk is of use by itself, even after a gap.
     pub is_scattered: bool,
@@ -93,10 +95,14 @@ impl Query {
         groups.flat_map(move |group| group.needed(prefix).map(|index| (group.keys[index], self.keys[index])))
     }
 
+    /// Where a chunk of the chain belongs.
+    pub(crate) fn place(&self, index: usize) -> Place {
+        Place::After(index.checked_sub(1).map_or(self.parent, |before| Some(self.keys[before])))
+    }
+
     /// All that a prefix needs, each after what it depends on.
     pub(crate) fn needs(&self, prefix: usize) -> impl Iterator<Item = (Key, Place)> {
-        let before = |index: usize| index.checked_sub(1).map(|before| self.keys[before]);
-        let chain = (0..prefix).map(move |index| (self.keys[index], Place::After(before(index))));
+        let chain = (0..prefix).map(|index| (self.keys[index], self.place(index)));
         chain.chain(self.anchored(prefix).map(|(key, anchor)| (key, Place::Anchored(anchor))))
     }
 }

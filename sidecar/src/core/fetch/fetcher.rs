@@ -74,7 +74,8 @@ impl Fetcher {
                 });
             }
         }
-        self.is_dirty = true;
+        // A relay's next round begins after `advance`.
+        (self.is_dirty, self.next_deadline) = (true, Some(cx.now));
         ends
     }
 

@@ -57,9 +57,7 @@ fn items(
     length: usize,
     range: impl Fn(usize) -> std::ops::Range<usize>,
 ) -> Vec<(Item, Place)> {
-    let before = |index: usize| index.checked_sub(1).map(|before| query.keys[before]);
-    let mut items: Vec<_> =
-        (0..length).map(|index| ((query.keys[index], 0), Place::After(before(index)))).collect();
+    let mut items: Vec<_> = (0..length).map(|index| ((query.keys[index], 0), query.place(index))).collect();
     for (number, group) in query.groups.iter().enumerate() {
         items.extend(
             range(number).map(|index| ((group.keys[index], number + 1), Place::Anchored(query.keys[index]))),

@@ -17,7 +17,7 @@ const WINDOW: u64 = 3;
 /// A chain with a recurrent state, and a window of two chunks.
 fn hybrid(length: u64) -> Query {
     let group = |name, last| Group { keys: chain(name, length), last: Some(last), period: None };
-    Query { keys: chain(KV, length), groups: vec![group(STATE, 1), group(WINDOW, 2)], is_scattered: false }
+    Query { keys: chain(KV, length), groups: vec![group(STATE, 1), group(WINDOW, 2)], ..Query::default() }
 }
 
 fn keep_end(pool: &mut Fixture, prefix: u64) {
@@ -45,7 +45,7 @@ fn the_prefixes_are_those_whose_every_need_is_there() {
             Group { keys: chain(name, length), last, period }
         };
         let query =
-            Query { keys: chain(KV, length), groups: vec![group(STATE), group(WINDOW)], is_scattered: false };
+            Query { keys: chain(KV, length), groups: vec![group(STATE), group(WINDOW)], ..Query::default() };
         let all = [KV, STATE, WINDOW].into_iter().flat_map(|name| chain(name, length));
         let present: HashSet<Key> = all.filter(|_| random.u32(..6) > 0).collect();
         let has = |key: &Key| present.contains(key);

@@ -70,6 +70,8 @@ pub(crate) struct Process {
 
 pub(crate) fn description(client: ClientId, model: u8) -> Describe {
     Describe {
+        other_weights: Vec::new(),
+        unshared: Vec::new(),
         client,
         identity: Key([model; 32]),
         fields: BTreeMap::from([("weights".to_owned(), model.to_string())]),

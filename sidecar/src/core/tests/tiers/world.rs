@@ -161,7 +161,16 @@ impl World {
             self.send_message(
                 0,
                 from,
-                &Match { client, chains, pin: None, wait_ms, recompute_seconds, peek: false, tenant },
+                &Match {
+                    client,
+                    chains,
+                    relay: Vec::new(),
+                    pin: None,
+                    wait_ms,
+                    recompute_seconds,
+                    peek: false,
+                    tenant,
+                },
             );
         }
         self.check();
