@@ -1,5 +1,6 @@
 //! Runs the checks that `serve` starts with, all of them and without changing anything, and asks each tier how it
-//! is. It fails if `serve` would, or if `--model` cannot be read.
+//! is. A sidecar that is running is asked what its engines do not share. It fails if `serve` would, or if `--model`
+//! cannot be read.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -7,8 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::future::join_all;
-use kvsidecar_protocol::messages::Mismatch;
+use kvsidecar_protocol::messages::{Mismatch, Stats, Unshared};
 
+use super::remote::Remote;
 use super::settings::Settings;
 use super::{show, sizing};
 use crate::config::{Config, TierUrl};
@@ -19,6 +21,7 @@ use crate::tiers::Plan;
 use crate::{observe, tiers};
 
 const TIER_PATIENCE: Duration = Duration::from_secs(5);
+const SIDECAR_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -36,6 +39,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         report.add("model", Ok(sizing::capacity(model, config.geometry)?));
     }
     report.add("socket", socket(&config));
+    if let Ok(running) = Remote::at(&config.socket).call(&Stats {}, SIDECAR_PATIENCE) {
+        for Unshared { model, reason } in running.stats.unshared {
+            report.add("sharing", Ok(Verdict::Warning(format!("for {model:?}, {reason}"))));
+        }
+    }
     report.add("http", http(&config));
     if let Some(directory) = &config.reuse.directory {
         let fine = |()| Verdict::Fine(format!("files can be made in {directory:?}"));
@@ -122,6 +130,7 @@ async fn differences(plan: &dyn Plan, group: Option<String>) -> Result<Vec<Strin
     let engines = Slots::read(&*notes, &group).await?.engines(None, tiers::time());
     let mut lines = Vec::new();
     for (index, engine) in engines.iter().enumerate() {
+        lines.extend(engine.unshared.iter().map(|reason| format!("for {:?}, {reason}", engine.model)));
         let Some(rival) = engines[..index].iter().find(|other| engine.is_rival_of(other)) else { continue };
         for mismatch in engine.mismatches(rival) {
             let difference = show::difference(&Mismatch { both_attached: true, ..mismatch });

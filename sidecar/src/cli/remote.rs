@@ -19,6 +19,10 @@ pub(crate) struct Remote {
 }
 
 impl Remote {
+    pub(crate) fn at(socket: &Path) -> Self {
+        Self { socket: Some(socket.to_string_lossy().into_owned()) }
+    }
+
     pub(crate) fn call<C: Call>(&self, request: &C, timeout: Duration) -> Result<C::Reply> {
         let path = self.path()?;
         // ZeroMQ would wait for a sidecar to appear, and never say why none has.

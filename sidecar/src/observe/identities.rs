@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use kvsidecar_protocol::messages::{Describe, Mismatch};
-use kvsidecar_protocol::{ClientId, Key};
+use kvsidecar_protocol::messages::{Describe, Mismatch, Unshared};
+use kvsidecar_protocol::{ClientId, Key, limits};
 use serde::{Deserialize, Serialize};
-use tracing::warn;
+use tracing::{info, warn};
 
 const IDENTITIES: usize = 64;
 /// Of one pair of identities.
@@ -35,13 +35,17 @@ pub(crate) struct Description {
     pub model: String,
     pub root: Key,
     pub fields: BTreeMap<String, String>,
+    /// Whose chunks the engine does not read, and why.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unshared: Vec<String>,
 }
 
 impl Description {
     /// Whether the two were probably meant to share, as they have the same name or the same weights, and do not.
+    /// Engines that have loaded the same files try each other's chunks, and say themselves if they cannot share.
     pub(crate) fn is_rival_of(&self, other: &Self) -> bool {
-        let has_same_weights = self.weights().is_some() && self.weights() == other.weights();
-        self.root != other.root && (self.model == other.model || has_same_weights)
+        let has_same = |name| self.fields.get(name).is_some_and(|own| other.fields.get(name) == Some(own));
+        self.root != other.root && (self.model == other.model || has_same("weights")) && !has_same("files")
     }
 
     pub(crate) fn mismatches(&self, earlier: &Self) -> Vec<Mismatch> {
@@ -66,10 +70,6 @@ impl Description {
         shown
             .map(|(_, name)| mismatch(name, [theirs, ours].map(|fields| fields.get(name).cloned())))
             .collect()
-    }
-
-    fn weights(&self) -> Option<&String> {
-        self.fields.get("weights")
     }
 }
 
@@ -103,20 +103,29 @@ impl Identities {
     }
 
     pub(crate) fn describe(&mut self, model: &str, request: Describe) {
-        let Describe { client, identity: root, fields, chunk_tokens, keys_per_chunk, tallies_loads, .. } =
-            request;
+        let Describe { client, identity: root, chunk_tokens, keys_per_chunk, tallies_loads, .. } = request;
         let scale =
             Scale { chunk_tokens: chunk_tokens.into(), keys_per_chunk: keys_per_chunk.into(), tallies_loads };
         if let Some(same) = self.clients.get_mut(&client).filter(|same| same.root == Some(root)) {
             same.scale = scale;
-            return;
+            return self.update(model, request);
         }
         // An engine that changes its own identity, by switching an adapter for one, is not two engines.
         if let Some(own) = self.leave(client).filter(|&own| self.known[own].clients == 0) {
             self.known.remove(own);
         }
-        let root = self.join(model, root, fields).then_some(root);
+        let root = self.join(model, root, request.fields.clone()).then_some(root);
         self.clients.insert(client, Client { scale, root, model: model.to_owned() });
+        self.update(model, request);
+    }
+
+    pub(super) fn unshared(&self) -> Vec<Unshared> {
+        let reasons = self.in_use().flat_map(|one| one.unshared.iter().map(|reason| (&one.model, reason)));
+        let distinct: BTreeSet<_> = reasons.collect();
+        distinct
+            .into_iter()
+            .map(|(model, reason)| Unshared { model: model.clone(), reason: reason.clone() })
+            .collect()
     }
 
     pub(crate) fn forget(&mut self, client: ClientId) {
@@ -145,6 +154,7 @@ impl Identities {
                 }
             }
         }
+        let unless = self.in_use().map(proviso).max().unwrap_or_default();
         let known = self.elsewhere.remove(tier).unwrap_or_default();
         for mismatch in found.iter().filter(|mismatch| !known.contains(mismatch)) {
             let Mismatch { model, field, .. } = mismatch;
@@ -155,10 +165,24 @@ impl Identities {
                 ?here,
                 ?there,
                 ?tier,
-                "another pod's engine differs, so they share no chunks"
+                "another pod's engine differs, so they share no chunks{unless}"
             );
         }
         self.elsewhere.insert(tier.to_owned(), found);
+    }
+
+    /// Adds what an engine has learned since it started. Each of its ranks may know only a part of that.
+    fn update(&mut self, model: &str, Describe { identity, mut fields, unshared, .. }: Describe) {
+        let Some(index) = self.position(model, identity) else { return };
+        let known = &mut self.known[index].description;
+        known.fields.extend(fields.remove_entry("files"));
+        for reason in unshared {
+            if !known.unshared.contains(&reason) {
+                info!(?model, ?reason, "an engine does not share");
+                known.unshared.push(reason);
+            }
+        }
+        known.unshared.drain(..known.unshared.len().saturating_sub(limits::OTHER_WRITERS));
     }
 
     /// False if there is no room.
@@ -175,7 +199,8 @@ impl Identities {
         }
         let index = self.known.len();
         let new_at = known.is_none().then(Instant::now);
-        let description = Description { model: model.to_owned(), root, fields };
+        let description = Description { model: model.to_owned(), root, fields, unshared: Vec::new() };
+        let unless = proviso(&description);
         self.known.push(Identity { description, clients: 1, new_at });
         for mismatch in self.mismatches_of(index) {
             let Mismatch { field, both_attached, .. } = &mismatch;
@@ -186,7 +211,7 @@ impl Identities {
                 ?earlier,
                 ?later,
                 both_attached,
-                "two engines differ, so they share no chunks"
+                "two engines differ, so they share no chunks{unless}"
             );
         }
         true
@@ -218,6 +243,12 @@ impl Identities {
             |Identity { description, .. }: &Identity| description.root == root && description.model == model;
         self.known.iter().position(is_it)
     }
+}
+
+/// Engines describe themselves before they have read their files, so a rival may yet turn out to be none.
+fn proviso(description: &Description) -> &'static str {
+    let may_prove = description.fields.get("share").is_some_and(|share| share == r#""proved""#);
+    if may_prove { " unless they have the same files and pass a proof" } else { "" }
 }
 
 /// The earlier and the later one.

@@ -185,7 +185,15 @@ fn mismatches(out: &mut DescriptorEncoder, stats: &Statistics) -> Result {
     let live = stats.mismatches.iter().filter(|mismatch| mismatch.both_attached || mismatch.tier.is_some());
     let fields: BTreeSet<_> = live.map(|one| vec![("model", &*one.model), ("field", &*one.field)]).collect();
     let help = "A field in which engines of one model differ, here or across a tier.";
-    gauges(out, "identity_mismatch", help, fields.into_iter().map(|labels| (labels, 1.0)))
+    gauges(out, "identity_mismatch", help, fields.into_iter().map(|labels| (labels, 1.0)))?;
+    let by_model = stats.unshared.chunk_by(|one, next| one.model == next.model);
+    let rows = by_model.map(|reasons| (vec![("model", &*reasons[0].model)], reasons.len() as f64));
+    gauges(
+        out,
+        "unshared_reasons",
+        "How many reasons a model's engines give for not reading other kinds.",
+        rows,
+    )
 }
 
 fn curve(out: &mut DescriptorEncoder, stats: &Statistics) -> Result {

@@ -139,6 +139,7 @@ impl Observer {
         }
         statistics.latencies = self.latencies.statistics();
         statistics.mismatches = self.identities.mismatches();
+        statistics.unshared = self.identities.unshared();
         (statistics.reuse, statistics.curve) = self.recorder.statistics();
     }
 }

@@ -75,6 +75,7 @@ fn bands(watch: &Watch, width: u16) -> Vec<Band> {
         vec![tables::models(stats, width)],
         vec![tables::tenants(stats, width)],
         vec![tables::tiers(stats, width)],
+        vec![tables::unshared(stats, width)],
         vec![tables::mismatches(stats, width)],
     ];
     let band =

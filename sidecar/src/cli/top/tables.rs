@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use bytesize::ByteSize;
-use kvsidecar_protocol::messages::{Statistics, TenantStatistics, Traffic};
+use kvsidecar_protocol::messages::{Statistics, TenantStatistics, Traffic, Unshared};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
@@ -93,6 +93,22 @@ pub(crate) fn mismatches(stats: &Statistics, width: usize) -> Lines {
         Line::from(vec![format!("{model}: ").into(), difference.yellow()])
     });
     headed(title("Engines that differ, and so share no chunks", width), rows.collect())
+}
+
+/// A reason names two engines and ends with what matters most, so it takes as many lines as it needs.
+pub(crate) fn unshared(stats: &Statistics, width: usize) -> Lines {
+    let mut rows = Lines::new();
+    for Unshared { model, reason } in &stats.unshared {
+        rows.push(Line::from(format!("{}:", fit(name(model), width / 4))));
+        for word in printable(reason).split(' ') {
+            let word = format!(" {word}").yellow();
+            match rows.last_mut() {
+                Some(row) if row.width() + word.width() <= width => row.push_span(word),
+                _ => rows.push(Line::from(vec![" ".into(), word])),
+            }
+        }
+    }
+    headed(title("What engines do not share", width), rows)
 }
 
 fn name(model: &str) -> &str {
