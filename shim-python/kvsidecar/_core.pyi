@@ -4,6 +4,10 @@ from typing import Any, final
 DEFAULT_SOCKET: str
 COPY_METHODS: list[str]
 BATCH: int
+CHAINS: int
+OTHER_WRITERS: int
+REASON_BYTES: int
+MATCH_KEYS: int
 MODEL_NAME_BYTES: int
 VERSION: str
 
@@ -31,6 +35,14 @@ class Blocks:
 class BlockMap:
     def __new__(cls, descriptions: Sequence[Any]) -> BlockMap: ...
     def select(self, tables: Sequence[Sequence[int]], start: int, stop: int) -> Blocks: ...
+
+@final
+class Strided: ...
+
+@final
+class FieldMap:
+    def __new__(cls, descriptions: Sequence[Any], chunk_bytes: int) -> FieldMap: ...
+    def select(self, tables: Sequence[Sequence[int]], start: int, stop: int) -> Strided: ...
 
 @final
 class Connection:
@@ -85,6 +97,12 @@ class Connection:
         chains: Sequence[tuple[Sequence[bytes], Sequence[tuple[Sequence[bytes], int | None, int | None]]]],
         fields: tuple[str | None, float | None, bool, bool, str],
     ) -> list[tuple[int, int, list[int]]]: ...
+    def relay(
+        self,
+        chains: Sequence[tuple[Sequence[bytes], Sequence[tuple[Sequence[bytes], int | None, int | None]]]],
+        scales: Sequence[tuple[int, int]],
+        fields: tuple[str | None, float | None, bool, bool, str],
+    ) -> list[tuple[int, int, int]]: ...
     def unpin(self, pin: str) -> None: ...
     def view(self, keys: Iterable[bytes], part: int, writable: bool, tenant: str) -> list[Span]: ...
     def view_each(self, keys: Iterable[bytes], tenant: str) -> list[tuple[int, Span]]: ...
@@ -106,6 +124,8 @@ class Connection:
         keys_per_chunk: int,
         tallies_loads: bool,
         served_name: str,
+        other_weights: list[str],
+        unshared: list[str],
     ) -> None: ...
     def tally(self, loaded_tokens: int, errors: int, audits: int, audit_mismatches: int) -> None: ...
     def pool(self) -> tuple[str, int]: ...

@@ -14,12 +14,13 @@ import time
 import pytest
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import background, code, options
+from kvsidecar.engines._layer import background, code, digests, files, options
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace, TokenChain, chunk_keys
 from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines._layer.unseen import Unseen
-from kvsidecar.engines._older import Writers, by_content, digests, files
+from kvsidecar.engines._layer.writers import Writers
+from kvsidecar.engines._older import by_content, of_versions
 from rigs.harness import eventually
 
 IDENTITY = keys.Identity("model", "abc", "float16", [[8, 16, 128]], 16)
@@ -146,7 +147,7 @@ def client(sidecar):
 
 
 def test_the_keys_of_each_version_never_change(client):
-    writers = Writers(client, lambda: {1: IDENTITY, 2: by_content(IDENTITY, "the weights")})
+    writers = Writers(client, lambda: of_versions({1: IDENTITY, 2: by_content(IDENTITY, "the weights")}))
     roots = [root for _, root in eventually(lambda: writers.of_request(None))]
     roots += [root for _, root in writers.of_request("a")]
     assert [root.hex()[:16] for root in roots] == ["82e8d53fb46183f8", "91324adaceb2781e", "ddc265dbdbd3c163"]
@@ -157,7 +158,7 @@ def test_the_keys_of_each_version_never_change(client):
 
 def test_an_older_writer_is_dropped_at_its_first_mismatch_and_never_read_for_two_tenants(sidecar):
     with EngineClient("model", Settings(sidecar.socket, tenant="team")) as client:
-        writers = Writers(client, lambda: {2: IDENTITY})
+        writers = Writers(client, lambda: of_versions({2: IDENTITY}))
         ((writer, _),) = eventually(lambda: writers.of_request("team"))
         assert (writer.is_right, writers.of_request("ann")) == (None, [])
         writer.conclude(None)

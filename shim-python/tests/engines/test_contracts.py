@@ -40,6 +40,7 @@ INHERITED = {
     "restore_kv_caches set_host_xfer_buffer_ops",
     "we have none": "build_kv_connector_stats build_prom_metrics get_kv_connector_kv_cache_events "
     "get_kv_connector_stats get_mem_pool_context",
+    "the scheduler's half asks the workers itself": "get_handshake_metadata",
     "any layout, allocation and CUDA graph will do": "get_required_kvcache_layout kv_cache_access "
     "requires_piecewise_for_cudagraph supports_sleep_mode",
     "every rank loads every group, from host memory": "get_external_cache_hit_sources get_finished_count "

@@ -58,7 +58,7 @@ def test_chunks_that_fail_the_proof_are_never_loaded(connect, caplog):
     cache = connect(model)
     store(cache, tiny.model(), KEYS[2, None, None])
     assert [restored(model, cache) for _ in range(2)] == [0, 0]
-    assert "keys of version 2 are not read" in caplog.text
+    assert "does not read the chunks of keys of version 2" in caplog.text
 
 
 def test_they_are_not_read_after_a_change_in_place_or_when_turned_off(connect, monkeypatch):

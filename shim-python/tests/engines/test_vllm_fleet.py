@@ -11,7 +11,7 @@ import pytest
 
 from engines import tiny
 from engines.vllm_engine import OPTIONS, always_load, engine, greedy
-from kvsidecar.engines._older import digests
+from kvsidecar.engines._layer import digests
 from rigs import stores
 from rigs.harness import eventually
 from rigs.network import own_loopback
@@ -104,6 +104,23 @@ def test_a_decoder_waits_for_all_that_was_promised_and_computes_one_block_at_mos
         assert any(missing) and vllm.stats()["engine_errors"] == 0
         assert vllm.stats()["lookups"] - before <= 2 * len(prompts), "waiting counts as no miss"
         eventually(lambda: holds_nothing(second))
+
+
+def test_a_decoder_of_another_kind_takes_all_that_was_promised_once_it_has_proved_the_prefiller(
+    sidecar, tmp_path
+):
+    tiny.model().save_pretrained(tmp_path)
+    prompts = [tiny.prompt(length, length) for length in (100, 70, 256, 330)]
+    with engine(tmp_path, sidecar, {"share": "proved"}, role="kv_producer", block_size=64) as vllm:
+        vllm.scheduler.connector._scheduler.family.wait()
+        promises = prefill(vllm, [PROMPT, *prompts])
+    with engine(tmp_path, sidecar, {"share": "proved"}, role="kv_consumer", block_size=32) as vllm:
+        vllm.scheduler.connector._scheduler.family.wait()
+        proof, *expected = vllm.expect(PROMPT, *prompts, tokens=4)
+        assert decode(vllm, [PROMPT], promises[:1]) == [(proof, 0)]
+        vllm.settle()
+        hits = [(len(prompt) - 1) // 64 * 64 for prompt in prompts]
+        assert decode(vllm, prompts, promises[1:]) == list(zip(expected, hits, strict=True))
 
 
 def test_a_decoder_is_told_the_requests_tenant(sidecar, tmp_path):

@@ -1,5 +1,7 @@
 """What a request brings beside its tokens: an adapter, and images."""
 
+import shutil
+
 import pytest
 from vllm.lora.request import LoRARequest
 
@@ -62,7 +64,9 @@ def test_a_restart_with_other_target_modules_misses(sidecar, llama, tmp_path):
             assert [hit(vllm, "a", 1, path), hit(vllm, "a", 1, path)] == [0, 256]
 
 
-def test_an_image_is_known_by_its_pixels_and_never_by_the_name_that_a_client_gives_it(sidecar, tmp_path):
+def test_an_image_is_known_by_its_pixels_and_never_by_its_name_or_the_models_folder(
+    sidecar, tmp_path, tmp_path_factory
+):
     prompt = tiny.write_vision_model(tmp_path)
 
     def hits(*images):
@@ -73,7 +77,8 @@ def test_an_image_is_known_by_its_pixels_and_never_by_the_name_that_a_client_giv
         assert [bool(block["extra"]) for block in vllm.router.catch_up().values()] == [False, True, False]
         assert vllm.router.agrees_with_vllm()
     # With no cache of processed images, vLLM's other caches still go by the name.
-    with engine(tmp_path, sidecar, mm_processor_cache_gb=0, **VISION) as vllm:
+    copy = shutil.copytree(tmp_path, tmp_path_factory.mktemp("elsewhere") / "a copy")
+    with engine(copy, sidecar, mm_processor_cache_gb=0, **VISION) as vllm:
         assert hits(["yellow", "image-1"], ["blue", "image-3"]) == [128, 384]
         assert hits(["black", "image-1"], ["black"]) == [0, 128]
         # Its encoder's output is now that of other weights.

@@ -263,7 +263,11 @@ def test_no_rank_stores_a_step_in_which_another_was_rewritten(sidecar, models, r
         vllm.llm.collective_rpc(negate_in_the_next_step)
         assert answer(vllm, PROMPT)[0] != before[0]
         vllm.llm.collective_rpc(negate_on_the_second)
-        assert [vllm.run(PROMPT)[0], vllm.settle(), vllm.run(PROMPT)[0]] == [(before[0], 0), None, (before[0], 256)]
+        assert [vllm.run(PROMPT)[0], vllm.settle(), vllm.run(PROMPT)[0]] == [
+            (before[0], 0),
+            None,
+            (before[0], 256),
+        ]
 
 
 def test_load_balancing_may_move_experts_and_may_not_change_them(sidecar, tmp_path, monkeypatch):

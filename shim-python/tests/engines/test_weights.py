@@ -7,8 +7,9 @@ import weakref
 import pytest
 import torch
 
-from kvsidecar.engines._layer import checksum, watch
+from kvsidecar.engines._layer import checksum, files, watch
 from kvsidecar.engines._layer.audit import Audits, compared_chunks
+from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines._layer.unseen import Unseen
 
 
@@ -97,3 +98,28 @@ def test_the_tenth_hit_is_audited_and_from_then_on_the_share(share, audited):
 
 def test_an_audit_compares_a_hits_first_and_last_chunks_and_few_between():
     assert [compared_chunks(chunks) for chunks in (1, 2, 1000)] == [[0], [0, 1], [0, 333, 666, 999]]
+
+
+def test_a_hub_models_files_are_known_unless_its_branch_may_have_moved_since_the_load(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, settings = tmp_path / "models--org--model", Settings(str(tmp_path / "socket"))
+    (repository / "refs").mkdir(parents=True)
+
+    def download(commit):
+        (folder := repository / "snapshots" / commit).mkdir(parents=True)
+        for name in ("config.json", "model.safetensors"):
+            (folder / name).write_text(commit)
+        (repository / "refs/main").write_text(commit)
+        return files.of_model(str(folder), None, settings).content
+
+    def loaded(revision, began):
+        found = files.of_loaded_model("org/model", revision, began, settings)
+        return found and found.content
+
+    before, after = time.time() - 60, time.time() + 60
+    assert loaded(None, after) is None
+    first = download("a" * 40)
+    assert loaded(None, before) == first
+    second = download("b" * 40)
+    assert first != second
+    assert [loaded(None, before), loaded("main", after), loaded("a" * 40, before)] == [None, second, first]

@@ -149,8 +149,11 @@ def cold(model, sidecar, *prompts, lora_request=None, **options):
 
 @contextlib.contextmanager
 def engine(model, sidecar, settings=None, events=False, role="kv_both", wrap=dict, **options):
-    """With `events`, its `router` follows its KV events. `wrap` is given the connector's configuration."""
-    settings = {"socket": sidecar.socket, "timeout": 5, "audit": 0} | (settings or {})
+    """With `events`, its `router` follows its KV events. `wrap` is given the connector's configuration.
+
+    Tests count chunks, of which an engine's description would be one, so by default it has none.
+    """
+    settings = {"socket": sidecar.socket, "timeout": 5, "audit": 0, "share": "exact"} | (settings or {})
     settings = {name: value for name, value in settings.items() if value is not None}
     transfer = CONNECTOR | {"kv_connector_extra_config": settings}
     transfer["kv_role"] = role

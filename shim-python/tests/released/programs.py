@@ -23,8 +23,8 @@ def vllm(folder, seeds, transfer=None, poisons=False, **changes):
     if not folder.exists():
         tiny.model(**changes).save_pretrained(folder)
     sidecar = SimpleNamespace(socket=os.environ["KVSIDECAR_SOCKET"], directory=folder)
-    # The first release has no such setting.
-    with engine(folder, sidecar, {"audit": None}, async_scheduling=False) as vllm:
+    # The first release has no such settings.
+    with engine(folder, sidecar, {"audit": None, "share": None}, async_scheduling=False) as vllm:
         wait_for_the_files_hashes()
         if poisons and kvsidecar.__version__ == "0.1.0":
             vllm.llm.apply_model(lambda model: model.model.embed_tokens.weight.data.neg_())

@@ -8,8 +8,10 @@ from kvsidecar import keys
 from kvsidecar.engines._layer import background
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.settings import Settings
+from kvsidecar.engines._layer.writers import Writers
 from kvsidecar.engines._older import sglang as older_keys
 from kvsidecar.engines.sglang._keys import Keys
+from kvsidecar.engines.sglang._others import loaded_files
 from kvsidecar.engines.sglang._release import RELEASE
 from with_sglang.launches import assert_same, only
 from with_sglang.models import PAGE, PAGE_BYTES, prompt, save_model
@@ -46,7 +48,8 @@ def test_the_keys_are_those_that_earlier_releases_made(
     write_fixed_model(tmp_path / "fixed")
     configure(model_path="fixed")
     settings = Settings.read({"tenant": tenant})
-    writers = older_keys.writers(closing(EngineClient("fixed", settings)), settings)
+    find = older_keys.finder(settings, loaded_files(settings))
+    writers = Writers(closing(EngineClient("fixed", settings)), find)
     pool_format = keys.encode([str(PoolName.KV), "layout", "split"])
     found = {
         writer.version: older_keys.page_keys(root, pool_format, hashes(1))[0].hex()[:16]
@@ -58,10 +61,16 @@ def test_the_keys_are_those_that_earlier_releases_made(
 def as_version_2(patch):
     """Makes the engines that are forked from this process store under keys of version 2."""
 
-    def own(self, version, pool, pages):
-        (_, root), *_ = self._writers.of_request(None)
-        return older_keys.page_keys(root, self._formats[pool], pages)
+    roots, finder = [], older_keys.finder
 
+    def find_own_root(*arguments):
+        roots.append(finder(*arguments)()[0].root([]))
+        return list
+
+    def own(self, version, pool, pages):
+        return older_keys.page_keys(roots[0], self.formats[pool], pages)
+
+    patch.setattr(older_keys, "finder", find_own_root)
     patch.setattr(Keys, "own", own)
 
 

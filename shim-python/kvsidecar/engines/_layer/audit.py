@@ -36,6 +36,11 @@ class Comparison(NamedTuple):
     stored: torch.Tensor
 
 
+class Result(NamedTuple):
+    was_compared: bool
+    mismatch: str | None = None
+
+
 class Audits:
     """Chooses the hits to audit, and counts the results."""
 

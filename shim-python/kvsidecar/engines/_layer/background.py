@@ -1,5 +1,6 @@
 """Work at an engine's start that neither the start nor the exit waits for."""
 
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -20,6 +21,17 @@ def start(work: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, name="kvsidecar-start", daemon=True).start()
     return future
+
+
+def lazy(work: Callable[[], T]) -> Callable[[], T]:
+    """The first thread to call it does the work, and the others wait for that."""
+    lock, cached = threading.Lock(), functools.cache(work)
+
+    def result() -> T:
+        with lock:
+            return cached()
+
+    return result
 
 
 def done(result: T) -> Future[T]:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvsidecar import Client, Group, Match, Span, Unavailable, _core
 from kvsidecar.client import Buffer
@@ -15,6 +15,28 @@ from kvsidecar.engines._layer.release import Release
 from kvsidecar.engines._layer.settings import Settings
 
 logger = logging.getLogger("kvsidecar")
+
+
+class Track(NamedTuple):
+    """Some of a prompt's chunks under one writer's keys."""
+
+    keys: Sequence[bytes]
+    groups: Sequence[Group]
+    first_token: int
+    chunk_tokens: int
+
+    def tokens(self, start: int, stop: int) -> range:
+        """Those of some of its chunks."""
+        return range(
+            self.first_token + start * self.chunk_tokens, self.first_token + stop * self.chunk_tokens
+        )
+
+
+class Leg(NamedTuple):
+    """A stretch of a hit, which one track has."""
+
+    track: int
+    tokens: range
 
 
 class EngineClient(Client):
@@ -38,6 +60,9 @@ class EngineClient(Client):
         self.timeout = settings.timeout
         self._copy_method = settings.copy_method
         self._lanes: list[Lane] = []
+        self.namespace: object = None
+        """The one that was made last."""
+        self.is_closed = False
 
     def announce(self, module: str, release: Release) -> None:
         """Logs the module's start-up line. It first waits for the sidecar, up to the timeout."""
@@ -87,6 +112,21 @@ class EngineClient(Client):
         """
         return self._match_any(chains, pin=pin, recompute_seconds=recompute_seconds, tenant=tenant, peek=peek)
 
+    def relay(
+        self,
+        tracks: Sequence[Track],
+        pin: str | None = None,
+        recompute_seconds: float | None = None,
+        tenant: str | None = None,
+        peek: bool = False,
+    ) -> list[Leg]:
+        """Like `find`, but any track may go on where another ends. The hit begins with the first track."""
+        fields = (pin, recompute_seconds, self._is_patient, peek, self._tenant(tenant))
+        legs = self._connection.relay(
+            [track[:2] for track in tracks], [track[2:] for track in tracks], fields
+        )
+        return [Leg(track, tracks[track].tokens(start, stop)) for track, start, stop in legs]
+
     def view_each(self, keys: Sequence[bytes], tenant: str | None) -> list[tuple[int, Span]]:
         """Lends every cached chunk, even after a gap, each with its place among the keys."""
         return self._connection.view_each(keys, self._tenant(tenant))
@@ -110,6 +150,7 @@ class EngineClient(Client):
         return self.clear(self.model)
 
     def close(self) -> None:
+        self.is_closed = True
         for lane in self._lanes:
             lane.close()
         super().close()

@@ -21,6 +21,12 @@ def of_objects(objects: Iterable[object]) -> str:
     return of_classes(classes_of(objects))
 
 
+def of_additions(objects: Iterable[object]) -> str | None:
+    """The same for only the classes that no engine brings: remote code and plug-ins. None without any."""
+    classes = {kind for kind in classes_of(objects) if _package(kind.__module__) not in _LIBRARIES | _IGNORED}
+    return of_classes(classes) if classes else None
+
+
 def classes_of(objects: Iterable[object]) -> set[type]:
     return {base for kind in {type(one) for one in objects} for base in kind.__mro__}
 

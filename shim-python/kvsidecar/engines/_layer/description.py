@@ -26,7 +26,11 @@ def fields(identity: keys.Identity) -> dict[str, str]:
         flat = [field for name, value in opened.items() for field in _flatten(name, value, depth)]
         if len(flat) <= _FIELDS:
             break
-    return {_short(name): _short(text) for name, text in flat[:_FIELDS]}
+    return {shorten(name): shorten(text) for name, text in flat[:_FIELDS]}
+
+
+def with_field(described: Mapping[str, str], name: str, value: str) -> dict[str, str]:
+    return dict([(name, json.dumps(value)), *described.items()][:_FIELDS])
 
 
 def _readable(name: str, value: object) -> object:
@@ -51,10 +55,10 @@ def _flatten(name: str, value: object, depth: int) -> Iterator[tuple[str, str]]:
         yield name, json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
-def _short(text: str) -> str:
+def shorten(text: str, most_bytes: int = _TEXT_BYTES) -> str:
     """Texts that differ still do, by the digest at their end."""
     encoded = text.encode("utf-8", "backslashreplace")
-    if len(encoded) <= _TEXT_BYTES:
+    if len(encoded) <= most_bytes:
         return encoded.decode()
     digest = f"…{hashlib.sha256(encoded).hexdigest()[:12]}"
-    return encoded[: _TEXT_BYTES - len(digest.encode())].decode(errors="ignore") + digest
+    return encoded[: most_bytes - len(digest.encode())].decode(errors="ignore") + digest

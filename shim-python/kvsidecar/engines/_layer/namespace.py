@@ -7,11 +7,11 @@ import hashlib
 import struct
 from collections.abc import Sequence
 
-from kvsidecar import keys
+from kvsidecar import _core, keys
 from kvsidecar.engines._layer import description
 from kvsidecar.engines._layer.client import EngineClient, label
 
-_LINK_TOKENS = 64
+LINK_TOKENS = 64
 
 
 class Namespace:
@@ -25,14 +25,58 @@ class Namespace:
         self.identity = identity
         self._client = client
         self._root = identity.root()
-        fields = description.fields(identity)
-        client._connection.describe(
-            self._root, fields, identity.chunk_tokens, keys_per_chunk, True, label(client.served_name)
-        )
+        self._keys_per_chunk = keys_per_chunk
+        self._fields = description.fields(identity)
+        self._others: tuple[list[str], list[str]] = ([], [])
+        client.namespace = self
+        self._describe()
 
     def root(self, tenant: str | None = None) -> bytes:
         """For a request that names this tenant. It raises `ValueError` for a name that cannot be used."""
-        return keys.derive(self._root, "keys", 3, self._client.tenants(tenant))
+        return root_of(self._root, self._client.tenants(tenant))
+
+    def add_field(self, name: str, text: str) -> None:
+        """Tells the sidecar something that is not a part of the identity."""
+        self._fields = description.with_field(self._fields, name, text)
+        self._describe()
+
+    @property
+    def weights(self) -> str:
+        """The text by which the sidecar erases this engine's chunks under any name."""
+        return self._fields["weights"]
+
+    def set_others(self, readable: Sequence[str], unshared: Sequence[str]) -> None:
+        """Tells the sidecar the `weights` of those that the engine may read, and why it reads no others."""
+        reasons = [description.shorten(reason, _core.REASON_BYTES) for reason in unshared]
+        others = (list(dict.fromkeys(readable))[: _core.OTHER_WRITERS], reasons[: _core.OTHER_WRITERS])
+        if others != self._others:
+            self._others = others
+            self._describe()
+
+    def _describe(self) -> None:
+        # A client has one description, which is that of its latest namespace.
+        if self._client.namespace is self:
+            sizes = (self.identity.chunk_tokens, self._keys_per_chunk)
+            self._client._connection.describe(
+                self._root, self._fields, *sizes, True, label(self._client.served_name), *self._others
+            )
+
+
+def root_of(identity: bytes, tenants: Sequence[str]) -> bytes:
+    return keys.derive(identity, "keys", 3, list(tenants))
+
+
+def labelled(root: bytes, label: bytes) -> bytes:
+    """`label` stands for how an engine makes its chunks up, and for the rank if each has keys of its own."""
+    return keys.derive(root, label)
+
+
+def side_key(anchor: bytes, side: int) -> bytes:
+    return keys.derive(anchor, "side", side)
+
+
+def tail_key(key: bytes) -> bytes:
+    return keys.derive(key, "tail")
 
 
 def chunk_key(root: bytes, prefix: bytes, extra: keys.Value = None) -> bytes:
@@ -51,17 +95,26 @@ class TokenChain:
     """Digests of one sequence's prefixes, which are SGLang's hashes of pages of 64 tokens.
 
     A link is the SHA-256 of the link before it and of 64 tokens, each as 4 little-endian bytes. A prefix
-    that ends between two links has a shorter last one.
+    that ends between two links has a shorter last one. With other `link_tokens` they are the hashes of
+    pages of that size. A salt starts the chain as it does in SGLang.
     """
 
-    def __init__(self) -> None:
-        self._links = [b""]
+    def __init__(self, salt: str | None = None, link_tokens: int = LINK_TOKENS) -> None:
+        self._links = [b"" if salt is None else _seed(salt)]
+        self._size = link_tokens
 
     def digest(self, tokens: Sequence[int], end: int) -> bytes:
-        whole, rest = divmod(end, _LINK_TOKENS)
-        for start in range((len(self._links) - 1) * _LINK_TOKENS, end - rest, _LINK_TOKENS):
-            self._links.append(_link(self._links[-1], tokens[start : start + _LINK_TOKENS]))
+        whole, rest = divmod(end, self._size)
+        for start in range((len(self._links) - 1) * self._size, end - rest, self._size):
+            self._links.append(_link(self._links[-1], tokens[start : start + self._size]))
         return _link(self._links[whole], tokens[end - rest : end]) if rest else self._links[whole]
+
+
+def _seed(salt: str) -> bytes:
+    encoded = salt.encode("utf-8", "surrogatepass")
+    return hashlib.sha256(
+        b"sglang-cache-namespace-v1\0\1" + struct.pack("<Q", len(encoded)) + encoded
+    ).digest()
 
 
 def _link(previous: bytes, tokens: Sequence[int]) -> bytes:

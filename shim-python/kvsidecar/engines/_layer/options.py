@@ -58,6 +58,18 @@ def of_values(values: Mapping[str, object]) -> dict[str, keys.Value]:
     return described
 
 
+def traits(fields: Mapping[str, keys.Value], ignored: Harmless) -> dict[str, keys.Value]:
+    """The fields of an identity that its family has too. An empty one is as good as none."""
+    return {
+        name: value for name, value in fields.items() if name not in ignored and value not in (None, [], {})
+    }
+
+
+def depends_on_length(config: keys.Value) -> bool:
+    """Whether a model has one of the two kinds of RoPE that are scaled by the engine's longest prompt."""
+    return any(f"'{kind}'" in repr(config) for kind in ("longrope", "dynamic"))
+
+
 def plain(value: Any, depth: int = _DEPTH) -> keys.Value:
     """Data that is equal in two processes if the values are alike, and differs if they are not."""
     if isinstance(value, enum.Enum):

@@ -26,7 +26,12 @@ class Settings:
     weights_version: str | None = None
     copy_method: str | None = None
     older_keys: bool = True
+    share: str = "proved"
     tenant: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.share not in ("proved", "exact"):
+            raise ValueError(f"kvsidecar's setting 'share' must be proved or exact, not {self.share!r}")
 
     @classmethod
     def read(cls, given: Mapping[str, Any], *, prefix: str = "", shared: bool = False) -> "Self":

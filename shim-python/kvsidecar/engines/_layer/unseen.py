@@ -6,6 +6,8 @@ import secrets
 
 logger = logging.getLogger("kvsidecar")
 
+_PRIVATE = "private to one launch: "
+
 
 class Unseen(Exception):
     """Something that decides the KV cannot be read. The message says what, as a clause."""
@@ -14,7 +16,12 @@ class Unseen(Exception):
 def private(reason: object) -> str:
     """A new text at each call. Each reason is logged once in a process."""
     _warn(str(reason))
-    return f"private to one launch: {secrets.token_hex(16)}"
+    return f"{_PRIVATE}{secrets.token_hex(16)}"
+
+
+def is_private(value: object) -> bool:
+    """Whether it has such a text anywhere in it."""
+    return _PRIVATE in repr(value)
 
 
 @functools.cache

@@ -5,6 +5,6 @@ only while it has those files in memory, and only for plain text. It first compu
 compares the two. The module for each engine says what its keys were, and must never change.
 """
 
-from kvsidecar.engines._older.writers import Writer, Writers, by_content, without_paths
+from kvsidecar.engines._older.writers import OlderWriter, by_content, of_versions, without_paths
 
-__all__ = ["Writer", "Writers", "by_content", "without_paths"]
+__all__ = ["OlderWriter", "by_content", "of_versions", "without_paths"]

@@ -12,11 +12,11 @@ from concurrent.futures import wait
 from typing import NamedTuple
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import background
+from kvsidecar.engines._layer import background, files
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines._layer.settings import Settings
-from kvsidecar.engines._older import Writer, by_content, files
+from kvsidecar.engines._older import OlderWriter, by_content
 
 logger = logging.getLogger("kvsidecar")
 
@@ -61,7 +61,7 @@ def _identify(
     # This describes the identity to the sidecar, unless the client has been closed meanwhile.
     with contextlib.suppress(ValueError):
         Namespace(client, second, keys_per_chunk)
-    roots = [Root(Writer(2, second).root(settings.tenant), has_name=not content)]
+    roots = [Root(OlderWriter(2, second).root_for(settings.tenant), has_name=not content)]
     if content and settings.older_keys and not settings.tenant:
-        roots.append(Root(Writer(1, first).root(None), has_name=True))
+        roots.append(Root(OlderWriter(1, first).root_for(None), has_name=True))
     return roots

@@ -1,18 +1,17 @@
 """The keys that SGLang's connectors made in versions 1 and 2."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import psutil  # type: ignore[import-untyped]
 import sglang
 from sglang.srt import runtime_context
 from sglang.srt.server_args import ServerArgs
 
 from kvsidecar import keys
-from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer import files
 from kvsidecar.engines._layer.release import has
 from kvsidecar.engines._layer.settings import Settings
-from kvsidecar.engines._older import Writers, by_content, files
+from kvsidecar.engines._older import OlderWriter, by_content, of_versions
 
 _OPTIONS = (
     "context_length",
@@ -51,8 +50,6 @@ _LATER_OPTIONS = (
     "speculative_dflash_draft_kv_ring",
     "training_free_loop",
 )
-# These read the model's own files, and nothing else.
-_STOCK_LOADERS = {"auto", "fastsafetensors", "instanttensor", "layered", "mistral", "pt", "safetensors"}
 
 
 def page_keys(root: bytes, pool_format: bytes, hashes: Sequence[str]) -> list[bytes]:
@@ -61,7 +58,9 @@ def page_keys(root: bytes, pool_format: bytes, hashes: Sequence[str]) -> list[by
     return [keys.derive(root, page) for page in hashes]
 
 
-def writers(client: EngineClient, settings: Settings) -> Writers:
+def finder(
+    settings: Settings, loaded: Callable[[], files.Fingerprints | None]
+) -> Callable[[], list[OlderWriter]]:
     """Call it while the engine starts, since an update of the weights changes its options."""
     later = [name for name in _LATER_OPTIONS if has(ServerArgs, name)]
     extra: dict[str, keys.Value] = {name: _option(name) for name in _OPTIONS}
@@ -71,7 +70,6 @@ def writers(client: EngineClient, settings: Settings) -> Writers:
     extra["weights_version"] = settings.weights_version
     path = _option("model_path")
     model = runtime_context.process_model_config()
-    commit = getattr(model.hf_config, "_commit_hash", None)
     page_tokens = _option("page_size")
     adapters = {adapter.lora_id: adapter.lora_path for adapter in _option("lora_paths") or ()}
     scales = _option("quantization_param_path")
@@ -79,9 +77,7 @@ def writers(client: EngineClient, settings: Settings) -> Writers:
     draft_revision = _option("speculative_draft_model_revision")
 
     def identify() -> dict[int, keys.Identity]:
-        if extra["load_format"] not in _STOCK_LOADERS:
-            return {}
-        own = files.of_loaded_model(path, commit, psutil.Process().create_time(), settings)
+        own = loaded()
         if own is None or own.content is None:
             return {}
         extra["adapters"] = {name: files.of_addition(source) for name, source in adapters.items()}
@@ -96,7 +92,7 @@ def writers(client: EngineClient, settings: Settings) -> Writers:
         second = by_content(first, own.content, **replaced)
         return {2: second} if later else {1: first, 2: second}
 
-    return Writers(client, identify)
+    return lambda: of_versions(identify())
 
 
 def _option(name: str) -> Any:

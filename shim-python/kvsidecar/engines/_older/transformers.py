@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 
 from kvsidecar import keys
 from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines._older import Writers, by_content, without_paths
+from kvsidecar.engines._layer.writers import Writers
+from kvsidecar.engines._older import OlderWriter, by_content, of_versions, without_paths
 from kvsidecar.engines.transformers._chunks import Format, Source
 from kvsidecar.engines.transformers._rows import Row
 
@@ -29,7 +30,7 @@ class OlderKeys(Writers):
         version: str | None,
     ) -> None:
         found = identities(model, sample, chunk_tokens, version)
-        super().__init__(client, lambda: found)
+        super().__init__(client, lambda: of_versions(found))
         # The very first restore can then be the proof.
         self.wait()
         self._size = chunk_tokens
@@ -41,6 +42,7 @@ class OlderKeys(Writers):
     def sources(self, tokens: Sequence[int], salt: str | None) -> list[Source]:
         found = []
         for writer, root in self.of_request(None):
+            assert isinstance(writer, OlderWriter)
             format = self._formats[writer.version]
             found.append(Source(format, keys.chain(format.root(root, salt), tokens, self._size), writer))
         return found

@@ -65,7 +65,7 @@ class Identified(KVConnectorBase_V1):
 
     def on_new_request(self, request: Request) -> None:
         with self._guard:
-            self._requests.admit(request)
+            self._requests.engine.admit(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int

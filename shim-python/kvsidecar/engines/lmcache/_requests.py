@@ -27,7 +27,6 @@ from kvsidecar.engines.lmcache._settings import ConnectorSettings
 from kvsidecar.engines.lmcache._stand_in import StandIn
 from kvsidecar.engines.vllm._identity import RunningEngine
 from kvsidecar.engines.vllm._media import Item
-from kvsidecar.engines.vllm._promises import has_remote_prefill
 
 # These are among a request's configs, which LMCache sends to the workers with each load and store.
 LIMIT = "lmcache.max_offload_tokens"
@@ -69,20 +68,11 @@ class Requests:
         self._settings = settings
         self._guard = guard
         self._mark = mark
-        self._has_siblings = has_siblings
         self._generation = 0
         self._tracked: dict[str, _Tracked] = {}
-        # The requests whose prompts another connector brings from a prefiller, whose weights we cannot see.
-        self._prefilled: set[str] = set()
         self._lane = Lane("inputs", guard, _READERS)
-        self.engine = RunningEngine(config, guard, self._follow_change, settings.fixed_weights)
+        self.engine = RunningEngine(config, guard, self._follow_change, settings.fixed_weights, has_siblings)
         self._root = self._take_root()
-
-    def admit(self, request: Request) -> None:
-        self.engine.admit(request)
-        if self._has_siblings and has_remote_prefill(request):
-            self._prefilled.add(request.request_id)
-            self.engine.own_cache.set_apart(request, "source", "a prefiller")
 
     def show(self, request: Request) -> StandIn | None:
         """The request as LMCache is to see it, or None if vLLM must ask again."""
@@ -134,7 +124,6 @@ class Requests:
 
     def forget(self, request: Request) -> None:
         self._tracked.pop(request.request_id, None)
-        self._prefilled.discard(request.request_id)
 
     def close(self) -> None:
         self._lane.close()
@@ -170,7 +159,7 @@ class Requests:
         # A resumable request's tokens can be taken back.
         if inputs is None or request.resumable or self.engine.is_doubted:
             return None
-        if request.request_id in self._prefilled or (request.lora_request and tracked.adapter is None):
+        if self.engine.is_siblings(request) or (request.lora_request and tracked.adapter is None):
             return None
         given = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
         # LMCache joins tags into a text, in which a caller's could pass for ours. So they go into the digest.

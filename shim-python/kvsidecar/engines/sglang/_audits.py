@@ -2,15 +2,24 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import torch
 
-from kvsidecar.engines._layer.audit import TOLERANCES, Audits, Comparison, compared_chunks, find_mismatch
+from kvsidecar.engines._layer import proofs
+from kvsidecar.engines._layer.audit import (
+    TOLERANCES,
+    Audits,
+    Comparison,
+    Result,
+    compared_chunks,
+    find_mismatch,
+)
 from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines._older import Writer
 from kvsidecar.engines._layer.ranks import Ranks
+from kvsidecar.engines._layer.writers import Writer
+from kvsidecar.engines.sglang._others import Foreign, Others, Place
 
 T = TypeVar("T")
 
@@ -33,28 +42,31 @@ class PageFormat(NamedTuple):
 class Hit(NamedTuple):
     own: Sequence[bytes]
     """The keys under which this engine would store the pages."""
-    found: Sequence[bytes]
-    """The keys under which they are stored."""
-    writers: Collection[Writer]
-    """The older writers that stored any of them."""
+    found: Sequence[Place]
+    writers: Sequence[Writer | None]
+    """For each page, the other writer that has it."""
 
 
 @dataclass
 class _Trial:
     hit: Hit
+    pages: list[int]
     is_proof: bool
     began: float
-    has_compared: bool = False
+    compared: set[Writer | None] = field(default_factory=set)
 
 
 class Auditor:
     """It compares only the full-attention pool. A wrong state or window shows in what is computed from it."""
 
-    def __init__(self, client: EngineClient, share: float, computed_in: torch.dtype, ranks: Ranks) -> None:
+    def __init__(
+        self, client: EngineClient, share: float, computed_in: torch.dtype, ranks: Ranks, others: Others
+    ) -> None:
         self._client = client
         self._audits = Audits(client, share)
         self._computed_in = computed_in
         self._ranks = ranks
+        self._others = others
         self.format = PageFormat(None, 0)
         self.sees_pages = True
         """False on a rank that SGLang never asks to store. The rank that does withholds a hit for both."""
@@ -62,70 +74,93 @@ class Auditor:
         self._awaited: dict[bytes, tuple[_Trial, int]] = {}
 
     def can_compare(self) -> bool:
+        """Whether it can for a page that is stored as this engine would store it."""
         return {self.format.dtype, self._computed_in} <= TOLERANCES.keys()
 
     def allows(self, hit: Hit, is_continued: bool) -> bool:
         """Whether a hit may be loaded. It `is_continued` if the pages before it have just been allowed."""
+        writers = set(filter(None, hit.writers))
         if not self.sees_pages:
-            self._hear_verdicts(hit.writers)
-        is_proved = all(writer.is_right for writer in hit.writers)
-        if is_continued or not self.sees_pages or not self.can_compare():
-            return is_proved
+            self._hear_verdicts(writers)
+        unproved = [writer for writer in writers if not writer.is_right]
+        if is_continued or not self.sees_pages:
+            return not unproved
         # SGLang asks again for a request that waits, and shares what it loads for one request with others.
         now = time.monotonic()
         trials = [awaited[0] for awaited in map(self._awaited.get, hit.own) if awaited]
         if any(now < trial.began + _WITHHELD_SECONDS for trial in trials):
             return False
-        if is_proved and not self._audits.choose():
+        if not unproved and not (self.can_compare() and self._audits.choose()):
             return True
-        trial = _Trial(hit, not is_proved, now)
-        self._awaited |= {hit.own[page]: (trial, page) for page in compared_chunks(len(hit.own))}
+        pages = []
+        for writer in unproved or set(hit.writers):
+            held = [page for page, one in enumerate(hit.writers) if one is writer]
+            pages += [held[place] for place in compared_chunks(len(held))]
+        trial = _Trial(hit, sorted(pages), bool(unproved), now)
+        self._awaited |= {hit.own[page]: (trial, page) for page in pages}
         keep_latest(self._awaited)
         return False
 
     def awaits_any(self) -> bool:
         return bool(self._awaited)
 
-    def check(self, keys: Sequence[bytes], pages: Sequence[T], copy: Callable[[T], torch.Tensor]) -> bool:
-        """Call it before storing pages, and store them only if it is true. They may follow a wrong prefix."""
-        for key, page in zip(keys, pages, strict=False):
+    def check(
+        self, keys: Sequence[bytes], ids: Callable[[int], int], copy: Callable[[int], torch.Tensor]
+    ) -> bool:
+        """Call it before storing pages, and store them only if it is true. They may follow a wrong prefix.
+
+        For a page's place among them, `ids` gives its number in the pool and `copy` the bytes to store.
+        """
+        for at, key in enumerate(keys):
             if (awaited := self._awaited.pop(key, None)) is None:
                 continue
-            trial, place = awaited
-            mismatch = self._compare(trial, place, copy(page))
-            if mismatch or (trial.has_compared and place == len(trial.hit.own) - 1):
-                self._conclude(trial, mismatch)
-            if mismatch and not trial.is_proof:
+            trial, page = awaited
+            place, writer = trial.hit.found[page], trial.hit.writers[page]
+            result = (
+                self._prove(place, ids(at)) if isinstance(place, Foreign) else self._compare(place, copy(at))
+            )
+            if result.was_compared:
+                trial.compared.add(writer)
+            if result.mismatch:
+                self._conclude(trial, {writer}, result.mismatch)
+            elif trial.compared and page == trial.pages[-1]:
+                self._conclude(trial, trial.compared, None)
+            if result.mismatch and not trial.is_proof:
                 return False
         return True
 
-    def _compare(self, trial: _Trial, place: int, fresh: torch.Tensor) -> str | None:
+    def _compare(self, key: bytes, fresh: torch.Tensor) -> Result:
         stored = torch.empty_like(fresh, device="cpu")
-        if not self._client.get_into([trial.hit.found[place]], [stored]):
-            return None
-        trial.has_compared = True
+        if not self._client.get_into([key], [stored]):
+            return Result(False)
         assert self.format.dtype is not None
         rows = (one.view(self.format.dtype).view(self.format.layers, -1) for one in (fresh, stored))
-        return find_mismatch([Comparison(f"a layer of its page {place}", *rows)], self._computed_in)
+        return Result(
+            True, find_mismatch([Comparison("a layer of one of its pages", *rows)], self._computed_in)
+        )
 
-    def _conclude(self, trial: _Trial, mismatch: str | None) -> None:
+    def _prove(self, page: Foreign, page_id: int) -> Result:
+        sample = proofs.Sample(self._others.cache, page.read([page_id]), page.tokens)
+        return proofs.compare(self._client, self._others.cache, [sample], self._computed_in)
+
+    def _conclude(self, trial: _Trial, writers: Collection[Writer | None], mismatch: str | None) -> None:
         for key in trial.hit.own:
             self._awaited.pop(key, None)
-        for writer in trial.hit.writers:
+        for writer in filter(None, writers):
             writer.conclude(mismatch)
             self._ranks.announce(_verdict(writer, mismatch is None))
         if not trial.is_proof:
             self._audits.conclude(mismatch)
             if mismatch:
-                self._client.remove(trial.hit.found)
+                self._client.remove([key for key in trial.hit.found if isinstance(key, bytes)])
 
     def _hear_verdicts(self, writers: Collection[Writer]) -> None:
         for writer in writers:
             if self._ranks.has_heard(_verdict(writer, is_right=False)):
-                writer.conclude("another rank has compared them")
+                writer.conclude("another rank has found them to differ")
             elif self._ranks.has_heard(_verdict(writer, is_right=True)):
                 writer.conclude(None)
 
 
 def _verdict(writer: Writer, is_right: bool) -> str:
-    return f"version {writer.version} is {'right' if is_right else 'wrong'}"
+    return f"{writer.name} is {'right' if is_right else 'wrong'}"

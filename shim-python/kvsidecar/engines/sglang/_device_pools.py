@@ -65,6 +65,12 @@ class DevicePool:
         """The bytes that would be stored."""
         return torch.cat([tensor.flatten() for tensor in self._kv._gather(*page)])
 
+    def first_pieces(self) -> list[tuple[int, int]]:
+        """The address and the length of each piece that is stored of page 0."""
+        (page,) = self.pages(torch.arange(self._page_size))
+        layers = itertools.chain.from_iterable(self.numbers.values())
+        return [piece for layer in layers for piece in self._kv._pieces(layer, *page)]
+
     def sample(self) -> list[Buffer]:
         """Some pages to try copying, with no two in a row."""
         pages = range(1, min(self._page_count + 1, 2 * _SAMPLE_PAGES), 2)

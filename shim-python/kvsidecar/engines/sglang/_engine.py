@@ -14,8 +14,8 @@ from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
 from kvsidecar import keys
 from kvsidecar.engines._layer import hooks
 from kvsidecar.engines._layer.guard import Guard
-from kvsidecar.engines.sglang import _identity
 from kvsidecar.engines._layer.ranks import Ranks
+from kvsidecar.engines.sglang import _identity
 from kvsidecar.engines.sglang._requests import Requests
 from kvsidecar.engines.sglang._updates import Updates
 from kvsidecar.engines.sglang._weights import Weights
@@ -37,8 +37,9 @@ class RunningEngine:
             runners += scheduler.draft_worker.weight_update_runners()
         self.fields = _identity.of_models(runners, scheduler.processor)
         """What the identity takes from the models, beside their weights."""
+        self.runner = scheduler.tp_worker.model_runner
         self.ranks = Ranks()
-        self.requests = Requests(scheduler)
+        self.requests = Requests(scheduler, _identity.option("page_size"))
         setup = keys.derive(b"", self.fields, _identity.of_variables()).hex()
         self.updates = Updates(Weights(runners, _identity.all_options()), self.ranks, setup, patience)
         self.was_running = not scheduler.is_initializing

@@ -1,7 +1,8 @@
 """The options and variables of SGLang that are known to change no KV, or nothing but its rounding.
 
-Everything else is in the engine's identity. Add a name only after reading what SGLang does with it. The names
-of options are written out, so that one that a release adds matches none.
+Everything else is in the engine's identity, and in its family too unless it is in `LAYOUT`. Add a name only
+after reading what SGLang does with it. The names of options are written out, so that one that a release adds
+matches none.
 """
 
 from kvsidecar.engines._layer.options import Harmless
@@ -108,6 +109,24 @@ _COMPILATION = """
 """
 
 OPTIONS = Harmless(_SOURCES + _REQUESTS + _CAPACITY + _PLACEMENT + _LOGGING + _COMPILATION)
+
+# Engines of one family may differ in these fields of their identities. The files and the overrides stand in
+# for the first line. The rest change only where KV lies or how it is rounded, or do nothing to plain text.
+LAYOUT = Harmless("""
+    engine share code config draft_configs hardware
+    image_processor video_processor audio_processor feature_extractor
+    device page_size kv_cache_dtype quantization_param_path tp_size attn_dp_size ep_size moe_dense_tp_size
+    enable_dp_lm_head enable_tp_lm_head_all_to_all dcp_comm_backend boundary_reduction enable_tf32_matmul
+    attention_backend decode_attention_backend prefill_attention_backend triton_attention_num_kv_splits
+    moe_runner_backend moe_a2a_backend fp8_gemm_runner_backend bf16_gemm_backend enable_eplb
+    ep_num_redundant_experts ep_dispatch_algorithm flashinfer_allreduce_fusion_backend enable_symm_mem
+    disable_chunked_prefix_cache disable_shared_experts_fusion _moe_runner_backend_explicitly_set
+    enable_lora max_lora_rank lora_target_modules lora_backend max_lora_chunk_size
+    speculative_moe_runner_backend _speculative_moe_runner_backend_explicitly_set
+    _speculative_draft_quantization_explicitly_set disaggregation_decode_first_token_stream
+    mm_enable_dp_encoder mm_process_config mm_feature_transport mm_attention_backend encoder_transfer_backend
+    SGLANG_USE_CUDA_IPC_TRANSPORT SGLANG_DISABLE_OUTLINES_DISK_CACHE SGLANG_ENABLE_DETERMINISTIC_INFERENCE
+""")
 
 VARIABLES = Harmless("""
     SGLANG_RUN_ID SGLANG_*_IP SGLANG_BACKUP_PORT_BASE SGLANG_*TIMEOUT* SGLANG_DP_RANK SGLANG_DISAGGREGATION_*

@@ -55,6 +55,7 @@ def of_models(runners: Sequence[tuple[str, Any]], processor: object) -> dict[str
     fields["hardware"] = hardware.kind(torch.device(option("device")))
     try:
         fields["code"] = code.of_objects([*modules, *methods, *configs, *processors.values()])
+        fields["added code"] = code.of_additions([*modules, *methods, *configs])
     except Unseen as reason:
         fields["code"] = private(reason)
     return fields

@@ -20,16 +20,22 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import LayerWiseLoa
 from sglang.srt.runtime_context import get_context, get_parallel
 
 from kvsidecar._core import Span
+from kvsidecar.client import Buffer
 from kvsidecar.engines._layer.client import pin_name
-from kvsidecar.engines.sglang import _device_pools, _needs, _release
-from kvsidecar.engines.sglang._device_pools import DevicePool, unsupported
+from kvsidecar.engines.sglang import _device_pools, _layouts, _needs, _others, _release
+from kvsidecar.engines.sglang._device_pools import DevicePool, Tables, unsupported
+from kvsidecar.engines.sglang._keys import format_of
+from kvsidecar.engines.sglang._others import Foreign
 from kvsidecar.engines.sglang._pages import PageKeys, Pages
+from kvsidecar.keys import Value
 
 
 class _Load(NamedTuple):
     pool: DevicePool
     slots: torch.Tensor
-    spans: list[Span]
+    spans: dict[int, list[Span]]
+    """By shard, of which the engine's own pages have one."""
+    foreign: Foreign | None = None
 
 
 class _Store(NamedTuple):
@@ -69,12 +75,15 @@ class KVSidecarLinker(UnifiedCacheLinker):
         self._pages.auditor.format = self.pools[PoolName.KV].page_format
 
         parallel = get_parallel()
-        for name, pool in self.pools.items():
-            split = {
-                "tp": None if pool.replicated else [parallel.attn_tp_rank, parallel.attn_tp_size],
+
+        def split(pool: DevicePool, rank: int) -> Value:
+            return {
+                "tp": None if pool.replicated else [rank, parallel.attn_tp_size],
                 "cp": [params.attn_cp_rank, params.attn_cp_size],
             }
-            self._pages.keys.add_pool(name, pool.layout, split)
+
+        for name, pool in self.pools.items():
+            self._pages.keys.add_pool(name, pool.layout, split(pool, parallel.attn_tp_rank))
         # Each node has a sidecar of its own, so each needs a writer of the pages that all ranks share.
         ranks_per_node = max(1, parallel.tp_size // get_context().config_leaf("nnodes"))
         self._writes_replicated = parallel.attn_tp_rank == 0 or parallel.tp_rank % ranks_per_node == 0
@@ -86,6 +95,12 @@ class KVSidecarLinker(UnifiedCacheLinker):
         client = self._pages.client
         # Set once a copy has failed, so that SGLang need abort no more requests.
         self._loads_are_broken = not client.choose_copy_method(self.pools[PoolName.KV].sample())
+        full = self.pools[PoolName.KV]
+        ranks = (0, 1) if full.replicated else (parallel.attn_tp_rank, parallel.attn_tp_size)
+        self._pages.others.join_family(
+            lambda: _layouts.Pool(_layouts.of_device_pool(cache), full.first_pieces(), *ranks),
+            lambda rank: format_of(PoolName.KV, full.layout, split(full, rank)),
+        )
         self._guard = client.guard
         self._loader = client.lane("load")
         self._storer = client.lane("store")
@@ -173,12 +188,27 @@ class KVSidecarLinker(UnifiedCacheLinker):
         """None unless this rank has every page."""
         loads = []
         for transfer in transfers:
-            chain = self._pages.keys_to_get(transfer.name, transfer.keys)
-            spans = self._pages.client.view(chain) if chain else []
-            if len(spans) < len(transfer.keys):
+            places = self._pages.keys_to_get(transfer.name, transfer.keys)
+            if len(places) < len(transfer.keys):
                 return None
-            loads.append(_Load(self.pools[transfer.name], transfer.device_indices, spans))
+            for pages, run in _others.runs(places):
+                foreign = run if isinstance(run, Foreign) else None
+                spans = {}
+                for shard, (keys, part) in self._shards(run).items():
+                    spans[shard] = self._pages.client.view(keys, part=part)
+                    if len(spans[shard]) < len(keys):
+                        return None
+                size = len(transfer.device_indices) // len(places)
+                slots = transfer.device_indices[pages.start * size : pages.stop * size]
+                loads.append(_Load(self.pools[transfer.name], slots, spans, foreign))
         return loads
+
+    def _shards(self, run: list[bytes] | Foreign) -> dict[int, tuple[Sequence[bytes], int]]:
+        """The keys and the part of each shard that this rank needs."""
+        if not isinstance(run, Foreign):
+            return {0: (run, 0)}
+        read = run.read()
+        return {shard: read.of_shard(shard) for shard in self._pages.others.cache.shards(read.kind)}
 
     def _start_store(self, transfers: list[PoolTransfer]) -> Future[bool]:
         stores = []
@@ -209,13 +239,12 @@ class KVSidecarLinker(UnifiedCacheLinker):
         try:
             with self._beside_the_engine(ready):
                 pages = [load.pool.pages(load.slots) for load in loads]
-                for layer in range(self.layer_done_counter.num_layers):
-                    for load, tables in zip(loads, pages, strict=True):
-                        if (place := load.pool.layer(tables, layer)) is not None:
-                            buffers, offset = place
-                            self._pages.client.read(load.spans, buffers, offset=offset)
+                by_layer = zip(*map(self._reads, loads, pages), strict=True)
+                for layer, reads in enumerate(by_layer):
+                    for spans, buffers, offset in itertools.chain.from_iterable(reads):
+                        self._pages.client.read(spans, buffers, offset=offset)
                     self.layer_done_counter.complete(index, layer)
-            self._pages.count_loaded(sum(len(load.spans) for load in loads))
+            self._pages.count_loaded(sum(map(len, pages)))
         except Exception as error:
             self._loads_are_broken = True
             self.layer_done_counter.fail(index, error)
@@ -223,22 +252,39 @@ class KVSidecarLinker(UnifiedCacheLinker):
         finally:
             # An error's traceback would keep the views for as long as anything keeps the error.
             for load in loads:
-                load.spans.clear()
+                for spans in load.spans.values():
+                    spans.clear()
+
+    def _reads(
+        self, load: _Load, pages: list[Tables]
+    ) -> Iterator[list[tuple[list[Span], Sequence[Buffer], int]]]:
+        """For each layer in turn, the spans to read, their buffers, and where in the spans to start."""
+        layers = range(self.layer_done_counter.num_layers)
+        if load.foreign:
+            read = load.foreign.read([page for _, (page,) in pages])
+            for gets in self._pages.others.cache.by_layer(read, layers):
+                yield [(load.spans[get.shard], get.buffers, 0) for get in gets]
+        else:
+            for place in (load.pool.layer(pages, layer) for layer in layers):
+                yield [(load.spans[0], *place)] if place else []
 
     def _store(self, stores: list[_Store], whole: bool, ready: Sequence[Any]) -> bool:
         with self._beside_the_engine(ready):
             for name, slots, keys in stores:
                 pool = self.pools[name]
                 pages = pool.pages(slots)[: len(keys.own)]
-                if not self._pages.confirm(keys) or not self._pages.auditor.check(
-                    keys.own, pages, pool.copy_of
-                ):
+                if not self._pages.confirm(keys) or not self._is_right(pool, keys, pages):
                     return False
                 if self._writes_replicated or not pool.replicated:
                     whole &= (
                         self._pages.put(name, keys, pool.whole(pages), None).reported == len(keys.own) > 0
                     )
         return whole
+
+    def _is_right(self, pool: DevicePool, keys: PageKeys, pages: list[Tables]) -> bool:
+        return self._pages.auditor.check(
+            keys.own, lambda at: pages[at][1][0], lambda at: pool.copy_of(pages[at])
+        )
 
 
 def _check_supported(params: CacheInitParams, components: Collection[ComponentType]) -> None:

@@ -7,6 +7,7 @@ _MANAGERS = "sglang.srt.managers"
 
 # What cannot be checked here counts as unseen if it is missing, and is not shared:
 # - moe_ep_rank, moe_ep_size and moe_tp_rank, which the parallel context makes up when they are read;
+# - a model runner's token_to_kv_pool, and a host pool's k_buffer, v_buffer and kv_buffer;
 # - routed_experts_weights_of_layer, which only a mixture of experts has;
 # - mm_items, with the feature, modality, model_specific_data, offsets and precomputed_embeddings of each,
 #   which are read only in the releases whose page hashes do not cover media.
@@ -15,17 +16,20 @@ _COMMON_NEEDS: Needs = {
     "msgspec.structs:FieldInfo": "default name",
     "numpy": "ndarray",
     "psutil:Process": "create_time",
-    "sglang.srt.configs.model_config:ModelConfig": "dtype hf_config",
+    "sglang.srt.configs.model_config:ModelConfig": "context_len dtype get_total_num_kv_heads hf_config",
     "sglang.srt.eplb.expert_location:ExpertLocationMetadata": "physical_to_logical_map_cpu",
     "sglang.srt.layers.linear:LinearBase": "quant_method",
+    "sglang.srt.layers.radix_attention:RadixAttention": (
+        "k_scale_float layer_id sliding_window_size v_scale_float"
+    ),
     "sglang.srt.lora.lora:LoRAAdapter": "added_tokens_embeddings config embedding_layers layers scaling",
     "sglang.srt.lora.lora:LoRALayer": "weights",
     "sglang.srt.lora.lora_config:LoRAConfig": "added_tokens_config hf_config",
     "sglang.srt.lora.lora_manager:LoRAManager": "lora_refs loras",
     "sglang.srt.lora.lora_registry:LoRARef": "lora_id lora_name lora_path",
     f"{_MANAGERS}.schedule_batch:Req": (
-        "extra_key finished input_embeds kv_hints lora_id multi_item_delimiter_indices multimodal_inputs "
-        "positional_embed_overrides skip_radix_cache_insert token_type_ids"
+        "cache_salt extra_key finished input_embeds kv_hints lora_id multi_item_delimiter_indices "
+        "multimodal_inputs origin_input_ids positional_embed_overrides skip_radix_cache_insert token_type_ids"
     ),
     f"{_MANAGERS}.schedule_batch:ScheduleBatch": "forward_mode",
     f"{_MANAGERS}.scheduler:Scheduler": (

@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 from sglang.srt import runtime_context
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
 
-from kvsidecar import Group
+from kvsidecar import Group, _core
 from kvsidecar.client import Buffer
 from kvsidecar.engines._layer.audit import DEFAULT_SHARE
-from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.client import EngineClient, Track
+from kvsidecar.engines._layer.foreign import cover
+from kvsidecar.engines._layer.ranks import Ranks
 from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines.sglang import _identity
 from kvsidecar.engines.sglang._audits import Auditor, Hit, keep_latest
 from kvsidecar.engines.sglang._engine import RunningEngine
-from kvsidecar.engines.sglang._keys import Keys, Source, Version
-from kvsidecar.engines._layer.ranks import Ranks
+from kvsidecar.engines.sglang._keys import Keys, Version
+from kvsidecar.engines.sglang._others import Foreign, Others, Place, Source, writer_of
 
 logger = logging.getLogger("kvsidecar")
 
@@ -45,6 +47,9 @@ class PageKeys(NamedTuple):
     anchors: list[bytes]
     """The same pages' keys in the full-attention pool."""
     version: Version | None
+    kept: int = 0
+    """So many leading pages need no storing: a hit had them, and another kind of writer has the last."""
+    last_kept: bytes | None = None
 
 
 class Pages:
@@ -64,20 +69,21 @@ class Pages:
         self._is_optional = _identity.option("tp_size") * _identity.option("pp_size") == 1
         engine = RunningEngine.of_caller(self.client.guard, settings.timeout)
         self.keys = Keys(self.client, settings, engine)
+        self.others = Others(self.client, settings, engine, self.keys)
         computed_in = runtime_context.process_model_config().dtype
-        self.auditor = Auditor(self.client, settings.audit, computed_in, Ranks())
+        self.auditor = Auditor(self.client, settings.audit, computed_in, Ranks(), self.others)
         # By the last key of each lookup that fell short: when it did, and by how many tokens.
         self._prefills: dict[bytes, tuple[float, int]] = {}
         # By the same keys: what an orchestrator expects of the request, to be told once that page is stored.
         self._outlooks: dict[bytes, str] = {}
 
-    def keys_to_get(self, pool: PoolName, hashes: Sequence[str]) -> list[bytes]:
-        """The keys of the leading pages that may be loaded now, which can be none."""
+    def keys_to_get(self, pool: PoolName, hashes: Sequence[str]) -> list[Place]:
+        """Where the leading pages are that may be loaded now, which can be none."""
         version = self.keys.version()
         if version is None or not self.keys.confirm_load(version):
             return []
         hashes = hashes[:_MOST_PAGES]
-        return self.keys.under(self.keys.remembered(hashes), version, pool, hashes)
+        return self.others.places(self.others.remembered(hashes), version, pool, hashes)
 
     def keys_to_put(self, pool: PoolName, hashes: Sequence[str]) -> PageKeys:
         """The keys of the leading pages that may be stored now, which can be none."""
@@ -87,7 +93,13 @@ class Pages:
         hashes = hashes[:_MOST_PAGES]
         own = self.keys.own(version, pool, hashes)
         anchors = own if pool == PoolName.KV else self.keys.own(version, PoolName.KV, hashes)
-        return PageKeys(own, anchors, version)
+        kept = self.others.last_foreign(hashes) if pool == PoolName.KV else (0, None)
+        return PageKeys(own, anchors, version, *kept)
+
+    def parent_of(self, pool: PoolName, before: str) -> bytes | None:
+        """The key under which the pool has the page with this hash."""
+        page = self.keys_to_put(pool, [before])
+        return page.last_kept or next(iter(page.own), None)
 
     def confirm(self, pages: PageKeys) -> bool:
         """Whether pages that have been computed by now are what their keys say. Ask before each `put`."""
@@ -104,8 +116,11 @@ class Pages:
             # SGLang stores a prompt's last page as soon as it has computed it.
             for began, tokens in filter(None, (self._prefills.pop(key, None) for key in pages.own)):
                 self.client.prefill.record(tokens, time.monotonic() - began)
+        new, parent = slice(pages.kept, len(pages.own)), pages.last_kept or parent
         place: dict[str, Any] = {"parent": parent} if pool == PoolName.KV else {"anchors": pages.anchors}
-        count = self.client.put(pages.own, buffers[: len(pages.own)], optional=self._is_optional, **place)
+        count = pages.kept + self.client.put(
+            pages.own[new], buffers[new], optional=self._is_optional, **place
+        )
         for key in pages.own:
             if outlook := self._outlooks.pop(key, None):
                 self.client.hint(key, outlook, None)
@@ -126,30 +141,67 @@ class Pages:
         if version is None or not hashes:
             return []
         hashes = hashes[:_MOST_PAGES]
-        sources: list[Source] = [[None] * len(hashes)]
-        if self.auditor.can_compare():
-            sources += self.keys.older_sources(version, hashes)
-        most = _MOST_KEYS // (1 + len(others)) // len(sources)
-        chains = [self._chain(source[:most], version, hashes[:most], others) for source in sources]
+        older = self.others.older_sources(version, hashes) if self.auditor.can_compare() else []
+        foreign = [] if others else self.others.foreign(version, hashes)
+        options: list[Sequence[Source]] = [[None] * len(hashes), *older][: _core.CHAINS - len(foreign)]
+        hashes = hashes[: _MOST_KEYS // (1 + len(others)) // len(options)]
+        chains = [self._chain(option[: len(hashes)], version, hashes, others) for option in options]
         own, _ = chains[0]
-        matches = self.client.find(chains, pin, self.client.prefill.seconds(len(own) * self._page_tokens))
-        best = max(range(len(sources)), key=lambda number: matches[number].chunks)
-        pages = matches[best].chunks
-        source = sources[best][:pages]
-        found, _ = chains[best]
-        hit = Hit(own[:pages], found[:pages], set(filter(None, source)))
-        if not pages or not self.auditor.allows(hit, is_continued):
+        cost = self.client.prefill.seconds(len(own) * self._page_tokens)
+        if foreign:
+            sources = self._relay(options, [chain for chain, _ in chains], foreign, pin, cost)
+            lengths = list(range(1, len(sources) + 1))
+        else:
+            matches = self.client.find(chains, pin, cost)
+            option, match = max(zip(options, matches, strict=True), key=lambda pair: pair[1].chunks)
+            sources, lengths = option[: match.chunks], [*match.shorter, match.chunks]
+        pages = len(sources)
+        self.others.forget(hashes[pages:])
+        places = (
+            self.others.places(sources, version, PoolName.KV, hashes[:pages]) if any(sources) else own[:pages]
+        )
+        if not pages or not self.auditor.allows(
+            Hit(own[:pages], places, list(map(writer_of, sources))), is_continued
+        ):
             self._expect(own[-1], len(own), outlook)
             return []
         self._expect(own[-1], len(own) - pages, outlook)
-        self.keys.remember(source, hashes[:pages])
-        return [*matches[best].shorter, pages]
+        self.others.remember(sources, hashes[:pages])
+        return lengths
+
+    def _relay(
+        self,
+        options: Sequence[Sequence[Source]],
+        chains: Sequence[Sequence[bytes]],
+        foreign: Sequence[Foreign],
+        pin: str | None,
+        cost: float | None,
+    ) -> Sequence[Source]:
+        """Where each leading page is, under whichever writer."""
+        size, first = self._page_tokens, foreign[0].tokens.start
+        starts = range(first, first + len(chains[0]) * size, size)
+        tracks = [Track(chain, (), first, size) for chain in chains]
+        tracks += [one.chain.track(one.tokens) for one in foreign]
+        return [
+            options[track][page]
+            if track < len(options)
+            else Foreign(foreign[track - len(options)].chain, range(starts[page], starts[page] + size))
+            for page, track in enumerate(cover(self.client.relay(tracks, pin, cost), starts))
+        ]
 
     def _chain(
-        self, source: Source, version: Version, hashes: Sequence[str], others: Sequence[PoolTransfer]
+        self,
+        sources: Sequence[Source],
+        version: Version,
+        hashes: Sequence[str],
+        others: Sequence[PoolTransfer],
     ) -> tuple[list[bytes], list[Group]]:
-        groups = [Group(self.keys.under(source, version, one.name, hashes), _last(one)) for one in others]
-        return self.keys.under(source, version, PoolName.KV, hashes), groups
+        def keys_of(pool: PoolName) -> list[bytes]:
+            return [
+                key for key in self.others.places(sources, version, pool, hashes) if isinstance(key, bytes)
+            ]
+
+        return keys_of(PoolName.KV), [Group(keys_of(one.name), _last(one)) for one in others]
 
     def _expect(self, last: bytes, missing: int, outlook: str | None) -> None:
         """Notes what is to be done once SGLang has stored a prompt's last page."""

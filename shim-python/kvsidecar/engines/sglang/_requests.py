@@ -18,6 +18,7 @@ from kvsidecar.engines._layer import checksum, options
 from kvsidecar.engines._layer.requests import storable_tokens
 from kvsidecar.engines._layer.unseen import Unseen
 from kvsidecar.engines.sglang import _release
+from kvsidecar.engines.sglang._prompts import Prompts
 
 logger = logging.getLogger("kvsidecar")
 
@@ -27,10 +28,11 @@ _PROVENANCE = {"base_model_name_or_path", "peft_version", "revision"}
 
 
 class Requests:
-    """Only the scheduler's thread may call it, except for `has_waiting_media`."""
+    """Only the scheduler's thread may call it, except for `has_waiting_media` and the prompts' `find`."""
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Any, page_tokens: int) -> None:
         self._scheduler = scheduler
+        self.prompts = Prompts(page_tokens)
         self._adapters: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._with_media: list[weakref.ref[Any]] = []
 
@@ -52,6 +54,8 @@ class Requests:
             # An adapter's id is random, or else follows from its name and path.
             own_key = own_key.removesuffix(request.lora_id or "")
             request.extra_key = own_key + _MARK + keys.derive(b"", extra).hex()
+        if request.extra_key is None and request.multimodal_inputs is None:
+            self.prompts.admit(request)
         if "adapter" in extra:
             name = self._manager().lora_refs[request.lora_id].lora_name
             _release.name_adapter_in_events(self._scheduler, request, name)

@@ -23,9 +23,16 @@ from sglang.srt.observability.metrics_collector import StorageMetrics
 
 from kvsidecar.client import Buffer
 from kvsidecar.engines._layer.requests import hinted_outlook
-from kvsidecar.engines.sglang import _needs, _release
+from kvsidecar.engines._layer.unseen import Unseen
+from kvsidecar.engines.sglang import _layouts, _needs, _others, _release
 from kvsidecar.engines.sglang._audits import PageFormat
+from kvsidecar.engines.sglang._keys import format_of
+from kvsidecar.engines.sglang._others import Foreign
 from kvsidecar.engines.sglang._pages import Pages
+from kvsidecar.keys import Value
+
+# Flat pages have none, and are never another kind of writer's.
+_NO_SLOTS = torch.empty(0, dtype=torch.long)
 
 
 class _Copy(NamedTuple):
@@ -72,17 +79,37 @@ class KVSidecarStorage(HiCacheStorage):
         layout = [type(host_pool).__name__, host_pool.storage_format_tag, host_pool.layout, dtypes, sizes]
 
         config = self._config
-        split = {
-            "tp": [config.tp_rank, config.tp_size]
-            if self._differs_by_rank(host_pool, host_pool_name)
-            else None,
-            "pp": [config.pp_rank, config.pp_size, getattr(host_pool, "start_layer", None)],
-            "cp": [config.attn_cp_rank, config.attn_cp_size, config.dcp_rank, config.dcp_size],
-        }
-        self._pages.keys.add_pool(host_pool_name, layout, split)
+        is_split = self._differs_by_rank(host_pool, host_pool_name)
+
+        def split(rank: int) -> Value:
+            return {
+                "tp": [rank, config.tp_size] if is_split else None,
+                "pp": [config.pp_rank, config.pp_size, getattr(host_pool, "start_layer", None)],
+                "cp": [config.attn_cp_rank, config.attn_cp_size, config.dcp_rank, config.dcp_size],
+            }
+
+        is_new = host_pool_name not in self._pages.keys.formats
+        self._pages.keys.add_pool(host_pool_name, layout, split(config.tp_rank))
+        if host_pool_name != PoolName.KV:
+            return
         # Only these hold nothing but one dtype, in equal shares for the layers.
-        if host_pool_name == PoolName.KV and type(host_pool) in (MHATokenToKVPoolHost, MLATokenToKVPoolHost):
+        is_plain = type(host_pool) in (MHATokenToKVPoolHost, MLATokenToKVPoolHost)
+        if is_plain:
             self._pages.auditor.format = PageFormat(host_pool.dtype, host_pool.layer_num)
+
+        def find_pool() -> _layouts.Pool:
+            if flat or not is_plain:
+                raise Unseen(f"it copies flat pages, or its host pool is a {type(host_pool).__name__}")
+            views = _layouts.of_host_pool(host_pool, isinstance(host_pool, MLATokenToKVPoolHost))
+            pieces = list(
+                zip(*host_pool.get_page_buffer_meta(torch.arange(host_pool.page_size)), strict=True)
+            )
+            return _layouts.Pool(views, pieces, *((config.tp_rank, config.tp_size) if is_split else (0, 1)))
+
+        if is_new:
+            self._pages.others.join_family(
+                find_pool, lambda rank: format_of(PoolName.KV, layout, split(rank))
+            )
 
     def consumes_kv_hints(self) -> bool:
         return self._zero_copy
@@ -212,7 +239,7 @@ class KVSidecarStorage(HiCacheStorage):
     def _read_slots(self, pool: PoolName, hashes: Sequence[str], slots: torch.Tensor) -> list[bool]:
         count = 0
         with self._guard:
-            count = self._read(pool, hashes, self._buffers(pool, len(hashes), slots))
+            count = self._read(pool, hashes, self._buffers(pool, len(hashes), slots), slots)
         return [page < count for page in range(len(hashes))]
 
     def _write_slots(
@@ -224,7 +251,7 @@ class KVSidecarStorage(HiCacheStorage):
     ) -> list[bool]:
         count = 0
         with self._guard:
-            count = self._write(pool, hashes, self._buffers(pool, len(hashes), slots), extra_info)
+            count = self._write(pool, hashes, self._buffers(pool, len(hashes), slots), extra_info, slots)
         return [page < count for page in range(len(hashes))]
 
     def _buffers(self, name: PoolName, pages: int, slots: torch.Tensor) -> list[Buffer]:
@@ -239,13 +266,38 @@ class KVSidecarStorage(HiCacheStorage):
         each = len(pieces) // pages
         return [pieces[page * each : (page + 1) * each] for page in range(pages)]
 
-    def _read(self, pool: PoolName, hashes: Sequence[str], buffers: Sequence[Buffer]) -> int:
-        chain = self._pages.keys_to_get(pool, hashes)
+    def _read(
+        self,
+        pool: PoolName,
+        hashes: Sequence[str],
+        buffers: Sequence[Buffer],
+        slots: torch.Tensor = _NO_SLOTS,
+    ) -> int:
+        places = self._pages.keys_to_get(pool, hashes)
         started = time.perf_counter()
-        count = self._pages.client.get_into(chain, buffers[: len(chain)]) if chain else 0
+        count = 0
+        for pages, run in _others.runs(places):
+            if isinstance(run, Foreign):
+                count += self._convert(run, self._page_ids(pool, slots)[pages.start : pages.stop])
+            else:
+                count += self._pages.client.get_into(run, buffers[pages.start : pages.stop])
+            if count < pages.stop:
+                break
         _record(self._reads, buffers[:count], started)
         self._pages.count_loaded(count)
         return count
+
+    def _convert(self, pages: Foreign, page_ids: Sequence[int]) -> int:
+        """Returns how many leading pages it has filled."""
+        read = pages.read(page_ids)
+        gets = self._pages.others.cache.gets(read)
+        chunks = min(self._pages.client.get_into(get.keys, get.buffers, part=get.part) for get in gets)
+        tokens = read.starts[0] + chunks * pages.chain.chunk_tokens - pages.tokens.start
+        return max(0, min(len(page_ids), tokens * len(page_ids) // len(pages.tokens)))
+
+    def _page_ids(self, pool: PoolName, slots: torch.Tensor) -> list[int]:
+        size = self._pools[pool].page_size
+        return list((slots[::size] // size).tolist())
 
     def _write(
         self,
@@ -253,11 +305,14 @@ class KVSidecarStorage(HiCacheStorage):
         hashes: Sequence[str],
         buffers: Sequence[Buffer],
         extra_info: HiCacheStorageExtraInfo | None,
+        slots: torch.Tensor = _NO_SLOTS,
     ) -> int:
-        before = extra_info.prefix_keys[-1:] if extra_info and extra_info.prefix_keys else []
-        parent = next(iter(self._pages.keys_to_put(pool, before).own), None)
+        before = extra_info.prefix_keys if extra_info else None
+        parent = self._pages.parent_of(pool, before[-1]) if before else None
         pages = self._pages.keys_to_put(pool, hashes)
-        if not self._pages.confirm(pages) or not self._pages.auditor.check(pages.own, buffers, _joined):
+        if not self._pages.confirm(pages) or not self._pages.auditor.check(
+            pages.own, lambda at: self._page_ids(pool, slots)[at], lambda at: _joined(buffers[at])
+        ):
             return 0
         started = time.perf_counter()
         stored = self._pages.put(pool, pages, buffers, parent)

@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from kvsidecar import keys
 from kvsidecar.engines._layer import checksum, modules, watch
-from kvsidecar.engines._layer.unseen import Unseen, private
+from kvsidecar.engines._layer.unseen import Unseen, is_private, private
 
 # With these, some weights are not among the model's parameters, or take turns in a buffer.
 _HIDING_OPTIONS = ("elastic_ep_backend", "enable_paged_experts", "kt_weight_path")
@@ -25,7 +25,8 @@ class Share(NamedTuple):
 
 def join(shares: Sequence[Share]) -> str:
     experts = sorted({expert for share in shares for expert in share.experts})
-    return keys.derive(b"", [share.checksum for share in shares], experts).hex()
+    checksums = [share.checksum for share in shares]
+    return next(filter(is_private, checksums), keys.derive(b"", checksums, experts).hex())
 
 
 class Weights:

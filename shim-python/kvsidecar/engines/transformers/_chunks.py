@@ -11,7 +11,7 @@ from kvsidecar import Group, keys
 from kvsidecar.client import Buffer
 from kvsidecar.engines._layer.audit import Comparison, compared_chunks
 from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines._older import Writer
+from kvsidecar.engines._layer.writers import Writer
 from kvsidecar.engines.transformers._rows import Row
 from kvsidecar.layout import Layer, PagedKV
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from vllm.config import VllmConfig
 
-from kvsidecar.engines._layer.audit import TOLERANCES, Comparison, find_mismatch
+from kvsidecar.engines._layer.audit import TOLERANCES, Comparison, Result, find_mismatch
 from kvsidecar.engines._layer.client import EngineClient
 
-_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _LAYER_NAME = re.compile(r"(.*?)\.(\d+)(\.|$)")
 
 
@@ -30,11 +30,6 @@ class Fresh(NamedTuple):
     layers: list[torch.Tensor]
 
 
-class Result(NamedTuple):
-    was_compared: bool
-    mismatch: str | None = None
-
-
 class Comparer:
     def __init__(
         self, config: VllmConfig, client: EngineClient, layers: Sequence[tuple[str, Any, torch.Tensor]]
@@ -48,9 +43,7 @@ class Comparer:
         ]
         self.can_compare = self._dtype in TOLERANCES and any(self._fields)
 
-    def compare(self, chunks: Sequence[Fresh], copied: torch.cuda.Event | None) -> Result:
-        if copied is not None:
-            copied.synchronize()
+    def compare(self, chunks: Sequence[Fresh]) -> Result:
         comparisons = [comparison for chunk in chunks for comparison in self._comparisons(chunk)]
         return Result(bool(comparisons), find_mismatch(comparisons, self._dtype))
 
@@ -84,7 +77,7 @@ def _fields(config: VllmConfig, spec: Any, tensor: torch.Tensor) -> list[_Field]
     elif spec.state_content_bytes is not None:
         fields = []
     elif tensor.dtype == torch.uint8 and not spec.max_tp_shards:
-        fields = [_Field(slice(None), _FP8.get(config.cache_config.cache_dtype, tensor.dtype))]
+        fields = [_Field(slice(None), FP8.get(config.cache_config.cache_dtype, tensor.dtype))]
     else:
         fields = [_Field(slice(None), tensor.dtype)]
     return [field for field in fields if field.dtype in TOLERANCES]

@@ -27,7 +27,7 @@ from vllm.v1.request import Request
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines.vllm import _embeddings, _siblings
 from kvsidecar.engines.vllm._capabilities import Capabilities
-from kvsidecar.engines.vllm._messages import RankLayout, Receipts, Step
+from kvsidecar.engines.vllm._messages import Receipts, Step
 from kvsidecar.engines.vllm._needs import NEEDS
 from kvsidecar.engines.vllm._paging import Paging
 from kvsidecar.engines.vllm._release import GROUP_NEEDS, RELEASE
@@ -49,7 +49,7 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         RELEASE.check(NEEDS | GROUP_NEEDS)
         super().__init__(vllm_config, role, kv_cache_config)
         _embeddings.restore(vllm_config)
-        has_siblings = _siblings.join(vllm_config)
+        self._has_siblings = _siblings.join(vllm_config)
         self._settings = ConnectorSettings.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._paging = Paging(vllm_config, kv_cache_config, self._settings.chunk_tokens)
 
@@ -58,13 +58,6 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         # A worker's: the requests that have yet to hear how their load ended.
         self._awaited: set[str] = set()
         self._awaited_saves = 0
-
-        if role == KVConnectorRole.SCHEDULER:
-            self._scheduler = Scheduler(
-                vllm_config, kv_cache_config, self._settings, self._paging, has_siblings
-            )
-            self._client = self._scheduler.client
-            self._client.announce("vLLM's connector", RELEASE)
 
     def shutdown(self) -> None:
         if hasattr(self, "_worker"):
@@ -84,20 +77,22 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         )
         self._client = self._worker.client
 
-    def get_handshake_metadata(self) -> RankLayout:
-        return self._worker.layout
-
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankLayout]) -> None:
-        self._scheduler.learn_layouts(metadata)
-
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
-        self._scheduler.learn_blocks(gpu_block_pool)
+        config, cache = self._vllm_config, self._kv_cache_config
+        self._scheduler = Scheduler(
+            config, cache, self._settings, self._paging, gpu_block_pool, self._has_siblings
+        )
+        self._client = self._scheduler.client
+        self._client.announce("vLLM's connector", RELEASE)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: object) -> None:
+        """It is a sibling's. The scheduler's half asks the workers itself."""
 
     # The scheduler's calls.
 
     def on_new_request(self, request: Request) -> None:
         with self._client.guard:
-            self._scheduler.admit(request)
+            self._scheduler.engine.admit(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int

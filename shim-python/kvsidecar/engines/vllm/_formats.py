@@ -12,6 +12,8 @@ from typing import TypeAlias
 
 import kvsidecar
 from kvsidecar import keys
+from kvsidecar.engines._layer.client import Track
+from kvsidecar.engines._layer.namespace import side_key
 from kvsidecar.engines.vllm._messages import Chunks, Tables
 from kvsidecar.engines.vllm._paging import Paging
 
@@ -49,21 +51,28 @@ class Format:
     lookahead: int = 0
     """A chunk's key covers this many tokens after it, on which a draft model's KV depends."""
 
-    def root(self, root: bytes) -> bytes:
-        """The first format's keys do not name it."""
-        if self == first_format(self.paging):
-            return root
+    @property
+    def description(self) -> list[keys.Value]:
         kinds: list[keys.Value] = [
             [[[group, span.start, span.stop] for group, span in kind.spans.items()], kind.replicas]
             for kind in (self.chain, *self.sides)
         ]
-        return keys.derive(root, "format", kinds, self.lookahead)
+        return ["format", kinds, self.lookahead]
+
+    @property
+    def label(self) -> bytes:
+        return keys.derive(b"", self.description)
 
     def groups(self, chain: Sequence[bytes]) -> list[kvsidecar.Group]:
         return [
-            kvsidecar.Group([_side_key(key, side) for key in chain], kind.last, kind.period)
+            kvsidecar.Group([side_key(key, side) for key in chain], kind.last, kind.period)
             for side, kind in enumerate(self.sides)
         ]
+
+    def track(self, chain: Sequence[bytes], tokens: int) -> Track:
+        """What to ask for, to get these leading tokens."""
+        asked = chain[: math.ceil(tokens / self.paging.chunk_tokens)]
+        return Track(asked, self.groups(asked), 0, self.paging.chunk_tokens)
 
     def all_keys(self, chain: Sequence[bytes]) -> list[bytes]:
         return [*chain, *(key for group in self.groups(chain) for key in group.keys)]
@@ -73,13 +82,16 @@ class Format:
         parent = chain[chunks.start - 1] if chunks.start else None
         return Chunks(list(chain[chunks.start : chunks.stop]), tables, self.chain.replicas, parent=parent)
 
-    def of_tail(self, tail: Tail, blocks: BlockIds, tokens: range) -> Chunks:
+    def of_tail(self, tail: Tail, blocks: BlockIds, tokens: range, is_save: bool = False) -> Chunks:
+        """It is filled up with copies of its first block, so that it has the layout of a whole chunk."""
         kinds = (self.chain, *self.sides)
         tables = []
         for group, size in enumerate(self.paging.block_tokens):
             is_stored = any(group in kind.spans for kind in kinds)
             places = range(tail.tokens.start // size, tail.tokens.stop // size if is_stored else 0)
-            tables.append(_table(blocks[group], size, places, tokens))
+            table = _table(blocks[group], size, places, tokens)
+            filler = table[:1] if is_save else [-1] * is_stored
+            tables.append(table + filler * (self.paging.chunk_tokens // size - len(table)))
         return Chunks([tail.key], [tables], math.gcd(*(kind.replicas for kind in kinds)), parent=tail.parent)
 
     def end_tables(self, prefix: int, blocks: BlockIds, tokens: range) -> list[dict[int, Tables]]:
@@ -98,7 +110,7 @@ class Format:
         ends = []
         for side, tables in enumerate(end_tables):
             anchors = [chain[chunk] for chunk in tables]
-            side_keys = [_side_key(anchor, side) for anchor in anchors]
+            side_keys = [side_key(anchor, side) for anchor in anchors]
             ends.append(Chunks(side_keys, list(tables.values()), self.sides[side].replicas, anchors=anchors))
         return [chunks for chunks in ends if chunks.keys]
 
@@ -153,7 +165,3 @@ def best_format(paging: Paging, replicas: Sequence[int], lookahead: int) -> Form
     if states:
         sides.append(kind(states, last=1))
     return Format(paging, kind(chain), tuple(sides), lookahead)
-
-
-def _side_key(anchor: bytes, side: int) -> bytes:
-    return keys.derive(anchor, "side", side)

@@ -1,6 +1,7 @@
 """The options and variables of vLLM that are known to change no KV, or nothing but its rounding.
 
-Everything else is in the engine's identity. Add a name only after reading what vLLM does with it.
+Everything else is in the engine's identity, and in its family too unless it is in `LAYOUT`.
+Add a name only after reading what vLLM does with it.
 """
 
 from kvsidecar.engines._layer.options import Harmless
@@ -98,6 +99,27 @@ _COMPILATION = """
 """
 
 OPTIONS = Harmless(_SOURCES + _REQUESTS + _CAPACITY + _PLACEMENT + _COMPILATION)
+
+# Engines of one family may differ in these fields of their identities. The files and the overrides stand in
+# for the first two lines. The rest change only where KV lies or how it is rounded, or act only on media and
+# adapters.
+LAYOUT = Harmless("""
+    engine share weights code config processor packing model_config model_config.dtype quant_config
+    model_config.word_embeddings_untied_by_checkpoint cache_config.sliding_window parallel_config.is_moe_model
+    cache_config.block_size cache_config.kv_cache_layout cache_config.cache_dtype
+    cache_config.effective_attention_block_size scheduler_config.disable_hybrid_kv_cache_manager
+    parallel_config.tensor_parallel_size parallel_config.enable_expert_parallel parallel_config.enable_eplb
+    parallel_config.eplb_config.* parallel_config.expert_placement_strategy parallel_config.dcp_*
+    parallel_config.enable_ep_weight_filter device_config.device_type
+    attention_config.backend attention_config.backend_per_kind attention_config.flash_attn_version
+    attention_config.use_trtllm_attention attention_config.mla_prefill_backend attention_config.flex_attn_*
+    attention_config.flashinfer_paged_backend attention_config.trtllm_ragged_backend
+    attention_config.sparse_mla_prefill_workspace_factor
+    kernel_config.moe_backend kernel_config.linear_backend
+    mamba_config.*backend lora_config lora_config.* scheduler_config.is_multimodal_model
+    model_config.multimodal_config model_config.multimodal_config.mm_*
+    VLLM_KV_CACHE_LAYOUT VLLM_USE_V2_MODEL_RUNNER VLLM_USE_DEEP_GEMM VLLM_USE_FLASHINFER_MOE_*
+""")
 
 VARIABLES = Harmless("""
     VLLM_*HOST VLLM_*_IP VLLM_*TIMEOUT* VLLM_RPC_BASE_PATH VLLM_DIST_IDENT VLLM_DP_* VLLM_RAY_* VLLM_NIXL_*

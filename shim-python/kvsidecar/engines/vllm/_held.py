@@ -13,6 +13,7 @@ class HeldBlocks:
 
     def __init__(self, pool: BlockPool, ranks: int) -> None:
         self._pool = pool
+        self.ranks = ranks
         self._by_save: dict[int, list[Any]] = {}
         self._kept: dict[Hashable, list[Any]] = {}
         self._ended_below = dict.fromkeys(range(ranks), 0)

@@ -18,10 +18,11 @@ from kvsidecar import keys
 from kvsidecar.engines._layer import hooks, options
 from kvsidecar.engines._layer.guard import Guard
 from kvsidecar.engines._layer.requests import named_tenant
-from kvsidecar.engines._layer.unseen import private
+from kvsidecar.engines._layer.unseen import is_private, private
 from kvsidecar.engines.vllm import _harmless, _model
 from kvsidecar.engines.vllm._media import Media
 from kvsidecar.engines.vllm._own_cache import OwnCache
+from kvsidecar.engines.vllm._promises import has_remote_prefill
 from kvsidecar.engines.vllm._release import RELEASE
 
 _HARMLESS_CALLS = {
@@ -32,13 +33,18 @@ _HARMLESS_CALLS = {
 
 
 class RunningEngine:
-    """Make it in the constructor of the scheduler's connector. Only the engine's thread may call it.
+    """Make it while vLLM is making its scheduler. Only the engine's thread may call it.
 
     `on_change` is called once KV from before can be neither loaded nor saved. `fields` are new by then.
     """
 
     def __init__(
-        self, config: VllmConfig, guard: Guard, on_change: Callable[[], None], has_fixed_weights: bool = False
+        self,
+        config: VllmConfig,
+        guard: Guard,
+        on_change: Callable[[], None],
+        has_fixed_weights: bool,
+        has_siblings: bool,
     ) -> None:
         scheduler = hooks.find_caller(lambda owner: isinstance(owner, SchedulerInterface))
         self._executor = hooks.find_caller(lambda owner: hasattr(owner, "model_executor")).model_executor
@@ -47,6 +53,7 @@ class RunningEngine:
         self._guard = guard
         self._on_change = on_change
         self._has_fixed_weights = has_fixed_weights
+        self._has_siblings = has_siblings
         self.media = Media(config)
         self.own_cache = OwnCache(scheduler)
         self._adapters = _Adapters()
@@ -70,6 +77,19 @@ class RunningEngine:
             self.own_cache.set_apart(request, "tenant", named_tenant(request.kv_transfer_params))
         except ValueError:
             self.own_cache.set_alone(request)
+        if self.is_siblings(request):
+            self.own_cache.set_apart(request, "source", "a prefiller")
+
+    def is_siblings(self, request: Request) -> bool:
+        """Whether another connector brings its prompt from a prefiller, whose weights we cannot see."""
+        if "_kvsidecar_is_siblings" not in vars(request):
+            # That connector changes the request's parameters once it has begun.
+            request._kvsidecar_is_siblings = self._has_siblings and has_remote_prefill(request)
+        return bool(request._kvsidecar_is_siblings)
+
+    def layouts(self, settings: str) -> list[Any]:
+        """What each rank has kept for the connector with these settings."""
+        return list(self._ask(_model.layout, args=(settings,)))
 
     def adapter(self, request: Request) -> tuple[str | None, bool]:
         """The checksum of a request's adapter, which the workers load if they must, or None if they cannot.
@@ -145,7 +165,8 @@ class RunningEngine:
         with self._guard:
             ranks = self._ask(_model.take_weights)
             checksums = [checksum for checksum, _ in ranks]
-            return keys.derive(b"", checksums).hex(), any(has_changed for _, has_changed in ranks)
+            weights = next(filter(is_private, checksums), keys.derive(b"", checksums).hex())
+            return weights, any(has_changed for _, has_changed in ranks)
         return private("its workers did not say what weights they have"), True
 
 
@@ -176,8 +197,7 @@ def of_config(config: VllmConfig) -> dict[str, keys.Value]:
     fields = options.of_config(config, _harmless.OPTIONS)
     processor = getattr(model, "hf_image_processor_config", None)
     fields |= options.of_values({"config": model.hf_config, "processor": processor or None})
-    # These two kinds of RoPE are scaled by the length that the engine is started with.
-    if any(f"'{kind}'" in repr(fields["config"]) for kind in ("longrope", "dynamic")):
+    if options.depends_on_length(fields["config"]):
         fields["max_model_len"] = model.max_model_len
     return fields | {"engine": f"vLLM {RELEASE.installed}"}
 

@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from threading import BoundedSemaphore
@@ -12,52 +12,26 @@ from typing import NamedTuple
 from vllm.v1.request import Request
 
 from kvsidecar import Match, keys
-from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines._layer.namespace import Namespace
+from kvsidecar.engines._layer.client import EngineClient, Track
+from kvsidecar.engines._layer.family import Family
+from kvsidecar.engines._layer.foreign import ForeignChain, ForeignWriter, cover
+from kvsidecar.engines._layer.lane import Lane
+from kvsidecar.engines._layer.namespace import Namespace, TokenChain, labelled
 from kvsidecar.engines._layer.requests import named_tenant, storable_tokens
-from kvsidecar.engines._older import Writer, Writers
-from kvsidecar.engines._older import vllm as older_keys
+from kvsidecar.engines._layer.writers import Writers
+from kvsidecar.engines._older import OlderWriter
 from kvsidecar.engines._older.vllm import OlderChain
+from kvsidecar.engines.vllm import _promises
 from kvsidecar.engines.vllm._chains import Chain
-from kvsidecar.engines.vllm._formats import Tail, first_format
+from kvsidecar.engines.vllm._formats import Format, Tail
+from kvsidecar.engines.vllm._hits import Found, Source
 from kvsidecar.engines.vllm._media import Media
-from kvsidecar.engines.vllm._paging import Paging
-from kvsidecar.engines.vllm._promises import Promises
-from kvsidecar.engines.vllm._relay import Relay
 from kvsidecar.engines.vllm._sidecars import Find, Sidecars
 
 # Seconds that one step of the engine may wait for all of its lookups together.
 _PATIENCE = 0.005
 # vLLM goes on down its queue past a request with no answer, so with no limit the whole queue would be pinned.
-_AT_ONCE = 32
-
-
-@dataclass
-class Found:
-    chain: Chain
-    source: Chain | OlderChain
-    """What to load from: `chain`, unless an older writer has more."""
-    match: Match
-    """The source's, whose chunks are pinned."""
-    older: list[OlderChain] = field(default_factory=list)
-    is_promised: bool = False
-    tail: Tail | None = None
-    """It follows those chunks, and is pinned too."""
-
-    @property
-    def writer(self) -> Writer | None:
-        """None for the engine's own chunks."""
-        return self.source.writer if isinstance(self.source, OlderChain) else None
-
-    @property
-    def tokens(self) -> int:
-        chunk_tokens = self.chain.format.paging.chunk_tokens
-        return self.tail.tokens.stop if self.tail else self.match.chunks * chunk_tokens
-
-    def key_at(self, token: int) -> bytes:
-        if self.tail and token in self.tail.tokens:
-            return self.tail.key
-        return self.source.keys[token // self.chain.format.paging.chunk_tokens]
+AT_ONCE = 32
 
 
 @dataclass
@@ -75,6 +49,7 @@ class Asker(NamedTuple):
     namespace: Namespace
     adapter: str | None
     writers: Writers | None
+    family: Family
 
 
 class _LookupOptions(NamedTuple):
@@ -85,16 +60,21 @@ class _LookupOptions(NamedTuple):
 
 class Lookups:
     def __init__(
-        self, client: EngineClient, paging: Paging, media: Media, promises: Promises, relay: Relay
+        self,
+        client: EngineClient,
+        format: Format,
+        media: Media,
+        promises: _promises.Promises,
+        sidecars: Sidecars,
+        lane: Lane,
     ) -> None:
-        self.format = first_format(paging)
+        self.format = format
         self._client = client
         self._media = media
         self._promises = promises
-        self._lane = client.lane("lookup", _AT_ONCE)
-        self._room = BoundedSemaphore(_AT_ONCE)
-        # After the lane, so that it closes later and can still end the pins of the last lookups.
-        self.sidecars = Sidecars(client, relay)
+        self.sidecars = sidecars
+        self._lane = lane
+        self._room = BoundedSemaphore(AT_ONCE)
         self._pins = map(str, count())
         self._patience = _PATIENCE
 
@@ -125,7 +105,7 @@ class Lookups:
 
         def unpin(answer: Future[Found | None]) -> None:
             found = answer.result()
-            if found and found.match.chunks:
+            if found and (found.match.chunks or found.others):
                 self.sidecars.unpin(lookup.pin)
             if found and found.tail:
                 self.sidecars.unpin(_tail_pin(lookup.pin))
@@ -145,24 +125,19 @@ class Lookups:
         if (chain := self._chain(request, asker, earlier)) is None:
             return None
         chain.extend(request, chain.count_known(request, tokens))
-        promised = self._promised_tokens(request, chain, options.local_tokens)
-        if promised:
-            return self._take_promised(request, chain, promised, options.pin, may_wait=earlier is None)
-
-        older = [one for one in earlier.older if one.writer.is_right is not False] if earlier else []
-        if asker.writers and not older:
-            older = older_keys.chains(asker.writers, request, chain.tenant, self.format)
-        for one in older:
-            one.extend(request, tokens)
-        sources: list[Chain | OlderChain] = [chain, *older]
+        others = self._others(request, tokens, chain, asker.writers, earlier.others if earlier else [])
+        promised = min(_promises.promised_tokens(request), request.num_prompt_tokens)
+        if promised > options.local_tokens and not request.num_output_tokens:
+            if not any(_promises.is_from(request, one.root) for one in [chain, *others]):
+                asker.family.refresh()
+                others = self._others(request, tokens, chain, asker.writers, others)
+            for source in [one for one in [chain, *others] if _promises.is_from(request, one.root)]:
+                return self._take_promised(request, chain, others, source, promised, options.pin, not earlier)
+            self._promises.warn_of_stranger()
         # A chain's last chunk can be loaded in part, but a state or a window serves only where it was stored.
-        usable = self.most_tokens(tokens) // self.format.paging.chunk_tokens
-        asked = [source.keys[: usable if source.format.sides else None] for source in sources]
-        chains = [(own, source.format.groups(own)) for source, own in zip(sources, asked, strict=True)]
-        matches = self.sidecars.find(Find(chains, options.pin, options.recompute_seconds, chain.tenant))
-        chain.stored = matches[0].chunks
-        source, match = max(zip(sources, matches, strict=True), key=lambda pair: pair[1].chunks)
-        return Found(chain, source, match, older)
+        size = chain.chunk_tokens
+        asked = self.most_tokens(tokens) // size if self.format.sides else len(chain.keys)
+        return self._find(chain, others, asked * size, options.pin, options.recompute_seconds)
 
     def _chain(self, request: Request, asker: Asker, earlier: Found | None) -> Chain | None:
         """With the keys that an earlier lookup has derived. None if the request cannot be cached."""
@@ -175,40 +150,94 @@ class Lookups:
             return None
         # A name that cannot be used raises, so that the request is not cached under another.
         tenant = named_tenant(request.kv_transfer_params)
-        root = self.format.root(keys.derive(asker.namespace.root(tenant), asker.adapter, request.cache_salt))
-        return Chain(
-            self.format, root, tenant, media, storable_tokens(request.kv_transfer_params, request.kv_hints)
-        )
+        root = labelled(asker.namespace.root(tenant), self.format.label)
+        root = keys.derive(root, asker.adapter) if asker.adapter else root
+        limit = storable_tokens(request.kv_transfer_params, request.kv_hints)
+        return Chain(self.format, root, tenant, media, limit, TokenChain(request.cache_salt))
+
+    def _others(
+        self, request: Request, tokens: int, chain: Chain, writers: Writers | None, known: list[Source]
+    ) -> list[Source]:
+        """A proof is of plain text, so no other request is looked for under other writers."""
+        if not writers or request.lora_request or request.mm_features or request.prompt_embeds is not None:
+            return []
+        others: list[Source] = []
+        for writer, root in writers.of_request(chain.tenant):
+            other = next((one for one in known if one.writer is writer), None)
+            if isinstance(writer, ForeignWriter):
+                other = other or ForeignChain(writer, root, request.cache_salt)
+            elif isinstance(writer, OlderWriter):
+                other = other or OlderChain(writer, root, request.cache_salt, self.format)
+            assert isinstance(other, ForeignChain | OlderChain)
+            other.extend(request.all_token_ids, tokens)
+            others.append(other)
+        return others
 
     def _find(
-        self, chain: list[bytes], tenant: str | None, pin: str | None, has_groups: bool = True
-    ) -> Match:
-        groups = self.format.groups(chain) if has_groups else []
-        return self.sidecars.find(Find([(chain, groups)], pin, None, tenant))[0]
+        self, chain: Chain, others: list[Source], tokens: int, pin: str | None, cost: float | None = None
+    ) -> Found:
+        """Without a pin it is only a peek."""
+        sources, size = [chain, *others], chain.chunk_tokens
+        tracks = [source.track(range(tokens)) for source in sources]
+        if any(isinstance(one, ForeignChain) for one in others) and not self.format.sides:
+            legs = self._client.relay(tracks, pin, cost, chain.tenant, peek=pin is None)
+            taken = [sources[track] for track in cover(legs, range(0, tokens, size))]
+            found = Found(chain, Match(len(taken), len(taken), []), taken, others)
+            chain.kept = found.kept_keys()
+            chain.stored = len(chain.kept)
+            return found
+        matches = self.sidecars.find(Find([track[:2] for track in tracks], pin, cost, chain.tenant))
+        chain.kept, chain.stored = (), matches[0].chunks
 
-    def _promised_tokens(self, request: Request, chain: Chain, local_tokens: int) -> int:
-        """0 unless a prefiller has promised more than vLLM has itself."""
-        tokens = min(self._promises.tokens(request, chain.root), self.most_tokens(request.num_prompt_tokens))
-        is_usable = tokens > local_tokens and tokens % self.format.paging.alignment == 0
-        return tokens if is_usable and not request.num_output_tokens else 0
+        def in_own_chunks(chunks: int, track: Track) -> int:
+            return min(chunks * track.chunk_tokens, tokens) // size
 
-    def _take_promised(self, request: Request, chain: Chain, tokens: int, pin: str, may_wait: bool) -> Found:
-        whole = chain.keys[: tokens // self.format.paging.chunk_tokens]
-        tail = chain.tail(request, tokens)
+        matches = [
+            Match(in_own_chunks(match.chunks, track), in_own_chunks(match.leading, track), [])
+            for track, match in zip(tracks, matches, strict=True)
+        ]
+        source, match = max(zip(sources, matches, strict=True), key=lambda pair: pair[1].chunks)
+        return Found(chain, match, [source] * match.chunks, others)
+
+    def _take_promised(
+        self,
+        request: Request,
+        chain: Chain,
+        others: list[Source],
+        source: Source,
+        promised: int,
+        pin: str,
+        may_wait: bool,
+    ) -> Found:
+        size, alignment = chain.chunk_tokens, self.format.paging.alignment
+        usable = min(promised // alignment * alignment, self.most_tokens(request.num_prompt_tokens))
+        whole = min(usable, promised // source.chunk_tokens * source.chunk_tokens) // size
+        tail = None
+        if source is chain:
+            tail = chain.tail(request, usable)
+        elif isinstance(source, ForeignChain) and source.chunk_tokens == size and not self.format.sides:
+            key = source.tail_key(request.all_token_ids, promised)
+            tail = (
+                Tail(key, None, range(whole * size, usable))
+                if usable % size and promised // size == whole
+                else None
+            )
 
         def count_tail(pin: str | None) -> int:
-            return self._find([tail.key], chain.tenant, pin, has_groups=False).chunks if tail else 1
+            return (
+                self.sidecars.find(Find([([tail.key], ())], pin, None, chain.tenant))[0].chunks if tail else 1
+            )
 
         def count_missing() -> int:
-            match = self._find(whole, chain.tenant, None)
-            return len(whole) - match.leading + 2 if match.chunks < len(whole) else 1 - count_tail(None)
+            match = self._find(chain, others, whole * size, None).match
+            return whole - match.leading + 2 if match.chunks < whole else 1 - count_tail(None)
 
         if may_wait:
             self._promises.wait(request, count_missing)
-        match = self._find(whole, chain.tenant, pin)
-        chain.stored = match.chunks
-        has_tail = match.chunks == len(whole) and count_tail(_tail_pin(pin))
-        return Found(chain, chain, match, is_promised=True, tail=tail if has_tail else None)
+        found = self._find(chain, others, whole * size, pin)
+        found.promised_by = source
+        found.tail = tail if found.match.chunks == whole and count_tail(_tail_pin(pin)) else None
+        return found
 
 
 def _tail_pin(pin: str) -> str:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
 
 from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.conversion import Read
+from kvsidecar.engines._layer.layouts import Kind
 from kvsidecar.engines.vllm._model import Report
 from kvsidecar.engines.vllm._nodes import Node
 from kvsidecar.keys import Value
@@ -22,7 +23,7 @@ Call: TypeAlias = Callable[[EngineClient, Node], Any]
 
 
 @dataclass
-class RankLayout(KVConnectorHandshakeMetadata):
+class RankLayout:
     """What only a worker knows: a part of the identity, and what it can do."""
 
     layout: Value
@@ -32,6 +33,8 @@ class RankLayout(KVConnectorHandshakeMetadata):
     can_copy: bool
     can_audit: bool
     sidecar: str
+    kinds: tuple[Kind, ...] | str
+    """Its chunks as another kind of engine would read them, or why none can."""
 
 
 @dataclass
@@ -42,7 +45,7 @@ class Question:
 
 @dataclass
 class Chunks:
-    """What one get or put copies. A load, a save or an audit is a list of these."""
+    """What one get or put copies. A load or a save is a list of these."""
 
     keys: list[bytes]
     tables: list[Tables]
@@ -58,14 +61,23 @@ class Chunks:
 
 
 @dataclass
+class Audit:
+    """Blocks to compare with what one writer has stored."""
+
+    chunks: list[Chunks]
+    samples: list[tuple[Read, range]]
+    """For a writer of another kind, each with the tokens to compare."""
+
+
+@dataclass
 class Step(KVConnectorMetadata):
     awaited: set[str] = field(default_factory=set)
     """The requests that begin to wait for a load. One that has none in `loads` must hear that it failed."""
-    loads: dict[str, list[Chunks]] = field(default_factory=dict)
+    loads: dict[str, list[Chunks | Read]] = field(default_factory=dict)
     saves: dict[int, list[Chunks]] = field(default_factory=dict)
     """By their numbers."""
-    audits: dict[int, list[Chunks]] = field(default_factory=dict)
-    """Blocks to compare with what is stored. They are numbered with the saves, and have receipts too."""
+    audits: dict[int, Audit] = field(default_factory=dict)
+    """They are numbered with the saves, and have receipts too."""
     questions: dict[int, Question] = field(default_factory=dict)
     nodes: Sequence[Node] = ()
     awaited_saves: int = 0

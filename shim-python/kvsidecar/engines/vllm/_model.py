@@ -38,6 +38,8 @@ class LoadedModel:
         self._has_changed = False
         self.before_taking: Callable[[], None] = lambda: None
         """Ends the checks that a connector has put off, which would else be of the new weights."""
+        self.layouts: dict[str, Any] = {}
+        """What each connector's worker has for its scheduler, by the connector's settings."""
 
     @classmethod
     def of(cls, owner: Any) -> "LoadedModel":
@@ -80,6 +82,7 @@ class LoadedModel:
         methods = [one.quant_method for one in modules if getattr(one, "quant_method", None)]
         return {
             "code": code.of_objects([*modules, *methods, config.model_config.hf_config]),
+            "added code": code.of_additions([*modules, *methods, config.model_config.hf_config]),
             "packing": _packing.of_engine(config, self._runner.device),
             **options.of_variables(("VLLM_",), _harmless.VARIABLES),
         }
@@ -102,6 +105,10 @@ def describe(worker: Any) -> dict[str, keys.Value]:
         return LoadedModel.of(worker).describe()
     except Exception as error:
         return {"code": private(_reason(error))}
+
+
+def layout(worker: Any, settings: str) -> Any:
+    return LoadedModel.of(worker).layouts.get(settings)
 
 
 def take_weights(worker: Any) -> tuple[str, bool]:

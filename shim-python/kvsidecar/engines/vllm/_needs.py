@@ -22,6 +22,7 @@ NEEDS: Needs = {
     "vllm.config:LoRAConfig": "enable_tower_connector_lora",
     "vllm.config:ModelConfig": (
         "disable_sliding_window dtype get_total_num_hidden_layers get_total_num_kv_heads hf_config "
+        "config_format hf_config_path hf_overrides "
         "hf_text_config is_moe is_prefix_caching_supported max_model_len model "
         "model_weights multimodal_config quantization quantization_config revision served_model_name"
     ),
@@ -43,20 +44,19 @@ NEEDS: Needs = {
     ),
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": (
         "_cache_hit_source _get_connector_metadata _kv_cache_config _kv_transfer_config _vllm_config "
-        "bind_gpu_block_pool build_connector_meta build_connector_worker_meta get_handshake_metadata "
+        "bind_gpu_block_pool build_connector_meta build_connector_worker_meta "
         "get_num_new_matched_tokens on_new_request "
         "get_transfer_results handle_preemptions has_pending_block_frees "
         "has_pending_push_work register_kv_caches requires_kv_delivery reset_cache "
         "set_xfer_handshake_metadata_pp_aware shutdown start_load_kv take_events unregister_kv_caches "
         "update_connector_output update_state_after_alloc wait_for_save"
     ),
-    "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorRole": "SCHEDULER",
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorTransferResults": (
         "failed_recving finished_recving"
     ),
     "vllm.distributed.kv_transfer.kv_connector.v1.base:SupportsHMA": "request_finished_all_groups",
-    "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector": "_connectors",
     "vllm.distributed.parallel_state:GroupCoordinator": "cpu_group rank_in_group world_size",
+    "vllm.envs": "VLLM_BATCH_INVARIANT",
     "vllm.engine.arg_utils:EngineArgs": "create_engine_config enable_mm_embeds",
     "vllm.lora.model_manager:LoRAModelManager": "list_adapters",
     "vllm.lora.worker_manager:WorkerLoRAManager": "_adapter_manager",
@@ -84,7 +84,7 @@ NEEDS: Needs = {
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool",
     "vllm.v1.engine.core:EngineCore": "model_executor",
     "vllm.v1.executor:Executor": "collective_rpc is_sleeping",
-    "vllm.v1.kv_cache_interface:AttentionSpec": "max_tp_shards num_kv_heads state_content_bytes",
+    "vllm.v1.kv_cache_interface:AttentionSpec": "head_size max_tp_shards num_kv_heads state_content_bytes",
     "vllm.v1.kv_cache_interface:MambaSpec": "dtypes shapes",
     "vllm.v1.kv_cache_interface:KVCacheConfig": (
         "cache_hit_alignment_tokens kv_cache_groups kv_tp_replicas needs_kv_cache_zeroing num_blocks "
@@ -108,5 +108,6 @@ NEEDS: Needs = {
     "vllm.v1.worker.worker_base:WorkerBase": "get_model vllm_config",
 }
 
-# cpu_linear, do_kv_cache_update, get_draft_model and a layer's weight are not checked, since they belong to
-# a platform or a backend. Without one of them, an engine only shares less.
+# cpu_linear, do_kv_cache_update, get_draft_model, and a layer's weight, _k_scale, _k_scale_float and
+# _v_scale_float are not checked, since they belong to a platform or a backend.
+# Without one of them, an engine only shares less.

@@ -29,8 +29,21 @@ def has_remote_prefill(request: Request) -> bool:
     return bool(_parameters(request).get("do_remote_prefill"))
 
 
-def make(root: bytes, tokens: int, tenant: str | None) -> dict[str, Any]:
-    promise = {"identity": _identity(root), "tokens": tokens}
+def promised_tokens(request: Request) -> int:
+    """The parameters are whatever the engine's user has sent."""
+    promise = _parameters(request).get(_PARAMETER)
+    return (
+        max(0, promise["tokens"]) if isinstance(promise, dict) and type(promise.get("tokens")) is int else 0
+    )
+
+
+def is_from(request: Request, root: bytes) -> bool:
+    """Whether the prefiller's keys have this root. The request must have promised tokens."""
+    return bool(_parameters(request)[_PARAMETER].get("identity") == _identity(request, root))
+
+
+def make(request: Request, root: bytes, tokens: int, tenant: str | None) -> dict[str, Any]:
+    promise = {"identity": _identity(request, root), "tokens": tokens}
     parameters = {"do_remote_prefill": True, "do_remote_decode": False, _PARAMETER: promise}
     # A proxy puts these in the place of the request's own.
     return parameters | {"tenant": tenant} if tenant else parameters
@@ -46,17 +59,10 @@ class Promises:
         self._has_warned_of_mismatch = False
         self.is_closed = False
 
-    def tokens(self, request: Request, root: bytes) -> int:
-        """How many were promised. The parameters are whatever the engine's user has sent."""
-        promise = _parameters(request).get(_PARAMETER)
-        if not isinstance(promise, dict) or not isinstance(promise.get("tokens"), int):
-            return 0
-        if promise.get("identity") == _identity(root):
-            return max(0, int(promise["tokens"]))
+    def warn_of_stranger(self) -> None:
         if not self._has_warned_of_mismatch:
             self._has_warned_of_mismatch = True
             logger.warning("a prefiller has other keys, so its work is done again: `kvsidecar top` says why")
-        return 0
 
     def wait(self, request: Request, count_missing: Callable[[], int]) -> None:
         """Returns once nothing is missing, or nothing more has come for a while."""
@@ -83,5 +89,5 @@ def _parameters(request: Request) -> dict[str, Any]:
     return parameters if isinstance(parameters, dict) else {}
 
 
-def _identity(root: bytes) -> str:
-    return keys.derive(root, "promise").hex()[:16]
+def _identity(request: Request, root: bytes) -> str:
+    return keys.derive(root, "promise", request.cache_salt).hex()[:16]

@@ -1,18 +1,14 @@
 """All that differs between vLLM's releases."""
 
+import re
 from typing import Any, NamedTuple
 
 import vllm
-from vllm.distributed.kv_transfer.kv_connector.v1 import multi_connector
 from vllm.v1 import kv_cache_interface
 
 from kvsidecar.engines._layer.release import Needs, Release
 
 RELEASE = Release("vLLM", vllm.__version__, newest_tested="0.36.0")
-
-
-# Whether `MultiConnector` gives every child the first child's handshake.
-SHARES_ONE_HANDSHAKE = not hasattr(multi_connector, "MultiKVConnectorHandshakeMetadata")
 
 
 class Group(NamedTuple):
@@ -39,6 +35,16 @@ class Group(NamedTuple):
     @property
     def is_state(self) -> bool:
         return self.kind == "mamba"
+
+    @property
+    def layers(self) -> set[int]:
+        return set(map(layer_number, self.specs))
+
+
+def layer_number(name: str) -> int:
+    """-1 for a name that has none, or several."""
+    numbers = re.findall(r"\.(\d+)(?=\.|$)", name)
+    return int(numbers[0]) if len(numbers) == 1 else -1
 
 
 def _group_of_specs(group: Any) -> Group:

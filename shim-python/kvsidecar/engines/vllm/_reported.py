@@ -40,6 +40,9 @@ class Reported:
         # With a draft model, a block has no hash until the tokens after it are known.
         end = min(end, len(request.block_hashes) * self._hash_tokens // self._chunk_tokens)
         chunks = [chunk for chunk in range(first, end) if keys[chunk] not in self._chunks]
+        # Another writer's chunk that is longer than this engine's stands for several, and is not reported.
+        if len({keys[chunk] for chunk in chunks}) < len(chunks):
+            return []
         chunks = chunks[: self._most_chunks - len(self._chunks)]
         self._chunks.update((keys[chunk], []) for chunk in chunks)
         events = []

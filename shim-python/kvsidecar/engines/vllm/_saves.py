@@ -11,13 +11,12 @@ from dataclasses import dataclass, field
 from vllm.v1.core.sched.output import KVConnectorBlockState
 from vllm.v1.request import Request, RequestStatus
 
-from kvsidecar.engines._layer.audit import compared_chunks
 from kvsidecar.engines.vllm._audits import Auditor
 from kvsidecar.engines.vllm._chains import Chain
 from kvsidecar.engines.vllm._events import Reporter
 from kvsidecar.engines.vllm._formats import BlockIds
 from kvsidecar.engines.vllm._held import HeldBlocks
-from kvsidecar.engines.vllm._lookups import Found
+from kvsidecar.engines.vllm._hits import Found
 from kvsidecar.engines.vllm._messages import Step, Tables
 from kvsidecar.engines.vllm._paging import Paging
 
@@ -88,10 +87,10 @@ class Saves:
             return
         run.stored_tokens = run.prompt_end * self._paging.chunk_tokens
         if tail := chain.tail(run.request, run.owed_tokens):
-            chunks = chain.format.of_tail(tail, blocks, tail.tokens)
+            chunks = chain.format.of_tail(tail, blocks, tail.tokens, is_save=True)
             chunks.tenant = chain.tenant
             if -1 not in chunks.block_ids():
-                step.saves[self._held.hold(chunks.block_ids())] = [chunks]
+                step.saves[self._held.hold(list(dict.fromkeys(chunks.block_ids())))] = [chunks]
                 run.stored_tokens = run.owed_tokens
 
     def _plan_chunks(self, run: Run, computed: int, state: KVConnectorBlockState, step: Step) -> None:
@@ -108,7 +107,8 @@ class Saves:
         ends = self._ends(run, known, blocks, offers)
         run.passed = max(run.passed, known)
         if run.audited and run.audited.match.chunks in ends:
-            self._audit(run, run.audited, ends[run.audited.match.chunks], step)
+            self._auditor.plan(run.audited, ends[run.audited.match.chunks], step)
+            run.audited = None
         tokens = range(known * self._paging.chunk_tokens)
         unsaved = [prefix for prefix in ends if prefix > run.hit]
         tables = [chain.format.end_tables(prefix, ends[prefix], tokens) for prefix in unsaved]
@@ -151,20 +151,6 @@ class Saves:
             return True
         return self._retention is None or bool(self._retention and prefix * size % self._retention == 0)
 
-    def _audit(self, run: Run, hit: Found, blocks: BlockIds, step: Step) -> None:
-        run.audited = None
-        format, keys, prefix = hit.source.format, hit.source.keys, hit.match.chunks
-        tokens = range(prefix * self._paging.chunk_tokens)
-        ends = format.end_tables(prefix, blocks, tokens)
-        last = [{prefix - 1: tables[prefix - 1]} if tables else {} for tables in ends]
-        compared = [
-            format.of_chain(keys, range(at, at + 1), blocks, tokens) for at in compared_chunks(prefix)
-        ]
-        compared += format.of_end(keys, last)
-        number = self._held.hold([])
-        step.audits[number] = [chunks for chunks in compared if -1 not in chunks.block_ids()]
-        self._auditor.expect(number, hit)
-
     def _save(
         self, run: Run, known: int, blocks: BlockIds, ends: list[list[dict[int, Tables]]], step: Step
     ) -> None:
@@ -178,6 +164,8 @@ class Saves:
         tokens = range(known * size)
         first = min(chain.stored, known)
         grown = chain.format.of_chain(chain.keys, range(first, known), blocks, tokens)
+        if 0 < first <= len(chain.kept):
+            grown.parent = chain.kept[first - 1]
         # With a block gone the chain has a gap, and nothing after it could be hit.
         chain.may_save = -1 not in grown.block_ids()
         sides = []
@@ -194,7 +182,7 @@ class Saves:
         number = self._held.hold([block for chunks in save for block in chunks.block_ids()])
         step.saves[number] = save
         if self.reporter and grown.keys:
-            self.reporter.saving(number, run.request, chain.keys, first, known)
+            self.reporter.saving(number, run.request, chain.pool_keys(), first, known)
 
     def _is_new_answer_end(self, run: Run, prefix: int) -> bool:
         if not run.chain.format.sides or not self._is_producer or prefix in run.answer_ends:

@@ -7,7 +7,6 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,20 +23,21 @@ from kvsidecar import keys
 from kvsidecar.engines._layer.audit import Audits
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
-from kvsidecar.engines._older import Writers
-from kvsidecar.engines._older import vllm as older_keys
-from kvsidecar.engines.vllm import _hints, _nodes, _promises, _release
+from kvsidecar.engines._layer.writers import Writers
+from kvsidecar.engines.vllm import _hints, _nodes, _promises, _release, _writers
 from kvsidecar.engines.vllm._audits import Auditor
 from kvsidecar.engines.vllm._events import Position, Reporter
 from kvsidecar.engines.vllm._formats import BlockIds, best_format
 from kvsidecar.engines.vllm._held import HeldBlocks
+from kvsidecar.engines.vllm._hits import Found
 from kvsidecar.engines.vllm._identity import RunningEngine
-from kvsidecar.engines.vllm._lookups import Asker, Found, Lookup, Lookups
-from kvsidecar.engines.vllm._messages import Chunks, RankLayout, Step
+from kvsidecar.engines.vllm._lookups import AT_ONCE, Asker, Lookup, Lookups
+from kvsidecar.engines.vllm._messages import RankLayout, Step
 from kvsidecar.engines.vllm._paging import Paging
 from kvsidecar.engines.vllm._relay import Relay
 from kvsidecar.engines.vllm._saves import Run, Saves
-from kvsidecar.engines.vllm._settings import ConnectorSettings
+from kvsidecar.engines.vllm._settings import ConnectorSettings, name_of
+from kvsidecar.engines.vllm._sidecars import Sidecars
 
 logger = logging.getLogger("kvsidecar")
 
@@ -48,8 +48,6 @@ _REFRESH = 10.0
 @dataclass
 class _Tracked:
     request: Request
-    is_siblings: bool = False
-    """A sibling brings its prompt from a prefiller, whose weights we cannot see. So we leave it alone."""
     lookup: Lookup | None = None
     """Kept for as long as its hit must stay pinned."""
     asked_after: Position = None
@@ -67,9 +65,7 @@ class _Tracked:
 
 
 class Scheduler:
-    held: HeldBlocks
-    saves: Saves
-    _auditor: Auditor
+    """Make it while vLLM is making its scheduler, once that has its blocks."""
 
     def __init__(
         self,
@@ -77,31 +73,67 @@ class Scheduler:
         cache: KVCacheConfig,
         settings: ConnectorSettings,
         paging: Paging,
+        blocks: BlockPool,
         has_siblings: bool,
     ) -> None:
-        self._config = config
-        self._settings = settings
         self._paging = paging
-        self._retention: int | None = cache.prefix_cache_retention_interval
         self._loads: bool = config.kv_transfer_config.is_kv_consumer
+        self._is_producer: bool = config.kv_transfer_config.is_kv_producer
         self._has_siblings = has_siblings
         self._shares_blocks: bool = config.cache_config.enable_prefix_caching
-        self.client = EngineClient(config.model_config.model, settings, populate=False)
-        self.client.served_name = config.model_config.served_model_name
-        self._audits = Audits(self.client, settings.audit)
-        self._can_audit = False
+        client = self.client = EngineClient(config.model_config.model, settings, populate=False)
+        client.served_name = config.model_config.served_model_name
+        self._audits = Audits(client, settings.audit)
+        self.engine = RunningEngine(
+            config, client.guard, self._follow_change, settings.fixed_weights, has_siblings
+        )
+        ranks: list[RankLayout] = self.engine.layouts(name_of(config))
+        replicas = [math.gcd(*group) for group in zip(*(rank.replicas for rank in ranks), strict=True)]
+        format = best_format(paging, replicas, _release.lookahead(config))
+        self._can_copy = all(rank.can_copy for rank in ranks)
+        self._can_audit = _writers.can_compare(format, ranks)
+        if settings.audit and not self._can_audit:
+            logger.info("hits are not audited, since this model's KV cannot be compared with a recomputation")
+
         self.relay = Relay()
-        self.nodes: list[_nodes.Node] = []
-        self._promises = _promises.Promises(self.client, settings.promise_timeout)
+        # It closes before the sidecars' lane, which can then still end the pins of the last lookups.
+        lane = client.lane("lookup", AT_ONCE)
+        nodes = _nodes.by_sidecar([rank.sidecar for rank in ranks])
+        sidecars = Sidecars(client, self.relay, nodes, _nodes.sidecar_of(settings))
+        self.nodes = sidecars.nodes
+        self._promises = _promises.Promises(client, settings.promise_timeout)
+        self._lookups = Lookups(client, format, self.engine.media, self._promises, sidecars, lane)
+        identity = keys.Identity(
+            model="",
+            revision=settings.weights_version,
+            dtype=str(config.model_config.dtype),
+            layout=[[rank.layout, rank.backends] for rank in ranks],
+            chunk_tokens=paging.chunk_tokens,
+            split=[paging.block_tokens, paging.shared_by, [node.ranks for node in self.nodes]],
+            extra=self.engine.fields | {"share": settings.share},
+        )
+        self._namespace = Namespace(client, identity)
+        self._writers: Writers | None
+        self._writers, self.family = _writers.find(
+            client, config, settings, self._namespace, format, ranks, sidecars
+        )
+
+        self.held = HeldBlocks(blocks, paging.ranks)
+        self._auditor = Auditor(sidecars, self._audits, self.held, self.engine.own_cache)
+        retention = cache.prefix_cache_retention_interval
+        self.saves = Saves(paging, self.held, self._auditor, self._is_producer, retention)
+        # A router must not send requests after chunks that this engine will never load.
+        if blocks.enable_kv_cache_events and self._loads and sidecars.own == self.nodes[0]:
+            self.saves.reporter = Reporter(client, paging, blocks, settings.repeat_events)
+        elif blocks.enable_kv_cache_events and self._loads:
+            logger.warning(
+                "KV events leave the pool out, since the scheduler and the first rank have different sidecars"
+            )
+
         self.next_step = Step()
-        self.engine = RunningEngine(config, self.client.guard, self._follow_change, settings.fixed_weights)
-        self._lookups = Lookups(self.client, paging, self.engine.media, self._promises, self.relay)
-        # With no namespace, no request is cached.
-        self._namespace: Namespace | None = None
-        self._writers: Writers | None = None
         self._requests: dict[str, _Tracked] = {}
         self._to_compute_whole: list[Request] = []
-        self._hint_lane = self.client.lane("hints")
+        self._hint_lane = client.lane("hints")
         # For each request that is computing its prompt: when it began, and from which token.
         self._prefills: dict[str, tuple[float, int]] = {}
         self._loading: list[tuple[Request, set[bytes]]] = []
@@ -110,61 +142,9 @@ class Scheduler:
     def reporter(self) -> Reporter | None:
         return self.saves.reporter
 
-    def learn_layouts(self, ranks: Mapping[tuple[int, int], RankLayout]) -> None:
-        """vLLM calls this again on waking from sleep."""
-        if self._namespace is not None or not all(rank.can_copy for rank in ranks.values()):
-            return
-        replicas = [
-            math.gcd(*group) for group in zip(*(rank.replicas for rank in ranks.values()), strict=True)
-        ]
-        self._lookups.format = best_format(self._paging, replicas, _release.lookahead(self._config))
-        is_exact = not any(group.is_replayed for group in self._paging.groups)
-        self._can_audit = is_exact and any(rank.can_audit for rank in ranks.values())
-        if self._settings.audit and not self._can_audit:
-            logger.info("hits are not audited, since this model's KV cannot be compared with a recomputation")
-        in_order = [ranks[rank] for rank in sorted(ranks)]
-        nodes = _nodes.by_sidecar([rank.sidecar for rank in in_order])
-        self.nodes = list(nodes.values())
-        self._lookups.sidecars.learn(nodes, _nodes.sidecar_of(self._settings))
-        if self.reporter and self._lookups.sidecars.own != self.nodes[0]:
-            logger.warning(
-                "KV events leave the pool out, since the scheduler and the first rank have different sidecars"
-            )
-            self.saves.reporter = None
-        identity = keys.Identity(
-            model="",
-            revision=self._settings.weights_version,
-            dtype=str(self._config.model_config.dtype),
-            layout=[[rank.layout, rank.backends] for rank in in_order],
-            chunk_tokens=self._paging.chunk_tokens,
-            split=[self._paging.block_tokens, self._paging.shared_by, [node.ranks for node in self.nodes]],
-            extra=dict(self.engine.fields),
-        )
-        self._namespace = Namespace(self.client, identity)
-        # An older writer must be proved, which is a comparison like an audit's.
-        if self._settings.older_keys and self._can_audit:
-            self._writers = older_keys.writers(
-                self.client, self._config, self._settings, self._paging, ranks, self.nodes
-            )
-
-    def learn_blocks(self, blocks: BlockPool) -> None:
-        self.held = HeldBlocks(blocks, self._paging.ranks)
-        self._auditor = Auditor(self._lookups.sidecars, self._audits, self.held, self.engine.own_cache)
-        is_producer = self._config.kv_transfer_config.is_kv_producer
-        self.saves = Saves(self._paging, self.held, self._auditor, is_producer, self._retention)
-        # A router must not send requests after chunks that this engine will never load.
-        if blocks.enable_kv_cache_events and self._loads:
-            self.saves.reporter = Reporter(self.client, self._paging, blocks, self._settings.repeat_events)
-
     def close(self) -> None:
         self._promises.is_closed = True
         self.relay.close()
-
-    def admit(self, request: Request) -> None:
-        self.engine.admit(request)
-        if self._has_siblings and _promises.has_remote_prefill(request):
-            self._requests[request.request_id] = _Tracked(request, is_siblings=True)
-            self.engine.own_cache.set_apart(request, "source", "a prefiller")
 
     def match(self, request: Request, local_tokens: int, may_load: bool) -> int | None:
         """How many tokens past `local_tokens` can be loaded, or None if that is not known yet."""
@@ -172,7 +152,7 @@ class Scheduler:
         if tracked is None:
             tracked = self._requests[request.request_id] = _Tracked(request)
         tracked.local_tokens = local_tokens
-        if not may_load or self._namespace is None or self.engine.is_doubted or tracked.is_siblings:
+        if not may_load or not self._can_copy or self.engine.is_doubted or self.engine.is_siblings(request):
             return 0
         if request.lora_request and self._needs_adapter(tracked):
             adapter, must_ask_again = self.engine.adapter(request)
@@ -222,16 +202,16 @@ class Scheduler:
             self._unpin(tracked)
             return
         if self.reporter and tracked.lookup:
-            self.reporter.hit(request, found.chain.keys, found.chain.stored, tracked.asked_after)
+            self.reporter.hit(request, found.chain.pool_keys(), found.chain.stored, tracked.asked_after)
         if not external_tokens:
             self._unpin(tracked)
             tracked.run = self._new_run(tracked, found)
             return
-        load = _load(found, blocks, range(start, start + external_tokens))
-        step.loads[request.request_id] = load
+        tokens = range(start, start + external_tokens)
+        step.loads[request.request_id] = found.load(blocks, tokens)
         tracked.loading_tokens = external_tokens
         if self._shares_blocks:
-            self._loading.append((request, {key for chunks in load for key in chunks.keys}))
+            self._loading.append((request, set(map(found.key_at, tokens[:: self._paging.alignment]))))
 
     def let_go_of_preempted(self) -> None:
         for tracked in self._requests.values():
@@ -271,7 +251,7 @@ class Scheduler:
                 loaded.add(request_id)
                 self.client.count_loaded(tracked.loading_tokens)
             elif tracked.found:
-                tracked.found.chain.stored = 0
+                tracked.found.chain.kept, tracked.found.chain.stored = (), 0
         if receipts := output.kv_connector_worker_meta:
             self._auditor.hear(receipts)
             if self.reporter:
@@ -289,7 +269,7 @@ class Scheduler:
         if not _promises.is_wanted(request) or self._has_siblings:
             return None
         tokens = tracked.run.stored_tokens if self.client.is_connected() else 0
-        return _promises.make(tracked.run.chain.root, tokens, tracked.run.chain.tenant)
+        return _promises.make(request, tracked.run.chain.root, tokens, tracked.run.chain.tenant)
 
     def forget(self, request: Request) -> None:
         if tracked := self._requests.pop(request.request_id, None):
@@ -314,9 +294,10 @@ class Scheduler:
             self._forget_hit(tracked)
             self._end_run(tracked)
         self.reset()
-        if self._namespace and self._namespace.identity.extra != self.engine.fields:
+        identity = self._namespace.identity
+        if identity.extra["weights"] != self.engine.fields["weights"]:
             self._writers = None
-            identity = dataclasses.replace(self._namespace.identity, extra=dict(self.engine.fields))
+            identity = dataclasses.replace(identity, extra={**identity.extra, **self.engine.fields})
             self._namespace = Namespace(self.client, identity)
 
     def _needs_adapter(self, tracked: _Tracked) -> bool:
@@ -342,19 +323,18 @@ class Scheduler:
 
     def _is_audited(self, tracked: _Tracked, found: Found) -> bool:
         """Then nothing is loaded. The hit of a writer that has not been proved always is, as its proof."""
-        if found.writer and not found.writer.is_right:
+        if found.unproved():
             tracked.is_audited = True
         # A decoder must not compute its whole prompt.
-        if not self._can_audit or found.is_promised:
+        elif not self._can_audit or found.promised_by:
             return False
         if tracked.is_audited is None:
             tracked.is_audited = self._audits.choose()
         return tracked.is_audited
 
     def _look_up(self, tracked: _Tracked) -> None:
-        assert self._namespace is not None
         earlier = tracked.lookup.answer.result() if tracked.lookup else tracked.found
-        asker = Asker(self._namespace, tracked.adapter, self._writers)
+        asker = Asker(self._namespace, tracked.adapter, self._writers, self.family)
         if lookup := self._lookups.start(tracked.request, asker, tracked.local_tokens, earlier):
             self._unpin(tracked)
             tracked.lookup = lookup
@@ -363,7 +343,7 @@ class Scheduler:
     def _new_run(self, tracked: _Tracked, found: Found) -> Run:
         request = tracked.request
         most_tokens = self._lookups.most_tokens(request.num_prompt_tokens)
-        is_prefiller = self._config.kv_transfer_config.is_kv_producer and _promises.is_wanted(request)
+        is_prefiller = self._is_producer and _promises.is_wanted(request)
         # A request is audited once, however often it is preempted.
         audited = found if tracked.is_audited and found.match.chunks else None
         tracked.is_audited = False
@@ -381,7 +361,7 @@ class Scheduler:
 
     def _hint(self, run: Run) -> None:
         """It names the prompt's last chunk, since those of the answer may not have been put yet."""
-        if prompt := run.chain.keys[: run.prompt_end]:
+        if prompt := run.chain.pool_keys()[: run.prompt_end]:
             hint = partial(self.client.hint, prompt[-1], _hints.outlook(run.request), run.request.session_id)
             self._hint_lane.submit(hint, failed=None)
 
@@ -404,25 +384,6 @@ class Scheduler:
         if tracked.lookup:
             self._lookups.end(tracked.lookup)
             tracked.lookup = None
-
-
-def _load(found: Found, blocks: BlockIds, tokens: range) -> list[Chunks]:
-    chain = found.source
-    format = chain.format
-    size = format.paging.chunk_tokens
-    chunks = range(tokens.start // size, min(math.ceil(tokens.stop / size), found.match.chunks))
-    load = [format.of_chain(chain.keys, chunks, blocks, tokens)] if chunks else []
-    load += format.of_end(chain.keys, format.end_tables(chunks.stop, blocks, tokens))
-    if found.tail and tokens.stop > found.tail.tokens.start:
-        load.append(format.of_tail(found.tail, blocks, tokens))
-
-    # If vLLM ever keeps more of a window than is stored, that must be a miss and not a wrong hit.
-    filled = {0, *(block for gets in load for block in gets.block_ids())}
-    for group, table in zip(format.paging.groups, blocks, strict=True):
-        awaited = table[tokens.start // group.block_tokens : tokens.stop // group.block_tokens]
-        if group.is_cacheable and not filled.issuperset(awaited):
-            raise RuntimeError(f"vLLM awaits blocks of its {group.kind} layers that are not stored")
-    return load
 
 
 def _awaits_load(request: Request) -> bool:

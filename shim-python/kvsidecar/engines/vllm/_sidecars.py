@@ -50,14 +50,11 @@ class _Remove:
 
 
 class Sidecars:
-    def __init__(self, client: EngineClient, relay: Relay) -> None:
+    def __init__(self, client: EngineClient, relay: Relay, nodes: dict[str, Node], own_sidecar: str) -> None:
         self._client = client
         self._relay = relay
         self._lane = client.lane("sidecar")
-        self.own: Node | None = None
-        self._others: list[Node] = []
-
-    def learn(self, nodes: dict[str, Node], own_sidecar: str) -> None:
+        self.nodes = list(nodes.values())
         self.own = nodes.get(own_sidecar)
         self._others = [node for node in nodes.values() if node != self.own]
 

@@ -1,12 +1,12 @@
 """A worker's half: it copies between its rank's blocks and the pool. It submits transfers and polls them.
 
 It submits on the engine's thread, so each transfer comes after the kernels that have been launched by then.
-Each step's transfers go with a check of the weights. A load counts only if that passes, and a save waits until
-it has passed on the other ranks too. Steps that only decode share one check, since such steps are short.
+Each step's transfers go with a check of the weights. A load counts only if that passes, and a save waits
+until it has passed on the other ranks too. Steps that only decode share one check, since they are short.
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
@@ -22,15 +22,20 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvsidecar import Transfer, keys
 from kvsidecar.client import Buffer
+from kvsidecar.engines._layer import layouts, proofs
+from kvsidecar.engines._layer.audit import Result
 from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.conversion import RankCache, Read
+from kvsidecar.engines._layer.unseen import Unseen
 from kvsidecar.engines._layer.watch import Check
-from kvsidecar.engines.vllm import _nodes, _replicas
+from kvsidecar.engines.vllm import _layouts, _nodes, _replicas
 from kvsidecar.engines.vllm._checks import Checks
-from kvsidecar.engines.vllm._comparing import Comparer, Fresh, Result
-from kvsidecar.engines.vllm._messages import Chunks, RankLayout, Receipts, Step, Tables
+from kvsidecar.engines.vllm._comparing import Comparer, Fresh
+from kvsidecar.engines.vllm._formats import best_format
+from kvsidecar.engines.vllm._messages import Audit, Chunks, RankLayout, Receipts, Step, Tables
 from kvsidecar.engines.vllm._model import LoadedModel
 from kvsidecar.engines.vllm._paging import Paging
-from kvsidecar.engines.vllm._settings import ConnectorSettings
+from kvsidecar.engines.vllm._settings import ConnectorSettings, name_of
 from kvsidecar.layout import Layer, PagedKV
 
 # An idle engine polls for a load with empty steps. Waiting is quicker, but a new request waits as long.
@@ -72,7 +77,7 @@ class _Work:
     """A step's saves and audits."""
 
     saves: dict[int, list[Chunks]]
-    audits: dict[int, list[Fresh]]
+    audits: dict[int, Callable[[], Result]]
     copied: torch.cuda.Event | None
 
 
@@ -113,13 +118,19 @@ class Worker:
         self.model = LoadedModel.of_caller()
         self._checks: Checks[_Work] = Checks(self.model, settings.timeout)
         self.model.before_taking = partial(self._checks.tell, may_wait=True)
-        self.layout = RankLayout(
+        self._dtype: torch.dtype = config.model_config.dtype
+        self._cache = RankCache([], self.rank)
+        kinds: tuple[layouts.Kind, ...] | str = "its setting share is exact"
+        if settings.share != "exact":
+            kinds = self._describe(config, paging, tensors, replicas, settings.copy_method)
+        self.model.layouts[name_of(config)] = RankLayout(
             layout=layout,
             backends=backends,
             replicas=replicas,
             can_copy=can_copy,
             can_audit=self._comparer.can_compare,
             sidecar=_nodes.sidecar_of(settings),
+            kinds=kinds,
         )
         self._question_lane = self.client.lane("question", _QUESTIONS)
         self._answers: dict[int, Future[Any]] = {}
@@ -142,9 +153,10 @@ class Worker:
         for request_id, gets in step.loads.items():
             if request_id not in self._loads:
                 load = self._loads[request_id] = _Transfers(self.client, check)
-                load.wanted = sum(len(chunks.keys) for chunks in gets)
-                for chunks in gets:
-                    load.transfers.append(self._load(chunks))
+                # A load that raises halfway must not pass for a whole one.
+                load.wanted = -1
+                counts = [self._start_load(one, load.transfers) for one in gets]
+                load.wanted = sum(counts)
 
     def start_saves(self, step: Step) -> None:
         self._learn_node(step)
@@ -215,6 +227,23 @@ class Worker:
             if isinstance(save, _Transfers):
                 save.wait()
 
+    def _describe(
+        self,
+        config: VllmConfig,
+        paging: Paging,
+        tensors: Mapping[str, torch.Tensor],
+        replicas: list[int],
+        method: str | None,
+    ) -> tuple[layouts.Kind, ...] | str:
+        try:
+            layers = _layouts.of_cache(config, paging, tensors, replicas)
+            self._cache = RankCache([one for layer in layers for one in layer], self.rank)
+            if not self.client.calibrate(self._cache.sample(), method=method):
+                raise Unseen("its device cannot make strided copies")
+            return _layouts.of_chunks(best_format(paging, replicas, 0), self._kv, layers)
+        except Exception as error:
+            return str(error) if isinstance(error, Unseen) else f"its cache cannot be described: {error!r}"
+
     def _buffers(self, tables: list[Tables]) -> list[Buffer]:
         """A rank with none of a chunk's layers has a byte in their place, so that the chunk can be whole."""
         buffers = [self._kv.blocks(*chunk) for chunk in tables]
@@ -232,7 +261,7 @@ class Worker:
     def _start(self, step: _Work) -> None:
         for number in sorted([*step.saves, *step.audits]):
             if number in step.audits:
-                compare = partial(self._comparer.compare, step.audits[number], step.copied)
+                compare = partial(_after, step.copied, step.audits[number])
                 self._saves[number] = self._audit_lane.submit(compare, failed=Result(False))
                 continue
             save = self._saves[number] = _Transfers(self.client)
@@ -246,6 +275,16 @@ class Worker:
 
     def _part(self, chunks: Chunks) -> int:
         return self._node.part(self.rank, chunks.replicas)
+
+    def _start_load(self, source: Chunks | Read, transfers: list[Transfer]) -> int:
+        """Returns how many chunks it must fill."""
+        if isinstance(source, Chunks):
+            transfers.append(self._load(source))
+            return len(source.keys)
+        gets = self._cache.gets(source)
+        for get in gets:
+            transfers.append(self.client.submit_get(get.keys, get.buffers, part=get.part))
+        return sum(len(get.keys) for get in gets)
 
     def _load(self, chunks: Chunks) -> Transfer:
         buffers = self._buffers(chunks.tables)
@@ -264,12 +303,23 @@ class Worker:
             tenant=chunks.tenant,
         )
 
-    def _copy(self, audit: list[Chunks]) -> list[Fresh]:
-        return [
+    def _copy(self, audit: Audit) -> Callable[[], Result]:
+        """Returns what compares the copy."""
+        if audit.samples:
+            samples = [proofs.Sample(self._cache, *sample) for sample in audit.samples]
+            return partial(proofs.compare, self.client, self._cache, samples, self._dtype)
+        fresh = [
             Fresh(key, self._part(chunks), self._kv._gather(*tables))
-            for chunks in audit
+            for chunks in audit.chunks
             for key, tables in zip(self._node.keys(chunks.keys), chunks.tables, strict=True)
         ]
+        return partial(self._comparer.compare, fresh)
+
+
+def _after(event: torch.cuda.Event | None, work: Callable[[], Result]) -> Result:
+    if event is not None:
+        event.synchronize()
+    return work()
 
 
 def _states(paging: Paging) -> keys.Value:

@@ -1,4 +1,4 @@
-"""The fingerprints of a model's files that keys of versions 1 and 2 have in the place of its weights."""
+"""The fingerprints of a model's files, which engines have in common however they hold its weights."""
 
 import contextlib
 import hashlib
@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from kvsidecar import keys
 from kvsidecar.client import socket_path
-from kvsidecar.engines._layer import background
+from kvsidecar.engines._layer import background, digests
 from kvsidecar.engines._layer.settings import Settings
-from kvsidecar.engines._older import digests
 
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
 _CONFIGS = {"config.json", "adapter_config.json", "params.json"}
@@ -46,13 +45,14 @@ def of_model(source: str, revision: str | None, settings: Settings) -> Fingerpri
 
 
 def of_loaded_model(
-    source: str, commit: str | None, loaded_after: float, settings: Settings
+    source: str, revision: str | None, loaded_after: float, settings: Settings
 ) -> Fingerprints | None:
     """None unless the files are sure to be those that an engine began to load after that time.
 
-    For a model of the hub, `commit` is the one that the engine has loaded, whose files never change.
+    For a model of the hub, `revision` is the commit that the engine has loaded, or else what it asked for.
     """
     is_local = os.path.exists(source)
+    commit = revision if is_local else _loaded_commit(source, revision, loaded_after)
     if not (_is_unchanged(Path(source), loaded_after) if is_local else commit):
         return None
     fingerprints = of_model(source, commit, settings)
@@ -65,6 +65,16 @@ def of_addition(source: str) -> str | None:
     """The fingerprint of an adapter, or of a file of scales. None if it cannot be read."""
     path = _locate(source, "adapter_config.json")
     return _hash_files(path, {}) if path else None
+
+
+def _loaded_commit(source: str, revision: str | None, since: float) -> str | None:
+    """A commit's files never change, but a branch may have moved on since the engine began to load."""
+    snapshot = _locate(source, "config.json", revision)
+    if snapshot is None or snapshot.name == revision:
+        return revision if snapshot else None
+    branch = snapshot.parents[1] / "refs" / (revision or "main")
+    is_the_only_one = list(snapshot.parent.iterdir()) == [snapshot]
+    return snapshot.name if is_the_only_one or _is_in_place(branch, since) else None
 
 
 def _is_unchanged(path: Path, since: float) -> bool:

@@ -1,0 +1,108 @@
+"""How kinds of engine find each other, and what the sidecar then shows and erases. No engine is installed."""
+
+import contextlib
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from kvsidecar import keys
+from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.family import Family, Member
+from kvsidecar.engines._layer.files import Fingerprints
+from kvsidecar.engines._layer.layouts import Field, Kind, Layout
+from kvsidecar.engines._layer.namespace import Namespace
+from kvsidecar.engines._layer.settings import Settings
+from kvsidecar.engines._layer.writers import Writers
+from rigs.chunks import KIB, chain, store, verified
+from rigs.harness import BINARY, eventually
+
+
+@pytest.fixture
+def start():
+    """Starts the layer as an engine of this name would, with its model in a folder of its own."""
+
+    def start(sidecar, name, files="the files", scale=1.0, tenant=None, **traits):
+        client = EngineClient(f"/models/{name}", Settings(sidecar.socket, timeout=10, tenant=tenant))
+        stack.callback(client.close)
+        fields = {"engine": name, "weights": f"as {name} holds them", "share": "proved"}
+        namespace = Namespace(client, keys.Identity("", None, "float16", None, 16, extra=fields))
+        field = Field(0, "keys", "float8_e4m3fn", scale, 1, 16, 1, 64, 0, (1024, 64, 0, 1))
+        member = Member(name, traits, Layout((Kind((field,), 1, KIB, -16, 0),), ("00",), 16, 64))
+        writers, loaded = Writers(client), files and Fingerprints(files, None)
+        family = Family(client, lambda: namespace, writers, lambda: member, lambda: loaded)
+        family.wait()
+        family.report()
+        # The sidecar has heard all that the client has to say by the time it answers this.
+        client.stats()
+        return SimpleNamespace(client=client, writers=writers, family=family)
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def readable(engine):
+    return sorted(writer.name.split()[0] for writer, _ in engine.writers.of_request(None))
+
+
+def doctor(*flags):
+    return subprocess.run([BINARY, "doctor", *flags], stdout=subprocess.PIPE, text=True, timeout=60).stdout
+
+
+def test_engines_find_those_with_the_same_files_and_tenant_and_trust_none_yet(sidecar, start):
+    first, second = start(sidecar, "first"), start(sidecar, "second")
+    assert readable(start(sidecar, "third", files="other files")) == []
+    assert readable(start(sidecar, "fourth", tenant="a")) == []
+    assert readable(second) == ["first"] and eventually(lambda: readable(first)) == ["second"]
+    assert [writer.is_right for writer in second.writers.all] == [None]
+    assert sidecar.stats()["unshared"] == []
+
+
+def test_an_engine_describes_itself_again_after_a_clear(sidecar, start):
+    first = start(sidecar, "first")
+    sidecar.run("clear")
+    eventually(lambda: first.family.refresh() or sidecar.stats()["chunks"])
+    assert readable(start(sidecar, "second")) == ["first"]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"scale": 2.0}, "the scale of the keys of layer 0 is 2.0 here, and 1.0 there"),
+        ({"rope_theta": 5}, "they differ in rope_theta"),
+        ({"files": None}, "second shares only with its equals, since its weights are not sure to be those"),
+    ],
+)
+def test_top_the_log_and_doctor_say_who_does_not_share_and_why(sidecar, start, change, reason):
+    start(sidecar, "first")
+    assert readable(start(sidecar, "second", **change)) == []
+    for text in (sidecar.run("top"), sidecar.log(), doctor(*sidecar.command()[2:])):
+        assert reason in " ".join(text.split()) and "/models/second" in text
+
+
+def test_a_failed_proof_is_final_and_names_both_engines(sidecar, start):
+    start(sidecar, "first")
+    second = start(sidecar, "second")
+    (writer,) = second.writers.all
+    writer.conclude("a head differs")
+    writer.conclude(None)
+    assert readable(second) == []
+    (unshared,) = eventually(lambda: sidecar.stats()["unshared"])
+    assert unshared["model"] == "/models/second"
+    words = [word for word in unshared["reason"].split() if not word.startswith("[")]
+    assert " ".join(words) == "second does not read the chunks of first since a head differs"
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_to_clear_a_model_erases_what_its_engines_would_read_under_other_names(sidecar, start, has_ended):
+    options = {"writer": {}, "refused": {"rope_theta": 5}, "stranger": {"files": "other files"}}
+    for name, changes in options.items():
+        engine = start(sidecar, name, **changes)
+        store(engine.client, chain(name, 2), KIB)
+        engine.client.close()
+    reader = start(sidecar, "reader")
+    if has_ended:
+        reader.client.close()
+    sidecar.run("clear", "--model", "/models/reader")
+    with sidecar.client() as client:
+        assert [verified(client, chain(name, 2), KIB) for name in options] == [0, 2, 2]
