@@ -3,7 +3,7 @@ import importlib
 
 SUITES = {
     "bytes": "put, get and lookup beside memcpy, a pyzmq echo, Mooncake, LMCache and Valkey",
-    "paged": "gather and scatter of an engine's blocks, also beside a busy Python thread",
+    "paged": "gather and scatter of an engine's blocks, also beside the last release and from other layouts",
     "clients": "8 and 64 processes at once",
     "tiers": "loads from each tier",
     "distance": "loads from Valkey and S3 through a link with delay and a cap, also with a stall",
@@ -15,6 +15,7 @@ SUITES = {
     "rollout": "pool hits after a sidecar is replaced, on the trace that $KVSIDECAR_DEV_TRACE names",
     "scale": "restart time, call cost, memory and a clear at 100,000 and 1,000,000 chunks (needs 5 GiB)",
     "audit": "what honest recomputation differs by, and what an audited hit costs",
+    "sharing": "what a hit from another engine changes in bf16 (needs the oldest engines set up too)",
     "identity": "what taking an engine's identity and watching its weights cost",
     "vllm": "hits, misses and conversations in `vllm serve`, beside no connector and LMCache's server",
 }

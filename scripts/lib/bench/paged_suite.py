@@ -1,10 +1,10 @@
 """Gather from and scatter to shuffled blocks, as vLLM's cache has them.
 
 A block is 16 tokens of one layer's K or V in bf16, with heads of 128: 8 KiB with 2 heads and 64 KiB with 16.
-A chunk is 16 blocks of 8 layers.
+A chunk is 16 blocks of 8 layers. Then the same beside the last release, and loads from other kinds of engine.
 """
 
-from bench import submitted, throughput
+from bench import foreign, releases, submitted, throughput
 from bench.peers import connected, serving
 from bench.peers.sidecar import Client
 from bench.workload import KIB, MIB, Shape
@@ -24,3 +24,5 @@ def main() -> None:
         for name, peer in peers.items():
             if isinstance(peer, Client):
                 submitted.compare(f"submitted, {name}", peer, shape(32), rounds=15)
+    releases.compare({f"pieces of {kib} KiB": shape(kib) for kib in (8, 32, 64)})
+    foreign.main()
