@@ -16,6 +16,7 @@ from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines._layer.writers import Writers
 from rigs.chunks import KIB, chain, store, verified
 from rigs.harness import BINARY, eventually
+from rigs.tiered import start_with
 
 
 @pytest.fixture
@@ -63,6 +64,20 @@ def test_an_engine_describes_itself_again_after_a_clear(sidecar, start):
     sidecar.run("clear")
     eventually(lambda: first.family.refresh() or sidecar.stats()["chunks"])
     assert readable(start(sidecar, "second")) == ["first"]
+
+
+def test_a_description_is_renewed_in_a_tier_that_lacks_it(make_sidecar, tmp_path, start, monkeypatch):
+    sidecar, url = make_sidecar().start(), f"file://{tmp_path}?size=64MiB"
+    first = start(sidecar, "first")
+    sidecar.stop()
+    start_with(sidecar, url)
+    monkeypatch.setattr("kvsidecar.engines._layer.family._RENEW_SECONDS", 0)
+    eventually(lambda: first.family.refresh() or sidecar.stats()["tiers"][0]["written_chunks"])
+    first.client.close()
+    with sidecar.client() as client:
+        assert client.flush()
+    sidecar.stop()
+    assert readable(start(start_with(make_sidecar(), url), "second")) == ["first"]
 
 
 @pytest.mark.parametrize(

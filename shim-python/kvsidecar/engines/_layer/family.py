@@ -32,6 +32,8 @@ _SLOTS_AT_ONCE = 8
 _TICK_SECONDS = 1.0
 _LEAST_PAUSE = 0.1
 _LONGEST_PAUSE = 30.0
+# A tier sees none of the pool's hits, so it would evict a description that was stored only once.
+_RENEW_SECONDS = 60.0
 
 
 class Member(NamedTuple):
@@ -78,6 +80,7 @@ class Family:
         self._slots: list[bytes] = []
         self._known: set[tuple[str, tuple[str, ...]]] = set()
         self._refreshed_at = float("-inf")
+        self._published_at = time.monotonic()
         self._own: _Description | None = None
         self._obstacle: str | None = None
         # It reads the engine, which it must not do on another thread.
@@ -101,8 +104,10 @@ class Family:
             listed = self._read()
             for other in sorted(filter(None, listed.values()), key=lambda one: one.published_at):
                 self._learn(self._own, other)
-            if all(other is None or other.writer != self._own.writer for other in listed.values()):
-                self._publish(self._own, listed)
+            taken = [slot for slot, other in listed.items() if other and other.writer == self._own.writer]
+            if not taken or time.monotonic() > self._published_at + _RENEW_SECONDS:
+                slot = taken[0] if taken else _choose_slot(self._own, listed)
+                self._publish(self._own, self._slots[slot], is_replacing=slot in listed)
             self._refreshed_at = time.monotonic()
             self.report()
 
@@ -190,16 +195,12 @@ class Family:
             writer.conclude(obstacle)
         self._writers.all.insert(0, writer)
 
-    def _publish(self, own: _Description, listed: Mapping[int, _Description | None]) -> None:
-        """Two pods that take one slot at the same time hide each other, so each kind starts at another."""
-        first = keys.derive(b"", own.writer)[0]
-        slots = [(first + step) % _SLOTS for step in range(_SLOTS)]
-        free = [slot for slot in slots if slot not in listed]
-        slot = free[0] if free else min(slots, key=lambda one: getattr(listed[one], "published_at", 0))
-        if not free:
-            self._client.remove([self._slots[slot]])
+    def _publish(self, own: _Description, key: bytes, is_replacing: bool) -> None:
+        if is_replacing:
+            self._client.remove([key])
         data = json.dumps(own._replace(published_at=time.time()), separators=(",", ":"))
-        self._client.put([self._slots[slot]], [zlib.compress(data.encode())])
+        self._client.put([key], [zlib.compress(data.encode())])
+        self._published_at = time.monotonic()
 
 
 def check_setting(settings: Settings, is_deterministic: bool) -> None:
@@ -208,6 +209,13 @@ def check_setting(settings: Settings, is_deterministic: bool) -> None:
         raise Unseen("it is in its deterministic mode")
     if settings.share == "exact":
         raise Unseen("its setting share is exact")
+
+
+def _choose_slot(own: _Description, listed: Mapping[int, _Description | None]) -> int:
+    """Two pods that take one slot at the same time hide each other, so each kind starts at another."""
+    first = keys.derive(b"", own.writer)[0]
+    slots = [(first + step) % _SLOTS for step in range(_SLOTS)]
+    return min(slots, key=lambda slot: (slot in listed, getattr(listed.get(slot), "published_at", 0)))
 
 
 def _decode(data: bytearray) -> _Description | None:
