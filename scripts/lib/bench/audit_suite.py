@@ -69,7 +69,8 @@ def cost() -> None:
         for server in servers.values():
             server.wait_until_ready()
         servers[0].complete(prompt, 1)
-        eventually(lambda: sidecar.stats()["chunks"] == PROMPT_TOKENS // 128)
+        # One more is the engines' description.
+        eventually(lambda: sidecar.stats()["chunks"] == PROMPT_TOKENS // 128 + 1)
         ratios = []
         for _ in range(ROUNDS):
             seconds = {}

@@ -16,7 +16,8 @@ def test_a_killed_server_answers_from_the_cache_and_outlives_any_fault_of_the_si
     with serve(sidecar.socket, log) as engine:
         cold = engine.complete(prompt, 8)
         expected = [engine.complete(one, 2).tokens for one in short]
-        eventually(lambda: sidecar.stats()["chunks"] == tokens // 128 + len(short))
+        # One more is the engine's description.
+        eventually(lambda: sidecar.stats()["chunks"] == tokens // 128 + len(short) + 1)
     assert (cold.cached_tokens, len(cold.tokens)) == (0, 8)
     (line,) = [line for line in log.read_text().splitlines() if "[kvsidecar]" in line]
     assert all(part in line for part in ("is connected", sidecar.socket, str(sidecar.pool), MODEL))

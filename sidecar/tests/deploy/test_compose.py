@@ -124,12 +124,13 @@ def test_the_cache_outlives_each_container_and_reaches_the_second_pair(compose):
     assert sorted(compose("ps", "--services").split()) == ["engine", "sidecar"]
     engine = compose.engine("engine")
     cold = [engine.complete(prompt, 4) for prompt in prompts[:2]]
-    eventually(lambda: compose.stats("sidecar")["chunks"] == 4)
+    # The fifth is the engine's description.
+    eventually(lambda: compose.stats("sidecar")["chunks"] == 5)
 
     compose("--profile", "shared", "up", "--detach", "--no-build")
     eventually(lambda: compose.stats("sidecar")["tiers"][0]["up"], 60)
     cold.append(engine.complete(prompts[2], 4))
-    eventually(lambda: compose.stats("sidecar")["chunks"] == 6)
+    eventually(lambda: compose.stats("sidecar")["chunks"] == 7)
     assert [answer.cached_tokens for answer in cold] == [0, 0, 0]
 
     def assert_hit(engine, index):
@@ -140,7 +141,8 @@ def test_the_cache_outlives_each_container_and_reaches_the_second_pair(compose):
     engine = compose.engine("engine")
     assert_hit(engine, 0)
     assert_hit(compose.engine("engine-2"), 2)
-    assert compose.stats("sidecar-2")["tiers"][0]["read_chunks"] == 2
+    (traffic,) = compose.stats("sidecar-2")["traffic"]
+    assert [source["hit_chunks"] for source in traffic["sources"]] == [0, 2]
     assert_confined(
         [compose.container(name) for name in ("engine", "sidecar", "engine-2", "sidecar-2", "valkey")]
     )

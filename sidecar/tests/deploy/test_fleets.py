@@ -162,6 +162,7 @@ def test_data_parallel_ranks_share_their_chunks(model, sidecar, tmp_path):
     with launch_model(model, tmp_path / "log", flags, **environment) as server:
         server.wait_until_ready()
         first = complete(server.port, model, prompt, rank=0)
-        eventually(lambda: sidecar.stats()["chunks"] == 2)
+        # The third is the engine's description.
+        eventually(lambda: sidecar.stats()["chunks"] == 3)
         assert complete(server.port, model, prompt, rank=1) == first
         eventually(lambda: sidecar.stats()["hit_tokens"] == 256)
