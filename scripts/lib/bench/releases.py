@@ -16,7 +16,7 @@ from bench.timing import fresh_keys, require, timed
 from bench.workload import Shape
 from rigs.harness import ROOT
 
-RELEASED, ROUNDS = "the last release", 21
+RELEASED, ROUNDS = "the last release", 61
 # The tests' builds of the releases are not optimised, so this one is made as today's is.
 _BUILD = """
 for part in common released; do source "scripts/lib/setup/$part.sh"; done
