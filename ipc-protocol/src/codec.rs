@@ -157,7 +157,7 @@ fn check(request: &Request) -> Result<(), Refusal> {
 
 /// Checks the number of fields, the lengths of the texts, and that a chunk has a key.
 pub fn check_description(
-    Describe { fields, keys_per_chunk, served_name, other_weights, unshared, .. }: &Describe,
+    Describe { fields, keys_per_chunk, served_name, unshared, .. }: &Describe,
 ) -> Result<(), Refusal> {
     text_within("served_name", served_name, limits::MODEL_NAME_BYTES)?;
     let (count, most) = (fields.len(), limits::IDENTITY_FIELDS);
@@ -166,16 +166,11 @@ pub fn check_description(
     }
     let mut texts = fields.iter().flat_map(|(name, value)| [name, value]);
     texts.try_for_each(|text| text_within("fields", text, limits::IDENTITY_TEXT_BYTES))?;
-    for (name, texts, bytes) in [
-        ("other_weights", other_weights, limits::IDENTITY_TEXT_BYTES),
-        ("unshared", unshared, limits::REASON_BYTES),
-    ] {
-        let (count, most) = (texts.len(), limits::OTHER_WRITERS);
-        if count > most {
-            return Err(Code::Limit.because(format!("{name}: {count} are past the limit of {most}")));
-        }
-        texts.iter().try_for_each(|text| text_within(name, text, bytes))?;
+    let (count, most) = (unshared.len(), limits::REASONS);
+    if count > most {
+        return Err(Code::Limit.because(format!("unshared: {count} are past the limit of {most}")));
     }
+    unshared.iter().try_for_each(|reason| text_within("unshared", reason, limits::REASON_BYTES))?;
     require(*keys_per_chunk > 0, || "keys_per_chunk: must be at least 1".into())
 }
 

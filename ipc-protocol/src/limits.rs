@@ -32,9 +32,9 @@ pub const TIERS: usize = 8;
 pub const IDENTITY_FIELDS: usize = 256;
 /// The name of one such field, or its value.
 pub const IDENTITY_TEXT_BYTES: usize = 128;
-/// Other kinds of engine that one description names.
-pub const OTHER_WRITERS: usize = 32;
-/// Why an engine does not read one of those.
+/// The reasons that one description gives for not reading other kinds of engine.
+pub const REASONS: usize = 32;
+/// One of those.
 pub const REASON_BYTES: usize = 512;
 
 // Under a fuzzer the tables are small, since every run scans them.

@@ -89,9 +89,6 @@ messages! {
         /// What the engine's users call the model, if the engine knows.
         #[serde(default)]
         pub served_name: String,
-        /// The field `weights` of each other kind of engine whose chunks it may read. To erase its model erases those.
-        #[serde(default, skip_serializing_if = "Vec::is_empty")]
-        pub other_weights: Vec<String>,
         /// Whose chunks it does not read and why, in whole sentences.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub unshared: Vec<String>,

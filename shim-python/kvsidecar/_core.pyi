@@ -5,7 +5,7 @@ DEFAULT_SOCKET: str
 COPY_METHODS: list[str]
 BATCH: int
 CHAINS: int
-OTHER_WRITERS: int
+REASONS: int
 REASON_BYTES: int
 MATCH_KEYS: int
 MODEL_NAME_BYTES: int
@@ -124,7 +124,6 @@ class Connection:
         keys_per_chunk: int,
         tallies_loads: bool,
         served_name: str,
-        other_weights: list[str],
         unshared: list[str],
     ) -> None: ...
     def tally(self, loaded_tokens: int, errors: int, audits: int, audit_mismatches: int) -> None: ...

@@ -107,7 +107,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("COPY_METHODS", Method::ALL.map(Method::name))?;
     module.add("BATCH", limits::BATCH)?;
     module.add("CHAINS", limits::CHAINS)?;
-    module.add("OTHER_WRITERS", limits::OTHER_WRITERS)?;
+    module.add("REASONS", limits::REASONS)?;
     module.add("REASON_BYTES", limits::REASON_BYTES)?;
     module.add("MATCH_KEYS", limits::MATCH_KEYS)?;
     module.add("MODEL_NAME_BYTES", limits::MODEL_NAME_BYTES)?;

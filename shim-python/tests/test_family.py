@@ -8,7 +8,7 @@ import pytest
 
 from kvsidecar import keys
 from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines._layer.family import Family, Member
+from kvsidecar.engines._layer.family import Family, Member, check_setting
 from kvsidecar.engines._layer.files import Fingerprints
 from kvsidecar.engines._layer.layouts import Field, Kind, Layout
 from kvsidecar.engines._layer.namespace import Namespace
@@ -23,15 +23,20 @@ from rigs.tiered import start_with
 def start():
     """Starts the layer as an engine of this name would, with its model in a folder of its own."""
 
-    def start(sidecar, name, files="the files", scale=1.0, tenant=None, **traits):
-        client = EngineClient(f"/models/{name}", Settings(sidecar.socket, timeout=10, tenant=tenant))
+    def start(sidecar, name, files="the files", scale=1.0, tenant=None, is_exact=False, path=None, **traits):
+        client = EngineClient(f"/models/{path or name}", Settings(sidecar.socket, timeout=10, tenant=tenant))
         stack.callback(client.close)
         fields = {"engine": name, "weights": f"as {name} holds them", "share": "proved"}
         namespace = Namespace(client, keys.Identity("", None, "float16", None, 16, extra=fields))
         field = Field(0, "keys", "float8_e4m3fn", scale, 1, 16, 1, 64, 0, (1024, 64, 0, 1))
         member = Member(name, traits, Layout((Kind((field,), 1, KIB, -16, 0),), ("00",), 16, 64))
         writers, loaded = Writers(client), files and Fingerprints(files, None)
-        family = Family(client, lambda: namespace, writers, lambda: member, lambda: loaded)
+
+        def describe():
+            check_setting(Settings(), is_deterministic=is_exact)
+            return member
+
+        family = Family(client, lambda: namespace, writers, describe, lambda: loaded)
         family.wait()
         family.report()
         # The sidecar has heard all that the client has to say by the time it answers this.
@@ -108,16 +113,23 @@ def test_a_failed_proof_is_final_and_names_both_engines(sidecar, start):
     assert " ".join(words) == "second does not read the chunks of first since a head differs"
 
 
-@pytest.mark.parametrize("has_ended", [False, True])
-def test_to_clear_a_model_erases_what_its_engines_would_read_under_other_names(sidecar, start, has_ended):
-    options = {"writer": {}, "refused": {"rope_theta": 5}, "stranger": {"files": "other files"}}
+@pytest.mark.parametrize("has_restarted", [False, True])
+def test_to_clear_a_model_erases_what_any_engine_has_stored_from_its_files(sidecar, start, has_restarted):
+    options = {"first": {}, "later": {}, "refused": {"rope_theta": 5}, "exact": {"is_exact": True}}
+    options["stranger"] = {"files": "other files"}
     for name, changes in options.items():
         engine = start(sidecar, name, **changes)
         store(engine.client, chain(name, 2), KIB)
         engine.client.close()
-    reader = start(sidecar, "reader")
-    if has_ended:
-        reader.client.close()
-    sidecar.run("clear", "--model", "/models/reader")
+    if has_restarted:
+        sidecar.stop()
+        sidecar.start()
+    sidecar.run("clear", "--model", "/models/first")
     with sidecar.client() as client:
-        assert [verified(client, chain(name, 2), KIB) for name in options] == [0, 2, 2]
+        assert [verified(client, chain(name, 2), KIB) for name in options] == [0, 0, 0, 0, 2]
+
+
+def test_engines_with_the_same_files_that_are_no_family_have_their_fields_named(sidecar, start):
+    start(sidecar, "first", is_exact=True, path="same")
+    start(sidecar, "second", is_exact=True, path="same")
+    assert [mismatch["field"] for mismatch in sidecar.stats()["mismatches"]] == ["engine", "weights"]

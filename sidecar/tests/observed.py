@@ -15,9 +15,7 @@ IDENTITY = keys.Identity("model", "r1", "float16", [2, 8, 64], 16)
 def describe(client, identity, keys_per_chunk=1):
     """Its lookups count as hit tokens, where an engine would tally its loads."""
     fields = description.fields(identity)
-    client._connection.describe(
-        identity.root(), fields, identity.chunk_tokens, keys_per_chunk, False, "", [], []
-    )
+    client._connection.describe(identity.root(), fields, identity.chunk_tokens, keys_per_chunk, False, "", [])
 
 
 @contextlib.contextmanager

@@ -39,8 +39,11 @@ OF_FLEETS: dict[str, list[Edit]] = {
         )
     ],
     "a-model-is-its-name": [
-        core("clears", "self.known_aliases(cx, model)", "HashSet::new()"),
+        core("clears", "cx.store.scopes.models().named(model)", "[Selector::of_unknown_weights(model)]"),
         core("clears", "aliases.is_subset(selectors)", "true"),
+    ],
+    "a-model-is-one-split-of-it": [
+        core("scopes/name", "Self { files, ..self }", "Self { files: files.and(None), ..self }")
     ],
     "a-refusal-to-delete-counts": [core("writes/deletions", "outcome.is_err()", "false")],
     "a-lost-note-stays-lost": [

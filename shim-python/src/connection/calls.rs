@@ -368,7 +368,6 @@ impl Connection {
         keys_per_chunk: u16,
         tallies_loads: bool,
         served_name: String,
-        other_weights: Vec<String>,
         unshared: Vec<String>,
     ) -> PyResult<()> {
         let description = Arc::new(Describe {
@@ -379,7 +378,6 @@ impl Connection {
             keys_per_chunk,
             tallies_loads,
             served_name,
-            other_weights,
             unshared,
         });
         codec::check_description(&description).map_err(misuse)?;

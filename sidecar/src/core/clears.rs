@@ -15,13 +15,10 @@ use super::fetch::Fetcher;
 use super::scopes::{Erasure, Reach, ScopeName, Selector};
 use super::tiers::{Purge, Purged, Traits};
 use super::writes::Writer;
-use crate::recent::Recent;
 
 pub(crate) struct Clears {
     /// It starts at a random number, so that no two sidecars make the same erasure.
     nonce: u64,
-    /// The names that engines have had, with their weights. The pool forgets one with its last chunk and client.
-    engines: Recent<Arc<ScopeName>, (), 1024>,
 }
 
 /// How an erasure has come about.
@@ -35,11 +32,7 @@ struct Order {
 
 impl Clears {
     pub(crate) fn new(random: u64) -> Self {
-        Self { nonce: random, engines: Recent::default() }
-    }
-
-    pub(crate) fn note_engine(&mut self, name: Arc<ScopeName>) {
-        self.engines.insert(name, ());
+        Self { nonce: random }
     }
 
     pub(crate) fn clear(
@@ -50,7 +43,7 @@ impl Clears {
     ) -> Result<Erased, Refusal> {
         let mut selectors: HashSet<Selector> = HashSet::from([Selector::of(selection)]);
         if let Selection::Model(model) = selection {
-            selectors.extend(self.known_aliases(cx, model));
+            selectors.extend(cx.store.scopes.models().named(model));
         }
         let can_announce = cx.tiers.iter().any(|tier| tier.traits.has_notes && !tier.traits.is_read_only);
         let reach = if everywhere && can_announce { Reach::Shared } else { Reach::Local };
@@ -62,7 +55,7 @@ impl Clears {
         Ok(Erased { count, fates: cx.tiers.iter().map(|tier| fate(tier.traits, everywhere)).collect() })
     }
 
-    /// For the other names and the weights that a purge has found among a model's objects.
+    /// For the other names, weights and files that a purge has found among a model's objects.
     pub(crate) fn extend(
         &mut self,
         cx: &mut Context,
@@ -72,12 +65,12 @@ impl Clears {
         Purged { models }: Purged,
     ) {
         let &Purge::Erased { ref selectors, aliases: Some(reach), .. } = purge else { return };
-        let aliases: HashSet<Selector> = models.iter().flat_map(ScopeName::aliases).collect();
+        models.iter().for_each(|name| cx.store.scopes.remember(name));
+        let aliases = cx.store.scopes.models().linked(models.iter().flat_map(ScopeName::aliases));
         let cleared = &mut cx.tiers[tier].counts.cleared_models;
         cleared.extend(models.iter().map(|name| name.model().to_owned()));
         cleared.sort_unstable();
         cleared.dedup();
-        models.into_iter().for_each(|name| self.note_engine(name.into()));
         if aliases.is_subset(selectors) {
             return;
         }
@@ -95,11 +88,13 @@ impl Clears {
         mut erasures: Vec<Erasure>,
         is_first_reading: bool,
     ) {
-        erasures
-            .retain(|erasure| erasure.reach != Reach::Local && !cx.store.scopes.erasures().knows(erasure));
+        let scopes = &cx.store.scopes;
+        let is_new = |erasure: &Erasure| erasure.reach != Reach::Local && !scopes.erasures().knows(erasure);
+        erasures.retain(is_new);
         if erasures.is_empty() {
             return;
         }
+        erasures.extend(scopes.models().implied_by(&erasures).into_iter().filter(is_new));
         // A new pod reads all earlier erasures, which must not keep it cold.
         if !is_first_reading {
             fetcher.stop_warming();
@@ -110,19 +105,6 @@ impl Clears {
             // After a restart the note has them carried out again.
             Err(refusal) => warn!("{refusal}"),
         }
-    }
-
-    /// A model is its weights, whatever name they were stored under. These are the ones that this sidecar knows of.
-    fn known_aliases(&self, cx: &Context, model: &str) -> HashSet<Selector> {
-        let of_scopes = || cx.store.scopes.iter().map(|scope| &scope.name);
-        let of_clients = || cx.store.clients.iter().map(|client| &client.name);
-        let names = || of_scopes().chain(of_clients()).chain(self.engines.keys());
-        let weights: HashSet<Selector> =
-            names().filter(|name| name.model() == model).filter_map(|name| name.weights()).collect();
-        let alike = names().filter(|name| name.weights().is_some_and(|it| weights.contains(&it)));
-        let mut models: HashSet<&str> = alike.map(|name| name.model()).collect();
-        models.insert(model);
-        models.into_iter().map(Selector::of_unknown_weights).chain(weights).collect()
     }
 
     fn make(

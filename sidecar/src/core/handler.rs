@@ -23,7 +23,7 @@ use super::output::{Asker, Caller, Observation, Output, ReplyTo, Timed};
 use super::policy;
 use super::query::Query;
 use super::relay::Relay;
-use super::scopes::{ScopeName, Selector};
+use super::scopes::Selector;
 use super::store::{Cached, Change, ChunkList, Store, get, put, room};
 use super::tiers::{Event, Removal, Tiers, Traits};
 use super::upkeep::Upkeep;
@@ -290,14 +290,10 @@ impl Core {
             Request::Attach(request) => self.attach(to, &request)?,
             Request::Describe(request) => {
                 let weights = request.fields.get("weights").map(|checksum| Selector::of_weights(checksum));
-                cx.store.describe(request.client, weights)?;
+                let files = request.fields.get("files").map(|hash| Selector::of_files(hash));
+                cx.store.describe(request.client, weights, files)?;
                 cx.reply(to, &Done {});
                 let name = cx.name_of(&Asker::Client(request.client));
-                self.clears.note_engine(name.clone());
-                // To erase a model must also erase what its engines would read from other kinds.
-                for other in request.other_weights.iter().map(|checksum| Selector::of_weights(checksum)) {
-                    self.clears.note_engine(ScopeName::new(name.model(), Some(other), "").into());
-                }
                 cx.observe(Observation::Described(name, request));
             }
             Request::Tally(request) => {

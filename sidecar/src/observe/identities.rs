@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 const IDENTITIES: usize = 64;
+/// These fields are no part of an identity. An engine adds them once it has hashed its files.
+const LATER_FIELDS: [&str; 2] = ["files", "family"];
 /// Of one pair of identities.
 const FIELDS_SHOWN: usize = 8;
 /// How long statistics show that an engine differs from one that has gone.
@@ -42,10 +44,10 @@ pub(crate) struct Description {
 
 impl Description {
     /// Whether the two were probably meant to share, as they have the same name or the same weights, and do not.
-    /// Engines that have loaded the same files try each other's chunks, and say themselves if they cannot share.
+    /// Engines of one family try each other's chunks, and say themselves if they cannot share.
     pub(crate) fn is_rival_of(&self, other: &Self) -> bool {
         let has_same = |name| self.fields.get(name).is_some_and(|own| other.fields.get(name) == Some(own));
-        self.root != other.root && (self.model == other.model || has_same("weights")) && !has_same("files")
+        self.root != other.root && (self.model == other.model || has_same("weights")) && !has_same("family")
     }
 
     pub(crate) fn mismatches(&self, earlier: &Self) -> Vec<Mismatch> {
@@ -60,7 +62,7 @@ impl Description {
         let ours = &self.fields;
         let theirs = &earlier.fields;
         let differing: BTreeSet<_> = (ours.keys().chain(theirs.keys()))
-            .filter(|&name| ours.get(name) != theirs.get(name))
+            .filter(|&name| ours.get(name) != theirs.get(name) && !LATER_FIELDS.contains(&name.as_str()))
             .map(|name| (ours.contains_key(name) != theirs.contains_key(name), name))
             .collect();
         if differing.is_empty() {
@@ -175,14 +177,14 @@ impl Identities {
     fn update(&mut self, model: &str, Describe { identity, mut fields, unshared, .. }: Describe) {
         let Some(index) = self.position(model, identity) else { return };
         let known = &mut self.known[index].description;
-        known.fields.extend(fields.remove_entry("files"));
+        known.fields.extend(LATER_FIELDS.into_iter().filter_map(|name| fields.remove_entry(name)));
         for reason in unshared {
             if !known.unshared.contains(&reason) {
                 info!(?model, ?reason, "an engine does not share");
                 known.unshared.push(reason);
             }
         }
-        known.unshared.drain(..known.unshared.len().saturating_sub(limits::OTHER_WRITERS));
+        known.unshared.drain(..known.unshared.len().saturating_sub(limits::REASONS));
     }
 
     /// False if there is no room.

@@ -20,7 +20,7 @@ const NAME_AT: usize = 64;
 const LENGTHS_AT: usize = NAME_AT + limits::MODEL_NAME_BYTES;
 /// Release 0.1 leaves zeros in the trailer, and takes it for padding.
 const TRAILER_AT: usize = LENGTHS_AT + 8 * Header::MAX_PARTS;
-const TRAILER_VERSION: u64 = 1;
+const TRAILER_VERSION: u32 = 1;
 /// The header's own check is its last four bytes.
 const CHECKED: usize = HEADER_BYTES - 4;
 
@@ -66,15 +66,16 @@ fn decode_with_check(bytes: &[u8], key: &Key) -> Option<(Header, u32)> {
     }
     let mut rest = &checked[LENGTHS_AT..];
     let lengths: Vec<u64> = (0..parts).map(|_| rest.get_u64_le()).collect();
-    let (mut weights, mut stamp) = (None, None);
+    let (mut weights, mut files, mut stamp) = (None, None, None);
     let mut trailer = &checked[TRAILER_AT..];
-    if parts <= Header::MAX_PARTS && trailer.get_u64_le() == TRAILER_VERSION {
-        weights = Some(trailer.get_u64_le()).filter(|&word| word != 0).map(Selector);
+    if parts <= Header::MAX_PARTS && trailer.get_u32_le() == TRAILER_VERSION {
+        weights = Selector::from_word(trailer.get_u64_le());
+        files = Selector::from_word(trailer.get_u64_le());
         stamp = Some(Stamp(trailer.get_u64_le()));
     }
     let (model, rest) = checked[NAME_AT..LENGTHS_AT].split_at_checked(name_bytes)?;
     let tenant = str::from_utf8(rest).ok()?.trim_end_matches('\0');
-    let scope = Arc::new(ScopeName::new(str::from_utf8(model).ok()?, weights, tenant));
+    let scope = Arc::new(ScopeName::new(str::from_utf8(model).ok()?, weights, tenant).with_files(files));
     let is_plausible = lengths.iter().all(|length| (1..1 << 48).contains(length));
     is_plausible
         .then_some((Header { key: *key, origin: Origin { scope, birth, stamp }, lengths }, payload_check))
@@ -94,8 +95,9 @@ fn encode(Header { key, origin, lengths }: &Header, payload_check: u32, bytes: &
     let mut rest = &mut bytes[LENGTHS_AT..TRAILER_AT];
     lengths.iter().for_each(|&length| rest.put_u64_le(length));
     let mut trailer = &mut bytes[TRAILER_AT..CHECKED];
-    trailer.put_u64_le(TRAILER_VERSION);
-    trailer.put_u64_le(origin.scope.weights().map_or(0, |weights| weights.0));
+    trailer.put_u32_le(TRAILER_VERSION);
+    trailer.put_u64_le(Selector::to_word(origin.scope.weights()));
+    trailer.put_u64_le(Selector::to_word(origin.scope.files()));
     trailer.put_u64_le(origin.stamp.unwrap_or_default().0);
     let check = crc32_iscsi(&bytes[..CHECKED]);
     bytes[CHECKED..].copy_from_slice(&check.to_le_bytes());
@@ -184,7 +186,8 @@ mod tests {
     use super::*;
 
     fn encoded() -> (Header, [u8; HEADER_BYTES]) {
-        let scope = Arc::new(ScopeName::new(&"é".repeat(200), Some(Selector(4)), &"ü".repeat(40)));
+        let name = ScopeName::new(&"é".repeat(200), Some(Selector(4)), &"ü".repeat(40));
+        let scope = Arc::new(name.with_files(Some(Selector(2))));
         let origin = Origin { scope, birth: Timestamp(3), stamp: Some(Stamp(6)) };
         let header = Header { key: Key([7; 32]), origin, lengths: vec![5; Header::MAX_PARTS] };
         let mut bytes = [0; HEADER_BYTES];
@@ -202,6 +205,7 @@ mod tests {
     fn the_largest_header_of_release_0_1_has_no_trailer() {
         let (header, mut bytes) = encoded();
         bytes[24..28].copy_from_slice(&443_u32.to_le_bytes());
+        bytes[TRAILER_AT..][..24].copy_from_slice([1_u64, 4, 6].map(u64::to_le_bytes).as_flattened());
         let check = crc32_iscsi(&bytes[..CHECKED]);
         bytes[CHECKED..].copy_from_slice(&check.to_le_bytes());
         let Header { origin, lengths, .. } = decode_header(&bytes, &header.key).unwrap();

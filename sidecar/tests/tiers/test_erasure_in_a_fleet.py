@@ -71,15 +71,16 @@ def test_an_upload_that_lands_after_the_clear_has_ended_is_never_served_and_is_d
         eventually(lambda: tier(slow)["pending_erasures"] == 0 and not any(map(rig.read, keys)))
 
 
-def test_a_model_is_erased_under_every_path_that_its_weights_were_stored_from(rig, make_sidecar):
-    def put_as(sidecar, path, weights):
-        with sidecar.client(model=path) as client:
-            client._connection.describe(fresh(1)[0], {"weights": weights}, 16, 1, False, "llm")
-            client.lookup([])
-            keys = fresh(4)
-            assert store(client, keys, KIB) == 4 and client.flush()
-        return keys
+def put_as(sidecar, path, weights, **fields):
+    with sidecar.client(model=path) as client:
+        client._connection.describe(fresh(1)[0], {"weights": weights} | fields, 16, 1, False, "llm", [])
+        client.lookup([])
+        keys = fresh(4)
+        assert store(client, keys, KIB) == 4 and client.flush()
+    return keys
 
+
+def test_a_model_is_erased_under_every_path_that_its_weights_were_stored_from(rig, make_sidecar):
     first, second = (start_with(make_sidecar(), rig.url()) for _ in range(2))
     erased = put_as(first, "/models/llm", "same") + put_as(second, "/mnt/copy", "same")
     kept = put_as(second, "/mnt/other", "other")
@@ -87,6 +88,31 @@ def test_a_model_is_erased_under_every_path_that_its_weights_were_stored_from(ri
     assert not any(map(rig.read, erased))
     eventually(lambda: second.stats()["chunks"] == 4)
     assert [(served(it, erased), served(it, kept)) for it in (first, second)] == [(0, 4)] * 2
+
+
+def test_a_model_is_erased_however_it_was_split_and_before_its_files_were_hashed(rig, make_sidecar):
+    eraser, gone = (start_with(make_sidecar(), rig.url()) for _ in range(2))
+    erased = put_as(eraser, "/models/llm", "on 1 rank", files="same")
+    erased += put_as(gone, "/mnt/copy", "on 2 ranks") + put_as(gone, "/mnt/copy", "on 2 ranks", files="same")
+    kept = put_as(gone, "/mnt/copy", "other", files="other")
+    gone.stop()
+    eraser.run("clear", "--model", "/models/llm", "--everywhere")
+    assert not any(map(rig.read, erased))
+    start_with(gone, rig.url())
+    eventually(lambda: gone.stats()["chunks"] == 4)
+    assert [(served(it, erased), served(it, kept)) for it in (eraser, gone)] == [(0, 4)] * 2
+
+
+def test_a_peer_erases_for_all_the_weights_that_only_it_knows_to_be_of_those_files(rig, make_sidecar):
+    eraser, peer, third = (start_with(make_sidecar(), rig.url()) for _ in range(3))
+    put_as(eraser, "/models/llm", "on 1 rank", files="same")
+    early = put_as(peer, "/mnt/copy", "on 2 ranks")
+    for key in put_as(peer, "/mnt/copy", "on 2 ranks", files="same"):
+        assert rig.client.delete(f"kvsidecar/1/{key.hex()}")
+    assert served(third, early) == 4
+    eraser.run("clear", "--model", "/models/llm", "--everywhere")
+    eventually(lambda: peer.stats()["chunks"] == third.stats()["chunks"] == 0)
+    assert served(peer, early) == served(third, early) == 0
 
 
 def test_an_erasure_is_announced_again_after_the_store_and_the_eraser_have_restarted(rig, make_sidecar):

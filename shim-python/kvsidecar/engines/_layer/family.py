@@ -48,7 +48,6 @@ class Member(NamedTuple):
 class _Description(NamedTuple):
     name: str
     identity: str
-    weights: str
     traits: dict[str, str]
     layout: Layout
     published_at: float
@@ -112,12 +111,10 @@ class Family:
             self.report()
 
     def report(self) -> None:
-        """Tells the sidecar whom the engine reads and whom not, which its thread does once a second."""
+        """Tells the sidecar whom the engine does not read, which its thread does once a second."""
         if self._namespace:
-            writers = list(self._writers.all)
-            readable = [one.weights for one in writers if isinstance(one, ForeignWriter) and not one.refusal]
-            reasons = [self._obstacle, *(one.refusal for one in writers)]
-            self._namespace.set_others(readable, list(filter(None, reasons)))
+            reasons = [self._obstacle, *(one.refusal for one in list(self._writers.all))]
+            self._namespace.set_unshared(list(filter(None, reasons)))
 
     def _join(
         self,
@@ -128,9 +125,13 @@ class Family:
         with contextlib.suppress(Unseen, ValueError):
             namespace = self._namespace = find_namespace()
             try:
+                files, _ = find_files() or (None, None)
+                # A model is erased by its files, so an engine with no family names them too.
+                if files:
+                    _add_field(namespace, "files", files)
                 if isinstance(member, Exception):
                     raise member
-                self._enter(member, namespace, find_files)
+                self._enter(member, namespace, files)
             except Exception as error:
                 reason = error if isinstance(error, Unseen) else f"it cannot be described: {error!r}"
                 self._obstacle = (
@@ -139,22 +140,17 @@ class Family:
                 logger.info("%s", self._obstacle)
             self.refresh()
 
-    def _enter(
-        self, member: Member, namespace: Namespace, find_files: Callable[[], Fingerprints | None]
-    ) -> None:
+    def _enter(self, member: Member, namespace: Namespace, files: str | None) -> None:
         if is_private(namespace.identity):
             raise Unseen("its identity is private to its launch")
-        files, _ = find_files() or (None, None)
         if files is None:
             raise Unseen("its weights are not sure to be those of files that it can read")
         root, tenants = namespace.identity.root().hex(), self._client.tenants(None)
         traits = {name: keys.derive(b"", value).hex()[:16] for name, value in member.traits.items()}
         self._slots = [keys.derive(files.encode(), "writers", 1, tenants, slot) for slot in range(_SLOTS)]
         name = f"{member.name} [{keys.derive(b'', root, member.layout.labels).hex()[:8]}]"
-        self._own = _Description(name, root, namespace.weights, traits, member.layout, 0.0)
-        # The engine may close its client at any time.
-        with contextlib.suppress(ValueError):
-            namespace.add_field("files", files)
+        self._own = _Description(name, root, traits, member.layout, 0.0)
+        _add_field(namespace, "family", files)
 
     def _follow(self) -> None:
         self.wait()
@@ -185,7 +181,7 @@ class Family:
         if other.writer == own.writer or other.writer in self._known:
             return
         self._known.add(other.writer)
-        writer = ForeignWriter(other.name, bytes.fromhex(other.identity), other.weights, other.layout)
+        writer = ForeignWriter(other.name, bytes.fromhex(other.identity), other.layout)
         writer.reader = own.name
         differing = sorted(dict(own.traits.items() ^ other.traits.items()))
         obstacle = (
@@ -211,6 +207,12 @@ def check_setting(settings: Settings, is_deterministic: bool) -> None:
         raise Unseen("its setting share is exact")
 
 
+def _add_field(namespace: Namespace, name: str, text: str) -> None:
+    # The engine may close its client at any time.
+    with contextlib.suppress(ValueError):
+        namespace.add_field(name, text)
+
+
 def _choose_slot(own: _Description, listed: Mapping[int, _Description | None]) -> int:
     """Two pods that take one slot at the same time hide each other, so each kind starts at another."""
     first = keys.derive(b"", own.writer)[0]
@@ -220,8 +222,6 @@ def _choose_slot(own: _Description, listed: Mapping[int, _Description | None]) -
 
 def _decode(data: bytearray) -> _Description | None:
     with contextlib.suppress(ValueError, TypeError, IndexError, zlib.error):
-        name, identity, weights, traits, layout, published_at = json.loads(zlib.decompress(data))
-        return _Description(
-            name, identity, weights, dict(traits), Layout.of_json(layout), float(published_at)
-        )
+        name, identity, traits, layout, published_at = json.loads(zlib.decompress(data))
+        return _Description(name, identity, dict(traits), Layout.of_json(layout), float(published_at))
     return None

@@ -12,9 +12,8 @@ from kvsidecar.engines._layer.writers import Writer
 
 
 class ForeignWriter(Writer):
-    def __init__(self, name: str, identity: bytes, weights: str, layout: Layout) -> None:
+    def __init__(self, name: str, identity: bytes, layout: Layout) -> None:
         super().__init__(name)
-        self.weights = weights
         self._identity = identity
         self.layout = layout
 

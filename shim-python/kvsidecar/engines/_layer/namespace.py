@@ -27,7 +27,7 @@ class Namespace:
         self._root = identity.root()
         self._keys_per_chunk = keys_per_chunk
         self._fields = description.fields(identity)
-        self._others: tuple[list[str], list[str]] = ([], [])
+        self._unshared: list[str] = []
         client.namespace = self
         self._describe()
 
@@ -40,17 +40,11 @@ class Namespace:
         self._fields = description.with_field(self._fields, name, text)
         self._describe()
 
-    @property
-    def weights(self) -> str:
-        """The text by which the sidecar erases this engine's chunks under any name."""
-        return self._fields["weights"]
-
-    def set_others(self, readable: Sequence[str], unshared: Sequence[str]) -> None:
-        """Tells the sidecar the `weights` of those that the engine may read, and why it reads no others."""
-        reasons = [description.shorten(reason, _core.REASON_BYTES) for reason in unshared]
-        others = (list(dict.fromkeys(readable))[: _core.OTHER_WRITERS], reasons[: _core.OTHER_WRITERS])
-        if others != self._others:
-            self._others = others
+    def set_unshared(self, reasons: Sequence[str]) -> None:
+        """Tells the sidecar why the engine does not read some other kinds."""
+        unshared = [description.shorten(reason, _core.REASON_BYTES) for reason in reasons[: _core.REASONS]]
+        if unshared != self._unshared:
+            self._unshared = unshared
             self._describe()
 
     def _describe(self) -> None:
@@ -58,7 +52,7 @@ class Namespace:
         if self._client.namespace is self:
             sizes = (self.identity.chunk_tokens, self._keys_per_chunk)
             self._client._connection.describe(
-                self._root, self._fields, *sizes, True, label(self._client.served_name), *self._others
+                self._root, self._fields, *sizes, True, label(self._client.served_name), self._unshared
             )
 
 

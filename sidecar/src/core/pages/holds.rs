@@ -111,9 +111,14 @@ impl Clients {
 
     /// An engine's scheduler describes the weights, but its workers store the chunks. So the weights also hold for
     /// the clients of the same model name that describe nothing.
-    pub(crate) fn set_weights(&mut self, id: ClientId, weights: Option<Selector>) -> Result<(), Refusal> {
+    pub(crate) fn set_weights(
+        &mut self,
+        id: ClientId,
+        weights: Option<Selector>,
+        files: Option<Selector>,
+    ) -> Result<(), Refusal> {
         let client = self.by_id.get_mut(&id).ok_or_else(|| not_attached(id))?;
-        let name = Arc::new(ScopeName::new(client.name.model(), weights, ""));
+        let name = Arc::new(ScopeName::new(client.name.model(), weights, "").with_files(files));
         client.has_described = true;
         client.name = name.clone();
         let silent = self.by_id.values_mut().filter(|other| !other.has_described);

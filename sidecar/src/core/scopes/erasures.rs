@@ -97,7 +97,7 @@ impl ErasureSet {
     }
 
     fn of(&self, scope: &ScopeName) -> impl Iterator<Item = &Entry> {
-        scope.selectors().into_iter().filter_map(|selector| self.0.get(&selector)).flatten()
+        scope.selectors().filter_map(|selector| self.0.get(&selector)).flatten()
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod audits;
 mod erasures;
+mod models;
 mod name;
 mod records;
 mod table;

@@ -5,12 +5,21 @@ use kvsidecar_protocol::messages::Selection;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// Stands for all scopes, for a model's name, for its weights or for a tenant. It gives no name away.
+/// Stands for all scopes, for a model's name, weights or files, or for a tenant. It gives no name away.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Selector(pub u64);
 
 impl Selector {
     pub(crate) const ALL: Self = Self(1);
+
+    /// Stored formats have 0 for none.
+    pub(crate) fn from_word(word: u64) -> Option<Self> {
+        (word != 0).then_some(Self(word))
+    }
+
+    pub(crate) fn to_word(selector: Option<Self>) -> u64 {
+        selector.map_or(0, |selector| selector.0)
+    }
 
     pub(crate) fn of(selection: &Selection) -> Self {
         match selection {
@@ -23,6 +32,11 @@ impl Selector {
     /// For the checksum that an engine gives of its weights.
     pub(crate) fn of_weights(checksum: &str) -> Self {
         Self::named("weights", checksum)
+    }
+
+    /// For the hash of the files that it has loaded them from.
+    pub(crate) fn of_files(hash: &str) -> Self {
+        Self::named("files", hash)
     }
 
     /// For the chunks under a model's name whose weights are not known.
@@ -39,6 +53,7 @@ impl Selector {
 pub(crate) struct ScopeName {
     model: String,
     weights: Option<Selector>,
+    files: Option<Selector>,
     tenant: String,
     selectors: [Selector; 4],
 }
@@ -52,11 +67,15 @@ impl ScopeName {
             weights.unwrap_or_else(|| Selector::of_unknown_weights(model)),
             Selector::named("tenant", tenant),
         ];
-        Self { model: model.to_owned(), weights, tenant: tenant.to_owned(), selectors }
+        Self { model: model.to_owned(), weights, files: None, tenant: tenant.to_owned(), selectors }
+    }
+
+    pub(crate) fn with_files(self, files: Option<Selector>) -> Self {
+        Self { files, ..self }
     }
 
     pub(crate) fn with_tenant(&self, tenant: &str) -> Self {
-        Self::new(&self.model, self.weights, tenant)
+        Self::new(&self.model, self.weights, tenant).with_files(self.files)
     }
 
     pub(crate) fn model(&self) -> &str {
@@ -67,18 +86,27 @@ impl ScopeName {
         self.weights
     }
 
+    pub(crate) fn files(&self) -> Option<Selector> {
+        self.files
+    }
+
     pub(crate) fn tenant(&self) -> &str {
         &self.tenant
     }
 
     /// An erasure of any of these covers the scope.
-    pub(crate) fn selectors(&self) -> [Selector; 4] {
-        self.selectors
+    pub(crate) fn selectors(&self) -> impl Iterator<Item = Selector> + use<> {
+        self.selectors.into_iter().chain(self.files)
     }
 
-    /// What else is this model: its weights under any name, and its name where the weights were not recorded.
+    /// What the model is under any name.
+    pub(crate) fn contents(&self) -> impl Iterator<Item = Selector> + use<> {
+        self.weights.into_iter().chain(self.files)
+    }
+
+    /// Those, and its name where the weights were not recorded.
     pub(crate) fn aliases(&self) -> impl Iterator<Item = Selector> + use<> {
-        self.weights.into_iter().chain([Selector::of_unknown_weights(&self.model)])
+        self.contents().chain([Selector::of_unknown_weights(&self.model)])
     }
 }
 

@@ -21,10 +21,11 @@ pub(crate) struct ScopeRecord {
 pub(crate) fn encode_scope(name: &ScopeName, number: u64, is_stopped: bool) -> [u8; SCOPE_BYTES] {
     seal(|mut fields| {
         fields.put_u64_le(number);
-        fields.put_u64_le(name.weights().map_or(0, |weights| weights.0));
+        fields.put_u64_le(Selector::to_word(name.weights()));
+        fields.put_u64_le(Selector::to_word(name.files()));
         fields.put_u16_le(name.model().len() as u16);
-        fields.put_u16_le(name.tenant().len() as u16);
-        fields.put_u32_le(is_stopped.into());
+        fields.put_u8(name.tenant().len() as u8);
+        fields.put_u8(is_stopped.into());
         fields.put_slice(name.model().as_bytes());
         fields.put_slice(name.tenant().as_bytes());
     })
@@ -33,13 +34,14 @@ pub(crate) fn encode_scope(name: &ScopeName, number: u64, is_stopped: bool) -> [
 pub(crate) fn decode_scope(bytes: &[u8; SCOPE_BYTES]) -> Option<ScopeRecord> {
     let mut fields = open(bytes).ok()??;
     let number = fields.get_u64_le();
-    let weights = Some(fields.get_u64_le()).filter(|&word| word != 0).map(Selector);
+    let weights = Selector::from_word(fields.get_u64_le());
+    let files = Selector::from_word(fields.get_u64_le());
     let model_bytes = usize::from(fields.get_u16_le());
-    let tenant_bytes = usize::from(fields.get_u16_le());
-    let is_stopped = fields.get_u32_le() != 0;
+    let tenant_bytes = usize::from(fields.get_u8());
+    let is_stopped = fields.get_u8() != 0;
     let model = str::from_utf8(fields.split_off(..model_bytes)?).ok()?;
     let tenant = str::from_utf8(fields.split_off(..tenant_bytes)?).ok()?;
-    Some(ScopeRecord { name: ScopeName::new(model, weights, tenant), number, is_stopped })
+    Some(ScopeRecord { name: ScopeName::new(model, weights, tenant).with_files(files), number, is_stopped })
 }
 
 pub(crate) fn encode_erasure(erasure: &Erasure, number: u64) -> [u8; ERASURE_BYTES] {

@@ -14,11 +14,13 @@ use kvsidecar_protocol::{Namespace, Timestamp, codec, limits};
 
 use super::audits::Audits;
 use super::erasures::Erasures;
+use super::models::Models;
 use super::name::{Erasure, Reach, ScopeName, Selector};
 use super::records::{SCOPE_BYTES, decode_scope, encode_scope};
 use super::tenants::Tenants;
 use crate::core::host::{Control, Table};
 use crate::core::ids::TenantId;
+use crate::recent::Recent;
 
 pub(crate) struct Scope {
     pub name: Arc<ScopeName>,
@@ -42,6 +44,8 @@ pub(crate) struct Scopes {
     idle: Vec<ScopeId>,
     /// Those whose models' hits are stopped. Only an erasure ends a stop.
     stopped: Vec<ScopeId>,
+    /// The models of scopes that have been closed, or that only a tier has had.
+    former: Recent<Arc<ScopeName>, (), 1024>,
     last_number: u64,
     /// The chunks and the pages that erased scopes still have.
     erased: (u64, u32),
@@ -67,6 +71,7 @@ impl Scopes {
             by_name: HashMap::new(),
             idle: Vec::new(),
             stopped: Vec::new(),
+            former: Recent::default(),
             last_number: erasures.last_number(),
             erased: (0, 0),
             tenants: Tenants::default(),
@@ -98,6 +103,17 @@ impl Scopes {
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Scope> {
         self.slots.iter().flatten()
+    }
+
+    pub(crate) fn models(&self) -> Models<'_> {
+        Models::new(self.iter().map(|scope| &scope.name).chain(self.former.keys()))
+    }
+
+    /// Keeps a name among the `models`, without its tenant.
+    pub(crate) fn remember(&mut self, name: &ScopeName) {
+        if name.weights().is_some() {
+            self.former.insert(Arc::new(name.with_tenant("")), ());
+        }
     }
 
     pub(crate) fn latest_with_weights(&self, model: &str) -> Option<ScopeId> {
@@ -157,6 +173,7 @@ impl Scopes {
             if !scope.is_erased {
                 self.by_name.remove(&scope.name);
             }
+            self.remember(&scope.name);
             self.tenants.leave(scope.tenant);
             self.vacant.push(id);
             // An entry that stays is only an empty scope for the next sidecar.
@@ -244,7 +261,7 @@ impl Scopes {
     }
 
     fn mark_erased(&mut self, selectors: &HashSet<Selector>) {
-        let is_selected = |name: &ScopeName| name.selectors().iter().any(|it| selectors.contains(it));
+        let is_selected = |name: &ScopeName| name.selectors().any(|it| selectors.contains(&it));
         self.audits.forget(is_selected);
         for (_, id) in self.by_name.extract_if(|name, _| is_selected(name)) {
             let scope = self.slots[id.0 as usize].as_mut().expect("a name has a scope");

@@ -185,8 +185,13 @@ impl Store {
         Ok(())
     }
 
-    pub(crate) fn describe(&mut self, client: ClientId, weights: Option<Selector>) -> Result<(), Refusal> {
-        self.clients.set_weights(client, weights)?;
+    pub(crate) fn describe(
+        &mut self,
+        client: ClientId,
+        weights: Option<Selector>,
+        files: Option<Selector>,
+    ) -> Result<(), Refusal> {
+        self.clients.set_weights(client, weights, files)?;
         let scope = self.scope_for(client, "")?;
         self.scopes.count_client(scope, 1);
         self.clients.keep_open(client, scope).inspect(|&old| self.scopes.count_client(old, -1));

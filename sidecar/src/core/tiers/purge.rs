@@ -28,7 +28,7 @@ impl Purge {
         match self {
             Self::Expired(time) => origin.birth <= *time || is_in_future(origin.birth, now),
             Self::Erased { selectors, erasures, .. } => {
-                origin.scope.selectors().iter().any(|selector| selectors.contains(selector))
+                origin.scope.selectors().any(|selector| selectors.contains(&selector))
                     && erasures.covers(origin, now, |_| true)
             }
         }

@@ -5,7 +5,6 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -68,13 +67,17 @@ pub(crate) struct Process {
     pub paused_for: u32,
 }
 
-pub(crate) fn description(client: ClientId, model: u8) -> Describe {
+/// The first model has no files. Nodes split the others in two ways, so only their files are the same everywhere.
+pub(crate) fn description(client: ClientId, node: usize, model: u8) -> Describe {
+    let fields = match model {
+        0 => vec![("weights", model.to_string())],
+        _ => vec![("weights", format!("{model}/{}", node % 2)), ("files", model.to_string())],
+    };
     Describe {
-        other_weights: Vec::new(),
         unshared: Vec::new(),
         client,
         identity: Key([model; 32]),
-        fields: BTreeMap::from([("weights".to_owned(), model.to_string())]),
+        fields: fields.into_iter().map(|(name, text)| (name.to_owned(), text)).collect(),
         chunk_tokens: 0,
         keys_per_chunk: 1,
         tallies_loads: false,
@@ -95,7 +98,7 @@ impl Process {
             sliced_put_bytes: 4 * PAGE,
         };
         let session = Session::without_keeper(Box::new(wire), options);
-        session.describe(Arc::new(description(ClientId(0), model)));
+        session.describe(Arc::new(description(ClientId(0), node, model)));
         let kept = Arc::clone(&session);
         let keeper = Thread::spawn(move || {
             loop {

@@ -348,7 +348,7 @@ impl World {
     fn start_pod(&mut self, node: usize, config: Config) {
         self.network.start_pod(node, config);
         self.network.attach(node, DIRECT, &path(node, 0));
-        self.network.call(node, &description(DIRECT, 0));
+        self.network.call(node, &description(DIRECT, node, 0));
         self.promises[node] = Promises::default();
         self.promises[node].engines.insert(path(node, 0));
         self.well_since[node] = self.network.clock;
@@ -385,7 +385,7 @@ impl World {
         }
         self.forget_requests(node);
         self.network.restart(node);
-        self.network.call(node, &description(DIRECT, 0));
+        self.network.call(node, &description(DIRECT, node, 0));
         self.promises[node].restart();
         self.well_since[node] = self.network.clock;
         self.tally.restarts += 1;
