@@ -90,7 +90,8 @@ impl Bucket {
     }
 
     async fn fill(&self, object: &mut Object) -> Result<Arrival, Fault> {
-        let response = match self.transfers.get(&self.path(&object_name(&object.key))).await {
+        let path = self.path(&object_name(&object.key));
+        let response = match retried(|| self.transfers.get(&path)).await {
             Err(error) if is_absent(&error) => return Ok(Arrival::Absent),
             response => response.map_err(|error| fault::of(&error))?,
         };
@@ -120,16 +121,7 @@ impl Bucket {
         let slices =
             (0..object.slices().count()).map(|index| Bytes::from_owner(Slice(object.clone(), index)));
         let payload: PutPayload = slices.collect();
-        let mut outcome = self.transfers.put(&path, payload.clone()).await;
-        // SeaweedFS answers so to a sound request, if another is cancelled while it runs.
-        if outcome
-            .as_ref()
-            .err()
-            .and_then(fault::answer)
-            .is_some_and(|answer| answer.code == "InvalidRequest")
-        {
-            outcome = self.transfers.put(&path, payload).await;
-        }
+        let outcome = retried(|| self.transfers.put(&path, payload.clone())).await;
         outcome.map(drop).map_err(|error| fault::of(&error))
     }
 }
@@ -143,10 +135,23 @@ impl AsRef<[u8]> for Slice {
     }
 }
 
+/// SeaweedFS fails sound requests for a moment when others are cancelled, as stalled ones are.
+async fn retried<T, F>(request: impl Fn() -> F) -> object_store::Result<T>
+where
+    F: Future<Output = object_store::Result<T>>,
+{
+    let outcome = request().await;
+    let answer = outcome.as_ref().err().and_then(fault::answer);
+    if answer.is_some_and(|answer| matches!(answer.code.as_str(), "InvalidRequest" | "InternalError")) {
+        return request().await;
+    }
+    outcome
+}
+
 /// Up to this many leading bytes of an object.
 async fn start(store: &AmazonS3, path: &Path, bytes: usize) -> Result<Option<Vec<u8>>, Fault> {
     let options = GetOptions::new().with_range(Some(0..bytes as u64));
-    match async { store.get_opts(path, options).await?.bytes().await }.await {
+    match retried(|| async { store.get_opts(path, options.clone()).await?.bytes().await }).await {
         Ok(bytes) => Ok(Some(bytes.into())),
         Err(error) if is_absent(&error) => Ok(None),
         // An empty object has no range at all.
