@@ -11,8 +11,9 @@ def start(request, sidecar, monkeypatch):
     monkeypatch.setenv("KVSIDECAR_SOCKET", sidecar.socket)
     monkeypatch.setenv("KVSIDECAR_TIMEOUT", "5")
 
-    def start(model, audit=0, **options):
-        return Engine(model_path=model, **connector(request.param, audit=audit), **options)
+    def start(model, audit=0, share="proved", **options):
+        """A test that counts the pool's chunks takes `exact`, with which the engine stores no description."""
+        return Engine(model_path=model, **connector(request.param, audit=audit, share=share), **options)
 
     start.is_linker = request.param == "linker"
     return start

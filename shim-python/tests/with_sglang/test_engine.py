@@ -87,7 +87,7 @@ def test_no_audited_answer_rests_on_the_cache_even_if_that_is_wrong(start, sidec
     monkeypatch.setattr(kvsidecar.Client, "put", spoiling_put)
     # SGLang's storage batches have 128 pages.
     long = prompt(2, 130 * PAGE + 5)
-    with start(model, audit=1, max_total_tokens=4096) as engine:
+    with start(model, audit=1, share="exact", max_total_tokens=4096) as engine:
         cold = engine.generate(prompt(1))
         scrub(engine)
         right = engine.generate(prompt(1))
@@ -180,7 +180,7 @@ def test_an_exception_at_any_call_is_a_counted_miss(start, sidecar, tmp_path, mo
 
 
 def test_two_ranks_share_one_copy_of_mla(start, sidecar, tmp_path):
-    with start(save_model(tmp_path, "mla"), tp_size=2) as engine:
+    with start(save_model(tmp_path, "mla"), share="exact", tp_size=2) as engine:
         cold = engine.generate(prompt(1))
         engine.flush()
         assert sidecar.stats()["chunks"] == 10
@@ -208,7 +208,7 @@ def test_a_page_that_one_rank_lacks_ends_the_hit_on_both(start, client, tmp_path
     # The ranks are forked from this process.
     monkeypatch.setattr(kvsidecar.Client, "put", recording_put)
     monkeypatch.setattr(EngineClient, "find", losing_find)
-    with start(save_model(tmp_path / "model"), tp_size=2) as engine:
+    with start(save_model(tmp_path / "model"), share="exact", tp_size=2) as engine:
         cold = engine.generate(prompt(1))
         engine.flush()
         assert client.stats()["chunks"] == 20

@@ -104,7 +104,7 @@ def test_a_request_that_says_not_to_store_it_is_not_stored_and_still_hits(start,
     action = {"action_id": "1", "action_type": "cpu.invalidate", "action_version": "1"}
     hints = {"protocol_version": "1", "message_id": "1", "actions": [action]}
     longer = prompt(1) + prompt(2, 4 * PAGE)
-    with start(save_model(tmp_path), chunked_prefill_size=4 * PAGE) as engine:
+    with start(save_model(tmp_path), share="exact", chunked_prefill_size=4 * PAGE) as engine:
         cold = answer(engine, longer, kv_hints=hints)
         assert sidecar.stats()["chunks"] == 0
         answer(engine)

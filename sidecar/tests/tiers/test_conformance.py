@@ -112,6 +112,9 @@ def test_a_clear_hides_older_objects_at_once_and_after_a_restart(pod):
     sidecar = pod()
     ours, theirs = stored(sidecar, fresh(3), model="ours"), stored(sidecar, fresh(3), model="theirs")
     sidecar = pod()
+    # The command fails for a name that the sidecar has never met.
+    with sidecar.client(model="ours") as client:
+        assert client.lookup(fresh(1)) == 0
     sidecar.run("clear", "--model", "ours", "--local")
     with sidecar.client() as client:
         assert (client.lookup(ours), client.lookup(theirs)) == (0, 3)
