@@ -39,7 +39,11 @@ OF_FLEETS: dict[str, list[Edit]] = {
         )
     ],
     "a-model-is-its-name": [
-        core("clears", "cx.store.scopes.models().named(model)", "[Selector::of_unknown_weights(model)]"),
+        core(
+            "clears",
+            "cx.store.scopes.models().named(model)",
+            "HashSet::from([Selector::of_unknown_weights(model)])",
+        ),
         core("clears", "aliases.is_subset(selectors)", "true"),
     ],
     "a-model-is-one-split-of-it": [
