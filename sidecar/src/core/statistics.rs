@@ -11,6 +11,8 @@ pub(super) fn of_store(store: &Store) -> Statistics {
     let (geometry, totals, pages) = (store.geometry(), store.index().totals(), &store.pages);
     let (erased_chunks, erased_pages) = store.scopes.erased();
     let used = pages.usable() - pages.free().count();
+    // A page that a chunk fills only in part is in both counts.
+    let erasing = pages.to_overwrite() + if erased_chunks > 0 { erased_pages } else { 0 };
     let mut stopped_models: Vec<String> = store.scopes.stopped_models().map(str::to_owned).collect();
     stopped_models.sort_unstable();
     Statistics {
@@ -21,8 +23,7 @@ pub(super) fn of_store(store: &Store) -> Statistics {
         used_bytes: geometry.bytes(used),
         held_bytes: geometry.bytes(used - totals.pages - pages.set_aside()),
         free_bytes: geometry.bytes(pages.free().count()),
-        erasing_bytes: geometry
-            .bytes(pages.to_overwrite() + if erased_chunks > 0 { erased_pages } else { 0 }),
+        erasing_bytes: geometry.bytes(erasing.min(pages.usable())),
         chunks: totals.whole_chunks.saturating_sub(erased_chunks),
         pinned_chunks: totals.pinned_chunks,
         clients: store.clients.iter().count() as u64,
