@@ -39,7 +39,7 @@ impl Session {
         self.devices.wait_for_events(batch)?;
         for (route, rows) in &plan.rows {
             match route.device {
-                None => host::copy(&plan.moves(rows), plan.direction, self.options.copy_threads),
+                None => host::copy(plan.moves(rows), plan.direction, self.options.copy_threads),
                 Some(ordinal) => self.devices.get(ordinal)?.copy(plan, rows, &attachment.pinned)?,
             }
         }

@@ -19,12 +19,12 @@ fn streaming_bytes(direction: Direction) -> usize {
     }
 }
 
-pub(crate) fn copy(moves: &[Move], direction: Direction, threads: usize) {
+pub(crate) fn copy(moves: Vec<Move>, direction: Direction, threads: usize) {
     let total: usize = moves.iter().map(Move::bytes).sum();
     let streaming = total >= streaming_bytes(direction);
     let helpers = threads.min(total / BYTES_PER_THREAD).saturating_sub(1);
     if helpers == 0 {
-        return loops::copy(moves, direction, streaming);
+        return loops::copy(&moves, direction, streaming);
     }
     let job = Arc::new(Job::new(moves, direction, streaming));
     Crew::of_this_process().invite(&job, helpers);

@@ -113,7 +113,7 @@ impl Plan {
         if rows.first().is_some_and(|row| row.pattern != 0) {
             return self.strided_moves(rows);
         }
-        let mut moves: Vec<Move> = Vec::with_capacity(rows.len());
+        let mut moves: Vec<Move> = Vec::with_capacity(rows.iter().map(|row| row.ids(self).len()).sum());
         for row in rows {
             let earlier = moves.len();
             let mut start = row.start;

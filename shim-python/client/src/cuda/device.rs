@@ -88,11 +88,11 @@ impl Device {
 
     fn copy_staged(&self, channel: &mut Channel, plan: &Plan, rows: &[Row], to_pool: &[Move]) -> Result<()> {
         if plan.direction == Direction::FromPool {
-            host::copy(to_pool, plan.direction, self.copy_threads);
+            host::copy(to_pool.to_vec(), plan.direction, self.copy_threads);
         }
         channel.run(channel.method_for(rows)?, plan, rows, plan.direction)?;
         if plan.direction == Direction::ToPool {
-            host::copy(to_pool, plan.direction, self.copy_threads);
+            host::copy(to_pool.to_vec(), plan.direction, self.copy_threads);
         }
         Ok(())
     }
