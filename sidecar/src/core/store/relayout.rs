@@ -78,7 +78,9 @@ pub(crate) fn carry_over<E>(
 fn evict_to_fit(store: &mut Store, geometry: Geometry) {
     let pages_of = |part: &Part| geometry.pages_for(part.length);
     let mut pages: u64 = store.pages.iter().map(pages_of).sum();
-    while pages > geometry.pages().into() {
+    // A device's first page has its mark.
+    let room = geometry.pages() - u32::from(store.control.get(Header::Claim) != 0);
+    while pages > room.into() {
         let first_leaf = |tenant| store.index().leaves(tenant).next().map(|_| 0);
         let Some(tenant) = store.scopes.tenants().donors(None).next(0, first_leaf) else { return };
         let (policy, index) = store.policy_mut();
