@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +15,8 @@ from bench.timing import require
 from rigs.harness import MODEL, ROOT, Sidecar
 
 PROMPTS, PROMPT_TOKENS, HIT, NEW_TOKENS = 24, 260, 256, 32
+# The prompts are from the manual as this commit has it: no model has learned it, and it does not change.
+TEXT_COMMIT = "182a66b"
 ENGINES = {"vLLM": ("vllm", "oldest"), "SGLang": ("sglang", "newest")}
 OPTIONS: dict[str, dict[str, Any]] = {"vLLM": {"kv_cache_memory_bytes": 64 << 20}, "SGLang": {}}
 
@@ -22,7 +25,7 @@ def main() -> None:
     # The tests' hosts run each engine in the environment of its release.
     sys.path.append(str(ROOT / "shim-python/tests"))
     host = importlib.import_module("sharing.hosts").Host
-    text = "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
+    text = subprocess.check_output(["git", "grep", "-h", "", TEXT_COMMIT, "docs/*.md"], cwd=ROOT, text=True)
     tokens = AutoTokenizer.from_pretrained(MODEL).encode(text)
     # The first is for the proof.
     starts = range(0, len(tokens) - PROMPT_TOKENS, len(tokens) // (PROMPTS + 2))[: PROMPTS + 1]
