@@ -11,6 +11,7 @@ from devices.stand_in import BATCH, KERNEL, SINGLE, Tensor, random_bytes
 from kvsidecar.engines._layer.conversion import Placement, Read
 from rigs.caches import ORDERS, VLLM, Engine, Model, Rank
 from rigs.chunks import KIB, chain, store
+from rigs.harness import eventually
 
 TOKENS = 96
 ON_HOST, ON_DEVICE = partial(Tensor, device="cpu"), Tensor
@@ -48,6 +49,7 @@ def test_every_pair_of_layouts_converts_bit_for_bit(make_sidecar, driver, connec
     # With every other page of a full pool held, a new chunk is in many runs.
     singles = [chain(f"filler {number}", 1) for number in range(4096)]
     views = [client.view(keys) for keys in singles if store(client, keys, 4 * KIB)][::2]
+    eventually(lambda: client.stats()["views"] == len(views))
     driver.launches = 0
 
     rng = np.random.default_rng(0)
