@@ -40,6 +40,8 @@ def models(tmp_path_factory):
     save_file(tensors, new / "model.safetensors")
     with Engine(model_path=str(old), disable_radix_cache=True) as engine:
         before = engine.generate_all([FIRST, SECOND, LONGER])
+        # SGLang answers before it is idle, and an update fails until then.
+        engine.flush()
         assert engine.call("update_weights_from_disk", model_path=str(new))[0]
         after = engine.generate_all([FIRST, SECOND, LONGER])
     assert all(one.tokens != other.tokens for one, other in zip(before, after, strict=True))
