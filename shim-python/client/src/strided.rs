@@ -74,6 +74,15 @@ impl Pattern {
         Some(Self { axes, piece_bytes, block_tokens, block_stride, token_stride })
     }
 
+    /// One more than its place in a list, to which it is added if it is new.
+    pub(crate) fn number_in(&self, patterns: &mut Vec<Self>) -> usize {
+        if let Some(place) = patterns.iter().rposition(|other| other == self) {
+            return place + 1;
+        }
+        patterns.push(*self);
+        patterns.len()
+    }
+
     /// The bytes of the chunk from its first piece to the end of its last.
     pub(crate) fn span(&self) -> usize {
         self.piece_bytes + self.reach(|axis| axis.pool)

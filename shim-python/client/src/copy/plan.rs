@@ -164,13 +164,9 @@ impl Plan {
     fn add_strided(&mut self, strided: &Strided, cursor: &mut Cursor<'_>) {
         let first_ids = self.add_tables(&strided.tables);
         for field in strided.fields() {
-            let known = self.patterns.iter().rposition(|pattern| *pattern == field.pattern);
-            if known.is_none() {
-                self.patterns.push(field.pattern);
-            }
             let first = Piece { address: field.address, length: field.pattern.span(), device: field.device };
             let mut row = Row::of_blocks(first, 0, first_ids[field.table], 1);
-            row.pattern = known.map_or(self.patterns.len(), |place| place + 1);
+            row.pattern = field.pattern.number_in(&mut self.patterns);
             self.place(row, field.device, &mut Cursor { offset: cursor.offset + field.offset, ..*cursor });
         }
         cursor.offset += strided.chunk_bytes;

@@ -55,7 +55,8 @@ impl Launch {
                     launches.push(std::mem::take(&mut launch));
                 }
                 if let Some(pattern) = plan.pattern_of(&row) {
-                    row = Row { pattern: launch.number_of(pattern), ..row.without_gaps(pattern) };
+                    row =
+                        Row { pattern: pattern.number_in(&mut launch.patterns), ..row.without_gaps(pattern) };
                 }
                 launch.rows.push(Row { first_id: launch.ids.len(), ..row });
                 launch.ids.extend(ids);
@@ -63,14 +64,6 @@ impl Launch {
         }
         launches.push(launch);
         launches
-    }
-
-    fn number_of(&mut self, pattern: &Pattern) -> usize {
-        let known = self.patterns.iter().position(|other| other == pattern);
-        if known.is_none() {
-            self.patterns.push(*pattern);
-        }
-        known.map_or(self.patterns.len(), |place| place + 1)
     }
 }
 

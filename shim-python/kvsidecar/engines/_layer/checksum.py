@@ -68,6 +68,11 @@ def row_sums(data: torch.Tensor, start: int, scratch: torch.Tensor) -> torch.Ten
     return wide.mul_(_factors(data.device)[: row_bytes // 4]).sum(1)
 
 
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same tensor as whole numbers, which can be indexed and compared whatever its dtype."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+
+
 def memory(tensor: torch.Tensor) -> torch.Tensor:
     """Its bytes in the order in which they lie, so that a transposed weight needs no copy."""
     return tensor.permute(_order(tensor)).contiguous().view(-1).view(torch.uint8)

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from kvsidecar.engines._layer import checksum
 from kvsidecar.engines._layer.audit import Comparison, Result, find_mismatch
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.conversion import Placement, RankCache, Read
 from kvsidecar.engines._layer.layouts import Cached
-
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class Sample:
@@ -23,7 +22,7 @@ class Sample:
         if all(-1 not in table for table in slots.values()):
             places = {table: torch.tensor(own, device=tensors[0].view.device) for table, own in slots.items()}
             for one in tensors:
-                words, size = one.view.view(_WORDS[one.view.element_size()]), one.view.shape[1]
+                words, size = checksum.bits(one.view), one.view.shape[1]
                 copy = words[places[one.table] // size, places[one.table] % size]
                 self._fresh.append(one._replace(view=copy[None], table=0))
         self._rank = cache.rank

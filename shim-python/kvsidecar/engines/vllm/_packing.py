@@ -15,8 +15,6 @@ from kvsidecar import keys
 from kvsidecar.engines._layer import checksum, hardware
 from kvsidecar.engines._layer.unseen import Unseen
 
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
 
 def of_engine(config: VllmConfig, device: torch.device) -> list[keys.Value]:
     """For the exact identity. Where a layer cannot be probed, the hardware stands in."""
@@ -55,7 +53,7 @@ class Probe:
         def written(marks: torch.Tensor) -> list[int]:
             pair = [marks if at == which else torch.zeros(other) for at, other in enumerate(shapes)]
             block = _write(layer, pair, self._dtype).cpu()
-            return sorted(places[block.view(_WORDS[block.element_size()]) != 0].tolist())
+            return sorted(places[checksum.bits(block) != 0].tolist())
 
         def place_of(*index: int) -> int:
             marks = torch.zeros(shape)
