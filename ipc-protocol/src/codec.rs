@@ -219,7 +219,7 @@ pub fn check_chains(chains: &[MatchChain]) -> Result<(), Refusal> {
     if count > most {
         return Err(Code::Limit.because(format!("chains: {count} are past the limit of {most}")));
     }
-    chains.iter().try_for_each(check_groups)?;
+    chains.iter().try_for_each(check_chain)?;
     let all: usize = chains.iter().map(|chain| chain.keys.len() * (1 + chain.groups.len())).sum();
     let most = limits::MATCH_KEYS;
     if all > most {
@@ -241,7 +241,8 @@ pub fn check_relay(chains: &[MatchChain], relay: &[Scale]) -> Result<(), Refusal
     require(are_whole, || "relay: its groups cannot have a last or a period".into())
 }
 
-fn check_groups(MatchChain { keys, groups }: &MatchChain) -> Result<(), Refusal> {
+fn check_chain(MatchChain { keys, groups, held }: &MatchChain) -> Result<(), Refusal> {
+    require(*held as usize <= keys.len(), || format!("held: {held} are more than the {} keys", keys.len()))?;
     let (count, most) = (groups.len(), limits::GROUPS);
     if count > most {
         return Err(Code::Limit.because(format!("groups: {count} are past the limit of {most}")));

@@ -417,6 +417,9 @@ pub struct MatchChain {
     /// What a prefix needs beside the chain's own chunks.
     #[serde(default)]
     pub groups: Vec<Group>,
+    /// The asker has this many leading chunks itself. They are not fetched, and a hit does not need them.
+    #[serde(default)]
+    pub held: u32,
 }
 
 /// Which of a prompt's tokens a chain has.
@@ -442,7 +445,8 @@ pub struct Leg {
 /// What a match has found of one chain.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Matched {
-    /// The chunks in the longest prefix for which each group has what it needs.
+    /// The chunks in the longest prefix for which each group has what it needs. One that ends within `held` may be
+    /// only in a tier.
     pub count: u64,
     /// How many leading chunks of the chain are cached in any tier, whatever the groups have.
     pub leading: u64,

@@ -15,7 +15,7 @@ use super::clears::Clears;
 use super::context::Context;
 use super::deferred::Deferred;
 use super::departures::DepartureLog;
-use super::fetch::{Fetcher, Finding};
+use super::fetch::{Fetcher, Finding, Stock};
 use super::host::{Host, Now};
 use super::lookups::{Form, Lookups, Question};
 use super::miss::Miss;
@@ -511,7 +511,18 @@ impl Core {
         let deadline = if recompute.is_some() { asked } else { Some(self.deadline(wait_ms)) };
         let asker = self.asker(&reply_to, client);
         let (form, pin, tenant) = (Form::Chunks, None, String::new());
-        Question { reply_to, asker, queries, form, pin, tenant, deadline, recompute, is_peek: false }
+        Question {
+            reply_to,
+            asker,
+            queries,
+            form,
+            pin,
+            tenant,
+            deadline,
+            recompute,
+            is_peek: false,
+            stock: Stock::default(),
+        }
     }
 
     /// When to stop waiting for the tiers, for a request that comes now.

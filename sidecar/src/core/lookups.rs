@@ -10,7 +10,7 @@ use kvsidecar_protocol::messages::{Acquire, Code, Count, Matched, Matches, Refus
 use slotmap::SlotMap;
 
 use super::context::Context;
-use super::fetch::{ChainEnd, Fetcher, Provenance, Terms, worth_fetching};
+use super::fetch::{ChainEnd, Fetcher, Provenance, Stock, Terms, worth_fetching};
 use super::ids::LookupId;
 use super::miss::Miss;
 use super::output::{Answered, Asker, Observation, ReplyTo, Timing};
@@ -32,10 +32,12 @@ pub(crate) struct Question {
     pub tenant: String,
     /// When to stop waiting for the tiers.
     pub deadline: Option<Instant>,
-    /// What computing the whole chain would take.
+    /// What computing all that the asker lacks would take.
     pub recompute: Option<Duration>,
     /// Whether it leaves no trace in the store or the statistics.
     pub is_peek: bool,
+    /// What is known to be stored of the chunks that the asker holds.
+    pub stock: Stock,
 }
 
 /// What the reply is.
@@ -47,9 +49,17 @@ pub(crate) enum Form {
     Acquire(Acquire),
 }
 
+/// What only a lookup's first round asks of the tiers.
+#[derive(Default)]
+struct Extras {
+    /// Its chains with the keys as given, if the sidecar keeps its tenants apart.
+    given: Vec<Query>,
+    /// The chunks that the asker holds, unless the pool has them all.
+    unlisted: Option<Query>,
+}
+
 struct Waiting {
     question: Question,
-    /// Its chains with the keys as given, if the sidecar keeps its tenants apart.
     given: Vec<Query>,
     provenances: Vec<Provenance>,
     open_chains: usize,
@@ -90,27 +100,31 @@ impl Lookups {
         if let Some(pin) = &question.pin {
             self.cancel_pin(&question.asker, pin);
         }
-        self.pursue(cx, fetcher, question, given);
+        let held = match &question.form {
+            Form::Relay(relay) => relay.held_part(&cx.store),
+            _ => question.queries[0].held_part(),
+        };
+        question.stock = Stock::in_pool(&cx.store, &held);
+        let unlisted = (question.stock.prefix < held.keys.len()).then_some(held);
+        self.pursue(cx, fetcher, question, Extras { given, unlisted });
         Ok(())
     }
 
     /// Answers at once, unless the tiers may add to the hit.
-    fn pursue(&mut self, cx: &mut Context, fetcher: &mut Fetcher, mut question: Question, given: Vec<Query>) {
+    fn pursue(&mut self, cx: &mut Context, fetcher: &mut Fetcher, mut question: Question, extras: Extras) {
         if let Form::Relay(relay) = &mut question.form {
             question.queries = relay.begin_round(&cx.store);
         }
         let queries = &question.queries;
-        let shortfall = if cx.tiers.is_empty()
-            || is_stopped(cx, &question)
-            || worth_fetching(&cx.store, queries).next().is_none()
-        {
+        let lacks_any = || extras.unlisted.is_some() || worth_fetching(&cx.store, queries).next().is_some();
+        let shortfall = if cx.tiers.is_empty() || is_stopped(cx, &question) || !lacks_any() {
             None
         } else if cx.tiers.iter().all(|tier| tier.is_down()) {
             Some(Miss::TierDown)
         } else if !fetcher.has_room(self.waiting.len(), queries) {
             Some(Miss::TierSlow)
         } else {
-            return self.fetch(cx, fetcher, question, given);
+            return self.fetch(cx, fetcher, question, extras);
         };
         let provenances = vec![Provenance { shortfall, ..Provenance::default() }; queries.len()];
         self.answer(cx, question, &provenances);
@@ -125,8 +139,9 @@ impl Lookups {
             total.from_tiers.iter_mut().zip(provenance.from_tiers).for_each(|(total, more)| *total += more);
             total.shortfall = total.shortfall.max(provenance.shortfall);
             if chain < waiting.question.queries.len() {
-                total.leading = provenance.leading;
+                total.leading = total.leading.max(provenance.leading);
             }
+            waiting.question.stock = provenance.stock.unwrap_or(waiting.question.stock);
             waiting.pinned.push(pinned);
             waiting.open_chains -= 1;
             if waiting.open_chains == 0 {
@@ -139,7 +154,7 @@ impl Lookups {
                 if let Form::Relay(relay) = &mut waiting.question.form
                     && relay.end_round(&cx.store, &waiting.provenances)
                 {
-                    self.pursue(cx, fetcher, waiting.question, Vec::new());
+                    self.pursue(cx, fetcher, waiting.question, Extras::default());
                 } else {
                     self.answer(cx, waiting.question, &waiting.provenances);
                 }
@@ -158,7 +173,8 @@ impl Lookups {
         self.pins.expire(&mut cx.store, cx.now);
     }
 
-    fn fetch(&mut self, cx: &mut Context, fetcher: &mut Fetcher, question: Question, given: Vec<Query>) {
+    fn fetch(&mut self, cx: &mut Context, fetcher: &mut Fetcher, question: Question, extras: Extras) {
+        let Extras { given, unlisted } = extras;
         let Question { tenant, deadline, recompute, .. } = &question;
         let mut queries = question.queries.clone();
         if !tenant.is_empty() {
@@ -170,7 +186,7 @@ impl Lookups {
         let (is_exclusive, deadline, mut recompute) = (!given.is_empty(), *deadline, *recompute);
         let mut pinned = Pinned::default();
         if let Form::Relay(relay) = &question.form {
-            let share = queries[0].keys.len() as f64 / relay.own_keys().len() as f64;
+            let share = queries[0].keys.len().max(1) as f64 / relay.own().wanted().max(1) as f64;
             recompute = recompute.map(|whole| whole.mul_f64(share));
             for query in relay.found(&relay.course(&cx.store)) {
                 let hit = Hit::of(&cx.store, &query);
@@ -182,10 +198,14 @@ impl Lookups {
             question,
             given,
             provenances,
-            open_chains: queries.len(),
+            open_chains: queries.len() + usize::from(unlisted.is_some()),
             pinned: vec![pinned],
         });
-        let ends = fetcher.look_up(cx, &Terms { lookup, scope, is_exclusive, deadline, recompute }, &queries);
+        let terms = Terms { lookup, scope, is_exclusive, deadline, recompute };
+        if let Some(held) = unlisted {
+            fetcher.take_stock(cx, &terms, held);
+        }
+        let ends = fetcher.look_up(cx, &terms, &queries);
         self.end_chains(cx, fetcher, ends);
     }
 
@@ -261,7 +281,7 @@ impl Lookups {
             chains = vec![Matched { count, leading: count, shorter: Vec::new() }];
             provenances = vec![relay.provenance(&provenances)];
             legs = if is_stopped { legs } else { course.legs };
-            question.queries[0].keys = relay.own_keys().to_vec();
+            question.queries[0] = relay.own().clone();
         }
         for (matched, provenance) in chains.iter_mut().zip(&provenances).filter(|_| !is_stopped) {
             matched.leading = matched.leading.max(provenance.leading as u64);
@@ -272,6 +292,11 @@ impl Lookups {
             let answered = describe(cx, question, &chains[best], &provenances[best], is_stopped);
             cx.observe(Observation::Lookup(Box::new(answered)));
         }
+        for (chain, (matched, query)) in chains.iter_mut().zip(&question.queries).enumerate() {
+            // Only the asker's own chunks are ever stored again.
+            let stock = if chain == 0 { question.stock } else { Stock::default() };
+            count_only_stored(matched, query.held, stock);
+        }
         Ok(Matches { chains, legs })
     }
 
@@ -280,6 +305,17 @@ impl Lookups {
             question.pin.take_if(|id| id == pin && question.asker == *asker);
         }
     }
+}
+
+/// Takes out of an answer the chunks that only the asker has.
+fn count_only_stored(matched: &mut Matched, held: usize, stock: Stock) {
+    if stock.leading < held {
+        matched.leading = matched.leading.min(stock.leading as u64);
+    }
+    if matched.count <= held as u64 {
+        matched.count = matched.count.min(stock.prefix as u64);
+    }
+    matched.shorter.retain(|&prefix| prefix > held as u64);
 }
 
 /// Whether its model's audits have stopped its hits.
@@ -295,11 +331,13 @@ fn describe(
     provenance: &Provenance,
     is_stopped: bool,
 ) -> Answered {
-    let keys = std::mem::take(&mut question.queries[0].keys);
-    let hits = keys.len().min(matched.count as usize);
+    // What the asker holds is neither asked for nor a hit.
+    let held = question.queries[0].held;
+    let keys = question.queries[0].keys.split_off(held);
+    let hits = keys.len().min((matched.count as usize).saturating_sub(held));
     let miss = keys.get(hits).and_then(|next| {
         let of_tiers = provenance.shortfall.filter(|&why| why != Miss::NeverSeen);
-        let of_groups = (matched.leading > hits as u64).then_some(Miss::StateMissing);
+        let of_groups = (matched.leading > (held + hits) as u64).then_some(Miss::StateMissing);
         is_stopped.then_some(Miss::Stopped).or(why_unusable(&cx.store, next)).or(of_tiers).or(of_groups)
     });
     Answered {

@@ -1,5 +1,7 @@
 //! What a lookup asks for: a chain, and the groups that go with it. It knows nothing of where chunks are.
 
+use std::ops::Range;
+
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::messages::{Group, MatchChain, Matched};
 
@@ -33,13 +35,15 @@ pub(crate) struct Query {
     /// The key before the first, if that is known.
     pub parent: Option<Key>,
     pub groups: Vec<Group>,
+    /// The asker has this many leading chunks itself, with all that their groups have. They count as there.
+    pub held: usize,
     /// Whether each chunk is of use by itself, even after a gap.
     pub is_scattered: bool,
 }
 
 impl From<MatchChain> for Query {
-    fn from(MatchChain { keys, groups }: MatchChain) -> Self {
-        Self { groups, ..Self::of_chain(keys) }
+    fn from(MatchChain { keys, groups, held }: MatchChain) -> Self {
+        Self { groups, held: held as usize, ..Self::of_chain(keys) }
     }
 }
 
@@ -57,9 +61,23 @@ impl Query {
         self.keys.len() * (1 + self.groups.len())
     }
 
+    /// How many chunks of the chain the asker lacks.
+    pub(crate) fn wanted(&self) -> usize {
+        self.keys.len() - self.held
+    }
+
+    /// The chunks that the asker holds, as a query by one who holds none.
+    pub(crate) fn held_part(&self) -> Self {
+        let cut = |group: &Group| Group { keys: group.keys[..self.held].to_vec(), ..*group };
+        Self {
+            groups: self.groups.iter().map(cut).collect(),
+            ..Self::of_chain(self.keys[..self.held].to_vec())
+        }
+    }
+
     /// How many leading chunks of the chain there are.
     pub(crate) fn leading(&self, has: impl Fn(&Key) -> bool) -> usize {
-        self.keys.iter().take_while(|key| has(key)).count()
+        self.held + self.keys[self.held..].iter().take_while(|key| has(key)).count()
     }
 
     /// The lengths up to `leading` at which each group has what it needs, in rising order.
@@ -68,7 +86,7 @@ impl Query {
         for group in &self.groups {
             let mut run = 0;
             for (index, key) in group.keys[..leading].iter().enumerate() {
-                run = if has(key) { run + 1 } else { 0 };
+                run = if index < self.held || has(key) { run + 1 } else { 0 };
                 is_met[index] &= run >= group.needed(index + 1).len();
             }
         }
@@ -90,9 +108,16 @@ impl Query {
     }
 
     /// The groups' chunks that a prefix needs, each with its anchor.
-    pub(crate) fn anchored(&self, prefix: usize) -> impl Iterator<Item = (Key, Key)> {
-        let groups = self.groups.iter();
-        groups.flat_map(move |group| group.needed(prefix).map(|index| (group.keys[index], self.keys[index])))
+    pub(crate) fn anchored<'a>(&'a self, prefix: usize) -> impl Iterator<Item = (Key, Key)> {
+        let pairs = move |group: &'a Group| {
+            self.needed(group, prefix).map(|index| (group.keys[index], self.keys[index]))
+        };
+        self.groups.iter().flat_map(pairs)
+    }
+
+    /// The chunks of a group that a prefix needs, and that the asker lacks.
+    pub(crate) fn needed(&self, group: &Group, prefix: usize) -> Range<usize> {
+        group.needed(prefix).start.max(self.held)..prefix
     }
 
     /// Where a chunk of the chain belongs.
@@ -102,7 +127,7 @@ impl Query {
 
     /// All that a prefix needs, each after what it depends on.
     pub(crate) fn needs(&self, prefix: usize) -> impl Iterator<Item = (Key, Place)> {
-        let chain = (0..prefix).map(|index| (self.keys[index], self.place(index)));
+        let chain = (self.held..prefix).map(|index| (self.keys[index], self.place(index)));
         chain.chain(self.anchored(prefix).map(|(key, anchor)| (key, Place::Anchored(anchor))))
     }
 }

@@ -41,25 +41,42 @@ impl Relay {
         Self { tracks, reach: 0, worths: Vec::new(), from_tiers: [0.0; limits::TIERS] }
     }
 
-    /// The asker's own chain goes first, and otherwise the one that goes furthest.
+    /// The chunks that the asker holds. Those that the pool has, under any writer's keys, count as there.
+    pub(crate) fn held_part(&self, store: &Store) -> Query {
+        let own = &self.tracks[0];
+        let mut course = Course { legs: Vec::new(), reach: own.token_at(0) };
+        self.extend(&mut course, own.query.held, store);
+        Query { held: self.own_chunks(&course).min(own.query.held), ..own.query.held_part() }
+    }
+
+    /// It passes over a gap in what the asker holds.
     pub(crate) fn course(&self, store: &Store) -> Course {
         let own = &self.tracks[0];
         let mut course = Course { legs: Vec::new(), reach: own.token_at(0) };
-        while course.reach < own.token_at(own.query.keys.len()) {
+        self.extend(&mut course, own.query.held, store);
+        course.reach = course.reach.max(own.token_at(own.query.held));
+        self.extend(&mut course, own.query.keys.len(), store);
+        course
+    }
+
+    /// Adds legs until the course has so many of the asker's own chunks. Its own chain goes first, and otherwise
+    /// the one that goes furthest.
+    fn extend(&self, course: &mut Course, chunks: usize, store: &Store) {
+        while course.reach < self.tracks[0].token_at(chunks) {
             let leg_of = |chain: usize| self.tracks[chain].leg(chain, course.reach, store);
-            let end_of = |leg: &Leg| self.tracks[leg.chain as usize].token_at(leg.stop as usize);
-            let longest = || (1..self.tracks.len()).rev().filter_map(leg_of).max_by_key(end_of);
+            let longest =
+                || (1..self.tracks.len()).rev().filter_map(leg_of).max_by_key(|leg| self.end_of(leg));
             let Some(leg) = leg_of(0).or_else(longest) else { break };
-            course.reach = end_of(&leg);
+            course.reach = self.end_of(&leg);
             course.legs.push(leg);
         }
-        course
     }
 
     /// Returns the chains that could go on from the pool's hit, the asker's own first.
     pub(crate) fn begin_round(&mut self, store: &Store) -> Vec<Query> {
         let course = self.course(store);
-        let parent = course.legs.last().and_then(|leg| self.chains_of(leg).next()?.last().copied());
+        let last = course.legs.last().filter(|leg| self.end_of(leg) == course.reach);
+        let parent = last.and_then(|leg| self.chains_of(leg).next()?.last().copied());
         let own = &self.tracks[0];
         let is_whole = self.own_chunks(&course) == own.query.keys.len();
         let mut rests = Vec::new();
@@ -92,7 +109,11 @@ impl Relay {
     /// What the tiers have done in all rounds, given what they did in the last.
     pub(crate) fn provenance(&self, last: &[Provenance]) -> Provenance {
         let shortfall = last.iter().filter_map(|provenance| provenance.shortfall).max();
-        Provenance { from_tiers: self.from_tiers.map(|chunks| chunks as u32), shortfall, leading: 0 }
+        Provenance {
+            from_tiers: self.from_tiers.map(|chunks| chunks as u32),
+            shortfall,
+            ..Provenance::default()
+        }
     }
 
     /// The hit as one chain that ends with what the asker has yet to store, and then the other ranks' chunks.
@@ -103,17 +124,22 @@ impl Relay {
             found[0].keys.extend(chains.next().into_iter().flatten());
             found.extend(chains.map(|keys| Query::of_chain(keys.to_vec())));
         }
-        found[0].keys.extend(&self.own_keys()[self.own_chunks(course)..]);
+        found[0].keys.extend(&self.own().keys[self.own_chunks(course)..]);
         found
     }
 
-    pub(crate) fn own_keys(&self) -> &[Key] {
-        &self.tracks[0].query.keys
+    pub(crate) fn own(&self) -> &Query {
+        &self.tracks[0].query
     }
 
     /// How many of the asker's own chunks have all their tokens in a course.
     pub(crate) fn own_chunks(&self, course: &Course) -> usize {
         self.tracks[0].chunk_at(course.reach).expect("a course begins with the first track")
+    }
+
+    /// The token after its last.
+    fn end_of(&self, leg: &Leg) -> u64 {
+        self.tracks[leg.chain as usize].token_at(leg.stop as usize)
     }
 
     fn chains_of(&self, leg: &Leg) -> impl Iterator<Item = &[Key]> {

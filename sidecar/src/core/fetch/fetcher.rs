@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use kvsidecar_protocol::Key;
 
+use super::inventory::Inventory;
 use super::job::{ChainEnd, Job, Provenance, Round, Terms, missing_share, pin_hit};
 use super::route::Sizes;
 use super::tasks::{Finding, Reads};
@@ -23,6 +24,7 @@ const PROBE_KEY: Key = Key([0; 32]);
 #[derive(Default)]
 pub(crate) struct Fetcher {
     jobs: Vec<Job>,
+    inventories: Vec<Inventory>,
     reads: Reads,
     lists: Lists,
     warmed: u64,
@@ -79,6 +81,11 @@ impl Fetcher {
         ends
     }
 
+    /// Asks the tiers how much of this query they have. It ends as one more chain of the lookup.
+    pub(crate) fn take_stock(&mut self, cx: &Context, terms: &Terms, query: Query) {
+        self.inventories.push(Inventory::new(cx, &mut self.reads.keys, terms, query));
+    }
+
     /// Fetches the chunks of a list from this tier, while no lookup waits and the pool has room to spare.
     pub(crate) fn warm(&mut self, store: &mut Store, tier: usize, list: ChunkList) {
         self.lists.add(store, tier, list);
@@ -126,6 +133,10 @@ impl Fetcher {
         // The shortest goes first, which gives the least waiting in all.
         self.jobs.sort_by_key(|job| (!job.is_awaited(), job.is_warming(), job.route().left().len()));
         let mut round = Round { has_awaited: self.jobs.iter().any(Job::is_awaited), ..Round::default() };
+        self.inventories.retain(|inventory| {
+            let end = inventory.advance(cx, &mut self.reads);
+            end.map(|end| round.ends.push(end)).is_none()
+        });
         for mut job in std::mem::take(&mut self.jobs) {
             let is_stopped = job.is_warming() && self.lists.has_ended();
             if !is_stopped && job.advance(cx, &mut self.reads, &mut round) {
@@ -157,7 +168,11 @@ impl Fetcher {
             cx.tiers.iter().filter_map(|tier| tier.link.pace.paused_until()).filter(|&at| at > cx.now);
         let growth =
             self.jobs.iter().any(|job| job.route().is_waiting_for_growth()).then(|| cx.now + GROWTH_POLL);
-        let deadlines = self.jobs.iter().filter_map(Job::deadline);
+        let deadlines = self
+            .jobs
+            .iter()
+            .filter_map(Job::deadline)
+            .chain(self.inventories.iter().map(Inventory::deadline));
         let again = self.is_dirty.then_some(cx.now);
         self.next_deadline = deadlines.chain(again).chain(pauses).chain(growth).chain(stall).min();
         round.ends

@@ -7,7 +7,7 @@ use kvsidecar_protocol::limits;
 
 use super::missing::{Item, MissingKeys};
 use super::route::{Route, Sizes};
-use super::search;
+use super::search::{self, Stock};
 use super::tasks::Reads;
 use super::warming::Batch;
 use super::worth::Load;
@@ -34,7 +34,7 @@ pub(crate) struct Terms {
     /// Whether a chain ends at a chunk of any other tenant.
     pub is_exclusive: bool,
     pub deadline: Option<Instant>,
-    /// What computing the whole prompt would take. The lookup then waits only while loading is quicker.
+    /// What computing all that the asker lacks would take. The lookup then waits only while loading is quicker.
     pub recompute: Option<Duration>,
 }
 
@@ -47,6 +47,8 @@ pub(crate) struct Provenance {
     pub shortfall: Option<Miss>,
     /// For a query with groups: how many leading chunks of its chain were in the pool or a tier.
     pub leading: usize,
+    /// What is stored of the chunks that the asker holds, if the tiers were asked.
+    pub stock: Option<Stock>,
 }
 
 /// A chain that its lookup need wait for no longer. Its hit stays pinned until the others have ended too.
@@ -201,7 +203,7 @@ impl Job {
         let mut from_tiers = [0; limits::TIERS];
         let of_chain = self.route.done().iter().filter(|&&(_, role)| role == 0);
         of_chain.filter_map(|(key, _)| reads.keys.of(key).source()).for_each(|tier| from_tiers[tier] += 1);
-        let provenance = Provenance { from_tiers, shortfall, leading: self.leading };
+        let provenance = Provenance { from_tiers, shortfall, leading: self.leading, stock: None };
         round.ends.push(ChainEnd {
             lookup,
             chain: self.chain,
@@ -330,7 +332,10 @@ impl Job {
     /// makes the rest useless.
     fn pin_prefix(&mut self, store: &mut Store, keys: &mut MissingKeys) -> bool {
         let parent = self.route.left().first().and_then(|(key, _)| keys.of(key).place().parent());
-        parent.is_none_or(|parent| store.pin_key(&mut self.pinned, &parent)) || self.query.is_scattered
+        let is_held = parent.as_ref() == self.query.keys[..self.query.held].last();
+        parent.is_none_or(|parent| store.pin_key(&mut self.pinned, &parent))
+            || is_held
+            || self.query.is_scattered
     }
 
     fn allowed_tiers(&self, cx: &Context, load: &Load) -> TierSet {
@@ -339,7 +344,7 @@ impl Job {
         let chunks =
             if has_groups { self.prefix.saturating_sub(self.in_pool) } else { self.route.left().len() };
         let whole = self.recompute.filter(|_| self.is_awaited());
-        let computing = whole.map(|whole| whole.as_secs_f64() * chunks as f64 / self.query.keys.len() as f64);
+        let computing = whole.map(|whole| whole.as_secs_f64() * chunks as f64 / self.query.wanted() as f64);
         load.quicker_tiers(&cx.tiers, computing.unwrap_or(f64::INFINITY))
     }
 
@@ -368,9 +373,9 @@ impl Job {
     }
 }
 
-/// The share of a chain that the pool cannot serve.
+/// The share of what the asker lacks that the pool cannot serve.
 pub(super) fn missing_share(store: &Store, query: &Query) -> f64 {
-    (query.keys.len() - query.longest(|key| store.has(key))) as f64 / query.keys.len().max(1) as f64
+    (query.keys.len() - query.longest(|key| store.has(key))) as f64 / query.wanted().max(1) as f64
 }
 
 /// All that the longest prefix in the pool needs.

@@ -2,6 +2,7 @@
 //! one that nobody does, or a batch of warming. Jobs that lack the same key share its one read.
 
 mod fetcher;
+mod inventory;
 mod job;
 mod missing;
 mod route;
@@ -12,4 +13,5 @@ mod worth;
 
 pub(crate) use self::fetcher::{Fetcher, worth_fetching};
 pub(crate) use self::job::{ChainEnd, Provenance, Terms};
+pub(crate) use self::search::Stock;
 pub(crate) use self::tasks::Finding;

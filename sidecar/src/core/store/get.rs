@@ -16,8 +16,9 @@ use crate::core::query::Query;
 /// What the pool has of one chain.
 pub(crate) struct Hit {
     pub matched: Matched,
-    /// The leading chunks of the chain.
+    /// The leading chunks of the chain. Only those that the asker holds can be absent.
     run: Vec<Option<ChunkId>>,
+    held: usize,
     /// The groups' chunks that the matched prefix needs.
     anchored: Vec<ChunkId>,
 }
@@ -25,15 +26,15 @@ pub(crate) struct Hit {
 impl Hit {
     /// It is no use of any chunk.
     pub(crate) fn of(store: &Store, query: &Query) -> Self {
-        let run = leading_run(store, &query.keys);
+        let run = leading_run(store, &query.keys, query.held);
         let matched = query.matched(run.len(), |key| store.has(key));
         let anchored = query.anchored(matched.count as usize).filter_map(|(key, _)| store.whole(&key));
-        Self { anchored: anchored.collect(), run, matched }
+        Self { anchored: anchored.collect(), run, held: query.held, matched }
     }
 
     /// All that the matched prefix needs.
     pub(crate) fn chunks(&self) -> impl Iterator<Item = ChunkId> {
-        self.run[..self.matched.count as usize].iter().flatten().chain(&self.anchored).copied()
+        self.run[self.held..self.matched.count as usize].iter().flatten().chain(&self.anchored).copied()
     }
 }
 
@@ -57,10 +58,11 @@ pub(crate) fn note_lookup(store: &mut Store, queries: &[Query], hits: &[Hit], ho
         }));
         hit.anchored.iter().for_each(|&id| store.touch_anchored(id));
     }
-    let asked = queries[0].keys.len() as u64;
+    let asked = queries[0].wanted() as u64;
+    let found = hits.iter().map(|hit| hit.matched.count - hit.held as u64).max().unwrap_or(0);
     store.counters.lookups += 1;
     store.counters.asked_chunks += asked;
-    store.counters.hit_chunks += hits.iter().map(|hit| hit.matched.count).max().unwrap_or(0).min(asked);
+    store.counters.hit_chunks += found.min(asked);
 }
 
 pub(crate) fn acquire(store: &mut Store, request: &Acquire) -> Result<Acquired, Refusal> {
@@ -69,7 +71,7 @@ pub(crate) fn acquire(store: &mut Store, request: &Acquire) -> Result<Acquired, 
     if request.skip_missing {
         (positions, *keys.to_mut()) = (0..).zip(&request.keys).filter(|(_, key)| store.has(key)).unzip();
     }
-    let run = leading_run(store, &keys);
+    let run = leading_run(store, &keys, 0);
     let parts: Vec<_> = run.iter().flatten().map_while(|&id| store.index()[id].part(request.part)).collect();
     if let Some(first) = request.first_hold {
         store.clients.check_new_holds(request.client, first, parts.len())?;
@@ -110,16 +112,21 @@ pub(crate) fn remove(store: &mut Store, keys: &[Key]) -> (u64, Vec<Key>) {
     (named.len() as u64, anchored_keys)
 }
 
-fn leading_run(store: &Store, keys: &[Key]) -> Vec<Option<ChunkId>> {
+/// It goes on past any gap in the first `held`.
+fn leading_run(store: &Store, keys: &[Key], held: usize) -> Vec<Option<ChunkId>> {
     let mut run = Vec::with_capacity(keys.len());
-    run.extend(keys.iter().map(|key| store.whole(key)).take_while(Option::is_some));
+    run.extend(keys[..held].iter().map(|key| store.whole(key)));
+    run.extend(keys[held..].iter().map(|key| store.whole(key)).take_while(Option::is_some));
     run
 }
 
 fn touch_chain(store: &mut Store, chain: &[Option<ChunkId>]) {
     store.tick(Tick(0));
     let mut parent = None;
-    for &chunk in chain.iter().flatten() {
-        store.touch(chunk, parent.replace(chunk));
+    for &chunk in chain {
+        if let Some(chunk) = chunk {
+            store.touch(chunk, parent);
+        }
+        parent = chunk;
     }
 }

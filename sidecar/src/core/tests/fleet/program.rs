@@ -134,7 +134,7 @@ impl Program {
 
     fn get_match(&self, chain: &Chain, terms: Terms) -> Result<(), Fault> {
         let groups = groups_of(&chain.keys);
-        let asked = MatchChain { keys: chain.keys.clone(), groups: groups.to_vec() };
+        let asked = MatchChain { keys: chain.keys.clone(), groups: groups.to_vec(), held: 0 };
         let hits = self.session.match_chains(&[asked], &[], &terms)?.chains[0].count as usize;
         self.record.borrow_mut().grouped_hits += u64::from(hits > 0);
         groups

@@ -1,5 +1,6 @@
 //! One core, with simulated tiers and time. Each seed gives one history.
 
+mod held;
 mod random;
 mod scenarios;
 mod shares;

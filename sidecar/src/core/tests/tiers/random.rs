@@ -65,8 +65,9 @@ fn act(world: &mut World, rng: &mut Rng) {
     let name = rng.u64(..CHAINS);
     let keys = keys_of(name)[..rng.usize(1..=LENGTH)].to_vec();
     let terms = if rng.bool() { Terms::Deadline(rng.u64(..600)) } else { Terms::Recompute(rng.u64(..2000)) };
+    let held = if rng.u8(..3) == 0 { rng.usize(..=keys.len()) } else { 0 };
     match rng.u8(..40) {
-        0..11 => _ = world.ask(Query::of_chain(keys), terms),
+        0..11 => _ = world.ask(Query { held, ..Query::of_chain(keys) }, terms),
         11..14 => {
             let others =
                 (0..rng.usize(1..4)).map(|_| keys_of(rng.u64(..CHAINS))[..rng.usize(..=LENGTH)].to_vec());
@@ -75,7 +76,7 @@ fn act(world: &mut World, rng: &mut Rng) {
         14..18 => {
             let group =
                 Group { keys: chain(200 + name, keys.len() as u64), last: Some(rng.u32(1..4)), period: None };
-            world.ask(Query { groups: vec![group], ..Query::of_chain(keys) }, terms);
+            world.ask(Query { groups: vec![group], held, ..Query::of_chain(keys) }, terms);
         }
         18..20 => _ = world.ask(Query { is_scattered: true, ..Query::of_chain(keys) }, terms),
         20..29 => _ = world.put(&keys, size_of(name), None),

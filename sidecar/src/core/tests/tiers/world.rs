@@ -1,8 +1,8 @@
 //! One client of one core, which checks what must always hold.
 
 use hashbrown::HashSet;
-use kvsidecar_protocol::Key;
 use kvsidecar_protocol::messages::*;
+use kvsidecar_protocol::{Key, codec};
 
 use crate::core::books;
 use crate::core::store::Cached;
@@ -24,6 +24,8 @@ struct Asked {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Outcome {
     pub hits: usize,
+    /// The first chain's `count` and `leading`, as the reply has them.
+    pub stored: (u64, u64),
     pub waited: u64,
     pub shortfall: Option<Miss>,
 }
@@ -153,8 +155,10 @@ impl World {
                 &Acquire { skip_missing: true, wait_ms, ..acquire(&queries[0].keys, None) },
             );
         } else {
-            let chains =
-                queries.into_iter().map(|Query { keys, groups, .. }| MatchChain { keys, groups }).collect();
+            let chains = queries
+                .into_iter()
+                .map(|Query { keys, groups, held, .. }| MatchChain { keys, groups, held: held as u32 })
+                .collect();
             let recompute_seconds = matches!(terms, Terms::Recompute(_)).then_some(most as f64 / 1000.0);
             let (client, tenant) = (Some(CLIENT), String::new());
             let wait_ms = wait_ms.filter(|_| recompute_seconds.is_none());
@@ -221,9 +225,11 @@ impl World {
         for (_, output) in std::mem::take(&mut self.outputs) {
             match output {
                 Output::Observed(Observation::Lookup(lookup)) => answered = Some(lookup),
-                Output::Reply(to, _) => {
+                Output::Reply(to, reply) => {
                     let number = number_of(&to.caller) as usize - 1;
-                    self.answer(number, answered.take().expect("a lookup was refused").miss);
+                    let matches: Matches = codec::decode_reply(&reply, 0).unwrap_or_default();
+                    let stored = matches.chains.first().map_or((0, 0), |own| (own.count, own.leading));
+                    self.answer(number, stored, answered.take().expect("a lookup was refused").miss);
                 }
                 _ => {}
             }
@@ -231,7 +237,7 @@ impl World {
         }
     }
 
-    fn answer(&mut self, number: usize, shortfall: Option<Miss>) {
+    fn answer(&mut self, number: usize, stored: (u64, u64), shortfall: Option<Miss>) {
         let store = self.store();
         let hits_of = |query: &Query| query.longest(|key| store.has(key));
         let query = self.asked[number].queries.iter().max_by_key(|query| hits_of(query)).unwrap();
@@ -242,7 +248,7 @@ impl World {
             assert!(bytes_of(key).starts_with(&bytes), "{key:?} has wrong bytes");
         }
         let waited = self.clock - self.asked[number].at;
-        let earlier = self.asked[number].outcome.replace(Outcome { hits, waited, shortfall });
+        let earlier = self.asked[number].outcome.replace(Outcome { hits, stored, waited, shortfall });
         assert!(earlier.is_none(), "a lookup was answered twice");
     }
 }
