@@ -17,6 +17,7 @@ class Trial(NamedTuple):
     method: str
     bytes_per_second: float | None
     failure: str | None
+    is_chosen: bool
 
     def __str__(self) -> str:
         if self.bytes_per_second is None:
@@ -24,7 +25,9 @@ class Trial(NamedTuple):
         return f"{self.method} {self.bytes_per_second / 1e9:.1f} GB/s"
 
 
-def run(connection: _core.Connection, buffers: Sequence[Any], method: str | None) -> list[Trial]:
+def run(
+    connection: _core.Connection, buffers: Sequence[Any] | _core.Chunks, method: str | None
+) -> list[Trial]:
     """There are none for buffers on the host."""
     if method is not None and method not in _core.COPY_METHODS:
         raise ValueError(f"the copy method must be one of {', '.join(_core.COPY_METHODS)}, not {method!r}")
@@ -32,7 +35,7 @@ def run(connection: _core.Connection, buffers: Sequence[Any], method: str | None
     return [Trial(*trial) for trial in trials]
 
 
-def choose(connection: _core.Connection, buffers: Sequence[Any], method: str | None) -> bool:
+def choose(connection: _core.Connection, buffers: Sequence[Any] | _core.Chunks, method: str | None) -> bool:
     """Logs a line for each device and direction, and returns whether each has a method that is right."""
     try:
         trials = run(connection, buffers, method)
@@ -41,7 +44,7 @@ def choose(connection: _core.Connection, buffers: Sequence[Any], method: str | N
         return False
     is_usable = True
     for (device, direction), group in groupby(trials, lambda trial: (trial.device, trial.direction)):
-        ranked = sorted(group, key=lambda trial: -(trial.bytes_per_second or 0))
+        ranked = sorted(group, key=lambda trial: (not trial.is_chosen, -(trial.bytes_per_second or 0)))
         results = ", ".join(map(str, ranked))
         if ranked[0].failure:
             is_usable = False

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 Buffer: TypeAlias = Any
 """Anything with the buffer protocol, a torch tensor, `PagedKV.blocks(...)`, or a list of those."""
+Buffers: TypeAlias = Sequence[Buffer] | _core.Chunks
+"""One for each chunk."""
 
 
 class Group(NamedTuple):
@@ -29,6 +31,15 @@ class Group(NamedTuple):
         window = max(0, prefix - self.last) if self.last else 0
         period = prefix - prefix % self.period if self.period else 0
         return range(max(window, period), prefix)
+
+
+class Asked(NamedTuple):
+    """One chain of a match."""
+
+    keys: Sequence[bytes]
+    groups: Sequence[Group] = ()
+    held: int = 0
+    """The caller has this many leading chunks itself. They are not fetched, and a hit does not need them."""
 
 
 class Match(NamedTuple):
@@ -61,7 +72,7 @@ class Client:
         model: The name under which `stats` and `clear` know the chunks that this client stores.
         populate: Whether to build the pool's page tables in the background. A client that only looks
             up has no use for them.
-        cuda_device: A device through which to register the pool with CUDA now, for up to 30 seconds. Make
+        cuda_device: A device through which to register the pool with CUDA now, for up to 5 minutes. Make
             such a client before capturing CUDA graphs, or after.
         copy_threads: The most threads that one call copies with. The default is the cores, up to 4.
     """
@@ -90,14 +101,15 @@ class Client:
             model=model,
             keys_name_tenant=self._keys_name_tenant,
             populate=bool(populate),
-            cuda_device=cuda_device,
             copy_threads=copy_threads or min(4, len(os.sched_getaffinity(0))),
         )
+        if cuda_device is not None:
+            self._connection.register(cuda_device, promised_bytes=0, copies_spans=True)
 
     def put(
         self,
         keys: Sequence[bytes],
-        buffers: Sequence[Buffer],
+        buffers: Buffers,
         *,
         parent: bytes | None = None,
         anchors: Sequence[bytes] | None = None,
@@ -152,13 +164,13 @@ class Client:
         tenant: str | None = None,
     ) -> Match:
         """Like `lookup`, for the longest prefix at whose end each group has what it needs."""
-        chains = [(keys, groups)]
+        chains = [Asked(keys, groups)]
         (match,) = self._match_any(chains, pin=pin, recompute_seconds=recompute_seconds, tenant=tenant)
         return match
 
     def _match_any(
         self,
-        chains: Sequence[tuple[Sequence[bytes], Sequence[Group]]],
+        chains: Sequence[Asked | tuple[Sequence[bytes], Sequence[Group]]],
         *,
         pin: str | None = None,
         recompute_seconds: float | None = None,
@@ -172,10 +184,11 @@ class Client:
         neither in statistics nor as a use.
         """
         fields = (pin, recompute_seconds, self._is_patient, peek, self._tenant(tenant))
-        replies = self._connection.match_chains(chains, fields)
+        asked = [Asked(*chain) for chain in chains]
+        replies = self._connection.match_chains(asked, fields)
         return [
-            Match(chunks, leading, shorter if groups else list(range(1, chunks)))
-            for (_, groups), (chunks, leading, shorter) in zip(chains, replies, strict=True)
+            Match(chunks, leading, shorter if chain.groups else list(range(1, chunks)))
+            for chain, (chunks, leading, shorter) in zip(asked, replies, strict=True)
         ]
 
     def unpin(self, pin: str) -> None:
@@ -183,7 +196,7 @@ class Client:
         self._connection.unpin(pin)
 
     def get_into(
-        self, keys: Sequence[bytes], buffers: Sequence[Buffer], *, part: int = 0, tenant: str | None = None
+        self, keys: Sequence[bytes], buffers: Buffers, *, part: int = 0, tenant: str | None = None
     ) -> int:
         """Returns how many leading buffers were filled, each whole and right. The rest are undefined."""
         return self._connection.get_into(keys, buffers, part, self._tenant(tenant))
@@ -191,7 +204,7 @@ class Client:
     def submit_put(
         self,
         keys: Sequence[bytes],
-        buffers: Sequence[Buffer],
+        buffers: Buffers,
         *,
         parent: bytes | None = None,
         anchors: Sequence[bytes] | None = None,
@@ -212,7 +225,7 @@ class Client:
     def submit_get(
         self,
         keys: Sequence[bytes],
-        buffers: Sequence[Buffer],
+        buffers: Buffers,
         *,
         part: int = 0,
         tenant: str | None = None,
@@ -221,8 +234,8 @@ class Client:
         """Starts a `get_into`, as `submit_put` does a `put`. It does not wait for puts that are under way."""
         return self._connection.submit_get(keys, buffers, part, self._tenant(tenant), after)
 
-    def calibrate(self, buffers: Sequence[Buffer], *, method: str | None = None) -> bool:
-        """Tries each way to copy on these device buffers, and keeps the fastest that gives the right bytes.
+    def calibrate(self, buffers: Buffers, *, method: str | None = None) -> bool:
+        """Tries each way to copy on these device buffers, and keeps the cheapest that gives the right bytes.
 
         Nothing else may use the buffers meanwhile, and they get their contents back. `method` allows only
         "kernel", "batch" or "single". If none is right it returns False, and the device's copies all miss.
@@ -242,7 +255,7 @@ class Client:
         """
         return self._connection.view(keys, part, writable, self._tenant(tenant))
 
-    def read(self, spans: Sequence[Span], buffers: Sequence[Buffer], *, offset: int = 0) -> None:
+    def read(self, spans: Sequence[Span], buffers: Buffers, *, offset: int = 0) -> None:
         """Fills each buffer from its span, starting `offset` bytes in. It works without the sidecar."""
         self._connection.read(spans, buffers, offset)
 

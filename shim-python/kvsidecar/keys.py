@@ -13,6 +13,9 @@ from kvsidecar import _core
 
 Value: TypeAlias = "bool | int | float | str | bytes | Sequence[Value] | Mapping[str, Value] | None"
 
+_DERIVE = b"kvsidecar/derive/1"
+_LINK = b"kvsidecar/link/1"
+
 
 def encode(value: Value) -> bytes:
     """Gives each value bytes of its own: every item carries its type and its length."""
@@ -38,7 +41,20 @@ def encode(value: Value) -> bytes:
 
 def derive(parent: bytes, *values: Value) -> bytes:
     """A key that depends on another and on `values`, such as a request's adapter, salt or tags."""
-    return hashlib.sha256(b"kvsidecar/derive/1" + encode([parent, *values])).digest()
+    return hashlib.sha256(_DERIVE + encode([parent, *values])).digest()
+
+
+def derive_each(parents: Sequence[bytes], *values: Value) -> list[bytes]:
+    """`derive` for each parent."""
+    return _core.hash_each(_DERIVE, b"", ord("b"), parents, b"".join(map(encode, values)))
+
+
+def derive_for_each(
+    parent: bytes, firsts: Sequence[bytes], *values: Value, as_text: bool = False
+) -> list[bytes]:
+    """`derive` for each first value, before the others. `as_text` takes those for strings in UTF-8."""
+    tag = ord("s" if as_text else "b")
+    return _core.hash_each(_DERIVE, encode(parent), tag, firsts, b"".join(map(encode, values)))
 
 
 @dataclass(frozen=True)
@@ -63,18 +79,22 @@ class Identity:
 
 def link(parent: bytes, tokens: Sequence[int], extra: Value = None) -> bytes:
     """The key of the chunk after `parent`. `extra` is what else went into it, such as an image's hash."""
-    packed = struct.pack(f"<{len(tokens)}q", *tokens)
-    return hashlib.sha256(b"kvsidecar/link/1" + encode([parent, packed, extra])).digest()
+    return links(parent, tokens, range(1), len(tokens), extra)[0]
+
+
+def links(
+    parent: bytes, tokens: Sequence[int], starts: range, covered: int, extra: Value = None
+) -> list[bytes]:
+    """The keys of the chunks after `parent`, each of which has `covered` tokens from its start on."""
+    steps = (starts.start, starts.step, len(starts))
+    return _core.linked_keys(_LINK, parent, tokens, steps, covered, encode(extra))
 
 
 def chain(root: bytes, tokens: Sequence[int], chunk_tokens: int) -> list[bytes]:
     """The keys of the whole chunks in `tokens`."""
     if chunk_tokens < 1:
         raise ValueError(f"chunk_tokens must be at least 1, not {chunk_tokens}")
-    keys = [root]
-    for end in range(chunk_tokens, len(tokens) + 1, chunk_tokens):
-        keys.append(link(keys[-1], tokens[end - chunk_tokens : end]))
-    return keys[1:]
+    return links(root, tokens, range(0, len(tokens) - chunk_tokens + 1, chunk_tokens), chunk_tokens)
 
 
 def scoped(identity: bytes, hashes: Iterable[int], tags: Mapping[str, str] | None = None) -> list[bytes]:

@@ -93,11 +93,15 @@ class PagedKV:
 
         A load passes over the bytes of a block whose id is -1.
         """
-        if layer is None:
-            return self._map.select(tables, 0, self._first_tensor[-1])
-        if not 0 <= layer < len(self._block_bytes):
-            raise IndexError(f"layer {layer} is not one of {len(self._block_bytes)}")
-        return self._map.select(tables, self._first_tensor[layer], self._first_tensor[layer + 1])
+        layers = None if layer is None else range(layer, layer + 1)
+        return self.chunks(_core.Tables(1, tables), layers)[0]
+
+    def chunks(self, tables: _core.Tables, layers: range | None = None) -> _core.Chunks:
+        """Like `blocks` for each of a run of chunks. It takes no longer for more of them."""
+        layers = range(len(self._block_bytes)) if layers is None else layers
+        if not 0 <= layers.start <= layers.stop <= len(self._block_bytes):
+            raise IndexError(f"layer {layers.stop - 1} is not one of {len(self._block_bytes)}")
+        return self._map.select(tables, self._first_tensor[layers.start], self._first_tensor[layers.stop])
 
     def offset(self, layer: int, *blocks: int) -> int:
         """Where a layer starts in a chunk that has this many blocks of each table."""

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use kvsidecar_client::{BadTable, Piece, Plane};
-use pyo3::exceptions::{PyIndexError, PyValueError};
+use kvsidecar_client::{Paged, Piece, Plane};
+use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 
 use crate::buffers::device_of;
+use crate::chunks::{Chunks, Tables};
 
 /// A tensor, its block table, its number of blocks, their stride, where each contiguous piece of block 0
 /// starts, and the length of a piece. `kvsidecar.layout` works these out.
@@ -18,13 +19,6 @@ pub struct BlockMap {
     /// Where each tensor's planes start, and where the last one's end.
     bounds: Vec<usize>,
     _tensors: Vec<Py<PyAny>>,
-}
-
-/// Some blocks of a paged KV cache, as one buffer.
-#[pyclass(frozen, module = "kvsidecar")]
-pub struct Blocks {
-    pub blocks: Arc<kvsidecar_client::Blocks>,
-    _map: Py<BlockMap>,
 }
 
 #[pymethods]
@@ -51,25 +45,13 @@ impl BlockMap {
         Ok(Self { planes: planes.into(), bounds, _tensors: tensors })
     }
 
-    /// The listed blocks of tensors `start..stop`, tensor by tensor. A negative id is skipped over.
-    fn select(this: &Bound<'_, Self>, tables: Vec<Vec<i64>>, start: usize, stop: usize) -> PyResult<Blocks> {
+    /// The listed blocks of tensors `start..stop`, tensor by tensor.
+    fn select(this: &Bound<'_, Self>, tables: &Tables, start: usize, stop: usize) -> PyResult<Chunks> {
         let map = this.get();
         let Some(bounds @ [first, ..]) = map.bounds.get(start..=stop) else {
             return Err(PyIndexError::new_err("no such layer"));
         };
         let selected = *first..bounds[bounds.len() - 1];
-        match kvsidecar_client::Blocks::new(map.planes.clone(), selected, tables) {
-            Ok(blocks) => Ok(Blocks { blocks: Arc::new(blocks), _map: this.clone().unbind() }),
-            Err(error @ BadTable::NoSuchBlock(..)) => Err(PyIndexError::new_err(error.to_string())),
-            Err(error) => Err(PyValueError::new_err(error.to_string())),
-        }
-    }
-}
-
-#[pymethods]
-impl Blocks {
-    #[getter]
-    fn nbytes(&self) -> u64 {
-        self.blocks.length()
+        Chunks::new(Paged::of_planes(map.planes.clone(), selected, tables.0.clone()), this.as_any())
     }
 }

@@ -7,8 +7,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyMemoryView, PyTuple, PyType};
 
-use crate::blocks::Blocks;
-use crate::strided::Strided;
+use crate::chunks::{Blocks, Chunks};
 
 const MAX_NESTING: usize = 8;
 /// Bounds the memory that describing a badly strided array can take.
@@ -32,19 +31,14 @@ pub fn borrow(
     after: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<(Batch, Owners)> {
     let py = buffers.py();
-    let buffers = crate::items("buffers", buffers)?;
-    if buffers.len() != count {
-        return Err(PyValueError::new_err(format!("there are {} buffers for {count} chunks", buffers.len())));
-    }
-    let mut batch = Batch::default();
     let mut owners = Owners::default();
-    for (index, object) in buffers.iter().enumerate() {
-        let mut buffer = Buffer::default();
-        owners.add(&mut buffer, object, direction, 0)?;
-        if buffer.length() == 0 {
-            return Err(PyValueError::new_err(format!("buffer {index} is empty")));
-        }
-        batch.buffers.push(buffer);
+    let mut batch = Batch { buffers: owners.add_all(buffers, direction)?, after: Vec::new() };
+    if batch.buffers.len() != count {
+        let given = batch.buffers.len();
+        return Err(PyValueError::new_err(format!("there are {given} buffers for {count} chunks")));
+    }
+    if let Some(index) = batch.buffers.iter().position(|buffer| buffer.length() == 0) {
+        return Err(PyValueError::new_err(format!("buffer {index} is empty")));
     }
     if let Some(event) = after {
         batch.after.push(owners.add_event(event)?);
@@ -58,6 +52,25 @@ pub fn borrow(
 }
 
 impl Owners {
+    fn add_all(&mut self, buffers: &Bound<'_, PyAny>, direction: Direction) -> PyResult<Vec<Buffer>> {
+        let Ok(chunks) = buffers.cast::<Chunks>() else {
+            let add = |object: &Bound<'_, PyAny>| {
+                let mut buffer = Buffer::default();
+                self.add(&mut buffer, object, direction, 0).map(|()| buffer)
+            };
+            return crate::items("buffers", buffers)?.iter().map(add).collect();
+        };
+        self.objects.push(buffers.clone().unbind());
+        let Chunks { paged, range, .. } = chunks.get();
+        let of_chunk = |chunk| {
+            let mut buffer = Buffer::default();
+            // SAFETY: the object keeps its tensors alive, and is kept here.
+            unsafe { buffer.push_paged(paged.clone(), chunk) };
+            buffer
+        };
+        Ok(range.clone().map(of_chunk).collect())
+    }
+
     fn add(
         &mut self,
         buffer: &mut Buffer,
@@ -75,13 +88,7 @@ impl Owners {
         }
         if let Ok(blocks) = object.cast::<Blocks>() {
             // SAFETY: the object keeps its tensors alive, and is kept here.
-            unsafe { buffer.push_blocks(blocks.get().blocks.clone()) };
-            self.objects.push(object.clone().unbind());
-            return Ok(());
-        }
-        if let Ok(strided) = object.cast::<Strided>() {
-            // SAFETY: as for blocks.
-            unsafe { buffer.push_strided(strided.get().strided.clone()) };
+            unsafe { buffer.push_paged(blocks.get().paged.clone(), blocks.get().chunk) };
             self.objects.push(object.clone().unbind());
             return Ok(());
         }

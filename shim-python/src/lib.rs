@@ -3,7 +3,10 @@
 
 mod blocks;
 mod buffers;
+mod chunks;
 mod connection;
+mod hashing;
+mod integers;
 mod span;
 mod strided;
 mod transfer;
@@ -98,9 +101,14 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<transfer::Transfer>()?;
     module.add_class::<span::Span>()?;
     module.add_class::<blocks::BlockMap>()?;
-    module.add_class::<blocks::Blocks>()?;
+    module.add_class::<chunks::Blocks>()?;
+    module.add_class::<chunks::Chunks>()?;
+    module.add_class::<chunks::Tables>()?;
     module.add_class::<strided::FieldMap>()?;
-    module.add_class::<strided::Strided>()?;
+    module.add_function(wrap_pyfunction!(strided::slots, module)?)?;
+    module.add_function(wrap_pyfunction!(hashing::hash_each, module)?)?;
+    module.add_function(wrap_pyfunction!(hashing::token_digests, module)?)?;
+    module.add_function(wrap_pyfunction!(hashing::linked_keys, module)?)?;
     module.add_function(wrap_pyfunction!(scoped_keys, module)?)?;
     module.add("Unavailable", module.py().get_type::<Unavailable>())?;
     module.add("DEFAULT_SOCKET", kvsidecar_protocol::DEFAULT_SOCKET)?;

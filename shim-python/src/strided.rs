@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use kvsidecar_client::{Axis, Field, Pattern};
+use kvsidecar_client::{Axis, Field, Paged, Pattern};
 use pyo3::exceptions::{PyIndexError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::buffers::device_of;
+use crate::chunks::{Chunks, Tables};
+use crate::integers;
 
 /// A tensor of blocks, tokens, heads and values; the bytes of it that may be filled, from the first head that is; its
 /// table of slots; where the chunk has that head; and the fields of each `Axis`. The engines' layer works these out.
@@ -19,13 +21,6 @@ pub struct FieldMap {
     _tensors: Vec<Py<PyAny>>,
 }
 
-/// Where one chunk's fields go, as a buffer that can only be filled.
-#[pyclass(frozen, module = "kvsidecar._core")]
-pub struct Strided {
-    pub strided: Arc<kvsidecar_client::Strided>,
-    _map: Py<FieldMap>,
-}
-
 #[pymethods]
 impl FieldMap {
     #[new]
@@ -35,17 +30,40 @@ impl FieldMap {
         Ok(Self { fields, chunk_bytes, _tensors: tensors })
     }
 
-    /// The fields `start..stop`, with the slot of each run of tokens in each table.
-    fn select(this: &Bound<'_, Self>, tables: Vec<Vec<i64>>, start: usize, stop: usize) -> PyResult<Strided> {
+    /// The fields `start..stop`, with the slot of each run of tokens in each table. They can only be filled.
+    fn select(this: &Bound<'_, Self>, tables: &Tables, start: usize, stop: usize) -> PyResult<Chunks> {
         let map = this.get();
         if map.fields.get(start..stop).is_none() {
             return Err(PyIndexError::new_err("no such field"));
         }
-        let strided =
-            kvsidecar_client::Strided::new(map.fields.clone(), start..stop, tables, map.chunk_bytes);
-        let strided = strided.map_err(|error| PyValueError::new_err(error.to_string()))?;
-        Ok(Strided { strided: Arc::new(strided), _map: this.clone().unbind() })
+        Chunks::new(
+            Paged::of_fields(map.fields.clone(), start..stop, tables.0.clone(), map.chunk_bytes),
+            this.as_any(),
+        )
     }
+}
+
+/// The slot of every `step`th of `length` tokens from each start, or -1. `ids` are the blocks from the token `first` on.
+#[pyfunction]
+pub fn slots(
+    first: i64,
+    block_tokens: i64,
+    ids: Bound<'_, PyAny>,
+    starts: Vec<i64>,
+    length: i64,
+    step: usize,
+) -> PyResult<Vec<i64>> {
+    if block_tokens < 1 || step == 0 {
+        return Err(PyValueError::new_err("a block and a step have at least one token"));
+    }
+    let ids = integers::read(&ids, 0..ids.len()?)?;
+    let slot = |token: i64| {
+        let place = usize::try_from(token - first).ok()?;
+        let id = ids.get(place / block_tokens as usize).filter(|&&id| id >= 0)?;
+        Some(id * block_tokens + place as i64 % block_tokens)
+    };
+    let tokens = starts.into_iter().flat_map(|start| (start..start + length).step_by(step));
+    Ok(tokens.map(|token| slot(token).unwrap_or(-1)).collect())
 }
 
 fn field((tensor, (start, end), table, offset, axes): &Description<'_>) -> PyResult<Field> {

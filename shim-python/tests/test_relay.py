@@ -6,6 +6,7 @@ import pytest
 
 from kvsidecar import Group
 from kvsidecar.engines._layer.client import EngineClient, Leg, Track
+from kvsidecar.engines._layer.foreign import cover
 from kvsidecar.engines._layer.settings import Settings
 from rigs.chunks import KIB, chain, store, turn_over, verified
 from rigs.harness import eventually
@@ -30,7 +31,7 @@ def store_in_turns(client):
 def test_any_writer_goes_on_where_another_ends_and_all_of_it_is_one_pinned_lookup(sidecar):
     with connect(sidecar) as client:
         store_in_turns(client)
-        assert client.relay(TRACKS, pin="request") == LEGS
+        assert client.relay(TRACKS, pin="request").legs == LEGS
         stats = client.stats()
         (traffic,) = stats["traffic"]
         assert (stats["lookups"], traffic["asked_chunks"], traffic["hit_chunks"]) == (1, 8, 7)
@@ -44,15 +45,15 @@ def test_an_engines_own_chunks_go_first_and_then_the_writer_that_has_most(sideca
     with connect(sidecar) as client:
         for keys in (OWN[:1], SMALL[:6], FIRST_RANK[:2], SECOND_RANK[:2]):
             store(client, keys, KIB)
-        assert client.relay(TRACKS) == [Leg(0, range(128)), Leg(2, range(512))]
+        assert client.relay(TRACKS).legs == [Leg(0, range(128)), Leg(2, range(512))]
 
 
 def test_a_relay_may_begin_within_a_prompt_and_never_crosses_a_gap(sidecar):
     with connect(sidecar) as client:
         store_in_turns(client)
         within = [Track(SMALL[6:], (), 384, 64), Track(FIRST_RANK[1:], [Group(SECOND_RANK[1:])], 256, 256)]
-        assert client.relay(within) == [Leg(1, range(256, 768)), Leg(0, range(768, 960))]
-        assert client.relay([Track(OWN, (), 0, 128), Track(SMALL[12:], (), 768, 64)]) == []
+        assert client.relay(within).legs == [Leg(1, range(256, 768)), Leg(0, range(768, 960))]
+        assert client.relay([Track(OWN, (), 0, 128), Track(SMALL[12:], (), 768, 64)]).legs == []
 
 
 def test_a_tier_gives_each_turn_to_one_lookup(make_sidecar, tmp_path):
@@ -65,7 +66,7 @@ def test_a_tier_gives_each_turn_to_one_lookup(make_sidecar, tmp_path):
 
     second = start_with(make_sidecar(), url)
     with connect(second) as client:
-        assert client.relay(TRACKS, recompute_seconds=600) == LEGS
+        assert client.relay(TRACKS, recompute_seconds=600).legs == LEGS
         (traffic,) = client.stats()["traffic"]
         assert traffic["lookups"] == 1 and [source["hit_chunks"] for source in traffic["sources"]] == [0, 7]
         assert [verified(client, keys, KIB) for keys in STORED] == [3, 2, 3, 2, 3]
@@ -79,3 +80,14 @@ def test_a_tier_gives_each_turn_to_one_lookup(make_sidecar, tmp_path):
 def test_misuse_raises(sidecar, track, message):
     with connect(sidecar) as client, pytest.raises(ValueError, match=message):
         client.relay([track])
+
+
+def test_a_relay_passes_over_a_gap_in_what_the_caller_holds_and_says_where_that_begins(sidecar):
+    with connect(sidecar) as client:
+        store(client, OWN[:1], KIB)
+        store(client, SMALL[8:12], KIB)
+        tracks = [Track(OWN, (), 0, 128), Track(SMALL, (), 0, 64)]
+        assert client.relay(tracks) == ([Leg(0, range(128))], 1)
+        course = client.relay(tracks, held=4)
+        assert course == ([Leg(0, range(128)), Leg(1, range(512, 768))], 1)
+        assert cover(course.legs, range(0, 1024, 128), held=4) == [0, 0, 0, 0, 1, 1]

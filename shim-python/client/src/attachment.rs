@@ -11,11 +11,11 @@ use kvsidecar_protocol::control::Header;
 use kvsidecar_protocol::messages::Found;
 use kvsidecar_protocol::{ClientId, Extent, LayoutId};
 
-use crate::buffer::Piece;
 use crate::cuda::Pinned;
 use crate::error::{Fault, Result};
 use crate::ledger::Ledger;
 use crate::mapping::Mapping;
+use crate::piece::Piece;
 use crate::transport::{ControlWords, MappedPool};
 
 /// Populating takes a lock that the process's other calls to mmap wait for, so it goes in short steps.

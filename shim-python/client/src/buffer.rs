@@ -1,89 +1,26 @@
 //! The caller's side of a transfer. Paged memory keeps its shape, so that a device can gather it.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use crate::error::{BadTable, Fault};
-use crate::strided::Strided;
+use smallvec::SmallVec;
 
-/// Contiguous memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Piece {
-    /// Where it starts.
-    pub address: usize,
-    /// In bytes.
-    pub length: usize,
-    /// The CUDA device that it is on, unless it is on the host.
-    pub device: Option<u16>,
-}
-
-/// One contiguous piece of each block of a paged tensor, such as a layer's keys.
-#[derive(Clone, Copy, Debug)]
-pub struct Plane {
-    /// The piece of block 0.
-    pub first: Piece,
-    /// The bytes from one block's piece to the next block's.
-    pub stride: usize,
-    /// How many blocks there are.
-    pub blocks: usize,
-    /// Which block table it uses.
-    pub table: usize,
-}
-
-/// Some blocks of some planes, plane by plane. A negative id stands for bytes that a load passes over.
-pub struct Blocks {
-    all_planes: Arc<[Plane]>,
-    selected: Range<usize>,
-    pub(crate) tables: Vec<Vec<i64>>,
-    length: u64,
-    has_gap: bool,
-}
-
-impl Blocks {
-    /// The blocks that `tables` lists, in the planes that are `selected`.
-    pub fn new(
-        all_planes: Arc<[Plane]>,
-        selected: Range<usize>,
-        tables: Vec<Vec<i64>>,
-    ) -> Result<Self, BadTable> {
-        let highest: Vec<i64> = tables.iter().map(|ids| ids.iter().copied().max().unwrap_or(-1)).collect();
-        let gaps: Vec<bool> = tables.iter().map(|ids| ids.iter().any(|&id| id < 0)).collect();
-        let mut length = 0;
-        let mut has_gap = false;
-        for plane in &all_planes[selected.clone()] {
-            let ids = tables.get(plane.table).ok_or(BadTable::Missing(plane.table))?;
-            if highest[plane.table] >= plane.blocks as i64 {
-                return Err(BadTable::NoSuchBlock(highest[plane.table], plane.blocks));
-            }
-            length += (ids.len() * plane.first.length) as u64;
-            has_gap |= gaps[plane.table];
-        }
-        Ok(Self { all_planes, selected, tables, length, has_gap })
-    }
-
-    /// In bytes, with those that are passed over.
-    pub fn length(&self) -> u64 {
-        self.length
-    }
-
-    pub(crate) fn planes(&self) -> &[Plane] {
-        &self.all_planes[self.selected.clone()]
-    }
-}
+use crate::error::Fault;
+use crate::paged::Paged;
+use crate::piece::Piece;
 
 pub(crate) enum Segment {
     Piece(Piece),
-    Blocks(Arc<Blocks>),
-    Strided(Arc<Strided>),
+    /// One of these chunks.
+    Paged(Arc<Paged>, usize),
 }
 
 /// The caller's side of one chunk.
 #[derive(Default)]
 pub struct Buffer {
-    pub(crate) segments: Vec<Segment>,
+    pub(crate) segments: SmallVec<[Segment; 1]>,
     length: u64,
-    devices: Vec<u16>,
+    devices: SmallVec<[u16; 1]>,
     has_gap: bool,
 }
 
@@ -106,30 +43,16 @@ impl Buffer {
         }
     }
 
-    /// Appends blocks.
+    /// Appends one of these chunks.
     ///
     /// # Safety
-    /// What `push` asks holds for every block of their planes.
-    pub unsafe fn push_blocks(&mut self, blocks: Arc<Blocks>) {
-        self.length += blocks.length;
-        self.has_gap |= blocks.has_gap;
-        for plane in blocks.planes() {
-            self.note_device(plane.first.device);
-        }
-        self.segments.push(Segment::Blocks(blocks));
-    }
-
-    /// Appends the fields of a chunk. The buffer is then as long as that chunk, and cannot be stored.
-    ///
-    /// # Safety
-    /// What `push` asks holds for the `room` of every field.
-    pub unsafe fn push_strided(&mut self, strided: Arc<Strided>) {
-        self.length += strided.chunk_bytes as u64;
-        self.has_gap = true;
-        for field in strided.fields() {
-            self.note_device(field.device);
-        }
-        self.segments.push(Segment::Strided(strided));
+    /// What `push` asks holds for every block of their planes, or for the `room` of each of their fields.
+    pub unsafe fn push_paged(&mut self, paged: Arc<Paged>, chunk: usize) {
+        assert!(chunk < paged.chunks());
+        self.length += paged.chunk_bytes() as u64;
+        self.has_gap |= !paged.is_storable;
+        paged.devices.iter().for_each(|&device| self.note_device(Some(device)));
+        self.segments.push(Segment::Paged(paged, chunk));
     }
 
     /// In bytes.

@@ -7,6 +7,7 @@ use crate::buffer::Batch;
 use crate::copy::{Plan, host};
 use crate::cuda::{self, Method, Trial};
 use crate::error::Result;
+use crate::registration::Restraint;
 use crate::session::Session;
 
 impl Session {
@@ -22,7 +23,7 @@ impl Session {
         for ordinal in batch.devices() {
             let device = self.devices.get(ordinal)?;
             device.check()?;
-            self.follow_pool(&device.context)?;
+            self.follow_pool(&device.context, Restraint::default())?;
         }
         for event in &batch.after {
             self.devices.get(event.device)?;

@@ -55,6 +55,9 @@ pub enum BadTable {
     /// A plane uses a table that was not given.
     #[error("block table {0} is missing")]
     Missing(usize),
+    /// A table's ids cannot be shared out among the chunks.
+    #[error("{0} block ids are not as many for each of {1} chunks")]
+    Uneven(usize, usize),
     /// An id is past a plane's number of blocks.
     #[error("block {0} is not one of {1}")]
     NoSuchBlock(i64, usize),

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use kvsidecar_protocol::{Extent, HoldId};
 
 use crate::attachment::Attachment;
-use crate::buffer::Piece;
 use crate::error::Result;
 use crate::ledger::Standing;
+use crate::piece::Piece;
 
 /// Holds that are given back when this is dropped.
 pub(crate) struct Holds {

@@ -6,7 +6,7 @@
 //!
 //! The modules are in layers, and none imports one above it. From the bottom up, they are:
 //!
-//! 1. `error`, `fork`, `spin`, `buffer`, `strided`, `mapping`, `ledger` and `lane`;
+//! 1. `error`, `fork`, `spin`, `hashing`, `piece`, `strided`, `paged`, `buffer`, `mapping`, `ledger` and `lane`;
 //! 2. `transport` and `local`, which reach the sidecar, and `copy` and `cuda`, which move bytes;
 //! 3. `attachment`, the mapped pool, and on it `link`, `holds`, `chain` and `devices`;
 //! 4. `session`, which owns all of those;
@@ -23,6 +23,7 @@ mod cuda;
 mod devices;
 mod error;
 mod fork;
+pub mod hashing;
 mod holds;
 mod keeper;
 mod lane;
@@ -30,6 +31,8 @@ mod ledger;
 mod link;
 mod local;
 mod mapping;
+mod paged;
+mod piece;
 mod read;
 mod registration;
 mod reserve;
@@ -40,7 +43,7 @@ mod transfer;
 mod transport;
 mod write;
 
-pub use self::buffer::{Batch, Blocks, Buffer, Event, Piece, Plane};
+pub use self::buffer::{Batch, Buffer, Event};
 pub use self::calls::Terms;
 pub use self::chain::Chain;
 pub use self::copy::Direction;
@@ -50,6 +53,9 @@ pub use self::fork::Origin;
 pub use self::holds::Lease;
 pub use self::lane::Transfer;
 pub use self::mapping::Mapping;
+pub use self::paged::{Paged, Plane, Tables};
+pub use self::piece::Piece;
+pub use self::registration::Restraint;
 pub use self::session::{Counts, Notice, Options, Session};
-pub use self::strided::{Axis, Field, Pattern, Strided};
+pub use self::strided::{Axis, Field, Pattern};
 pub use self::transport::{ControlWords, Exchange, MappedPool, Transport};

@@ -48,6 +48,9 @@ pub enum Notice {
     Lost(String),
     /// The sidecar is back.
     Regained,
+    /// Start-up has registered so many `bytes` of the pool with a device, which took some of the device's memory.
+    #[allow(missing_docs)]
+    Registered { bytes: u64, pool_bytes: u64, time: Duration, device_bytes: u64 },
     /// Copies to and from devices go through a buffer, since the pool cannot be registered for this reason.
     NotRegistered(String),
 }

@@ -1,8 +1,5 @@
 //! A load from a chunk that is in another order than the caller's memory, or of which the caller needs a share.
 
-use std::ops::Range;
-use std::sync::Arc;
-
 use crate::error::BadTable;
 
 /// Enough for blocks, runs of tokens, tokens, heads and a head's values.
@@ -149,45 +146,21 @@ pub struct Field {
     pub table: usize,
 }
 
-/// Some fields of one chunk, with the slots that they go to. A negative slot is passed over.
-pub struct Strided {
-    all_fields: Arc<[Field]>,
-    selected: Range<usize>,
-    pub(crate) tables: Vec<Vec<i64>>,
-    pub(crate) chunk_bytes: usize,
-}
-
-impl Strided {
-    /// It checks that every piece is within the chunk, and within its tensor.
-    pub fn new(
-        all_fields: Arc<[Field]>,
-        selected: Range<usize>,
-        tables: Vec<Vec<i64>>,
-        chunk_bytes: usize,
-    ) -> Result<Self, BadTable> {
-        let mut checked: Option<(&Pattern, usize, usize)> = None;
-        for field in &all_fields[selected.clone()] {
-            let Field { pattern, table, room, .. } = field;
-            if field.offset.saturating_add(pattern.span()) > chunk_bytes {
-                return Err(BadTable::PastChunk(chunk_bytes));
-            }
-            // A model's layers are mostly alike.
-            if checked.is_some_and(|last| (last.0, last.1) == (pattern, *table) && last.2 <= *room) {
-                continue;
-            }
-            let slots = tables.get(*table).filter(|slots| slots.len() == pattern.slots());
-            let reach = pattern.piece_bytes + pattern.reach(|axis| axis.caller);
-            let mut end = 0;
-            for &slot in slots.ok_or(BadTable::Missing(*table))?.iter().filter(|&&slot| slot >= 0) {
-                let fits = u32::try_from(slot).map(|slot| pattern.offset_of(slot as usize) + reach).ok();
-                end = end.max(fits.filter(|end| end <= room).ok_or(BadTable::NoSuchSlot(slot))?);
-            }
-            checked = Some((pattern, *table, end));
-        }
-        Ok(Self { all_fields, selected, tables, chunk_bytes })
+impl Field {
+    /// Whether any slot that fits another field fits this one.
+    pub(crate) fn has_room_for_all_of(&self, other: &Self) -> bool {
+        (&self.pattern, self.table) == (&other.pattern, other.table) && self.room >= other.room
     }
 
-    pub(crate) fn fields(&self) -> &[Field] {
-        &self.all_fields[self.selected.clone()]
+    /// Checks that each slot's pieces end within the tensor. A negative slot is passed over.
+    pub(crate) fn check_slots(&self, slots: &[i64]) -> Result<(), BadTable> {
+        let reach = self.pattern.piece_bytes + self.pattern.reach(|axis| axis.caller);
+        let fits = |slot: i64| {
+            u32::try_from(slot).is_ok_and(|slot| self.pattern.offset_of(slot as usize) + reach <= self.room)
+        };
+        slots
+            .iter()
+            .find(|&&slot| slot >= 0 && !fits(slot))
+            .map_or(Ok(()), |&slot| Err(BadTable::NoSuchSlot(slot)))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use kvsidecar_client::{Chain, Direction, Lease, Method, Options, Origin, Terms};
+use kvsidecar_client::{Chain, Direction, Lease, Method, Options, Origin, Restraint, Terms};
 use kvsidecar_protocol::messages::{Describe, Group, Hint, MatchChain, Matched, Outlook, Scale};
 use kvsidecar_protocol::{ClientId, codec, limits};
 use pyo3::prelude::*;
@@ -15,14 +15,17 @@ use crate::span::Span;
 use crate::transfer::Transfer;
 use crate::{Unavailable, items, key};
 
-/// A device, "load" or "save", a method, its bytes a second, and why it cannot be used.
-type Trial = (u16, &'static str, &'static str, Option<f64>, Option<String>);
+/// A device, "load" or "save", a method, its bytes a second, why it cannot be used, and whether it is chosen.
+type Trial = (u16, &'static str, &'static str, Option<f64>, Option<String>, bool);
 
 /// A group's keys, `last` and `period`.
 type GroupFields<'py> = (Bound<'py, PyAny>, Option<u32>, Option<u32>);
 
-/// A chain's keys and groups.
-type ChainFields<'py> = (Bound<'py, PyAny>, Vec<GroupFields<'py>>);
+/// A chain's keys and groups, and how many chunks of it the caller holds.
+type ChainFields<'py> = (Bound<'py, PyAny>, Vec<GroupFields<'py>>, u32);
+
+/// A leg's chain, `start` and `stop`.
+type LegFields = (u32, u32, u32);
 
 /// The fields of `Terms`, in order.
 type TermFields = (Option<String>, Option<f64>, bool, bool, String);
@@ -48,11 +51,12 @@ fn chain(
     Ok(Chain { keys, parent, anchors, part, parts, optional: false, tenant: String::new() })
 }
 
-fn match_chain((keys, groups): ChainFields<'_>) -> PyResult<MatchChain> {
+fn match_chain((keys, groups, held): ChainFields<'_>) -> PyResult<MatchChain> {
     let group = |(keys, last, period)| Ok(Group { keys: crate::keys(&keys)?, last, period });
     Ok(MatchChain {
         keys: crate::keys(&keys)?,
         groups: groups.into_iter().map(group).collect::<PyResult<_>>()?,
+        held,
     })
 }
 
@@ -88,7 +92,6 @@ impl Connection {
         model: String,
         keys_name_tenant: bool,
         populate: bool,
-        cuda_device: Option<u16>,
         copy_threads: usize,
     ) -> PyResult<Self> {
         codec::text_within("model", &model, limits::MODEL_NAME_BYTES).map_err(misuse)?;
@@ -116,10 +119,12 @@ impl Connection {
         if connection.strict {
             connection.is_connected(py)?;
         }
-        if let Some(device) = cuda_device {
-            connection.run(py, |session| session.register(device))?;
-        }
         Ok(connection)
+    }
+
+    /// The last two are the fields of `Restraint`.
+    fn register(&self, py: Python<'_>, device: u16, promised_bytes: u64, copies_spans: bool) -> PyResult<()> {
+        self.run(py, |session| session.register(device, Restraint { promised_bytes, copies_spans }))
     }
 
     fn close(&self, py: Python<'_>) {
@@ -211,7 +216,14 @@ impl Connection {
                 Direction::FromPool if trial.is_strided => "strided load",
                 Direction::FromPool => "load",
             };
-            (trial.device, direction, trial.method.name(), trial.outcome.clone().ok(), trial.outcome.err())
+            (
+                trial.device,
+                direction,
+                trial.method.name(),
+                trial.outcome.clone().ok(),
+                trial.outcome.err(),
+                trial.is_chosen,
+            )
         };
         Ok(trials.map_err(|fault| self.exception(&fault))?.into_iter().map(describe).collect())
     }
@@ -247,14 +259,15 @@ impl Connection {
         Ok(matches.into_iter().map(|matched| (matched.count, matched.leading, matched.shorter)).collect())
     }
 
-    /// Each chain comes with its first token and the tokens in a chunk. Returns the fields of each `Leg`.
+    /// Each chain comes with its first token and the tokens in a chunk. Returns the fields of each `Leg`, and how
+    /// many leading chunks of the first chain are stored.
     fn relay(
         &self,
         py: Python<'_>,
         chains: Vec<ChainFields<'_>>,
         scales: Vec<(u32, u32)>,
         fields: TermFields,
-    ) -> PyResult<Vec<(u32, u32, u32)>> {
+    ) -> PyResult<(Vec<LegFields>, u64)> {
         let chains: Vec<MatchChain> = chains.into_iter().map(match_chain).collect::<PyResult<_>>()?;
         let scales: Vec<Scale> = scales
             .into_iter()
@@ -262,8 +275,9 @@ impl Connection {
             .collect();
         codec::check_chains(&chains).and_then(|()| codec::check_relay(&chains, &scales)).map_err(misuse)?;
         let terms = self.terms(fields)?;
-        let legs = self.run(py, |session| session.match_chains(&chains, &scales, &terms))?.legs;
-        Ok(legs.into_iter().map(|leg| (leg.chain, leg.start, leg.stop)).collect())
+        let found = self.run(py, |session| session.match_chains(&chains, &scales, &terms))?;
+        let legs = found.legs.into_iter().map(|leg| (leg.chain, leg.start, leg.stop)).collect();
+        Ok((legs, found.chains.first().map_or(0, |own| own.leading)))
     }
 
     fn unpin(&self, py: Python<'_>, pin: String) -> PyResult<()> {

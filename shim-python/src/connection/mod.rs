@@ -111,6 +111,16 @@ impl Connection {
                     ("warning", format!("no cache until the sidecar on {socket:?} is back: {reason}"))
                 }
                 Notice::Regained => ("info", format!("the sidecar on {socket:?} is back")),
+                Notice::Registered { bytes, pool_bytes, time, device_bytes } => (
+                    "info",
+                    format!(
+                        "{} of the pool's {} MiB are registered with CUDA, which took {:.1} s and {} MiB of GPU memory",
+                        bytes >> 20,
+                        pool_bytes >> 20,
+                        time.as_secs_f64(),
+                        device_bytes >> 20
+                    ),
+                ),
                 Notice::NotRegistered(reason) => (
                     "warning",
                     format!(

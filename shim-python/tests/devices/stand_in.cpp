@@ -29,6 +29,7 @@ struct Panel {
     std::atomic<int> registration_fails, registration_is_elsewhere, registration_hangs_after;
     std::atomic<int> broken_captures, refusals, registered, registering, last_registering_thread;
     std::atomic<int> streams, allocations, launches, batches, singles, loads_may_reorder;
+    std::atomic<int> free_kib, multiprocessors, largest_registration_mib, kernel_ms;
 } panel;
 
 static const u64 DEVICE = 1ull << 63;
@@ -106,6 +107,16 @@ CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal; return CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice) { *context = CUcontext(1); return CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice) {
+    REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    *value = panel.multiprocessors;
+    return CUDA_SUCCESS;
+}
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+    REQUIRE(contexts);
+    *free = size_t(panel.free_kib) << 10, *total = size_t(80) << 30;
+    return CUDA_SUCCESS;
+}
 CUresult cuCtxPushCurrent(CUcontext) { contexts++; return CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext *) { REQUIRE(contexts--); return CUDA_SUCCESS; }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) { std::swap(*mode, capture_mode); return CUDA_SUCCESS; }
@@ -119,6 +130,8 @@ CUresult cuMemHostRegister(void *start, size_t length, unsigned flags) {
     panel.registering--;
     OUTSIDE_CAPTURE(false);
     pin(u64(start), length);
+    panel.free_kib -= length / 512 >> 10;
+    panel.largest_registration_mib = std::max<int>(panel.largest_registration_mib, length >> 20);
     panel.last_registering_thread = gettid();
     panel.registered++;
     return CUDA_SUCCESS;
@@ -172,6 +185,7 @@ CUresult cuStreamQuery(CUstream stream) {
     stream->was_asked = !stream->was_asked;
     if (stream->was_asked || (stream->is_saving ? panel.saves_hang : panel.loads_hang)) return CUDA_ERROR_NOT_READY;
     if (panel.slow_methods & stream->method) usleep(150000);
+    if (stream->method == KERNEL && panel.kernel_ms) usleep(1000 * panel.kernel_ms);
     for (auto &work : stream->work) work();
     stream->work.clear();
     return CUDA_SUCCESS;

@@ -16,6 +16,7 @@ FIELDS = """
     registration_fails registration_is_elsewhere registration_hangs_after
     broken_captures refusals registered registering last_registering_thread
     streams allocations launches batches singles loads_may_reorder
+    free_kib multiprocessors largest_registration_mib kernel_ms
 """
 
 
@@ -25,6 +26,8 @@ class Panel(ctypes.Structure):
     def reset(self):
         ctypes.memset(ctypes.addressof(self), 0, ctypes.sizeof(self))
         self.registration_hangs_after = -1
+        self.free_kib = 8 << 20
+        self.multiprocessors = 132
 
 
 def build(directory, driver=13):

@@ -46,6 +46,7 @@ def test_the_fastest_method_that_is_right_is_used_and_the_blocks_keep_their_cont
 ):
     caplog.set_level(logging.INFO)
     client, cache = connect(sidecar), random_bytes(3, 8, 8 * KIB)
+    caplog.clear()
     for name, methods in faults.items():
         setattr(driver, name, methods)
     assert client.calibrate([paged(cache).blocks([1, 3]), paged(cache).blocks([5, 7])])
@@ -56,6 +57,18 @@ def test_the_fastest_method_that_is_right_is_used_and_the_blocks_keep_their_cont
     driver.slow_methods = driver.launches = driver.batches = 0
     assert round_trip(client)
     assert (driver.launches, driver.batches) == (2 * (chosen == "kernel"), 2 * (chosen == "batch"))
+
+
+@pytest.mark.parametrize(("multiprocessors", "is_worth_them"), [(10_000, True), (16, False)])
+def test_a_faster_kernel_is_used_only_if_it_is_worth_the_multiprocessors_that_it_takes(
+    sidecar, driver, connect, multiprocessors, is_worth_them
+):
+    client = connect(sidecar)
+    driver.multiprocessors, driver.kernel_ms, driver.slow_methods = multiprocessors, 40, BATCH | SINGLE
+    assert client.calibrate([paged(random_bytes(3, 8, 8 * KIB)).blocks([1, 3])])
+    driver.launches = 0
+    assert round_trip(client)
+    assert driver.launches == 2 * is_worth_them
 
 
 @pytest.mark.parametrize("fault", ["failing_methods", "corrupting_methods"])

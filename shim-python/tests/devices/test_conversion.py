@@ -99,7 +99,7 @@ def test_strided_loads_have_trials_of_their_own(sidecar, driver, connect, caplog
     driver.corrupting_methods, driver.slow_methods = KERNEL, SINGLE
     assert client.calibrate(rank.cache.sample())
     assert np.array_equal(rank.values, ~values)
-    (line,) = caplog.messages
+    (line,) = [line for line in caplog.messages if "registered" not in line]
     assert "strided loads on CUDA device 0 use the method 'batch'" in line and "kernel failed" in line
 
     driver.corrupting_methods, driver.slow_methods = KERNEL | BATCH | SINGLE, 0

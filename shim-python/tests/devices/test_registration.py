@@ -1,5 +1,6 @@
 """When the pool is registered with the driver, and what copies do until then."""
 
+import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 
 from devices.stand_in import Tensor, paged, random_bytes
+from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.settings import Settings
 from rigs.chunks import KIB, MIB, chain
 from rigs.harness import eventually
 
@@ -41,6 +44,41 @@ def test_the_pool_is_registered_on_the_thread_that_makes_the_client_and_given_ba
     round_trip(client, "a")
     client.close()
     assert (driver.registered, driver.allocations) == (0, 0)
+
+
+def test_start_up_waits_for_a_pool_that_is_still_growing_and_logs_what_it_cost(make_sidecar, connect, caplog):
+    caplog.set_level(logging.INFO)
+    client = connect(make_sidecar(size=2 * GIB).start(), timeout=30)
+    assert client._connection.registered_bytes() == 2 * GIB
+    (line,) = caplog.messages
+    assert "2048 of the pool's 2048 MiB" in line and "4 MiB of GPU memory" in line
+
+
+def test_registration_leaves_the_engine_the_memory_that_it_needs(make_sidecar, driver, caplog):
+    sidecar = grown(make_sidecar(size=GIB + 64 * MIB).start(), GIB + 64 * MIB)
+    # What the engine is promised, the spare, and the page tables of one GiB.
+    driver.free_kib = (1000 + 256 + 2) * KIB
+    with EngineClient("model", Settings(socket=sidecar.socket)) as client:
+        client.register(0, promised_bytes=1000 * MIB)
+        filler = client.reserve([GIB - 10 * MIB])
+        round_trip(client, "a", 30 * MIB)
+        time.sleep(WHILE)
+        assert (len(filler), client._connection.registered_bytes()) == (1, GIB)
+        del filler
+    assert driver.free_kib == (1000 + 256) * KIB
+    assert "has 1256 MiB free, and the engine needs 1256 MiB" in caplog.text
+
+
+def test_what_is_registered_while_an_engine_serves_goes_in_small_pieces(sidecar, driver):
+    with EngineClient("model", Settings(socket=grown(sidecar, 64 * MIB).socket)) as client:
+        client.register(0)
+        enlarge(sidecar, client, 128 * MIB)
+        driver.largest_registration_mib = 0
+        round_trip(client, "a")
+        eventually(lambda: client._connection.registered_bytes() == 128 * MIB and driver.registered == 16)
+        assert driver.largest_registration_mib == 8
+        round_trip(client, "b", 70 * MIB)
+    assert driver.registered == 0
 
 
 def test_a_pool_that_grows_during_a_capture_is_registered_after_the_first_real_step(sidecar, driver, connect):

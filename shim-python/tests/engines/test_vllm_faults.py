@@ -34,7 +34,7 @@ HOOKS = {
     "take_events": (Scheduler, "take_events"),
     "has_pending_push_work": (Scheduler, "has_events_due"),
     "handle_preemptions": (Worker, "begin_step"),
-    "start_load_kv": (Worker, "start_loads"),
+    "bind_connector_metadata": (Worker, "start_loads"),
     "wait_for_save": (Worker, "start_saves"),
     "get_transfer_results": (Worker, "poll_loads"),
     "build_connector_worker_meta": (Worker, "receipts"),
@@ -49,7 +49,7 @@ AT_START_UP = {
     "set_xfer_handshake_metadata_pp_aware",
     "bind_gpu_block_pool",
 }
-WITH_NO_WORK = {"wait_for_layer_load", "save_kv_layer"}
+WITH_NO_WORK = {"start_load_kv", "wait_for_layer_load", "save_kv_layer"}
 
 CACHED = [tiny.prompt(seed, 400) for seed in (1, 2)]
 FRESH = [tiny.prompt(seed, 380) for seed in (3, 4, 5)]

@@ -11,7 +11,7 @@ from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
 from engines import tiny, vllm_engine
 from engines.vllm_engine import BLOCK, CHUNK, Staged, after, greedy
-from kvsidecar.engines.vllm import _chains, _lookups, _scheduler, _worker
+from kvsidecar.engines.vllm import _chains, _lookups
 from rigs.harness import eventually
 
 sidecar, vllm, nothing_stays_held = (
@@ -87,15 +87,11 @@ def test_requests_that_are_preempted_during_slow_saves_are_saved_whole_and_right
     assert [cached for _, cached in again] == [256] * 5
 
 
-@pytest.mark.parametrize("engine_zeroes_blocks", [False, True])
-def test_a_save_that_hangs_holds_up_no_step_and_keeps_its_blocks_through_resets(
-    vllm, monkeypatch, engine_zeroes_blocks
-):
-    prompt, may_save = tiny.prompt(f"hanging {engine_zeroes_blocks}", 400), threading.Event()
+def test_a_save_that_hangs_holds_up_no_step_and_keeps_its_blocks_through_resets(vllm, monkeypatch):
+    prompt, may_save = tiny.prompt("hanging", 400), threading.Event()
     (expected,) = vllm.expect(prompt)
     vllm.settle()
     gave_up = []
-    monkeypatch.setattr(vllm.worker, "_engine_writes_early", engine_zeroes_blocks)
     monkeypatch.setattr(
         vllm.worker, "_save", after(lambda: may_save.wait(60) or gave_up.append(1), vllm.worker._save)
     )
@@ -166,9 +162,11 @@ def test_requests_that_are_aborted_before_or_in_their_load_leave_nothing_held(vl
 
 
 def test_keys_are_derived_once_however_often_a_waiting_request_is_looked_up(vllm, sidecar, monkeypatch):
-    prompts, derived, derive = [tiny.prompt(seed, 900) for seed in (32, 33)], [], _chains.chunk_key
-    monkeypatch.setattr(_chains, "chunk_key", lambda *chunk: derived.append(chunk) or derive(*chunk))
-    monkeypatch.setattr(_scheduler, "_REFRESH", 0)
+    prompts, derived, derive = [tiny.prompt(seed, 900) for seed in (32, 33)], [], _chains.keys_of_prefixes
+    monkeypatch.setattr(
+        _chains, "keys_of_prefixes", lambda *chunks: derived.extend(chunks[1]) or derive(*chunks)
+    )
+    monkeypatch.setattr(_lookups, "_REFRESH", 0)
     core = vllm.llm.llm_engine
     vllm.llm.reset_prefix_cache()
     before = sidecar.stats()["lookups"]
@@ -184,7 +182,14 @@ def test_keys_are_derived_once_however_often_a_waiting_request_is_looked_up(vllm
 def test_a_hit_costs_one_step_more_than_its_computation(vllm, monkeypatch):
     prompt, core = tiny.prompt(34, 300), vllm.llm.llm_engine
     monkeypatch.setattr(_lookups, "_PATIENCE", 60)
-    monkeypatch.setattr(_worker, "_IDLE_WAIT", 60)
+    load = vllm.worker._load
+
+    def loaded_at_once(chunks):
+        transfer = load(chunks)
+        transfer.wait()
+        return transfer
+
+    monkeypatch.setattr(vllm.worker, "_load", loaded_at_once)
     vllm.hit(prompt)
     vllm.llm.reset_prefix_cache()
     core.add_request("hit", {"prompt_token_ids": prompt}, greedy(1))

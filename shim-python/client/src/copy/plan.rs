@@ -2,9 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use smallvec::{SmallVec, smallvec};
+
 use super::moves::{Direction, Move};
-use crate::buffer::{Buffer, Piece, Segment};
-use crate::strided::{Pattern, Strided};
+use crate::buffer::{Buffer, Segment};
+use crate::paged::{Paged, Parts, Plane};
+use crate::piece::Piece;
+use crate::strided::{Field, Pattern};
 
 /// Bytes that are contiguous in the pool. On the caller's side they are the pieces of the blocks that the plan's
 /// ids list from `first_id` on, less the first `start` bytes. `gather.cu` declares the same fields.
@@ -27,6 +31,10 @@ pub(crate) struct Row {
 }
 
 impl Row {
+    fn of_piece(piece: Piece) -> Self {
+        Self::of_blocks(piece, 0, 0, 1)
+    }
+
     fn of_blocks(first: Piece, stride: usize, first_id: usize, blocks: usize) -> Self {
         let Piece { address, length, .. } = first;
         Self {
@@ -92,18 +100,19 @@ impl Plan {
         let mut cursor = Cursor { runs: pool, offset };
         for segment in &buffer.segments {
             match segment {
-                Segment::Piece(piece) => {
-                    self.place(Row::of_blocks(*piece, 0, 0, 1), piece.device, &mut cursor)
-                }
-                Segment::Blocks(blocks) => {
-                    let first_ids = self.add_tables(&blocks.tables);
-                    for plane in blocks.planes() {
-                        let count = blocks.tables[plane.table].len();
-                        let row = Row::of_blocks(plane.first, plane.stride, first_ids[plane.table], count);
-                        self.place(row, plane.first.device, &mut cursor);
+                Segment::Piece(piece) => self.place(Row::of_piece(*piece), piece.device, &mut cursor),
+                Segment::Paged(paged, chunk) => {
+                    let mut chunk =
+                        Chunk { paged, number: *chunk, first_ids: smallvec![None; paged.tables().len()] };
+                    match &paged.parts {
+                        Parts::Planes(all, selected) => {
+                            self.add_planes(&mut chunk, &all[selected.clone()], &mut cursor)
+                        }
+                        Parts::Fields(all, selected) => {
+                            self.add_fields(&mut chunk, &all[selected.clone()], &mut cursor)
+                        }
                     }
                 }
-                Segment::Strided(strided) => self.add_strided(strided, &mut cursor),
             }
         }
     }
@@ -152,24 +161,40 @@ impl Plan {
         moves
     }
 
-    /// Returns where each starts among the ids.
-    fn add_tables(&mut self, tables: &[Vec<i64>]) -> Vec<usize> {
-        let add = |ids: &Vec<i64>| {
-            self.ids.extend(ids);
-            self.ids.len() - ids.len()
-        };
-        tables.iter().map(add).collect()
+    /// Where a chunk's ids in one table start among the plan's.
+    fn first_id(&mut self, chunk: &mut Chunk<'_>, table: usize) -> usize {
+        *chunk.first_ids[table].get_or_insert_with(|| {
+            let first = self.ids.len();
+            self.ids.extend(chunk.paged.tables()[table].ids(chunk.number));
+            first
+        })
     }
 
-    fn add_strided(&mut self, strided: &Strided, cursor: &mut Cursor<'_>) {
-        let first_ids = self.add_tables(&strided.tables);
-        for field in strided.fields() {
+    fn add_planes(&mut self, chunk: &mut Chunk<'_>, planes: &[Plane], cursor: &mut Cursor<'_>) {
+        for &Plane { first, stride, table, .. } in planes {
+            let ids = &chunk.paged.tables()[table];
+            let count = ids.ids(chunk.number).len();
+            let row = match ids.run(chunk.number).filter(|_| stride == first.length) {
+                // Blocks that follow each other are one piece, as the slots of one of SGLang's pages are.
+                Some(id) => Row::of_piece(Piece {
+                    address: first.address + id * stride,
+                    length: count * stride,
+                    ..first
+                }),
+                None => Row::of_blocks(first, stride, self.first_id(chunk, table), count),
+            };
+            self.place(row, first.device, cursor);
+        }
+    }
+
+    fn add_fields(&mut self, chunk: &mut Chunk<'_>, fields: &[Field], cursor: &mut Cursor<'_>) {
+        for field in fields {
             let first = Piece { address: field.address, length: field.pattern.span(), device: field.device };
-            let mut row = Row::of_blocks(first, 0, first_ids[field.table], 1);
+            let mut row = Row::of_blocks(first, 0, self.first_id(chunk, field.table), 1);
             row.pattern = field.pattern.number_in(&mut self.patterns);
             self.place(row, field.device, &mut Cursor { offset: cursor.offset + field.offset, ..*cursor });
         }
-        cursor.offset += strided.chunk_bytes;
+        cursor.offset += chunk.paged.chunk_bytes();
     }
 
     fn place(&mut self, mut row: Row, device: Option<u16>, cursor: &mut Cursor<'_>) {
@@ -212,6 +237,14 @@ fn push_strided(moves: &mut Vec<Move>, row: &Row, pattern: &Pattern, slots: &[i6
 
 fn continues(last: &Move, next: &Move) -> bool {
     last.caller + last.length == next.caller && last.pool + last.length == next.pool
+}
+
+/// A chunk that is being added to a plan.
+struct Chunk<'a> {
+    paged: &'a Paged,
+    number: usize,
+    /// For each table, once a row has needed it.
+    first_ids: SmallVec<[Option<usize>; 4]>,
 }
 
 /// A place in a chunk's runs of pages.

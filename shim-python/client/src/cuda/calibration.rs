@@ -1,4 +1,4 @@
-//! Tries each method on an engine's own blocks, checks the bytes, times it, and keeps the fastest that was right.
+//! Tries each method on an engine's own blocks, checks the bytes, times it, and keeps the cheapest that was right.
 //!
 //! A method's bytes are compared with those of single copies, the driver's plainest call, and those with what was
 //! written. The blocks get their contents back afterwards.
@@ -10,14 +10,21 @@ use std::time::{Duration, Instant};
 
 use super::channel::{Channel, Method, STAGE_BYTES};
 use super::device::{Device, fill_stage};
-use crate::buffer::{Batch, Piece};
+use super::kernel::BLOCKS;
+use crate::buffer::Batch;
 use crate::copy::{Direction, Move, Plan, Row};
 use crate::error::{Fault, Result};
+use crate::piece::Piece;
 
 /// The best of this many counts.
 const TIMINGS: usize = 3;
 /// Strided pieces are small, and single copies of more of them would hold up an engine's start.
 const STRIDED_PIECES: usize = 8192;
+
+/// Nobody waits for a save, so it gains nothing by going faster than a GPU makes KV, in bytes a second.
+const FAST_ENOUGH_TO_SAVE: f64 = 4e9;
+/// One request waits for a load, but all that are running wait for the multiprocessors that a kernel takes.
+const RUNNING_REQUESTS: f64 = 8.0;
 
 /// How one method did in one direction.
 #[derive(Clone, Debug)]
@@ -32,6 +39,21 @@ pub struct Trial {
     pub method: Method,
     /// Its speed in bytes a second, or why it cannot be used.
     pub outcome: std::result::Result<f64, String>,
+    /// Whether it is the one that is used.
+    pub is_chosen: bool,
+}
+
+impl Trial {
+    /// The seconds that a byte costs all requests together, and then those that it takes.
+    fn cost(&self, multiprocessors: u32) -> Option<(f64, f64)> {
+        let seconds = self.outcome.as_ref().ok()?.recip();
+        let waited = match self.direction {
+            Direction::FromPool => seconds,
+            Direction::ToPool => seconds.max(FAST_ENOUGH_TO_SAVE.recip()),
+        };
+        let taken = if self.method == Method::Kernel { BLOCKS.min(multiprocessors) } else { 0 };
+        Some((waited + seconds * RUNNING_REQUESTS * f64::from(taken) / f64::from(multiprocessors), seconds))
+    }
 }
 
 /// `open` gives the device with an ordinal.
@@ -104,6 +126,7 @@ fn choose(
     methods: &[Method],
 ) -> Result<Vec<Trial>> {
     let ordinal = device.context.ordinal;
+    let multiprocessors = device.context.multiprocessors()?;
     let is_strided = rows.iter().any(|row| row.pattern != 0);
     device.with_channel(direction, |channel| {
         let (rows, _) = fill_stage(&mut rows.iter().copied().peekable(), channel.stage.handle);
@@ -112,15 +135,25 @@ fn choose(
             Err(Fault::Device(reason)) => vec![Err(reason); methods.len()],
             outcomes => outcomes?,
         };
-        let trial = |(&method, outcome)| Trial { device: ordinal, direction, is_strided, method, outcome };
-        let trials: Vec<Trial> = methods.iter().zip(outcomes).map(trial).collect();
+        let trial = |(&method, outcome)| Trial {
+            device: ordinal,
+            direction,
+            is_strided,
+            method,
+            outcome,
+            is_chosen: false,
+        };
+        let mut trials: Vec<Trial> = methods.iter().zip(outcomes).map(trial).collect();
 
-        let speeds = trials.iter().filter_map(|trial| Some((trial.method, *trial.outcome.as_ref().ok()?)));
-        let fastest = speeds.max_by(|one, other| one.1.total_cmp(&other.1)).map(|(method, _)| method);
+        let costs = trials.iter().filter_map(|trial| Some((trial.method, trial.cost(multiprocessors)?)));
+        let cheapest =
+            costs.min_by(|(_, one), (_, other)| one.0.total_cmp(&other.0).then(one.1.total_cmp(&other.1)));
+        let cheapest = cheapest.map(|(method, _)| method);
+        trials.iter_mut().for_each(|trial| trial.is_chosen = Some(trial.method) == cheapest);
         if is_strided {
-            channel.strided_method = fastest;
-        } else if let Some(fastest) = fastest {
-            channel.method = fastest;
+            channel.strided_method = cheapest;
+        } else if let Some(cheapest) = cheapest {
+            channel.method = cheapest;
         }
         Ok(trials)
     })

@@ -5,7 +5,9 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::driver::{CAPTURE_MODE_RELAXED, Driver, HOST_DEVICE_MAP, HOST_PORTABLE, Handle};
+use super::driver::{
+    CAPTURE_MODE_RELAXED, Driver, HOST_DEVICE_MAP, HOST_PORTABLE, Handle, MULTIPROCESSOR_COUNT,
+};
 use crate::error::Result;
 
 /// A copy that is shorter than this is waited for without sleeping.
@@ -31,6 +33,21 @@ impl Context {
             driver.retain_context(&mut handle, device)?;
         }
         Ok(Arc::new(Self { driver, ordinal, device, handle }))
+    }
+
+    /// The device's memory that nobody has taken.
+    pub(crate) fn free_bytes(&self) -> Result<u64> {
+        let mut free = 0;
+        // SAFETY: the call only fills in the locals.
+        self.enter(|driver| unsafe { driver.memory(&mut free, &mut 0) })?;
+        Ok(free as u64)
+    }
+
+    pub(super) fn multiprocessors(&self) -> Result<u32> {
+        let mut count = 0;
+        // SAFETY: the call only fills in the local.
+        unsafe { self.driver.attribute(&mut count, MULTIPROCESSOR_COUNT, self.device) }?;
+        Ok(count.max(1) as u32)
     }
 
     /// Runs `work` in this context. By default, a call as harmless as asking whether an event has happened would

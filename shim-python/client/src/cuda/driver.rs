@@ -19,6 +19,7 @@ pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const CAPTURE_MODE_RELAXED: c_int = 2;
 pub(super) const ACCESS_IN_STREAM_ORDER: c_int = 1;
 pub(super) const ACCESS_ANY: c_int = 3;
+pub(super) const MULTIPROCESSOR_COUNT: c_int = 16;
 const NOT_READY: Status = 600;
 
 /// `CUmemcpyAttributes`.
@@ -93,6 +94,8 @@ macro_rules! driver {
 driver! {
     init = "cuInit" (flags: c_uint);
     device = "cuDeviceGet" (device: &mut c_int, ordinal: c_int);
+    attribute = "cuDeviceGetAttribute" (value: &mut c_int, attribute: c_int, device: c_int);
+    memory = "cuMemGetInfo_v2" (free: &mut usize, total: &mut usize);
     retain_context = "cuDevicePrimaryCtxRetain" (context: &mut Handle, device: c_int);
     release_context = "cuDevicePrimaryCtxRelease_v2" (device: c_int);
     push_context = "cuCtxPushCurrent_v2" (context: Handle);

@@ -14,7 +14,7 @@ use crate::strided::Pattern;
 const PTX: &str = concat!(include_str!("gather.ptx"), "\0");
 /// Few, so that the engine keeps most multiprocessors. They have 512 KiB in flight, which is several times what
 /// PCIe 5 carries in one round trip.
-const BLOCKS: u32 = 16;
+pub(super) const BLOCKS: u32 = 16;
 const THREADS: u32 = 512;
 /// Longer rows are cut, so that the blocks of threads finish together.
 const ROW_BYTES: usize = 128 << 10;

@@ -17,5 +17,5 @@ pub(crate) use self::calibration::calibrate;
 pub use self::channel::Method;
 pub(crate) use self::context::Context;
 pub(crate) use self::device::Device;
-pub(crate) use self::pinned::Pinned;
+pub(crate) use self::pinned::{Pinned, Step};
 pub(crate) use self::registrar::Registrar;

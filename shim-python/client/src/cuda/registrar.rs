@@ -6,8 +6,12 @@ use std::time::Duration;
 
 use crate::error::{Fault, Result};
 
-/// Between two pieces. The engine's own calls to the driver may have to wait while one is registered.
-const REST: Duration = Duration::from_millis(100);
+/// The engine's own calls to the driver may have to wait while a piece is registered. So the thread then rests for
+/// this many times as long.
+const RESTS: u32 = 9;
+/// After a turn with nothing to register.
+const IDLE_REST: Duration = Duration::from_millis(100);
+const LONGEST_REST: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 struct State {
@@ -71,10 +75,12 @@ impl Registrar {
         state.is_running
     }
 
-    pub(crate) fn end_turn(&self) {
+    /// `worked` is how long it took to register a piece, if there was one.
+    pub(crate) fn end_turn(&self, worked: Option<Duration>) {
+        let rest = worked.map_or(IDLE_REST, |time| LONGEST_REST.min(RESTS * time));
         let mut state = self.state.lock().unwrap();
         state.is_running = false;
         self.changed.notify_all();
-        drop(self.changed.wait_timeout_while(state, REST, |state| !state.is_stopped));
+        drop(self.changed.wait_timeout_while(state, rest, |state| !state.is_stopped));
     }
 }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kvsidecar import Client, Group, Match, Span, Unavailable, _core
-from kvsidecar.client import Buffer
+from kvsidecar.client import Asked, Buffers
 from kvsidecar.engines._layer.guard import Guard
 from kvsidecar.engines._layer.lane import Lane
 from kvsidecar.engines._layer.prefill import PrefillRate
@@ -37,6 +37,14 @@ class Leg(NamedTuple):
 
     track: int
     tokens: range
+
+
+class Course(NamedTuple):
+    """A hit that several tracks make up."""
+
+    legs: list[Leg]
+    leading: int
+    """How many leading chunks of the first track have their tokens stored, under any track's keys."""
 
 
 class EngineClient(Client):
@@ -79,7 +87,15 @@ class EngineClient(Client):
             message = "%s is connected to the sidecar on %r, and caches in the pool %r (%.4g GiB) %s"
             logger.info(message, module, socket, pool, size / 2**30, role)
 
-    def choose_copy_method(self, sample: Sequence[Buffer]) -> bool:
+    def register(self, device: int, promised_bytes: int = 0) -> None:
+        """In the place of `cuda_device`, for a module that makes no device copies but this client's.
+
+        `promised_bytes` is what the engine will come to use of the device's free memory.
+        """
+        _show_log()
+        self._connection.register(device, promised_bytes, copies_spans=False)
+
+    def choose_copy_method(self, sample: Buffers) -> bool:
         """Call it at start-up, with some chunks of the engine's cache. False if nothing can be cached."""
         _show_log()
         return self.calibrate(sample, method=self._copy_method)
@@ -100,7 +116,7 @@ class EngineClient(Client):
 
     def find(
         self,
-        chains: Sequence[tuple[Sequence[bytes], Sequence[Group]]],
+        chains: Sequence[Asked | tuple[Sequence[bytes], Sequence[Group]]],
         pin: str | None = None,
         recompute_seconds: float | None = None,
         tenant: str | None = None,
@@ -119,13 +135,17 @@ class EngineClient(Client):
         recompute_seconds: float | None = None,
         tenant: str | None = None,
         peek: bool = False,
-    ) -> list[Leg]:
-        """Like `find`, but any track may go on where another ends. The hit begins with the first track."""
+        held: int = 0,
+    ) -> Course:
+        """Like `find`, but any track may go on where another ends. The hit begins with the first track.
+
+        The caller holds so many of that track's chunks, and the legs may leave those out.
+        """
         fields = (pin, recompute_seconds, self._is_patient, peek, self._tenant(tenant))
-        legs = self._connection.relay(
-            [track[:2] for track in tracks], [track[2:] for track in tracks], fields
-        )
-        return [Leg(track, tracks[track].tokens(start, stop)) for track, start, stop in legs]
+        chains = [Asked(track.keys, track.groups) for track in tracks]
+        chains[:1] = [own._replace(held=held) for own in chains[:1]]
+        legs, leading = self._connection.relay(chains, [track[2:] for track in tracks], fields)
+        return Course([Leg(track, tracks[track].tokens(start, stop)) for track, start, stop in legs], leading)
 
     def view_each(self, keys: Sequence[bytes], tenant: str | None) -> list[tuple[int, Span]]:
         """Lends every cached chunk, even after a gap, each with its place among the keys."""

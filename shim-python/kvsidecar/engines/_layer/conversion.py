@@ -19,12 +19,7 @@ class Placement(NamedTuple):
 
     def slots(self, tokens: range) -> list[int]:
         """For each token its place in the cache, or -1."""
-        slots = []
-        for token in tokens:
-            block, within = divmod(token - self.first, self.block_tokens)
-            is_placed = 0 <= block < len(self.ids) and self.ids[block] >= 0
-            slots.append(self.ids[block] * self.block_tokens + within if is_placed else -1)
-        return slots
+        return _core.slots(*self, [tokens.start], tokens.stop - tokens.start, tokens.step)
 
 
 class Read(NamedTuple):
@@ -46,7 +41,7 @@ class Get(NamedTuple):
     shard: int
     keys: Sequence[bytes]
     part: int
-    buffers: list[_core.Strided]
+    buffers: _core.Chunks
 
 
 class _Target(NamedTuple):
@@ -54,7 +49,7 @@ class _Target(NamedTuple):
 
     map: _core.FieldMap
     layers: list[int]
-    tables: list[tuple[int, int]]
+    tables: tuple[tuple[int, int], ...]
     """Each of the engine's tables that it uses, with how many tokens are in a row in both layouts."""
 
 
@@ -76,19 +71,22 @@ class RankCache:
         """The same for each of these layers in turn. None stands for all."""
         length, targets = read.kind.stop - read.kind.start, self._targets(read.kind)
         slots = {
-            (table, run): [read.placements[table].slots(range(at, at + length, run)) for at in read.starts]
+            (table, run): _core.slots(*read.placements[table], read.starts, length, run)
             for table, run in {table for target in targets.values() for table in target.tables}
+        }
+        tables = {
+            used: _core.Tables(len(read.starts), [slots[table] for table in used])
+            for used in {target.tables for target in targets.values()}
         }
         for layer in layers:
             gets = []
             for shard, target in targets.items():
                 if fields := [at for at, own in enumerate(target.layers) if layer in (own, None)]:
-                    chunks = zip(*map(slots.__getitem__, target.tables), strict=True)
-                    buffers = [target.map.select(tables, fields[0], fields[-1] + 1) for tables in chunks]
+                    buffers = target.map.select(tables[target.tables], fields[0], fields[-1] + 1)
                     gets.append(Get(shard, *read.of_shard(shard), buffers))
             yield gets
 
-    def sample(self) -> list[_core.Strided]:
+    def sample(self) -> _core.Chunks:
         """A load to try at start-up, from a shard that has each tensor's first block head by head."""
         fields, size = [], 0
         for cached in self.tensors:
@@ -101,7 +99,7 @@ class RankCache:
             _describe(cached, field, field.block_tokens, 0, 0, range(field.heads))
             for cached, field in zip(self.tensors, fields, strict=True)
         ]
-        return [_core.FieldMap(descriptions, size).select([[0]], 0, len(descriptions))]
+        return _core.FieldMap(descriptions, size).select(_core.Tables(1, [[0]]), 0, len(descriptions))
 
     def _find_targets(self, kind: Kind) -> dict[int, _Target]:
         by_shard: dict[int, list[tuple[Cached, Field, range, int]]] = {}
@@ -115,7 +113,7 @@ class RankCache:
         targets = {}
         for shard, parts in by_shard.items():
             runs = [(cached.table, _run(cached, field)) for cached, field, *_ in parts]
-            tables = list(dict.fromkeys(runs))
+            tables = tuple(dict.fromkeys(runs))
             descriptions = [
                 _describe(cached, field, kind.stop - kind.start, tables.index(run), shift, taken)
                 for (cached, field, taken, shift), run in zip(parts, runs, strict=True)

@@ -7,7 +7,7 @@ from kvsidecar.engines._layer import namespace
 from kvsidecar.engines._layer.client import Leg, Track
 from kvsidecar.engines._layer.conversion import Placement, Read
 from kvsidecar.engines._layer.layouts import Layout
-from kvsidecar.engines._layer.namespace import TokenChain, chunk_key
+from kvsidecar.engines._layer.namespace import TokenChain, keys_of_prefixes
 from kvsidecar.engines._layer.writers import Writer
 
 
@@ -36,17 +36,16 @@ class ForeignChain:
     def extend(self, tokens: Sequence[int], count: int) -> None:
         """Derives the keys of the whole chunks in the first `count` tokens."""
         size = self.chunk_tokens
-        for end in range((len(self.keys) + 1) * size, count + 1, size):
-            digest = self._digests.digest(tokens, end)
-            for root, keys in zip(self._roots, self._keys, strict=True):
-                keys.append(chunk_key(root, digest))
+        digests = self._digests.digests(tokens, range((len(self.keys) + 1) * size, count + 1, size))
+        for root, keys in zip(self._roots, self._keys, strict=True):
+            keys += keys_of_prefixes(root, digests)
 
     def track(self, tokens: range) -> Track:
         """What to ask for, to get these tokens."""
         chunks = self._chunks(tokens)
         first, *others = (keys[chunks] for keys in self._keys)
         sides = enumerate(self.writer.layout.kinds[1:])
-        groups = [Group([namespace.side_key(key, side) for key in first], kind.last) for side, kind in sides]
+        groups = [Group(namespace.side_keys(first, side), kind.last) for side, kind in sides]
         return Track(
             first, [*map(Group, others), *groups], chunks.start * self.chunk_tokens, self.chunk_tokens
         )
@@ -67,7 +66,7 @@ class ForeignChain:
         for side, kind in enumerate(self.writer.layout.kinds[1:]):
             needed = Group((), kind.last).needed(tokens.stop // size)
             chunks = [chunk for chunk in needed if (chunk + 1) * size + kind.stop > tokens.start]
-            keys = [namespace.side_key(self.keys[chunk], side) for chunk in chunks]
+            keys = namespace.side_keys([self.keys[chunk] for chunk in chunks], side)
             reads.append(
                 Read(kind, [keys], [(chunk + 1) * size + kind.start for chunk in chunks], placements)
             )
@@ -87,7 +86,8 @@ class ForeignChain:
 
     def tail_key(self, tokens: Sequence[int], end: int) -> bytes:
         """That of the blocks after the last whole chunk, which a prefiller stores as one more."""
-        return namespace.tail_key(chunk_key(self.root, self._digests.digest(tokens, end)))
+        (key,) = keys_of_prefixes(self.root, [self._digests.digest(tokens, end)])
+        return namespace.tail_key(key)
 
     def _chunks(self, tokens: range) -> slice:
         return slice(
@@ -95,12 +95,15 @@ class ForeignChain:
         )
 
 
-def cover(legs: Sequence[Leg], units: range) -> list[int]:
-    """Each unit's track, up to the first unit that none has whole. `units` has their first tokens."""
+def cover(legs: Sequence[Leg], units: range, held: int = 0) -> list[int]:
+    """Each unit's track, up to the first unit that none has whole. `units` has their first tokens.
+
+    The caller holds so many units itself. The first track stands in for those of them that none has.
+    """
     tracks: list[int] = []
     for track, tokens in legs:
-        for start in units[len(tracks) :]:
-            if start < tokens.start or start + units.step > tokens.stop:
-                break
-            tracks.append(track)
-    return tracks
+        first = -((units.start - tokens.start) // units.step)
+        tracks += [0] * (min(first, held) - len(tracks))
+        if first <= len(tracks):
+            tracks += [track] * (min(len(units), (tokens.stop - units.start) // units.step) - len(tracks))
+    return tracks + [0] * (held - len(tracks))

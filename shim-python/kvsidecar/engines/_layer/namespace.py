@@ -65,24 +65,23 @@ def labelled(root: bytes, label: bytes) -> bytes:
     return keys.derive(root, label)
 
 
-def side_key(anchor: bytes, side: int) -> bytes:
-    return keys.derive(anchor, "side", side)
+def side_keys(anchors: Sequence[bytes], side: int) -> list[bytes]:
+    return keys.derive_each(anchors, "side", side)
 
 
 def tail_key(key: bytes) -> bytes:
     return keys.derive(key, "tail")
 
 
-def chunk_key(root: bytes, prefix: bytes, extra: keys.Value = None) -> bytes:
-    """`prefix` is a `TokenChain`'s digest at the chunk's end. `extra` is what else came before that."""
-    return keys.derive(root, prefix, extra)
+def keys_of_prefixes(root: bytes, prefixes: Sequence[bytes], extra: keys.Value = None) -> list[bytes]:
+    """Each prefix is a `TokenChain`'s digest at a chunk's end. `extra` is what else came before them."""
+    return keys.derive_for_each(root, prefixes, extra)
 
 
 def chunk_keys(root: bytes, tokens: Sequence[int], chunk_tokens: int) -> list[bytes]:
     """The keys of the whole chunks in plain text."""
-    chain = TokenChain()
     ends = range(chunk_tokens, len(tokens) + 1, chunk_tokens)
-    return [chunk_key(root, chain.digest(tokens, end)) for end in ends]
+    return keys_of_prefixes(root, TokenChain().digests(tokens, ends))
 
 
 class TokenChain:
@@ -94,14 +93,21 @@ class TokenChain:
     """
 
     def __init__(self, salt: str | None = None, link_tokens: int = LINK_TOKENS) -> None:
-        self._links = [b"" if salt is None else _seed(salt)]
+        self._first = (0, b"" if salt is None else _seed(salt))
+        self._last = self._first
         self._size = link_tokens
 
+    def digests(self, tokens: Sequence[int], ends: range) -> list[bytes]:
+        """It goes on from the last call's end if it can."""
+        last = self._last
+        link = last if last[0] <= ends.start else self._first
+        digests, self._last = _core.token_digests(
+            tokens, link, self._size, (ends.start, ends.step, len(ends))
+        )
+        return digests
+
     def digest(self, tokens: Sequence[int], end: int) -> bytes:
-        whole, rest = divmod(end, self._size)
-        for start in range((len(self._links) - 1) * self._size, end - rest, self._size):
-            self._links.append(_link(self._links[-1], tokens[start : start + self._size]))
-        return _link(self._links[whole], tokens[end - rest : end]) if rest else self._links[whole]
+        return self.digests(tokens, range(end, end + 1))[0]
 
 
 def _seed(salt: str) -> bytes:
@@ -109,7 +115,3 @@ def _seed(salt: str) -> bytes:
     return hashlib.sha256(
         b"sglang-cache-namespace-v1\0\1" + struct.pack("<Q", len(encoded)) + encoded
     ).digest()
-
-
-def _link(previous: bytes, tokens: Sequence[int]) -> bytes:
-    return hashlib.sha256(previous + struct.pack(f"<{len(tokens)}I", *tokens)).digest()

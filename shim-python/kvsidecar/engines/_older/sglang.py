@@ -55,7 +55,7 @@ _LATER_OPTIONS = (
 def page_keys(root: bytes, pool_format: bytes, hashes: Sequence[str]) -> list[bytes]:
     """`root` is a writer's. `pool_format` is the encoding of the pool's name, layout and split."""
     root = keys.derive(root, pool_format)
-    return [keys.derive(root, page) for page in hashes]
+    return keys.derive_for_each(root, list(map(str.encode, hashes)), as_text=True)
 
 
 def finder(

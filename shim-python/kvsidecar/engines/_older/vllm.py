@@ -36,9 +36,8 @@ class OlderChain:
     def extend(self, tokens: Sequence[int], count: int) -> None:
         size = self.chunk_tokens
         covered = size + self.format.lookahead
-        for start in range(len(self.keys) * size, count - covered + 1, size):
-            parent = self.keys[-1] if self.keys else self.root
-            self.keys.append(keys.link(parent, tokens[start : start + covered], []))
+        starts = range(len(self.keys) * size, count - covered + 1, size)
+        self.keys += keys.links(self.keys[-1] if self.keys else self.root, tokens, starts, covered, [])
 
     def track(self, tokens: range) -> Track:
         return self.format.track(self.keys, tokens.stop)

@@ -1,7 +1,7 @@
 """SGLang's device pools as buffers for the client. A pool of a kind that is not known here is refused."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from sglang.srt.mem_cache.memory_pool import (
 )
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
-from kvsidecar.client import Buffer
+from kvsidecar import _core
 from kvsidecar.engines.sglang._audits import PageFormat
 from kvsidecar.keys import Value
 from kvsidecar.layout import Layer, PagedKV
@@ -23,9 +23,6 @@ from kvsidecar.layout import Layer, PagedKV
 # Most tensors have a row for each token slot, and some have one for each page.
 _BY_SLOT, _BY_PAGE = 0, 1
 _SAMPLE_PAGES = 64
-
-Tables = tuple[list[int], list[int]]
-"""One page's rows in tensors of either kind."""
 
 
 class DevicePool:
@@ -50,39 +47,47 @@ class DevicePool:
         self.replicated = replicated
         """Whether all tensor-parallel ranks hold the same bytes."""
         self.layout: Value = [*form, list(layers), self._kv.layout]
-        numbers = itertools.count()
-        self.numbers = {model_layer: [next(numbers) for _ in group] for model_layer, group in layers.items()}
+        bounds = itertools.pairwise([0, *itertools.accumulate(map(len, layers.values()))])
+        self.numbers = {layer: range(*bound) for layer, bound in zip(layers, bounds, strict=True)}
 
-    def pages(self, slots: torch.Tensor) -> list[Tables]:
-        """Splits a slot mapping into pages. A slot of -1 is one that a load leaves alone."""
-        pages = slots.cpu().view(-1, self._page_size).tolist()
-        return [(page, [max(page) // self._page_size]) for page in pages]
+    def pages(self, slots: torch.Tensor) -> torch.Tensor:
+        """A slot mapping with a row for each page. A slot of -1 is one that a load leaves alone."""
+        return slots.cpu().reshape(-1, self._page_size)
 
-    def whole(self, pages: Sequence[Tables]) -> list[Buffer]:
-        return [self._kv.blocks(*page) for page in pages]
+    def ids(self, pages: torch.Tensor) -> torch.Tensor:
+        """Each page's number, or -1."""
+        return pages.amax(dim=-1) // self._page_size
 
-    def copy_of(self, page: Tables) -> torch.Tensor:
+    def whole(self, pages: torch.Tensor) -> _core.Chunks:
+        return self._kv.chunks(self._tables(pages))
+
+    def by_layer(self, pages: torch.Tensor, layers: range) -> Iterator[tuple[_core.Chunks, int] | None]:
+        """Each of these layers of the pages, and where it starts in a chunk. None if another pool has it."""
+        tables = self._tables(pages)
+        for numbers in map(self.numbers.get, layers):
+            yield (
+                (self._kv.chunks(tables, numbers), self._kv.offset(numbers[0], self._page_size, 1))
+                if numbers
+                else None
+            )
+
+    def copy_of(self, page: torch.Tensor) -> torch.Tensor:
         """The bytes that would be stored."""
-        return torch.cat([tensor.flatten() for tensor in self._kv._gather(*page)])
+        copies = self._kv._gather(page.tolist(), [int(self.ids(page))])
+        return torch.cat([tensor.flatten() for tensor in copies])
 
     def first_pieces(self) -> list[tuple[int, int]]:
         """The address and the length of each piece that is stored of page 0."""
-        (page,) = self.pages(torch.arange(self._page_size))
         layers = itertools.chain.from_iterable(self.numbers.values())
-        return [piece for layer in layers for piece in self._kv._pieces(layer, *page)]
+        return [piece for layer in layers for piece in self._kv._pieces(layer, range(self._page_size), [0])]
 
-    def sample(self) -> list[Buffer]:
+    def sample(self) -> _core.Chunks:
         """Some pages to try copying, with no two in a row."""
-        pages = range(1, min(self._page_count + 1, 2 * _SAMPLE_PAGES), 2)
-        slots = [page * self._page_size + token for page in pages for token in range(self._page_size)]
-        return self.whole(self.pages(torch.tensor(slots)))
+        pages = torch.arange(1, min(self._page_count + 1, 2 * _SAMPLE_PAGES), 2, device="cpu")
+        return self.whole(pages[:, None] * self._page_size + torch.arange(self._page_size, device="cpu"))
 
-    def layer(self, pages: Sequence[Tables], model_layer: int) -> tuple[list[Buffer], int] | None:
-        """One layer of each page, and where that starts in a chunk. None if the layer is in another pool."""
-        if (numbers := self.numbers.get(model_layer)) is None:
-            return None
-        buffers = [[self._kv.blocks(*page, layer=number) for number in numbers] for page in pages]
-        return buffers, self._kv.offset(numbers[0], self._page_size, 1)
+    def _tables(self, pages: torch.Tensor) -> _core.Tables:
+        return _core.Tables(len(pages), [pages.flatten().numpy(), self.ids(pages).numpy()])
 
 
 def of_cache(cache: Any, requests: Any) -> Mapping[PoolName, DevicePool]:

@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 
 from kvsidecar import keys
 from kvsidecar.engines._layer.client import EngineClient
-from kvsidecar.engines._layer.namespace import Namespace, chunk_key, labelled
+from kvsidecar.engines._layer.namespace import Namespace, keys_of_prefixes, labelled
 from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines._layer.unseen import private
 from kvsidecar.engines.sglang import _identity
@@ -68,7 +68,7 @@ class Keys:
 
     def own(self, version: Version, pool: PoolName, hashes: Sequence[str]) -> list[bytes]:
         root = labelled(version.root, label_of(self.formats[pool]))
-        return [chunk_key(root, bytes.fromhex(page)) for page in hashes]
+        return keys_of_prefixes(root, list(map(bytes.fromhex, hashes)))
 
 
 def format_of(pool: PoolName, layout: keys.Value, split: keys.Value) -> bytes:

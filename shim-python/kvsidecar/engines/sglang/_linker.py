@@ -8,7 +8,6 @@ import itertools
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,14 +18,14 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import LayerWiseLoadCounter, UnifiedCacheLinker
 from sglang.srt.runtime_context import get_context, get_parallel
 
-from kvsidecar._core import Span
-from kvsidecar.client import Buffer
+from kvsidecar._core import Chunks, Span
 from kvsidecar.engines._layer.client import pin_name
 from kvsidecar.engines.sglang import _device_pools, _layouts, _needs, _others, _release
-from kvsidecar.engines.sglang._device_pools import DevicePool, Tables, unsupported
+from kvsidecar.engines.sglang._device_pools import DevicePool, unsupported
 from kvsidecar.engines.sglang._keys import format_of
 from kvsidecar.engines.sglang._others import Foreign
 from kvsidecar.engines.sglang._pages import PageKeys, Pages
+from kvsidecar.engines.sglang._streams import Streams
 from kvsidecar.keys import Value
 
 
@@ -71,7 +70,9 @@ class KVSidecarLinker(UnifiedCacheLinker):
         if PoolName.MAMBA in self.pools:
             _release.make_states_wait(params.req_to_token_pool, self.layer_done_counter)
         self._device = self.pools[PoolName.KV].device
-        self._pages = Pages(extra_config or {}, patient=False, cuda_device=self._device.index)
+        self._pages = Pages(extra_config or {}, patient=False)
+        if self._device.type == "cuda":
+            self._pages.client.register(self._device.index)
         self._pages.auditor.format = self.pools[PoolName.KV].page_format
 
         parallel = get_parallel()
@@ -102,6 +103,7 @@ class KVSidecarLinker(UnifiedCacheLinker):
             lambda rank: format_of(PoolName.KV, full.layout, split(full, rank)),
         )
         self._guard = client.guard
+        self._streams = Streams(self._device, client.timeout)
         self._loader = client.lane("load")
         self._storer = client.lane("store")
         if parallel.tp_rank == 0:
@@ -139,9 +141,9 @@ class KVSidecarLinker(UnifiedCacheLinker):
             # The slots may be ones that the forward pass before this is still using.
             self._loader.submit(partial(self._load_layers, index, loads, self._record_ready()), failed=None)
             return index
-        # It is too late to recompute, so the load waits for the whole device instead.
-        device = torch.get_device_module(self._device)
-        self._loader.submit(partial(self._load_layers, index, loads, [device]), failed=None)
+        # It is too late to recompute, so this waits for the whole device instead.
+        torch.get_device_module(self._device).synchronize()
+        self._loader.submit(partial(self._load_layers, index, loads, []), failed=None)
         return index
 
     def finish_layer_wise_loading(self, counter_index: int) -> bool:
@@ -225,19 +227,9 @@ class KVSidecarLinker(UnifiedCacheLinker):
             with self._guard:
                 self._pages.client.unpin(self._pins.pop())
 
-    @contextmanager
-    def _beside_the_engine(self, ready: Sequence[Any]) -> Iterator[None]:
-        """A copy waits for the work on its thread's stream, so the thread must not share the engine's."""
-        device = torch.get_device_module(self._device)
-        device.set_device(self._device)
-        for event in ready:
-            event.synchronize()
-        with device.stream(device.Stream()):
-            yield
-
     def _load_layers(self, index: int, loads: list[_Load], ready: Sequence[Any]) -> None:
         try:
-            with self._beside_the_engine(ready):
+            with self._streams.after(ready):
                 pages = [load.pool.pages(load.slots) for load in loads]
                 by_layer = zip(*map(self._reads, loads, pages), strict=True)
                 for layer, reads in enumerate(by_layer):
@@ -255,21 +247,19 @@ class KVSidecarLinker(UnifiedCacheLinker):
                 for spans in load.spans.values():
                     spans.clear()
 
-    def _reads(
-        self, load: _Load, pages: list[Tables]
-    ) -> Iterator[list[tuple[list[Span], Sequence[Buffer], int]]]:
+    def _reads(self, load: _Load, pages: torch.Tensor) -> Iterator[list[tuple[list[Span], Chunks, int]]]:
         """For each layer in turn, the spans to read, their buffers, and where in the spans to start."""
         layers = range(self.layer_done_counter.num_layers)
         if load.foreign:
-            read = load.foreign.read([page for _, (page,) in pages])
+            read = load.foreign.read(load.pool.ids(pages).tolist())
             for gets in self._pages.others.cache.by_layer(read, layers):
                 yield [(load.spans[get.shard], get.buffers, 0) for get in gets]
         else:
-            for place in (load.pool.layer(pages, layer) for layer in layers):
+            for place in load.pool.by_layer(pages, layers):
                 yield [(load.spans[0], *place)] if place else []
 
     def _store(self, stores: list[_Store], whole: bool, ready: Sequence[Any]) -> bool:
-        with self._beside_the_engine(ready):
+        with self._streams.after(ready):
             for name, slots, keys in stores:
                 pool = self.pools[name]
                 pages = pool.pages(slots)[: len(keys.own)]
@@ -281,9 +271,9 @@ class KVSidecarLinker(UnifiedCacheLinker):
                     )
         return whole
 
-    def _is_right(self, pool: DevicePool, keys: PageKeys, pages: list[Tables]) -> bool:
+    def _is_right(self, pool: DevicePool, keys: PageKeys, pages: torch.Tensor) -> bool:
         return self._pages.auditor.check(
-            keys.own, lambda at: pages[at][1][0], lambda at: pool.copy_of(pages[at])
+            keys.own, lambda at: int(pool.ids(pages[at])), lambda at: pool.copy_of(pages[at])
         )
 
 

@@ -10,7 +10,7 @@ from sglang.srt import runtime_context
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
 
 from kvsidecar import Group, _core
-from kvsidecar.client import Buffer
+from kvsidecar.client import Buffers
 from kvsidecar.engines._layer.audit import DEFAULT_SHARE
 from kvsidecar.engines._layer.client import EngineClient, Track
 from kvsidecar.engines._layer.foreign import cover
@@ -108,7 +108,7 @@ class Pages:
     def count_loaded(self, pages: int) -> None:
         self.client.count_loaded(pages * self._page_tokens)
 
-    def put(self, pool: PoolName, pages: PageKeys, buffers: Sequence[Buffer], parent: bytes | None) -> Stored:
+    def put(self, pool: PoolName, pages: PageKeys, buffers: Buffers, parent: bytes | None) -> Stored:
         # A decoder's pages build on a prefiller's, whose weights it cannot see.
         if _identity.option("disaggregation_mode") == "decode":
             return Stored(0, len(pages.own))
@@ -186,7 +186,7 @@ class Pages:
             options[track][page]
             if track < len(options)
             else Foreign(foreign[track - len(options)].chain, range(starts[page], starts[page] + size))
-            for page, track in enumerate(cover(self.client.relay(tracks, pin, cost), starts))
+            for page, track in enumerate(cover(self.client.relay(tracks, pin, cost).legs, starts))
         ]
 
     def _chain(

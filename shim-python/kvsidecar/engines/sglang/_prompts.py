@@ -20,9 +20,9 @@ class Prompt:
     @cached_property
     def pages(self) -> dict[str, int]:
         """Each page's number, by its hash."""
-        chain, size = TokenChain(self._salt, self._page_tokens), self._page_tokens
-        pages = range(len(self._tokens) // size)
-        return {chain.digest(self._tokens, (page + 1) * size).hex(): page for page in pages}
+        size = self._page_tokens
+        digests = TokenChain(self._salt, size).digests(self._tokens, range(size, len(self._tokens) + 1, size))
+        return {digest.hex(): page for page, digest in enumerate(digests)}
 
     def under(self, writer: ForeignWriter, root: bytes) -> ForeignChain:
         if writer not in self._chains:

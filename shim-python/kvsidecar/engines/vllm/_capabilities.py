@@ -16,13 +16,13 @@ class Capabilities:
 
     @property
     def has_unordered_loads(self) -> bool:
-        """Loads run on threads, so vLLM must not give them blocks that a step in flight still writes."""
-        return bool(self._kv_transfer_config.is_kv_consumer)
+        """A load waits for the work that was on the engine's stream when it was submitted."""
+        return False
 
     @property
     def supports_transfer_polling(self) -> bool:
-        """Asking for the results may wait for a load, which only an idle step has time for."""
-        return False
+        """The end of a load then goes back with the step that is running, and not with one yet to come."""
+        return True
 
     @property
     def supports_load_range(self) -> bool:

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from vllm.v1.request import Request
 
 from kvsidecar import keys
 from kvsidecar.engines._layer import checksum
 from kvsidecar.engines._layer.client import Track
-from kvsidecar.engines._layer.namespace import TokenChain, chunk_key, tail_key
+from kvsidecar.engines._layer.namespace import TokenChain, keys_of_prefixes, tail_key
 from kvsidecar.engines.vllm._formats import Format, Tail
 from kvsidecar.engines.vllm._media import Item
+from kvsidecar.engines.vllm._release import tokens_of
 
 
 @dataclass
@@ -26,7 +28,9 @@ class Chain:
     tokens: TokenChain
     keys: list[bytes] = field(default_factory=list)
     stored: int = 0
-    """This many leading chunks need no saving, and neither does what goes with them."""
+    """This many leading chunks need no saving."""
+    served: int = 0
+    """The longest prefix whose states and windows are stored too."""
     kept: Sequence[bytes] = ()
     """The keys under which a lookup found the leading chunks, which may be other writers'."""
     may_save: bool = True
@@ -38,6 +42,9 @@ class Chain:
     @property
     def chunk_tokens(self) -> int:
         return self.format.paging.chunk_tokens
+
+    def forget_stored(self) -> None:
+        self.kept, self.stored, self.served = (), 0, 0
 
     def pool_keys(self) -> Sequence[bytes]:
         """Each chunk's key as the pool has it, or will."""
@@ -59,23 +66,46 @@ class Chain:
         return self.may_save and is_allowed and all(item.is_sound() for item in self.media)
 
     def extend(self, request: Request, chunks: int) -> None:
-        for chunk in range(len(self.keys), chunks):
-            key, extra = self._key(request, chunk, (chunk + 1) * self.chunk_tokens)
-            self.keys.append(key)
-            self.extras.append(extra)
+        first, size = len(self.keys), self.chunk_tokens
+        if chunks <= first:
+            return
+        ends = range(
+            (first + 1) * size + self.format.lookahead, (chunks + 1) * size + self.format.lookahead, size
+        )
+        digests = self.tokens.digests(tokens_of(request), ends)
+        # Between two chunks that have other inputs than tokens, all have the same extra.
+        starts = sorted(chunk for chunk in self._with_inputs(request) if first < chunk < chunks)
+        for start, stop in pairwise([first, *starts, chunks]):
+            extra = self._extra(request, start, ends[start - first])
+            self.keys += keys_of_prefixes(self.root, digests[start - first : stop - first], extra)
+            self.extras += [extra] * (stop - start)
 
     def tail(self, request: Request, tokens: int) -> Tail | None:
         """What these leading tokens have after their last whole chunk, which the chain must reach."""
         chunks, rest = divmod(tokens, self.chunk_tokens)
         if not rest:
             return None
-        key, _ = self._key(request, chunks, tokens)
+        end = tokens + self.format.lookahead
+        digest = self.tokens.digest(tokens_of(request), end)
+        (key,) = keys_of_prefixes(self.root, [digest], self._extra(request, chunks, end))
         parent = self.pool_keys()[chunks - 1] if chunks else None
         return Tail(tail_key(key), parent, range(tokens - rest, tokens))
 
-    def _key(self, request: Request, chunk: int, end: int) -> tuple[bytes, bytes | None]:
+    def _with_inputs(self, request: Request) -> set[int]:
+        """The chunks whose keys cover some media or embeddings."""
+        spans = [item.tokens for item in self.media]
+        if request.prompt_embeds is not None:
+            spans.append(range(len(request.prompt_embeds)))
+        size, lookahead = self.chunk_tokens, self.format.lookahead
+        return {
+            chunk
+            for span in spans
+            for chunk in range((span.start - lookahead) // size, span.stop // size + 1)
+        }
+
+    def _extra(self, request: Request, chunk: int, end: int) -> bytes | None:
+        """For a key that covers the tokens before `end`."""
         start = chunk * self.chunk_tokens
-        end += self.format.lookahead
         inputs: list[keys.Value] = [
             [item.digest, item.tokens.start, len(item.tokens)]
             for item in self.media
@@ -84,5 +114,4 @@ class Chain:
         if request.prompt_embeds is not None and start < len(request.prompt_embeds):
             mixed = request.prompt_is_token_ids
             inputs.append([checksum.digest(request.prompt_embeds[start:end]), mixed and mixed[start:end]])
-        extra = keys.derive(self.extras[chunk] or b"", inputs) if inputs else self.extras[chunk]
-        return chunk_key(self.root, self.tokens.digest(request.all_token_ids, end), extra), extra
+        return keys.derive(self.extras[chunk] or b"", inputs) if inputs else self.extras[chunk]

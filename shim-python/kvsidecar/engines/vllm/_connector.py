@@ -123,7 +123,7 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         with self._client.guard:
             step.questions = self._scheduler.relay.take()
         with self._client.guard:
-            self._scheduler.let_go_of_preempted()
+            self._scheduler.runs.end_preempted(scheduler_output)
         with self._client.guard:
             if self._scheduler.engine.is_doubted:
                 step.saves.clear()
@@ -196,13 +196,17 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
         with self._client.guard:
             self._worker.begin_step(kv_connector_metadata)
 
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        """It comes after vLLM's own writes to new blocks, and before the forward pass."""
+        super().bind_connector_metadata(connector_metadata)
+        self._awaited |= connector_metadata.awaited
+        with self._client.guard:
+            self._worker.start_loads(connector_metadata)
+        with self._client.guard:
+            self._worker.start_answers(connector_metadata)
+
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        step = self._get_connector_metadata()
-        self._awaited |= step.awaited
-        with self._client.guard:
-            self._worker.start_loads(step)
-        with self._client.guard:
-            self._worker.start_answers(step)
+        """Loads have started by now. Here they would wait for the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is scheduled only after its load has ended."""

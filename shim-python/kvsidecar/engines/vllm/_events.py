@@ -18,6 +18,7 @@ from vllm.distributed.kv_events import AllBlocksCleared, KVCacheEvent
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
 
+from kvsidecar.client import Asked
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines.vllm._messages import Receipts
 from kvsidecar.engines.vllm._paging import Paging
@@ -73,9 +74,9 @@ class Reporter:
         self._repeated_at = time.monotonic()
         self._to_repeat: deque[bytes] = deque()
 
-    def hit(self, request: Request, keys: Sequence[bytes], chunks: int, since: Position) -> None:
+    def hit(self, request: Request, keys: Sequence[bytes], chunks: range, since: Position) -> None:
         if chunks:
-            self._claims.append(_Claim(request, keys, 0, chunks, since))
+            self._claims.append(_Claim(request, keys, chunks.start, chunks.stop, since))
 
     def saving(self, number: int, request: Request, keys: Sequence[bytes], first: int, end: int) -> None:
         self._saves[number] = _Claim(request, keys, first, end, self.position)
@@ -162,5 +163,5 @@ class Reporter:
 
     def _still_there(self, keys: Sequence[bytes], gone: set[bytes] | None) -> int:
         if gone is None:
-            return self._client.find([(keys, ())], peek=True)[0].chunks if keys else 0
+            return self._client.find([Asked(keys)], peek=True)[0].chunks if keys else 0
         return sum(1 for _ in takewhile(lambda key: key not in gone, keys))

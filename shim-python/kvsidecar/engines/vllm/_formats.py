@@ -8,12 +8,12 @@ the blocks that windows reach back to before their whole chunks.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import kvsidecar
 from kvsidecar import keys
 from kvsidecar.engines._layer.client import Track
-from kvsidecar.engines._layer.namespace import side_key
+from kvsidecar.engines._layer.namespace import side_keys
 from kvsidecar.engines.vllm._messages import Chunks, Tables
 from kvsidecar.engines.vllm._paging import Paging
 
@@ -32,6 +32,17 @@ class Kind:
 
     def needed(self, prefix: int) -> range:
         return kvsidecar.Group((), self.last, self.period).needed(prefix)
+
+
+class Stretch(NamedTuple):
+    """Chunks of one kind that follow each other, with their blocks."""
+
+    chunks: range
+    tables: Tables
+
+
+End: TypeAlias = list[Stretch]
+"""For each side, what a prefix needs."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,7 @@ class Format:
 
     def groups(self, chain: Sequence[bytes]) -> list[kvsidecar.Group]:
         return [
-            kvsidecar.Group([side_key(key, side) for key in chain], kind.last, kind.period)
+            kvsidecar.Group(side_keys(chain, side), kind.last, kind.period)
             for side, kind in enumerate(self.sides)
         ]
 
@@ -78,7 +89,7 @@ class Format:
         return [*chain, *(key for group in self.groups(chain) for key in group.keys)]
 
     def of_chain(self, chain: Sequence[bytes], chunks: range, blocks: BlockIds, tokens: range) -> Chunks:
-        tables = [self._tables(self.chain, chunk, blocks, tokens) for chunk in chunks]
+        tables = self._tables(self.chain, chunks, blocks, tokens)
         parent = chain[chunks.start - 1] if chunks.start else None
         return Chunks(list(chain[chunks.start : chunks.stop]), tables, self.chain.replicas, parent=parent)
 
@@ -92,40 +103,58 @@ class Format:
             table = _table(blocks[group], size, places, tokens)
             filler = table[:1] if is_save else [-1] * is_stored
             tables.append(table + filler * (self.paging.chunk_tokens // size - len(table)))
-        return Chunks([tail.key], [tables], math.gcd(*(kind.replicas for kind in kinds)), parent=tail.parent)
+        return Chunks([tail.key], tables, math.gcd(*(kind.replicas for kind in kinds)), parent=tail.parent)
 
-    def end_tables(self, prefix: int, blocks: BlockIds, tokens: range) -> list[dict[int, Tables]]:
-        """For each side, the chunks that a prefix needs and that end within `tokens`."""
-        first = tokens.start // self.paging.chunk_tokens
+    def end(self, prefix: int, blocks: BlockIds, tokens: range, most: int | None = None) -> End:
+        """The chunks that a prefix needs and that end within `tokens`: of each side, the `most` last."""
+        first = max(tokens.start // self.paging.chunk_tokens, prefix - (most or prefix))
+        needed = [range(max(first, kind.needed(prefix).start), prefix) for kind in self.sides]
         return [
-            {
-                chunk: self._tables(kind, chunk, blocks, tokens)
-                for chunk in kind.needed(prefix)
-                if chunk >= first
-            }
-            for kind in self.sides
+            Stretch(chunks, self._tables(kind, chunks, blocks, tokens))
+            for kind, chunks in zip(self.sides, needed, strict=True)
         ]
 
-    def of_end(self, chain: Sequence[bytes], end_tables: Sequence[Mapping[int, Tables]]) -> list[Chunks]:
+    def of_end(self, chain: Sequence[bytes], end: End) -> list[Chunks]:
         ends = []
-        for side, tables in enumerate(end_tables):
-            anchors = [chain[chunk] for chunk in tables]
-            side_keys = [side_key(anchor, side) for anchor in anchors]
-            ends.append(Chunks(side_keys, list(tables.values()), self.sides[side].replicas, anchors=anchors))
-        return [chunks for chunks in ends if chunks.keys]
+        for side, (chunks, tables) in enumerate(end):
+            if anchors := list(chain[chunks.start : chunks.stop]):
+                ends.append(
+                    Chunks(side_keys(anchors, side), tables, self.sides[side].replicas, anchors=anchors)
+                )
+        return ends
 
-    def _tables(self, kind: Kind, chunk: int, blocks: BlockIds, tokens: range) -> Tables:
+    def _tables(self, kind: Kind, chunks: range, blocks: BlockIds, tokens: range) -> Tables:
+        """A kind has all of a chunk's blocks, or else only ever one chunk. So its places have no gaps."""
         tables = []
         for group, size in enumerate(self.paging.block_tokens):
-            end = (chunk + 1) * self.paging.chunk_tokens // size
-            places = [end + offset for offset in kind.spans.get(group, ()) if end + offset >= 0]
+            per_chunk = self.paging.chunk_tokens // size
+            places = range(0)
+            if chunks and (span := kind.spans.get(group)):
+                first = (chunks.start + 1) * per_chunk + span.start
+                places = range(max(0, first), chunks.stop * per_chunk + span.stop)
             tables.append(_table(blocks[group], size, places, tokens))
         return tables
 
 
-def _table(blocks: Sequence[int], size: int, places: Sequence[int], tokens: range) -> list[int]:
+def _table(blocks: Sequence[int], size: int, places: range, tokens: range) -> list[int]:
     """-1 stands for a block that starts outside `tokens`, or that the engine does not have."""
-    return [(blocks[place] or -1) if place * size in tokens else -1 for place in places]
+    start = max(places.start, -(-tokens.start // size))
+    stop = min(places.stop, -(-tokens.stop // size))
+    if start >= stop:
+        return [-1] * len(places)
+    if stop > len(blocks):
+        raise IndexError(f"a request has {len(blocks)} blocks, and not {stop}")
+    ids = list(blocks[start:stop])
+    if 0 in ids:
+        ids = [block or -1 for block in ids]
+    return [-1] * (start - places.start) + ids + [-1] * (places.stop - stop)
+
+
+def table_of(blocks: Sequence[int], size: int, tokens: range) -> list[int]:
+    """The blocks that start within `tokens`, with -1 where the engine has none."""
+    return _table(
+        blocks, size, range(-(-tokens.start // size), min(len(blocks), -(-tokens.stop // size))), tokens
+    )
 
 
 def first_format(paging: Paging) -> Format:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from vllm.v1.request import Request
 
 from kvsidecar import Match, keys
+from kvsidecar.client import Asked
 from kvsidecar.engines._layer.client import EngineClient, Track
 from kvsidecar.engines._layer.family import Family
 from kvsidecar.engines._layer.foreign import ForeignChain, ForeignWriter, cover
@@ -26,12 +27,15 @@ from kvsidecar.engines.vllm._chains import Chain
 from kvsidecar.engines.vllm._formats import Format, Tail
 from kvsidecar.engines.vllm._hits import Found, Source
 from kvsidecar.engines.vllm._media import Media
-from kvsidecar.engines.vllm._sidecars import Find, Sidecars
+from kvsidecar.engines.vllm._release import tokens_of
+from kvsidecar.engines.vllm._sidecars import NO_MATCH, Find, Sidecars
 
 # Seconds that one step of the engine may wait for all of its lookups together.
 _PATIENCE = 0.005
 # vLLM goes on down its queue past a request with no answer, so with no limit the whole queue would be pinned.
 AT_ONCE = 32
+# A request that waits for blocks asks again well before its pin expires.
+_REFRESH = 10.0
 
 
 @dataclass
@@ -41,6 +45,12 @@ class Lookup:
     answer: Future[Found | None]
     """None if the request cannot be cached."""
     asked_at: float
+    held: int
+    """It did not ask for so many leading chunks."""
+
+    def is_outdated(self, held: int) -> bool:
+        """For an engine that now holds this many. One that is under way never is."""
+        return self.answer.done() and (held < self.held or time.monotonic() > self.asked_at + _REFRESH)
 
 
 class Asker(NamedTuple):
@@ -52,10 +62,11 @@ class Asker(NamedTuple):
     family: Family
 
 
-class _LookupOptions(NamedTuple):
-    pin: str
+class _Terms(NamedTuple):
+    pin: str | None
+    """Without one it is only a peek."""
     recompute_seconds: float | None
-    local_tokens: int
+    held: int
 
 
 class Lookups:
@@ -79,15 +90,21 @@ class Lookups:
         self._patience = _PATIENCE
 
     def start(
-        self, request: Request, asker: Asker, local_tokens: int, earlier: Found | None
+        self, request: Request, asker: Asker, local_tokens: int, held: int, earlier: Found | None
     ) -> Lookup | None:
-        """Waits for the answer while this step has patience left. None if too many are under way."""
+        """Waits for the answer while this step has patience left. None if too many are under way.
+
+        It does not ask for the first `held` chunks, but only whether they are stored.
+        """
         pin = next(self._pins)
         now = time.monotonic()
-        # What vLLM has itself costs nothing to compute.
-        cost = self._client.prefill.seconds(max(1, self.most_tokens(request.num_tokens) - local_tokens))
-        options = _LookupOptions(pin, cost, local_tokens)
-        look_up = partial(self._look_up, request, request.num_tokens, asker, earlier, options)
+        # What vLLM has itself costs nothing to compute, unless it is promised to a decoder.
+        free_tokens = 0 if _promises.is_wanted(request) else local_tokens
+        cost = self._client.prefill.seconds(max(1, self.most_tokens(request.num_tokens) - free_tokens))
+        terms = _Terms(pin, cost, held)
+        look_up = partial(
+            self._look_up, request, range(local_tokens, request.num_tokens), asker, earlier, terms
+        )
         if not self._room.acquire(blocking=False):
             return None
         answer = self._lane.submit(look_up, failed=None)
@@ -95,7 +112,12 @@ class Lookups:
         if self._patience > 0:
             wait([answer], self._patience)
             self._patience -= time.monotonic() - now
-        return Lookup(pin, answer, now)
+        return Lookup(pin, answer, now, held)
+
+    def unasked(self, request: Request, asker: Asker) -> Found | None:
+        """What a lookup gives that finds nothing, for a request that runs before its own is answered."""
+        chain = self._chain(request, asker, None)
+        return chain and Found(chain, NO_MATCH, [])
 
     def next_step(self) -> None:
         self._patience = _PATIENCE
@@ -120,24 +142,26 @@ class Lookups:
         return max(0, tokens - max(computed, self.format.lookahead)) // paging.alignment * paging.alignment
 
     def _look_up(
-        self, request: Request, tokens: int, asker: Asker, earlier: Found | None, options: _LookupOptions
+        self, request: Request, lacking: range, asker: Asker, earlier: Found | None, terms: _Terms
     ) -> Found | None:
+        """`lacking` is the request's tokens after those that the engine has."""
+        tokens = lacking.stop
         if (chain := self._chain(request, asker, earlier)) is None:
             return None
         chain.extend(request, chain.count_known(request, tokens))
         others = self._others(request, tokens, chain, asker.writers, earlier.others if earlier else [])
         promised = min(_promises.promised_tokens(request), request.num_prompt_tokens)
-        if promised > options.local_tokens and not request.num_output_tokens:
+        if promised > lacking.start and not request.num_output_tokens:
             if not any(_promises.is_from(request, one.root) for one in [chain, *others]):
                 asker.family.refresh()
                 others = self._others(request, tokens, chain, asker.writers, others)
             for source in [one for one in [chain, *others] if _promises.is_from(request, one.root)]:
-                return self._take_promised(request, chain, others, source, promised, options.pin, not earlier)
+                return self._take_promised(request, chain, others, source, promised, terms, not earlier)
             self._promises.warn_of_stranger()
         # A chain's last chunk can be loaded in part, but a state or a window serves only where it was stored.
         size = chain.chunk_tokens
         asked = self.most_tokens(tokens) // size if self.format.sides else len(chain.keys)
-        return self._find(chain, others, asked * size, options.pin, options.recompute_seconds)
+        return self._find(chain, others, asked * size, terms)
 
     def _chain(self, request: Request, asker: Asker, earlier: Found | None) -> Chain | None:
         """With the keys that an earlier lookup has derived. None if the request cannot be cached."""
@@ -169,35 +193,36 @@ class Lookups:
             elif isinstance(writer, OlderWriter):
                 other = other or OlderChain(writer, root, request.cache_salt, self.format)
             assert isinstance(other, ForeignChain | OlderChain)
-            other.extend(request.all_token_ids, tokens)
+            other.extend(tokens_of(request), tokens)
             others.append(other)
         return others
 
-    def _find(
-        self, chain: Chain, others: list[Source], tokens: int, pin: str | None, cost: float | None = None
-    ) -> Found:
-        """Without a pin it is only a peek."""
+    def _find(self, chain: Chain, others: list[Source], tokens: int, terms: _Terms) -> Found:
         sources, size = [chain, *others], chain.chunk_tokens
         tracks = [source.track(range(tokens)) for source in sources]
+        pin, cost, held = terms._replace(held=min(terms.held, len(tracks[0].keys)))
         if any(isinstance(one, ForeignChain) for one in others) and not self.format.sides:
-            legs = self._client.relay(tracks, pin, cost, chain.tenant, peek=pin is None)
-            taken = [sources[track] for track in cover(legs, range(0, tokens, size))]
-            found = Found(chain, Match(len(taken), len(taken), []), taken, others)
-            chain.kept = found.kept_keys()
-            chain.stored = len(chain.kept)
+            course = self._client.relay(tracks, pin, cost, chain.tenant, peek=pin is None, held=held)
+            taken = [sources[track] for track in cover(course.legs, range(0, tokens, size), held)]
+            found = Found(chain, Match(len(taken), len(taken), []), taken, held, others)
+            chain.kept = found.kept_keys()[: course.leading]
+            chain.stored = chain.served = len(chain.kept)
             return found
-        matches = self.sidecars.find(Find([track[:2] for track in tracks], pin, cost, chain.tenant))
-        chain.kept, chain.stored = (), matches[0].chunks
+        asked = [
+            Asked(*track[:2], min(held * size // track.chunk_tokens, len(track.keys))) for track in tracks
+        ]
+        matches = self.sidecars.find(Find(asked, pin, cost, chain.tenant))
+        chain.kept, chain.stored, chain.served = (), matches[0].leading, matches[0].chunks
 
         def in_own_chunks(chunks: int, track: Track) -> int:
-            return min(chunks * track.chunk_tokens, tokens) // size
+            return max(held, min(chunks * track.chunk_tokens, tokens) // size)
 
         matches = [
             Match(in_own_chunks(match.chunks, track), in_own_chunks(match.leading, track), [])
             for track, match in zip(tracks, matches, strict=True)
         ]
         source, match = max(zip(sources, matches, strict=True), key=lambda pair: pair[1].chunks)
-        return Found(chain, match, [source] * match.chunks, others)
+        return Found(chain, match, [source] * match.chunks, held, others)
 
     def _take_promised(
         self,
@@ -206,7 +231,7 @@ class Lookups:
         others: list[Source],
         source: Source,
         promised: int,
-        pin: str,
+        terms: _Terms,
         may_wait: bool,
     ) -> Found:
         size, alignment = chain.chunk_tokens, self.format.paging.alignment
@@ -216,7 +241,7 @@ class Lookups:
         if source is chain:
             tail = chain.tail(request, usable)
         elif isinstance(source, ForeignChain) and source.chunk_tokens == size and not self.format.sides:
-            key = source.tail_key(request.all_token_ids, promised)
+            key = source.tail_key(tokens_of(request), promised)
             tail = (
                 Tail(key, None, range(whole * size, usable))
                 if usable % size and promised // size == whole
@@ -225,20 +250,22 @@ class Lookups:
 
         def count_tail(pin: str | None) -> int:
             return (
-                self.sidecars.find(Find([([tail.key], ())], pin, None, chain.tenant))[0].chunks if tail else 1
+                self.sidecars.find(Find([Asked([tail.key])], pin, None, chain.tenant))[0].chunks
+                if tail
+                else 1
             )
 
         def count_missing() -> int:
-            match = self._find(chain, others, whole * size, None).match
+            match = self._find(chain, others, whole * size, _Terms(None, None, terms.held)).match
             return whole - match.leading + 2 if match.chunks < whole else 1 - count_tail(None)
 
         if may_wait:
             self._promises.wait(request, count_missing)
-        found = self._find(chain, others, whole * size, pin)
+        found = self._find(chain, others, whole * size, terms._replace(recompute_seconds=None))
         found.promised_by = source
-        found.tail = tail if found.match.chunks == whole and count_tail(_tail_pin(pin)) else None
+        found.tail = tail if found.match.chunks == whole and count_tail(_tail_pin(terms.pin)) else None
         return found
 
 
-def _tail_pin(pin: str) -> str:
+def _tail_pin(pin: str | None) -> str:
     return f"{pin}/tail"

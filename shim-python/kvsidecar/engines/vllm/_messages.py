@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, TypeAlias
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -17,7 +18,7 @@ from kvsidecar.engines.vllm._nodes import Node
 from kvsidecar.keys import Value
 
 Tables: TypeAlias = list[list[int]]
-"""A chunk's block ids in each KV cache group. -1 is a block that a load must leave alone."""
+"""For each KV cache group, some chunks' block ids, end to end. -1 is a block that a load leaves alone."""
 Call: TypeAlias = Callable[[EngineClient, Node], Any]
 """Something to do with one node's sidecar. It can be pickled."""
 
@@ -48,7 +49,7 @@ class Chunks:
     """What one get or put copies. A load or a save is a list of these."""
 
     keys: list[bytes]
-    tables: list[Tables]
+    tables: Tables
     replicas: int
     """How many tensor-parallel ranks share a part. The first of them writes it."""
     parent: bytes | None = None
@@ -57,7 +58,16 @@ class Chunks:
     tenant: str | None = None
 
     def block_ids(self) -> list[int]:
-        return [block for chunk in self.tables for table in chunk for block in table]
+        return list(chain.from_iterable(self.tables))
+
+    def has_gap(self) -> bool:
+        return any(-1 in table for table in self.tables)
+
+    def tables_of(self, chunk: int) -> Tables:
+        sizes = [len(table) // len(self.keys) for table in self.tables]
+        return [
+            table[chunk * size : (chunk + 1) * size] for table, size in zip(self.tables, sizes, strict=True)
+        ]
 
 
 @dataclass
@@ -85,7 +95,7 @@ class Step(KVConnectorMetadata):
     has_prompts: bool = False
     """It computes some of a prompt, whose chunks another engine may be waiting for."""
     is_idle: bool = False
-    """No request is running, so a worker loses nothing by waiting for a load."""
+    """No request is running, so there is time to check the weights."""
 
 
 @dataclass

@@ -13,7 +13,7 @@ from kvsidecar import keys
 from kvsidecar.engines._layer import code, hooks, options
 from kvsidecar.engines._layer.unseen import Unseen, private
 from kvsidecar.engines._layer.watch import Check
-from kvsidecar.engines.vllm import _harmless, _packing
+from kvsidecar.engines.vllm import _harmless, _packing, _release
 from kvsidecar.engines.vllm._adapters import Adapters
 from kvsidecar.engines.vllm._weights import Weights, models_of
 
@@ -54,6 +54,9 @@ class LoadedModel:
     def of_caller(cls) -> "LoadedModel":
         """Call it while vLLM is registering its KV cache with a connector."""
         return cls.of(hooks.find_caller(lambda owner: hasattr(type(owner), "get_model")))
+
+    def promised_bytes(self) -> int:
+        return _release.promised_bytes(self._runner)
 
     def is_due(self) -> bool:
         """Whether there is time for a check that could wait."""

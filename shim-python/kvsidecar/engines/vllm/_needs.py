@@ -44,7 +44,7 @@ NEEDS: Needs = {
     ),
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": (
         "_cache_hit_source _get_connector_metadata _kv_cache_config _kv_transfer_config _vllm_config "
-        "bind_gpu_block_pool build_connector_meta build_connector_worker_meta "
+        "bind_connector_metadata bind_gpu_block_pool build_connector_meta build_connector_worker_meta "
         "get_num_new_matched_tokens on_new_request "
         "get_transfer_results handle_preemptions has_pending_block_frees "
         "has_pending_push_work register_kv_caches requires_kv_delivery reset_cache "
@@ -77,7 +77,9 @@ NEEDS: Needs = {
     ),
     "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_hash block_id ref_cnt",
     "vllm.v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads get_block_ids",
-    "vllm.v1.core.sched.output:SchedulerOutput": "kv_connector_block_state num_scheduled_tokens",
+    "vllm.v1.core.sched.output:SchedulerOutput": (
+        "kv_connector_block_state num_scheduled_tokens preempted_req_ids"
+    ),
     "vllm.v1.core.sched.scheduler:Scheduler": (
         "kv_cache_manager requests reset_prefix_cache running schedule"
     ),
@@ -93,7 +95,7 @@ NEEDS: Needs = {
     "vllm.v1.metrics.cache_hit_source:CacheHitSource": "HOST",
     "vllm.v1.outputs:KVConnectorOutput": "failed_recving finished_recving kv_connector_worker_meta",
     "vllm.v1.request:Request": (
-        "_block_hasher all_token_ids block_hashes cache_salt is_finished kv_transfer_params "
+        "_all_token_ids _block_hasher all_token_ids block_hashes cache_salt is_finished kv_transfer_params "
         "lora_request mm_features num_computed_tokens "
         "num_in_flight_tokens num_output_placeholders num_output_tokens num_prompt_tokens "
         "num_tokens prompt_embeds prompt_is_token_ids request_id "

@@ -19,7 +19,7 @@ class Node:
 
     def keys(self, chain: Sequence[bytes]) -> list[bytes]:
         """Nodes share tiers, so each but the first has keys of its own."""
-        return [keys.derive(key, "node", self.number) for key in chain] if self.number else list(chain)
+        return keys.derive_each(chain, "node", self.number) if self.number else list(chain)
 
     def part(self, rank: int, replicas: int) -> int:
         return self._shards(replicas).index(rank // replicas)

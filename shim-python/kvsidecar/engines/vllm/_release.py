@@ -1,6 +1,7 @@
 """All that differs between vLLM's releases."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import vllm
@@ -101,6 +102,25 @@ def lookahead(config: Any) -> int:
     if hasattr(draft, "use_eagle_block_drop") and draft.use_eagle_block_drop():
         return int(config.num_prefill_lookahead_tokens)
     return int(config.num_hash_lookahead_tokens)
+
+
+def tokens_of(request: Any) -> Sequence[int]:
+    """The list or the array itself, which its public view would copy item by item."""
+    tokens: Sequence[int] = request._all_token_ids
+    return tokens
+
+
+def refuses_loads(request: Any) -> bool:
+    """vLLM then takes nothing from a connector, and does not wait for its answer."""
+    if hasattr(request, "prefix_cache_hit_limit"):
+        return request.prefix_cache_hit_limit is not None
+    return bool(request.skip_reading_prefix_cache)
+
+
+def promised_bytes(runner: Any) -> int:
+    """The free memory that vLLM has left for its steps, where it has given all the rest to its KV cache."""
+    cache = getattr(runner, "extensible_kv_cache", None)
+    return max(getattr(cache, name, 0) for name in ("reserved_headroom_bytes", "torch_reserve_growth_bytes"))
 
 
 def compute_whole(request: Any) -> None:

@@ -14,10 +14,10 @@ from vllm.v1.request import Request, RequestStatus
 from kvsidecar.engines.vllm._audits import Auditor
 from kvsidecar.engines.vllm._chains import Chain
 from kvsidecar.engines.vllm._events import Reporter
-from kvsidecar.engines.vllm._formats import BlockIds
+from kvsidecar.engines.vllm._formats import BlockIds, End
 from kvsidecar.engines.vllm._held import HeldBlocks
 from kvsidecar.engines.vllm._hits import Found
-from kvsidecar.engines.vllm._messages import Step, Tables
+from kvsidecar.engines.vllm._messages import Step
 from kvsidecar.engines.vllm._paging import Paging
 
 # A request that ends in another way may have blocks that were never filled.
@@ -44,7 +44,7 @@ class Run:
     stored_tokens: int = 0
     """How many of those are stored or on their way, with all that a hit there needs."""
     has_saved_prompt_end: bool = False
-    answer_ends: dict[int, list[dict[int, Tables]]] = field(default_factory=dict)
+    answer_ends: dict[int, End] = field(default_factory=dict)
     """The latest ends of the answer, with their blocks held, since any may turn out to be the last."""
 
 
@@ -65,6 +65,12 @@ class Saves:
         if computed >= run.owed_tokens > 0:
             self._plan_tail(run, state.get_block_ids(run.request.request_id), step)
             run.owed_tokens = 0
+
+    def slack(self, run: Run, computed: int) -> int:
+        """How many tokens after `computed` a request must be given before `plan` can have more to do."""
+        reached, rest = divmod(computed, self._paging.chunk_tokens)
+        is_busy = computed < run.admitted_tokens or run.passed < reached or len(run.answer_ends) > 1
+        return 0 if is_busy else self._paging.chunk_tokens - rest
 
     def finish(self, run: Run, blocks: BlockIds, step: Step) -> None:
         """With asynchronous scheduling, a request's last token was not known when its step was planned."""
@@ -89,7 +95,7 @@ class Saves:
         if tail := chain.tail(run.request, run.owed_tokens):
             chunks = chain.format.of_tail(tail, blocks, tail.tokens, is_save=True)
             chunks.tenant = chain.tenant
-            if -1 not in chunks.block_ids():
+            if not chunks.has_gap():
                 step.saves[self._held.hold(list(dict.fromkeys(chunks.block_ids())))] = [chunks]
                 run.stored_tokens = run.owed_tokens
 
@@ -111,7 +117,7 @@ class Saves:
             run.audited = None
         tokens = range(known * self._paging.chunk_tokens)
         unsaved = [prefix for prefix in ends if prefix > run.hit]
-        tables = [chain.format.end_tables(prefix, ends[prefix], tokens) for prefix in unsaved]
+        tables = [chain.format.end(prefix, ends[prefix], tokens) for prefix in unsaved]
         if run.prompt_end in unsaved:
             run.has_saved_prompt_end = -1 not in _block_ids(tables[unsaved.index(run.prompt_end)])
         self._save(run, known, blocks, tables, step)
@@ -151,14 +157,12 @@ class Saves:
             return True
         return self._retention is None or bool(self._retention and prefix * size % self._retention == 0)
 
-    def _save(
-        self, run: Run, known: int, blocks: BlockIds, ends: list[list[dict[int, Tables]]], step: Step
-    ) -> None:
+    def _save(self, run: Run, known: int, blocks: BlockIds, ends: list[End], step: Step) -> None:
         chain = run.chain
         size = self._paging.chunk_tokens
         if chain.storable_tokens is not None and known > chain.storable_tokens // size:
             known = chain.storable_tokens // size
-            ends = [end for end in ends if all(chunk < known for side in end for chunk in side)]
+            ends = [end for end in ends if all(side.chunks.stop <= known for side in end)]
         if not chain.may_store(known * size) or not self._is_producer:
             return
         tokens = range(known * size)
@@ -167,11 +171,11 @@ class Saves:
         if 0 < first <= len(chain.kept):
             grown.parent = chain.kept[first - 1]
         # With a block gone the chain has a gap, and nothing after it could be hit.
-        chain.may_save = -1 not in grown.block_ids()
+        chain.may_save = not grown.has_gap()
         sides = []
         for tables in ends:
             end = chain.format.of_end(chain.keys, tables)
-            sides += end if all(-1 not in chunks.block_ids() for chunks in end) else []
+            sides += end if not any(chunks.has_gap() for chunks in end) else []
         if not chain.may_save or not (grown.keys or sides):
             return
         chain.stored = max(chain.stored, known)
@@ -190,7 +194,7 @@ class Saves:
         return prefix > run.prompt_end and prefix * self._paging.chunk_tokens >= run.admitted_tokens
 
     def _keep_answer_end(self, run: Run, prefix: int, blocks: BlockIds) -> None:
-        tables = run.chain.format.end_tables(prefix, blocks, range(prefix * self._paging.chunk_tokens))
+        tables = run.chain.format.end(prefix, blocks, range(prefix * self._paging.chunk_tokens))
         self._held.keep(
             (run.request.request_id, prefix), [block for block in _block_ids(tables) if block != -1]
         )
@@ -211,5 +215,5 @@ class Saves:
         return run.chain.count_known(request, request.num_computed_tokens - request.num_in_flight_tokens)
 
 
-def _block_ids(end: list[dict[int, Tables]]) -> list[int]:
-    return [block for side in end for chunk in side.values() for table in chunk for block in table]
+def _block_ids(end: End) -> list[int]:
+    return [block for side in end for table in side.tables for block in table]

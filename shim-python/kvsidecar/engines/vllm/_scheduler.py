@@ -6,7 +6,6 @@ A step waits 5 ms at most for the sidecar, and a lookup that takes longer lets o
 import dataclasses
 import logging
 import math
-import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -35,14 +34,12 @@ from kvsidecar.engines.vllm._lookups import AT_ONCE, Asker, Lookup, Lookups
 from kvsidecar.engines.vllm._messages import RankLayout, Step
 from kvsidecar.engines.vllm._paging import Paging
 from kvsidecar.engines.vllm._relay import Relay
+from kvsidecar.engines.vllm._runs import Runs
 from kvsidecar.engines.vllm._saves import Run, Saves
 from kvsidecar.engines.vllm._settings import ConnectorSettings, name_of
 from kvsidecar.engines.vllm._sidecars import Sidecars
 
 logger = logging.getLogger("kvsidecar")
-
-# A request that waits for blocks asks again well before its pin expires.
-_REFRESH = 10.0
 
 
 @dataclass
@@ -56,7 +53,8 @@ class _Tracked:
     """The checksum that its keys have."""
     is_audited: bool | None = None
     """Whether its hit is computed and compared, once that is decided."""
-    run: Run | None = None
+    is_unanswered: bool = False
+    """Whether vLLM was last told to wait for the lookup."""
     local_tokens: int = 0
     loading_tokens: int = 0
     waits_for: Request | None = None
@@ -122,6 +120,7 @@ class Scheduler:
         self._auditor = Auditor(sidecars, self._audits, self.held, self.engine.own_cache)
         retention = cache.prefix_cache_retention_interval
         self.saves = Saves(paging, self.held, self._auditor, self._is_producer, retention)
+        self.runs = Runs(self.saves, client.prefill)
         # A router must not send requests after chunks that this engine will never load.
         if blocks.enable_kv_cache_events and self._loads and sidecars.own == self.nodes[0]:
             self.saves.reporter = Reporter(client, paging, blocks, settings.repeat_events)
@@ -134,8 +133,6 @@ class Scheduler:
         self._requests: dict[str, _Tracked] = {}
         self._to_compute_whole: list[Request] = []
         self._hint_lane = client.lane("hints")
-        # For each request that is computing its prompt: when it began, and from which token.
-        self._prefills: dict[str, tuple[float, int]] = {}
         self._loading: list[tuple[Request, set[bytes]]] = []
 
     @property
@@ -152,6 +149,7 @@ class Scheduler:
         if tracked is None:
             tracked = self._requests[request.request_id] = _Tracked(request)
         tracked.local_tokens = local_tokens
+        tracked.is_unanswered = False
         if not may_load or not self._can_copy or self.engine.is_doubted or self.engine.is_siblings(request):
             return 0
         if request.lora_request and self._needs_adapter(tracked):
@@ -163,23 +161,28 @@ class Scheduler:
                 return 0
             if must_ask_again:
                 return None
-        lookup = tracked.lookup
-        if lookup is None or (lookup.answer.done() and time.monotonic() > lookup.asked_at + _REFRESH):
-            self._look_up(tracked)
-        if tracked.lookup is None or not tracked.lookup.answer.done():
+        loads = self._loads and bool(tracked.is_audited or not _release.refuses_loads(request))
+        size = self._paging.chunk_tokens
+        # An audit compares all of a hit. Otherwise only what can be loaded is asked for.
+        held = 0 if tracked.is_audited else (local_tokens if loads else request.num_tokens) // size
+        if tracked.lookup is None or tracked.lookup.is_outdated(held):
+            self._look_up(tracked, held)
+        if tracked.lookup is None or not tracked.lookup.answer.done() or tracked.lookup.held > held:
+            tracked.is_unanswered = True
             return None
         found = tracked.found = tracked.lookup.answer.result()
         if found is None:
             return 0
 
-        size = self._paging.chunk_tokens
-        end = min(found.tokens, self._lookups.most_tokens(request.num_tokens)) if self._loads else 0
+        end = min(found.tokens, self._lookups.most_tokens(request.num_tokens)) if loads else 0
         has_hit = end > local_tokens
         if has_hit and self._waits_for_another(tracked, found.key_at(local_tokens)):
             return None
         # vLLM ends a step there, and so has a state to give.
         stop = found.match.leading * size if found.match.leading > found.match.chunks else 0
         if has_hit and self._is_audited(tracked, found):
+            if found.held:
+                return None
             # vLLM's own blocks may have been loaded from the chunks under test.
             if local_tokens:
                 self._to_compute_whole.append(request)
@@ -196,27 +199,26 @@ class Scheduler:
             return
         start = tracked.local_tokens
         found = tracked.found
-        self._end_run(tracked)
+        self.runs.end(request.request_id)
+        # vLLM does not wait for a request that it computes whole, such as one for its prompt's logprobs.
+        if tracked.is_unanswered:
+            found = tracked.found = self._lookups.unasked(request, self._asker(tracked))
         # vLLM can put a load off until the weights have changed, which takes the chain away. It then fails.
         if found is None:
             self._unpin(tracked)
             return
         if self.reporter and tracked.lookup:
-            self.reporter.hit(request, found.chain.pool_keys(), found.chain.stored, tracked.asked_after)
+            in_pool = range(found.held, found.chain.served)
+            self.reporter.hit(request, found.chain.pool_keys(), in_pool, tracked.asked_after)
         if not external_tokens:
             self._unpin(tracked)
-            tracked.run = self._new_run(tracked, found)
+            self.runs.begin(self._new_run(tracked, found))
             return
         tokens = range(start, start + external_tokens)
         step.loads[request.request_id] = found.load(blocks, tokens)
         tracked.loading_tokens = external_tokens
         if self._shares_blocks:
-            self._loading.append((request, set(map(found.key_at, tokens[:: self._paging.alignment]))))
-
-    def let_go_of_preempted(self) -> None:
-        for tracked in self._requests.values():
-            if tracked.run and tracked.request.status != RequestStatus.RUNNING:
-                self._end_run(tracked)
+            self._loading.append((request, found.keys_of(tokens)))
 
     def complete(self, step: Step, output: SchedulerOutput) -> None:
         """Adds the saves and the audits to a step that vLLM has finished scheduling."""
@@ -224,24 +226,14 @@ class Scheduler:
         while self._to_compute_whole:
             _release.compute_whole(self._to_compute_whole.pop())
         self._loading = [load for load in self._loading if _awaits_load(load[0])]
-        for request_id, scheduled in output.num_scheduled_tokens.items():
-            tracked = self._requests.get(request_id)
-            if tracked and tracked.run:
-                if not tracked.request.num_output_tokens and not tracked.request.num_output_placeholders:
-                    self._prefills.setdefault(
-                        request_id, (time.monotonic(), tracked.request.num_computed_tokens)
-                    )
-                step.has_prompts |= tracked.request.num_computed_tokens < tracked.request.num_prompt_tokens
-                computed = tracked.request.num_computed_tokens + scheduled
-                self.saves.plan(tracked.run, computed, output.kv_connector_block_state, step)
+        self.runs.plan(step, output)
         step.is_idle = not output.num_scheduled_tokens and not any(
             tracked.request.status == RequestStatus.RUNNING for tracked in self._requests.values()
         )
 
     def hear(self, output: KVConnectorOutput) -> set[str]:
         """Returns the requests whose loads have worked."""
-        for request_id in list(self._prefills):
-            self._time_prefill(self._requests[request_id].request)
+        self.runs.time_prefills()
         loaded = set()
         for request_id in output.finished_recving or ():
             if (tracked := self._requests.get(request_id)) is None:
@@ -251,7 +243,7 @@ class Scheduler:
                 loaded.add(request_id)
                 self.client.count_loaded(tracked.loading_tokens)
             elif tracked.found:
-                tracked.found.chain.kept, tracked.found.chain.stored = (), 0
+                tracked.found.chain.forget_stored()
         if receipts := output.kv_connector_worker_meta:
             self._auditor.hear(receipts)
             if self.reporter:
@@ -260,20 +252,19 @@ class Scheduler:
 
     def finished(self, request: Request, blocks: BlockIds, step: Step) -> dict[str, Any] | None:
         """Returns what a decoder is to be told, if there is one."""
-        tracked = self._requests.get(request.request_id)
-        if not tracked or not tracked.run:
+        if (run := self.runs.get(request.request_id)) is None:
             return None
-        self._time_prefill(request)
-        self.saves.finish(tracked.run, blocks, step)
-        self._hint(tracked.run)
+        self.runs.time_prefill(request)
+        self.saves.finish(run, blocks, step)
+        self._hint(run)
         if not _promises.is_wanted(request) or self._has_siblings:
             return None
-        tokens = tracked.run.stored_tokens if self.client.is_connected() else 0
-        return _promises.make(request, tracked.run.chain.root, tokens, tracked.run.chain.tenant)
+        tokens = run.stored_tokens if self.client.is_connected() else 0
+        return _promises.make(request, run.chain.root, tokens, run.chain.tenant)
 
     def forget(self, request: Request) -> None:
+        self.runs.end(request.request_id)
         if tracked := self._requests.pop(request.request_id, None):
-            self._end_run(tracked)
             self._unpin(tracked)
 
     def take_events(self) -> list[KVCacheEvent]:
@@ -290,9 +281,9 @@ class Scheduler:
     def _follow_change(self) -> None:
         """A request that has begun saves nothing more, and one that waits is looked up again."""
         self.next_step.saves.clear()
-        for tracked in self._requests.values():
+        for request_id, tracked in self._requests.items():
             self._forget_hit(tracked)
-            self._end_run(tracked)
+            self.runs.end(request_id)
         self.reset()
         identity = self._namespace.identity
         if identity.extra["weights"] != self.engine.fields["weights"]:
@@ -332,10 +323,14 @@ class Scheduler:
             tracked.is_audited = self._audits.choose()
         return tracked.is_audited
 
-    def _look_up(self, tracked: _Tracked) -> None:
+    def _asker(self, tracked: _Tracked) -> Asker:
+        return Asker(self._namespace, tracked.adapter, self._writers, self.family)
+
+    def _look_up(self, tracked: _Tracked, held: int) -> None:
         earlier = tracked.lookup.answer.result() if tracked.lookup else tracked.found
-        asker = Asker(self._namespace, tracked.adapter, self._writers, self.family)
-        if lookup := self._lookups.start(tracked.request, asker, tracked.local_tokens, earlier):
+        if lookup := self._lookups.start(
+            tracked.request, self._asker(tracked), tracked.local_tokens, held, earlier
+        ):
             self._unpin(tracked)
             tracked.lookup = lookup
             tracked.asked_after = self.reporter.position if self.reporter else None
@@ -345,16 +340,16 @@ class Scheduler:
         most_tokens = self._lookups.most_tokens(request.num_prompt_tokens)
         is_prefiller = self._is_producer and _promises.is_wanted(request)
         # A request is audited once, however often it is preempted.
-        audited = found if tracked.is_audited and found.match.chunks else None
+        audited = found if tracked.is_audited and found.match.chunks and not found.held else None
         tracked.is_audited = False
         return Run(
             request=request,
             chain=found.chain,
             local_tokens=tracked.local_tokens,
-            hit=found.chain.stored,
+            hit=found.chain.served,
             prompt_end=most_tokens // self._paging.chunk_tokens,
             audited=audited,
-            passed=min(found.chain.stored, found.match.chunks - bool(audited)),
+            passed=min(found.chain.stored, found.chain.served, found.match.chunks - bool(audited)),
             admitted_tokens=request.num_tokens,
             owed_tokens=most_tokens if is_prefiller and not self._has_siblings else 0,
         )
@@ -365,20 +360,10 @@ class Scheduler:
             hint = partial(self.client.hint, prompt[-1], _hints.outlook(run.request), run.request.session_id)
             self._hint_lane.submit(hint, failed=None)
 
-    def _time_prefill(self, request: Request) -> None:
-        """The time takes in the other requests of its steps, as another prompt's would."""
-        if request.num_output_tokens and (began := self._prefills.pop(request.request_id, None)):
-            self.client.prefill.record(request.num_prompt_tokens - began[1], time.monotonic() - began[0])
-
-    def _end_run(self, tracked: _Tracked) -> None:
-        self._prefills.pop(tracked.request.request_id, None)
-        if tracked.run:
-            self.saves.end(tracked.run)
-            tracked.run = None
-
     def _forget_hit(self, tracked: _Tracked) -> None:
         self._unpin(tracked)
         tracked.found = None
+        tracked.is_unanswered = False
 
     def _unpin(self, tracked: _Tracked) -> None:
         if tracked.lookup:

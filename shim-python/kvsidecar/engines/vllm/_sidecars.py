@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kvsidecar import Group, Match, _core
+from kvsidecar import Match, _core
+from kvsidecar.client import Asked
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines.vllm._messages import Call, Question
 from kvsidecar.engines.vllm._nodes import Node
@@ -17,8 +18,7 @@ NO_MATCH = Match(0, 0, [])
 
 @dataclass
 class Find:
-    chains: Sequence[tuple[Sequence[bytes], Sequence[Group]]]
-    """Each with its groups."""
+    chains: Sequence[Asked]
     pin: str | None
     """Without one it is only a peek."""
     recompute_seconds: float | None = None
@@ -26,8 +26,8 @@ class Find:
 
     def __call__(self, client: EngineClient, node: Node) -> list[Match]:
         chains = [
-            (node.keys(chain), [group._replace(keys=node.keys(group.keys)) for group in groups])
-            for chain, groups in self.chains
+            Asked(node.keys(chain), [group._replace(keys=node.keys(group.keys)) for group in groups], held)
+            for chain, groups, held in self.chains
         ]
         return client.find(chains, self.pin, self.recompute_seconds, self.tenant, peek=self.pin is None)
 
@@ -61,7 +61,7 @@ class Sidecars:
     def find(self, find: Find) -> list[Match]:
         """What every node has. It waits for steps of the engine, so never call it on the engine's thread."""
         nothing = [NO_MATCH] * len(find.chains)
-        if not any(chain for chain, _ in find.chains):
+        if not any(chain.keys for chain in find.chains):
             return nothing
         asked = self._ask_others(find, find.recompute_seconds or 0.0)
         nodes = [find(self._client, self.own)] if self.own else []
@@ -69,8 +69,8 @@ class Sidecars:
             return nodes[0]
         nodes += [matches or nothing for matches in asked.result() or [None]]
         common = [
-            _common([node[index] for node in nodes], bool(groups))
-            for index, (_, groups) in enumerate(find.chains)
+            _common([node[index] for node in nodes], bool(chain.groups))
+            for index, chain in enumerate(find.chains)
         ]
         if find.pin and not any(match.chunks for match in common):
             self.unpin(find.pin)

@@ -1,4 +1,5 @@
 """A worker's half: it copies between its rank's blocks and the pool. It submits transfers and polls them.
+It never waits for one, since other ranks wait for its steps.
 
 It submits on the engine's thread, so each transfer comes after the kernels that have been launched by then.
 Each step's transfers go with a check of the weights. A load counts only if that passes, and a save waits
@@ -7,7 +8,7 @@ until it has passed on the other ranks too. Steps that only decode share one che
 
 import contextlib
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,8 +21,8 @@ from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from kvsidecar import Transfer, keys
-from kvsidecar.client import Buffer
+from kvsidecar import Transfer, _core, keys
+from kvsidecar.client import Buffers
 from kvsidecar.engines._layer import layouts, proofs
 from kvsidecar.engines._layer.audit import Result
 from kvsidecar.engines._layer.client import EngineClient
@@ -32,14 +33,12 @@ from kvsidecar.engines.vllm import _layouts, _nodes, _replicas
 from kvsidecar.engines.vllm._checks import Checks
 from kvsidecar.engines.vllm._comparing import Comparer, Fresh
 from kvsidecar.engines.vllm._formats import best_format
-from kvsidecar.engines.vllm._messages import Audit, Chunks, RankLayout, Receipts, Step, Tables
+from kvsidecar.engines.vllm._messages import Audit, Chunks, RankLayout, Receipts, Step
 from kvsidecar.engines.vllm._model import LoadedModel
 from kvsidecar.engines.vllm._paging import Paging
 from kvsidecar.engines.vllm._settings import ConnectorSettings, name_of
 from kvsidecar.layout import Layer, PagedKV
 
-# An idle engine polls for a load with empty steps. Waiting is quicker, but a new request waits as long.
-_IDLE_WAIT = 0.01
 # As many as the scheduler has lookups under way.
 _QUESTIONS = 32
 
@@ -57,11 +56,11 @@ class _Transfers:
     def done(self) -> bool:
         return self.check.done() and all(transfer.done() for transfer in self.transfers)
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self) -> None:
         """The client's own timeouts bound it. What a transfer raises is dealt with where it is counted."""
         for transfer in self.transfers:
             with contextlib.suppress(Exception):
-                transfer.wait(timeout)
+                transfer.wait()
 
     def counts(self) -> list[int]:
         return [self._count(transfer) for transfer in self.transfers]
@@ -101,21 +100,20 @@ class Worker:
         self.rank: int = get_pp_group().rank_in_group * width + get_tp_group().rank_in_group
         self._ranks = paging.ranks
         self._node = _nodes.Node(0, tuple(range(paging.ranks)))
-        # In these cases vLLM writes to new blocks as a step begins, which must not undo a load.
-        partial_hits = (cache.cache_hit_alignment_tokens or paging.alignment) < paging.alignment
-        self._engine_writes_early = cache.needs_kv_cache_zeroing or partial_hits
 
         self._device = next(iter(tensors.values())).device
-        cuda_device = self._device.index if self._device.type == "cuda" else None
-        self.client = EngineClient(config.model_config.model, settings, cuda_device=cuda_device)
-        can_copy = self.client.choose_copy_method(self._buffers(paging.sample(cache.num_blocks)))
+        self.model = LoadedModel.of_caller()
+        self.client = EngineClient(config.model_config.model, settings)
+        if self._device.type == "cuda":
+            self.client.register(self._device.index, self.model.promised_bytes())
+        sample = [self._kv.blocks(*tables) for tables in paging.sample(cache.num_blocks)]
+        can_copy = self.client.choose_copy_method([blocks for blocks in sample if blocks.nbytes])
         self._comparer = Comparer(
             config, self.client, [(name, spec, tensors[name]) for _, name, spec in layers]
         )
         self._audit_lane = self.client.lane("audit")
         replicas = [_replicas.of_group(config, group) if group.is_cacheable else 1 for group in paging.groups]
         layout = [self._kv.layout, _states(paging)] if paging.has_states else self._kv.layout
-        self.model = LoadedModel.of_caller()
         self._checks: Checks[_Work] = Checks(self.model, settings.timeout)
         self.model.before_taking = partial(self._checks.tell, may_wait=True)
         self._dtype: torch.dtype = config.model_config.dtype
@@ -141,22 +139,18 @@ class Worker:
     def begin_step(self, step: Step) -> None:
         self._is_idle = step.is_idle
         self._start_checked()
-        # vLLM would start them after the forward pass, and their requests would run a step later.
-        if not self._engine_writes_early:
-            self.start_loads(step)
 
     def start_loads(self, step: Step) -> None:
         self._learn_node(step)
-        if not step.loads.keys() - self._loads.keys():
+        if not step.loads:
             return
         check = self.model.check()
         for request_id, gets in step.loads.items():
-            if request_id not in self._loads:
-                load = self._loads[request_id] = _Transfers(self.client, check)
-                # A load that raises halfway must not pass for a whole one.
-                load.wanted = -1
-                counts = [self._start_load(one, load.transfers) for one in gets]
-                load.wanted = sum(counts)
+            load = self._loads[request_id] = _Transfers(self.client, check)
+            # A load that raises halfway must not pass for a whole one.
+            load.wanted = -1
+            counts = [self._start_load(one, load.transfers) for one in gets]
+            load.wanted = sum(counts)
 
     def start_saves(self, step: Step) -> None:
         self._learn_node(step)
@@ -180,15 +174,11 @@ class Worker:
                 self._answers[number] = self._question_lane.submit(call, failed=None)
 
     def take_answers(self) -> list[tuple[int, int, Any]]:
-        if self._is_idle and self._answers:
-            wait(self._answers.values(), _IDLE_WAIT)
         ready = [number for number, answer in self._answers.items() if answer.done()]
         return [(number, self.rank, self._answers.pop(number).result()) for number in ready]
 
     def poll_loads(self) -> tuple[set[str], set[str]]:
         """The requests whose loads are still running, and those whose loads have just worked."""
-        if self._is_idle and self._loads:
-            next(iter(self._loads.values())).wait(_IDLE_WAIT)
         succeeded = set()
         for request_id, load in list(self._loads.items()):
             if load.done():
@@ -244,10 +234,10 @@ class Worker:
         except Exception as error:
             return str(error) if isinstance(error, Unseen) else f"its cache cannot be described: {error!r}"
 
-    def _buffers(self, tables: list[Tables]) -> list[Buffer]:
+    def _buffers(self, chunks: Chunks) -> Buffers:
         """A rank with none of a chunk's layers has a byte in their place, so that the chunk can be whole."""
-        buffers = [self._kv.blocks(*chunk) for chunk in tables]
-        return [blocks if blocks.nbytes else bytearray(1) for blocks in buffers]
+        buffers = self._kv.chunks(_core.Tables(len(chunks.keys), chunks.tables))
+        return buffers if buffers.chunk_bytes else [bytearray(1) for _ in chunks.keys]
 
     def _learn_node(self, step: Step) -> None:
         self._node = next((node for node in step.nodes if self.rank in node.ranks), self._node)
@@ -287,13 +277,13 @@ class Worker:
         return sum(len(get.keys) for get in gets)
 
     def _load(self, chunks: Chunks) -> Transfer:
-        buffers = self._buffers(chunks.tables)
+        buffers = self._buffers(chunks)
         return self.client.submit_get(self._node.keys(chunks.keys), buffers, part=self._part(chunks))
 
     def _save(self, chunks: Chunks) -> Transfer:
         return self.client.submit_put(
             self._node.keys(chunks.keys),
-            self._buffers(chunks.tables),
+            self._buffers(chunks),
             parent=chunks.parent and self._node.keys([chunks.parent])[0],
             anchors=chunks.anchors and self._node.keys(chunks.anchors),
             part=self._part(chunks),
@@ -309,9 +299,9 @@ class Worker:
             samples = [proofs.Sample(self._cache, *sample) for sample in audit.samples]
             return partial(proofs.compare, self.client, self._cache, samples, self._dtype)
         fresh = [
-            Fresh(key, self._part(chunks), self._kv._gather(*tables))
+            Fresh(key, self._part(chunks), self._kv._gather(*chunks.tables_of(at)))
             for chunks in audit.chunks
-            for key, tables in zip(self._node.keys(chunks.keys), chunks.tables, strict=True)
+            for at, key in enumerate(self._node.keys(chunks.keys))
         ]
         return partial(self._comparer.compare, fresh)
 
