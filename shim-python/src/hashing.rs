@@ -1,6 +1,6 @@
 //! Derives a prompt's keys in a few calls, which do not keep the GIL while they hash.
 
-use kvsidecar_client::hashing::{self, Template, TokenChain};
+use kvsidecar_client::hashing::{self, Digest, Template, TokenChain};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -43,18 +43,20 @@ pub fn token_digests<'py>(
     ends: Steps,
 ) -> PyResult<(Keys<'py>, Link)> {
     let ((covered, link), (first, step, count)) = (last, ends);
-    if link_tokens == 0 || first < covered {
-        return Err(PyValueError::new_err("a link has tokens, and a prefix cannot end before it"));
+    if link_tokens == 0 || step == 0 || first <= covered {
+        return Err(PyValueError::new_err("a link has tokens, and each prefix must end after the last"));
     }
     let ends = (0..count).map(|number| first + number * step);
-    let narrow =
-        |token: i64| u32::try_from(token).map_err(|_| PyValueError::new_err(format!("{token} is no token")));
-    let read = integers::read(tokens, covered..ends.clone().next_back().unwrap_or(covered))?;
-    let mut chain = TokenChain { link, covered, link_tokens };
-    let digests = hash(tokens.py(), 4 * read.len(), || {
-        let read: Vec<u32> = read.into_iter().map(narrow).collect::<PyResult<_>>()?;
-        PyResult::Ok(chain.digests(&read, ends))
+    let mut high_bits = 0;
+    let read = integers::read_as(tokens, covered..ends.clone().next_back().unwrap_or(covered), |token| {
+        high_bits |= token >> 32;
+        (token as u32).to_le_bytes()
     })?;
+    if high_bits != 0 {
+        return Err(PyValueError::new_err("a token must be from 0 to 2**32 - 1"));
+    }
+    let mut chain = TokenChain { link, covered, link_tokens };
+    let digests = hash(tokens.py(), size_of_val(&read[..]), || chain.digests(&read, ends));
     Ok((to_keys(tokens.py(), &digests), (chain.covered, chain.link)))
 }
 
@@ -70,9 +72,10 @@ pub fn linked_keys<'py>(
 ) -> PyResult<Keys<'py>> {
     let (first, step, count) = starts;
     let Some(last) = count.checked_sub(1) else { return Ok(Vec::new()) };
-    let read = integers::read(tokens, first..first + last * step + covered)?;
+    let read = integers::read_as(tokens, first..first + last * step + covered, i64::to_le_bytes)?;
     let chunks = (0..count).map(|number| &read[number * step..][..covered]);
-    let keys = hash(tokens.py(), 8 * read.len(), || hashing::linked_keys(domain, parent, chunks, after));
+    let keys =
+        hash(tokens.py(), size_of_val(&read[..]), || hashing::linked_keys(domain, parent, chunks, after));
     Ok(to_keys(tokens.py(), &keys))
 }
 
@@ -80,6 +83,6 @@ fn hash<T: Send>(py: Python<'_>, bytes: usize, work: impl FnOnce() -> T + Send) 
     if bytes < BYTES_WITH_GIL { work() } else { py.detach(work) }
 }
 
-fn to_keys<'py>(py: Python<'py>, digests: &[impl AsRef<[u8]>]) -> Keys<'py> {
-    digests.iter().map(|digest| PyBytes::new(py, digest.as_ref())).collect()
+fn to_keys<'py>(py: Python<'py>, digests: &[Digest]) -> Keys<'py> {
+    digests.iter().map(|digest| PyBytes::new(py, digest)).collect()
 }

@@ -1,7 +1,11 @@
 import dataclasses
+import hashlib
 import os
+import struct
 import subprocess
 import sys
+from array import array
+from functools import partial
 
 import pytest
 
@@ -59,4 +63,23 @@ print(scoped(root, [-1], {{"lmcache.tag.b": "1", "lmcache.tag.a": "2"}})[0].hex(
     assert output.split() == [
         "bea4b0b3cb77123af2ae6eb12b0cae5329c0e7ef179ad79944e1bb3da1957691",
         "5bab0d761eab04e1af3ca36672d1687a16409f193d2d401dbc70fe9101850ec2",
+    ]
+
+
+@pytest.mark.parametrize("form", [list, tuple, partial(array, "i"), partial(array, "q"), partial(array, "H")])
+def test_a_long_prompt_hashes_as_its_definition_says_in_any_form(form):
+    tokens, parent, expected = [token * 7919 % 50_000 for token in range(70_000)], b"root", []
+    for start in range(0, 69_001, 1000):
+        packed = struct.pack("<1000q", *tokens[start : start + 1000])
+        parent = hashlib.sha256(b"kvsidecar/link/1" + keys.encode([parent, packed, None])).digest()
+        expected.append(parent)
+    assert keys.chain(b"root", form(tokens), 1000) == expected
+
+
+def test_keys_that_are_derived_together_are_those_derived_one_by_one():
+    items = [os.urandom(16).hex().encode() for _ in range(2000)]
+    assert keys.derive_each(items, "side", 1) == [keys.derive(item, "side", 1) for item in items]
+    assert keys.derive_for_each(b"root", items, None) == [keys.derive(b"root", item, None) for item in items]
+    assert keys.derive_for_each(b"", items, as_text=True) == [
+        keys.derive(b"", item.decode()) for item in items
     ]

@@ -4,6 +4,7 @@ import importlib
 SUITES = {
     "bytes": "put, get and lookup beside memcpy, a pyzmq echo, Mooncake, LMCache and Valkey",
     "paged": "gather and scatter of an engine's blocks, also beside the last release and from other layouts",
+    "engine": "vLLM and SGLang at a GPU's pace, beside no connector and vLLM's own offloading",
     "clients": "8 and 64 processes at once",
     "tiers": "loads from each tier",
     "distance": "loads from Valkey and S3 through a link with delay and a cap, also with a stall",

@@ -31,3 +31,11 @@ def print_latencies(title: str, seconds: Samples, yardstick: str) -> None:
             f"{middle:14.0f}{f'{low:.0f}-{high:.0f}':>15}{middle / usual:7.2f}{tail:14.0f}{tail / rare:7.2f}"
         )
         print(f"{name:{NAME_WIDTH}}{cells}", flush=True)
+
+
+def print_figures(title: str, columns: Mapping[str, Mapping[str, float]]) -> None:
+    """A cell is empty where its column has no such row."""
+    print(f"\n{title:{NAME_WIDTH + 6}}" + "".join(f"{name:>19}" for name in columns))
+    for row in dict.fromkeys(row for figures in columns.values() for row in figures):
+        cells = (f"{figures[row]:19.3f}" if row in figures else " " * 19 for figures in columns.values())
+        print(f"{row:{NAME_WIDTH + 6}}{''.join(cells)}", flush=True)

@@ -39,44 +39,45 @@ pub struct TokenChain {
 
 impl TokenChain {
     /// The digests of the prefixes that have these rising ends. One that ends between two links has a shorter last
-    /// link. `tokens` are those after the covered ones.
-    pub fn digests(&mut self, mut tokens: &[u32], ends: impl Iterator<Item = usize>) -> Vec<Vec<u8>> {
-        let mut packed = Vec::new();
-        let mut hash = |link: &[u8], tokens: &[u32]| {
-            packed.clear();
-            packed.extend(tokens.iter().flat_map(|token| token.to_le_bytes()));
-            Sha256::new().chain_update(link).chain_update(&packed).finalize().to_vec()
-        };
-        let mut digests = Vec::new();
+    /// link. `tokens` are those after the covered ones, and each end is past those too.
+    pub fn digests(&mut self, mut tokens: &[[u8; 4]], ends: impl Iterator<Item = usize>) -> Vec<Digest> {
+        let mut digests = Vec::with_capacity(ends.size_hint().0);
         for end in ends {
-            while end - self.covered >= self.link_tokens {
-                self.link = hash(&self.link, &tokens[..self.link_tokens]);
-                self.covered += self.link_tokens;
-                tokens = &tokens[self.link_tokens..];
+            let mut digest = Digest::default();
+            while self.covered < end {
+                let count = self.link_tokens.min(end - self.covered);
+                digest = self.next_link(&tokens[..count]);
+                if count < self.link_tokens {
+                    break;
+                }
+                self.link.clear();
+                self.link.extend(digest);
+                self.covered += count;
+                tokens = &tokens[count..];
             }
-            let rest = &tokens[..end - self.covered];
-            digests.push(if rest.is_empty() { self.link.clone() } else { hash(&self.link, rest) });
+            digests.push(digest);
         }
         digests
     }
+
+    fn next_link(&self, tokens: &[[u8; 4]]) -> Digest {
+        Sha256::new().chain_update(&self.link).chain_update(tokens.as_flattened()).finalize().into()
+    }
 }
 
-/// The keys of chunks that each follow the last: a hash of that key, of the chunk's tokens as 8 bytes each, and of
+/// The keys of chunks that each follow the last: a hash of that key, of the chunk's tokens as 8 little-endian bytes each, and of
 /// the encoded items `after`.
 pub fn linked_keys<'a>(
     domain: &[u8],
     parent: &[u8],
-    chunks: impl Iterator<Item = &'a [i64]>,
+    chunks: impl Iterator<Item = &'a [[u8; 8]]>,
     after: &[u8],
 ) -> Vec<Digest> {
     let mut keys: Vec<Digest> = Vec::new();
-    let mut packed = Vec::new();
     for tokens in chunks {
         let parent = keys.last().map_or(parent, |key| key);
         let before = [&header(b'b', parent.len())[..], parent].concat();
-        packed.clear();
-        packed.extend(tokens.iter().flat_map(|token| token.to_le_bytes()));
-        keys.push(Template { domain, before: &before, after }.hash(b'b', &packed));
+        keys.push(Template { domain, before: &before, after }.hash(b'b', tokens.as_flattened()));
     }
     keys
 }

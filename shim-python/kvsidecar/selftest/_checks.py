@@ -9,6 +9,7 @@ import torch
 
 from kvsidecar import Client
 from kvsidecar.layout import Layer, PagedKV
+from kvsidecar.selftest import _ranks, _strided
 from kvsidecar.selftest._rig import GIB, KIB, MIB, Cache, Rig, Skipped, fresh_keys, require
 
 _BLOCKS, _TOKENS, _HEADS, _WIDTH, _LAYERS = 24, 16, 2, 128, 3
@@ -22,6 +23,7 @@ _LAYOUTS = {
     "SGLang, a slot for each token": (2, (_BLOCKS, _HEADS, _WIDTH), 0),
     "transformers": (2, (1, _HEADS, _BLOCKS, _TOKENS, _WIDTH), 2),
 }
+_RANKS = 4
 _DTYPES = [torch.bfloat16, torch.float8_e4m3fn]
 
 
@@ -102,14 +104,28 @@ def growth_during_a_capture(rig: Rig) -> str:
 
 
 def registration(rig: Rig) -> str:
+    gpus = torch.cuda.device_count() if rig.is_cuda else 0
+    figures = []
+    for count in (1, max(_RANKS, gpus)):
+        devices = [rank % gpus if gpus else None for rank in range(count)]
+        with _ranks.started(rig.sidecar.socket, devices) as ranks:
+            free_before = _free_bytes(devices)
+            for rank in ranks:
+                rank.begin()
+            registered, seconds = zip(*(rank.result() for rank in ranks), strict=True)
+            taken = free_before - _free_bytes(devices)
+        figures.append((count, min(registered) / GIB, max(seconds), taken / count / MIB))
     rig.need_cuda()
-    start = time.perf_counter()
-    with rig.client() as client:
-        seconds = time.perf_counter() - start
-        registered = client._connection.registered_bytes()
-    if not registered:
+    if not all(gibs for _, gibs, *_ in figures):
         raise Skipped("the pool cannot be registered here, so every copy goes through a buffer")
-    return f"{seconds / (registered / GIB):.3f} s for each GiB"
+    return "each GiB takes " + ", and ".join(
+        f"{seconds / gibs:.3f} s and {mibs / gibs:.1f} MiB of GPU memory in each of {count} process(es)"
+        for count, gibs, seconds, mibs in figures
+    )
+
+
+def _free_bytes(devices: list[int | None]) -> int:
+    return sum(torch.cuda.mem_get_info(device)[0] for device in set(devices) if device is not None)
 
 
 def killed_sidecar(rig: Rig) -> str:
@@ -164,6 +180,7 @@ def equal_tokens(rig: Rig) -> str:
 CHECKS: dict[str, Callable[[Rig], str]] = {
     "the trials at start-up": methods,
     "round trips": round_trips,
+    "strided loads": _strided.strided_loads,
     "a save behind a slow kernel": behind_a_slow_kernel,
     "registration": registration,
     "the pool grows during a graph capture": growth_during_a_capture,

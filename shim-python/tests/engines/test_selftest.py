@@ -21,7 +21,7 @@ def test_it_passes_with_a_sidecar_of_its_own_whatever_the_environment_names(side
     command = [sys.executable, "-m", "kvsidecar.selftest", "--device", "cpu", "--json"]
     report = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
     statuses = [(check["status"], check["detail"] == "it needs a CUDA device") for check in report["checks"]]
-    assert report["passed"] and sorted(statuses) == [("ok", False)] * 5 + [("skipped", True)] * 4
+    assert report["passed"] and sorted(statuses) == [("ok", False)] * 6 + [("skipped", True)] * 4
     assert len({(speed["piece_bytes"], speed["direction"]) for speed in report["speeds"]}) == 7 * 3
     assert (sidecar.stats()["written_bytes"], list(tmp_path.iterdir())) == (0, [])
 
@@ -43,7 +43,9 @@ def test_one_wrong_byte_fails_each_check_that_meets_it_and_the_status_is_1(monke
     monkeypatch.setattr(kvsidecar.Client, "submit_put", corrupting(submit))
     assert main(["--device", "cpu"]) == 1
     lines = capsys.readouterr().out.splitlines()
-    assert sum(line.startswith("FAILED") and "CheckFailed" in line for line in lines) >= 4
+    assert sum(line.startswith("FAILED") and "CheckFailed" in line for line in lines) >= 5
+    assert any(line.startswith("FAILED  strided loads") and "other bytes" in line for line in lines)
+    assert "skipped registration: it needs a CUDA device" in lines
     assert lines[-1] == "FAILED"
 
 

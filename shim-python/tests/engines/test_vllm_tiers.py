@@ -5,6 +5,7 @@ import signal
 from engines import tiny
 from engines.vllm_engine import always_load, engine, greedy
 from rigs import stores
+from rigs.chunks import MIB, turn_over
 from rigs.harness import eventually
 from rigs.tiered import holds_nothing, link_to, start_with
 
@@ -47,6 +48,23 @@ def test_a_second_pod_hits_through_valkey_and_serves_on_while_a_lookup_waits_for
             valkey.send(signal.SIGCONT)
             eventually(lambda: len(step()) == 1 + len(strangers))
             eventually(lambda: holds_nothing(second))
+
+
+def test_an_answer_is_right_when_the_engine_holds_its_first_chunks_and_only_a_tier_has_the_rest(
+    make_sidecar, tmp_path, monkeypatch
+):
+    always_load(monkeypatch)
+    tiny.model().save_pretrained(model := tmp_path / "model")
+    sidecar, prompt = start_with(make_sidecar(), f"file://{tmp_path}/tier?size=1GiB"), tiny.prompt(0, 600)
+    with engine(model, sidecar, block_size=32) as vllm, sidecar.client() as client:
+        ((expected, _),) = vllm.run(prompt)
+        vllm.settle()
+        vllm.run(prompt[:300])
+        vllm.settle()
+        assert client.flush()
+        turn_over(client, "others", 128 * MIB)
+        assert vllm.run_warm(prompt) == [(expected, 512)]
+        assert sidecar.stats()["tiers"][0]["read_chunks"] == 2
 
 
 def test_an_engine_times_its_prefills_and_computes_what_a_tier_would_take_minutes_for(make_sidecar, tmp_path):

@@ -3,6 +3,7 @@
 import signal
 import threading
 from array import array
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from sglang.srt.mem_cache.unified_cache.linker_factory import create_unified_cac
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 import kvsidecar
+from rigs import calls
 from rigs.chunks import MIB, turn_over
 from rigs.harness import eventually
 from with_sglang.cpu import LINKER
@@ -230,6 +232,45 @@ def test_without_sglangs_events_a_promised_load_is_still_made_and_an_offload_end
     load(linker)
     assert_holds_only(pool, TARGET, stored)
     eventually(lambda: client.stats()["engine_errors"] == 2)
+
+
+def test_each_thread_keeps_one_stream(link, monkeypatch):
+    made, stream = [], torch.cpu.Stream
+    monkeypatch.setattr(torch.cpu, "Stream", lambda: made.append(threading.get_ident()) or stream())
+    linker = link(device_pool("mha"))
+    for _ in range(3):
+        offload(linker)
+        load(linker)
+    ours = [thread for thread in made if thread != threading.get_ident()]
+    assert len(ours) == len(set(ours)) == 2
+
+
+def test_work_of_sglangs_that_never_ends_fails_an_offload_and_a_load_in_time(link, monkeypatch, caplog):
+    monkeypatch.setattr("kvsidecar.engines.sglang._streams._TIMEOUTS", 0.02)
+    linker = link(device_pool("mha"))
+    offload(linker)
+    never = SimpleNamespace(query=lambda: False, synchronize=threading.Event().wait)
+    monkeypatch.setattr(linker, "_record_ready", lambda: [never])
+    assert not offload(linker, keys=hashes(5, "other"))
+    assert linker.load("request", transfers(TARGET))
+    assert not linker.finish_layer_wise_loading(linker.start_layer_wise_loading())
+    assert "SGLang's work before a copy took over 0.1 s" in caplog.text
+
+
+def test_python_does_nothing_for_each_page_of_each_layer(link):
+    def count(pages):
+        keys, slots = hashes(pages, f"of {pages}"), shuffled_slots(pages, seed=3)
+        offload(linker, slots, keys)
+        assert linker.load("request", transfers(slots, keys))
+        with calls.counted() as made:
+            index = linker.start_layer_wise_loading()
+            linker._loader.drain()
+        assert linker.finish_layer_wise_loading(index)
+        return len(made)
+
+    linker = link(device_pool("mha"))
+    count(1)
+    assert count(12) - count(2) < 10
 
 
 def test_repeated_abandoned_and_cancelled_requests_leave_nothing_held(link, client):

@@ -100,7 +100,7 @@ class TokenChain:
     def digests(self, tokens: Sequence[int], ends: range) -> list[bytes]:
         """It goes on from the last call's end if it can."""
         last = self._last
-        link = last if last[0] <= ends.start else self._first
+        link = last if last[0] < ends.start else self._first
         digests, self._last = _core.token_digests(
             tokens, link, self._size, (ends.start, ends.step, len(ends))
         )

@@ -20,9 +20,9 @@ def every_rank_writes_drafts(storage_class: type) -> bool:
 
 
 def ready_recorder(linker: Any) -> Any:
-    """A function whose result has the events that a copy must `synchronize` with before it touches pages."""
+    """A function whose result has the events that must happen before a copy touches pages."""
     if hasattr(linker, "record_transfer_ready"):
-        return lambda: [linker.record_transfer_ready()]
+        return lambda: [event for event in linker.record_transfer_ready() if event is not None]
     base = "sglang.srt.mem_cache.unified_cache.unified_cache_linker:UnifiedCacheLinker"
     RELEASE.check({base: "record_offload_ready"})
     return linker.record_offload_ready

@@ -74,8 +74,7 @@ class Chain:
         )
         digests = self.tokens.digests(tokens_of(request), ends)
         # Between two chunks that have other inputs than tokens, all have the same extra.
-        starts = sorted(chunk for chunk in self._with_inputs(request) if first < chunk < chunks)
-        for start, stop in pairwise([first, *starts, chunks]):
+        for start, stop in pairwise([first, *self._with_inputs(request, range(first + 1, chunks)), chunks]):
             extra = self._extra(request, start, ends[start - first])
             self.keys += keys_of_prefixes(self.root, digests[start - first : stop - first], extra)
             self.extras += [extra] * (stop - start)
@@ -91,17 +90,16 @@ class Chain:
         parent = self.pool_keys()[chunks - 1] if chunks else None
         return Tail(tail_key(key), parent, range(tokens - rest, tokens))
 
-    def _with_inputs(self, request: Request) -> set[int]:
-        """The chunks whose keys cover some media or embeddings."""
+    def _with_inputs(self, request: Request, chunks: range) -> list[int]:
+        """Those of the chunks whose keys may cover some media or embeddings."""
+        if not chunks:
+            return []
         spans = [item.tokens for item in self.media]
         if request.prompt_embeds is not None:
             spans.append(range(len(request.prompt_embeds)))
         size, lookahead = self.chunk_tokens, self.format.lookahead
-        return {
-            chunk
-            for span in spans
-            for chunk in range((span.start - lookahead) // size, span.stop // size + 1)
-        }
+        covering = (range((span.start - lookahead) // size, span.stop // size + 1) for span in spans)
+        return sorted({chunk for some in covering for chunk in some if chunk in chunks})
 
     def _extra(self, request: Request, chunk: int, end: int) -> bytes | None:
         """For a key that covers the tokens before `end`."""

@@ -32,6 +32,8 @@ from kvsidecar.engines.vllm._sidecars import NO_MATCH, Find, Sidecars
 
 # Seconds that one step of the engine may wait for all of its lookups together.
 _PATIENCE = 0.005
+# Its last wait is longer by the time to hash the request.
+_TOKEN_SECONDS = 25e-9
 # vLLM goes on down its queue past a request with no answer, so with no limit the whole queue would be pinned.
 AT_ONCE = 32
 # A request that waits for blocks asks again well before its pin expires.
@@ -110,14 +112,14 @@ class Lookups:
         answer = self._lane.submit(look_up, failed=None)
         answer.add_done_callback(lambda _: self._room.release())
         if self._patience > 0:
-            wait([answer], self._patience)
+            wait([answer], self._patience + request.num_tokens * _TOKEN_SECONDS)
             self._patience -= time.monotonic() - now
         return Lookup(pin, answer, now, held)
 
     def unasked(self, request: Request, asker: Asker) -> Found | None:
         """What a lookup gives that finds nothing, for a request that runs before its own is answered."""
         chain = self._chain(request, asker, None)
-        return chain and Found(chain, NO_MATCH, [])
+        return Found(chain, NO_MATCH, []) if chain else None
 
     def next_step(self) -> None:
         self._patience = _PATIENCE

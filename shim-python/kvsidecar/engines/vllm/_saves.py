@@ -61,7 +61,10 @@ class Saves:
 
     def plan(self, run: Run, computed: int, state: KVConnectorBlockState, step: Step) -> None:
         """For a request that has `computed` tokens after this step. Some of those may be drafts."""
-        self._plan_chunks(run, computed, state, step)
+        if run.chain.format.sides or run.audited:
+            self._plan_chunks_and_ends(run, computed, state, step)
+        else:
+            self._plan_chunks(run, computed, state, step)
         if computed >= run.owed_tokens > 0:
             self._plan_tail(run, state.get_block_ids(run.request.request_id), step)
             run.owed_tokens = 0
@@ -100,6 +103,15 @@ class Saves:
                 run.stored_tokens = run.owed_tokens
 
     def _plan_chunks(self, run: Run, computed: int, state: KVConnectorBlockState, step: Step) -> None:
+        known = run.chain.count_known(run.request, computed)
+        if known > run.passed:
+            run.chain.extend(run.request, known)
+            run.passed = known
+            self._save(run, known, state.get_block_ids(run.request.request_id), [], step)
+
+    def _plan_chunks_and_ends(
+        self, run: Run, computed: int, state: KVConnectorBlockState, step: Step
+    ) -> None:
         request, chain = run.request, run.chain
         known = chain.count_known(request, computed)
         offers = self._offers(state.boundary_state_offloads.get(request.request_id, ()), known)

@@ -1,6 +1,6 @@
 """The scheduler's half: it looks requests up, and tells the workers what to load and save.
 
-A step waits 5 ms at most for the sidecar, and a lookup that takes longer lets other requests by.
+A step waits about 5 ms at most for the sidecar, and a lookup that takes longer lets other requests by.
 """
 
 import dataclasses
