@@ -10,6 +10,9 @@ use pyo3::types::PySlice;
 
 use crate::integers;
 
+/// Fewer are checked in less time than it can take to get the GIL back.
+const IDS_WITH_GIL: usize = 1 << 16;
+
 /// The chunks' ids in each block table, which any number of selections can share.
 #[pyclass(frozen, module = "kvsidecar._core")]
 pub struct Tables(pub Arc<kvsidecar_client::Tables>);
@@ -35,9 +38,13 @@ pub struct Blocks {
 impl Tables {
     /// Each table has the chunks' ids end to end. A negative id is passed over.
     #[new]
-    fn new(chunks: usize, tables: Vec<Bound<'_, PyAny>>) -> PyResult<Self> {
-        let tables = tables.iter().map(|ids| integers::read(ids, 0..ids.len()?)).collect::<PyResult<_>>()?;
-        Ok(Self(Arc::new(kvsidecar_client::Tables::new(chunks, tables).map_err(exception)?)))
+    fn new(py: Python<'_>, chunks: usize, tables: Vec<Bound<'_, PyAny>>) -> PyResult<Self> {
+        let tables: Vec<_> =
+            tables.iter().map(|ids| integers::read(ids, 0..ids.len()?)).collect::<PyResult<_>>()?;
+        let is_long = tables.iter().map(Vec::len).sum::<usize>() > IDS_WITH_GIL;
+        let check = || kvsidecar_client::Tables::new(chunks, tables);
+        let checked = if is_long { py.detach(check) } else { check() };
+        Ok(Self(Arc::new(checked.map_err(exception)?)))
     }
 }
 

@@ -10,6 +10,7 @@ mod integers;
 mod span;
 mod strided;
 mod transfer;
+mod views;
 
 use std::time::Duration;
 
@@ -100,6 +101,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<connection::Connection>()?;
     module.add_class::<transfer::Transfer>()?;
     module.add_class::<span::Span>()?;
+    module.add_class::<views::Views>()?;
     module.add_class::<blocks::BlockMap>()?;
     module.add_class::<chunks::Blocks>()?;
     module.add_class::<chunks::Chunks>()?;

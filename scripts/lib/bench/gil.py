@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 import time
@@ -65,6 +66,9 @@ class Holds:
             self._longest = defaultdict(float)
 
     def _probe(self, done: threading.Event) -> None:
+        # It then gets a core at once, even beside threads that copy. Only root may ask for that.
+        with contextlib.suppress(PermissionError):
+            os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
         while not done.is_set():
             time.sleep(_PROBE_SECONDS)
             for call in list(self._calls.values()):

@@ -106,7 +106,7 @@ def hits(vllm: Engine) -> dict[str, float]:
 
 
 def holds(vllm: Engine) -> dict[str, float]:
-    """Milliseconds for each call: its longest hold while the longest prompt is computed, loaded, and held."""
+    """Each call's longest hold, in ms, while the longest prompt is computed, loaded, held and saved anew."""
     watcher, rounds = Holds(), []
     watcher.watch(vllm.scheduler.connector, SCHEDULER_HOOKS)
     watcher.watch(get_kv_transfer_group(), WORKER_HOOKS)
@@ -118,6 +118,10 @@ def holds(vllm: Engine) -> dict[str, float]:
             vllm.first_token(tokens)
             hit(vllm, tokens)
             vllm.first_token(tokens)
+            if client := getattr(vllm.scheduler.connector, "_client", None):
+                client.clear_model()
+            vllm.first_token(tokens)
+            vllm.settle()
         rounds.append(longest)
     return {name: 1000 * median(one[name] for one in rounds) for name in rounds[0]}
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use kvsidecar_client::{Chain, Direction, Lease, Method, Options, Origin, Restraint, Terms};
+use kvsidecar_client::{Chain, Direction, Lease, Method, Options, Origin, Restraint, Session, Terms};
 use kvsidecar_protocol::messages::{Describe, Group, Hint, MatchChain, Matched, Outlook, Scale};
 use kvsidecar_protocol::{ClientId, codec, limits};
 use pyo3::prelude::*;
@@ -13,6 +13,7 @@ use super::{Connection, misuse, start};
 use crate::buffers::borrow;
 use crate::span::Span;
 use crate::transfer::Transfer;
+use crate::views::Views;
 use crate::{Unavailable, items, key};
 
 /// A device, "load" or "save", a method, its bytes a second, why it cannot be used, and whether it is chosen.
@@ -291,6 +292,19 @@ impl Connection {
         let keys = crate::keys(keys)?;
         let leases = self.run(py, |session| session.view(&keys, part, tenant))?;
         Ok(leases.into_iter().map(|lease| Span::new(lease, writable)).collect())
+    }
+
+    fn view_all(&self, keys: &Bound<'_, PyAny>, part: u16, tenant: &str) -> PyResult<Views> {
+        let py = keys.py();
+        let keys = crate::keys(keys)?;
+        self.run(py, |session| session.view(&keys, part, tenant).map(Arc::from)).map(Views::new)
+    }
+
+    fn read_all(&self, views: &Views, buffers: &Bound<'_, PyAny>, offset: u64) -> PyResult<()> {
+        let leases = views.leases()?;
+        let (batch, owners) = borrow(buffers, leases.len(), Direction::FromPool, None)?;
+        let read = |session: &Arc<Session>| session.read(&leases.iter().collect::<Vec<_>>(), &batch, offset);
+        self.run_copy(buffers.py(), (owners, leases.clone()), read)?.map_err(|fault| self.exception(&fault))
     }
 
     fn view_each(&self, keys: &Bound<'_, PyAny>, tenant: &str) -> PyResult<Vec<(u32, Span)>> {

@@ -17,7 +17,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_cache.linker_factory import create_unified_cache_linker
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-import kvsidecar
+from kvsidecar.engines._layer.client import EngineClient
 from rigs import calls
 from rigs.chunks import MIB, turn_over
 from rigs.harness import eventually
@@ -145,14 +145,14 @@ def test_a_layer_can_be_used_while_the_next_is_loading(link, monkeypatch):
     linker, stored = link(pool), [layer[SOURCE].view(torch.uint8) for layer in pool.kv_buffer]
     offload(linker)
     zero(pool)
-    read, reading, allowed = kvsidecar.Client.read, threading.Semaphore(0), threading.Semaphore(0)
+    read, reading, allowed = EngineClient.read_all, threading.Semaphore(0), threading.Semaphore(0)
 
     def held_read(*arguments, **options):
         reading.release()
         assert allowed.acquire(timeout=20)
         read(*arguments, **options)
 
-    monkeypatch.setattr(kvsidecar.Client, "read", held_read)
+    monkeypatch.setattr(EngineClient, "read_all", held_read)
     assert linker.load("request", transfers(TARGET))
     index = linker.start_layer_wise_loading()
     linker.layer_done_counter.set_consumer(index)

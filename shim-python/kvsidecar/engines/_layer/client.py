@@ -147,6 +147,14 @@ class EngineClient(Client):
         legs, leading = self._connection.relay(chains, [track[2:] for track in tracks], fields)
         return Course([Leg(track, tracks[track].tokens(start, stop)) for track, start, stop in legs], leading)
 
+    def view_all(self, keys: Sequence[bytes], part: int) -> _core.Views:
+        """Like `view`, with one object for all the chunks."""
+        return self._connection.view_all(keys, part, self._tenant(None))
+
+    def read_all(self, views: _core.Views, buffers: _core.Chunks, offset: int) -> None:
+        """Like `read`, for those."""
+        self._connection.read_all(views, buffers, offset)
+
     def view_each(self, keys: Sequence[bytes], tenant: str | None) -> list[tuple[int, Span]]:
         """Lends every cached chunk, even after a gap, each with its place among the keys."""
         return self._connection.view_each(keys, self._tenant(tenant))

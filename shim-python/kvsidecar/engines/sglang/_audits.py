@@ -111,7 +111,7 @@ class Auditor:
 
         For a page's place among them, `ids` gives its number in the pool and `copy` the bytes to store.
         """
-        for at, key in enumerate(keys):
+        for at, key in enumerate(keys if self._awaited else ()):
             if (awaited := self._awaited.pop(key, None)) is None:
                 continue
             trial, page = awaited

@@ -18,7 +18,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import LayerWiseLoadCounter, UnifiedCacheLinker
 from sglang.srt.runtime_context import get_context, get_parallel
 
-from kvsidecar._core import Chunks, Span
+from kvsidecar._core import Chunks, Views
 from kvsidecar.engines._layer.client import pin_name
 from kvsidecar.engines.sglang import _device_pools, _layouts, _needs, _others, _release
 from kvsidecar.engines.sglang._device_pools import DevicePool, unsupported
@@ -32,7 +32,7 @@ from kvsidecar.keys import Value
 class _Load(NamedTuple):
     pool: DevicePool
     slots: torch.Tensor
-    spans: dict[int, list[Span]]
+    views: dict[int, Views]
     """By shard, of which the engine's own pages have one."""
     foreign: Foreign | None = None
 
@@ -195,14 +195,14 @@ class KVSidecarLinker(UnifiedCacheLinker):
                 return None
             for pages, run in _others.runs(places):
                 foreign = run if isinstance(run, Foreign) else None
-                spans = {}
+                views = {}
                 for shard, (keys, part) in self._shards(run).items():
-                    spans[shard] = self._pages.client.view(keys, part=part)
-                    if len(spans[shard]) < len(keys):
+                    views[shard] = self._pages.client.view_all(keys, part)
+                    if len(views[shard]) < len(keys):
                         return None
                 size = len(transfer.device_indices) // len(places)
                 slots = transfer.device_indices[pages.start * size : pages.stop * size]
-                loads.append(_Load(self.pools[transfer.name], slots, spans, foreign))
+                loads.append(_Load(self.pools[transfer.name], slots, views, foreign))
         return loads
 
     def _shards(self, run: list[bytes] | Foreign) -> dict[int, tuple[Sequence[bytes], int]]:
@@ -233,8 +233,8 @@ class KVSidecarLinker(UnifiedCacheLinker):
                 pages = [load.pool.pages(load.slots) for load in loads]
                 by_layer = zip(*map(self._reads, loads, pages), strict=True)
                 for layer, reads in enumerate(by_layer):
-                    for spans, buffers, offset in itertools.chain.from_iterable(reads):
-                        self._pages.client.read(spans, buffers, offset=offset)
+                    for read in itertools.chain.from_iterable(reads):
+                        self._pages.client.read_all(*read)
                     self.layer_done_counter.complete(index, layer)
             self._pages.count_loaded(sum(map(len, pages)))
         except Exception as error:
@@ -244,19 +244,19 @@ class KVSidecarLinker(UnifiedCacheLinker):
         finally:
             # An error's traceback would keep the views for as long as anything keeps the error.
             for load in loads:
-                for spans in load.spans.values():
-                    spans.clear()
+                for views in load.views.values():
+                    views.release()
 
-    def _reads(self, load: _Load, pages: torch.Tensor) -> Iterator[list[tuple[list[Span], Chunks, int]]]:
-        """For each layer in turn, the spans to read, their buffers, and where in the spans to start."""
+    def _reads(self, load: _Load, pages: torch.Tensor) -> Iterator[list[tuple[Views, Chunks, int]]]:
+        """For each layer in turn, the views to read, their buffers, and where in the chunks to start."""
         layers = range(self.layer_done_counter.num_layers)
         if load.foreign:
             read = load.foreign.read(load.pool.ids(pages).tolist())
             for gets in self._pages.others.cache.by_layer(read, layers):
-                yield [(load.spans[get.shard], get.buffers, 0) for get in gets]
+                yield [(load.views[get.shard], get.buffers, 0) for get in gets]
         else:
             for place in load.pool.by_layer(pages, layers):
-                yield [(load.spans[0], *place)] if place else []
+                yield [(load.views[0], *place)] if place else []
 
     def _store(self, stores: list[_Store], whole: bool, ready: Sequence[Any]) -> bool:
         with self._streams.after(ready):

@@ -138,6 +138,8 @@ class Others:
             self._found = dict(list(self._found.items())[-_MOST_REMEMBERED:])
 
     def remembered(self, hashes: Sequence[str]) -> list[Source]:
+        if not self._found:
+            return [None] * len(hashes)
         sources = map(self._found.get, hashes)
         return [source if (writer := writer_of(source)) and writer.is_right else None for source in sources]
 
@@ -175,20 +177,17 @@ def writer_of(source: Source) -> Writer | None:
 
 def runs(places: Sequence[Place]) -> Iterator[tuple[range, list[bytes] | Foreign]]:
     """Pages in a row that one read can take, with their places in the list."""
-
-    def run_of(page: int) -> object:
-        place = places[page]
-        return place.chain.writer if isinstance(place, Foreign) else None
-
-    for _, group in groupby(range(len(places)), run_of):
-        first, *rest = group
-        pages = range(first, first + 1 + len(rest))
-        start, end = places[first], places[pages[-1]]
+    first = 0
+    writers = [place.chain.writer if type(place) is Foreign else None for place in places]
+    for _, group in groupby(writers):
+        pages = range(first, first + len(list(group)))
+        first = pages.stop
+        start, end = places[pages.start], places[pages[-1]]
         if isinstance(start, Foreign) and isinstance(end, Foreign):
             # Pages may have been found for several prompts, and only the last one's has them all.
             yield pages, Foreign(end.chain, range(start.tokens.start, end.tokens.stop))
         else:
-            yield pages, [place for place in places[first : pages.stop] if isinstance(place, bytes)]
+            yield pages, [place for place in places[pages.start : pages.stop] if isinstance(place, bytes)]
 
 
 def loaded_files(settings: Settings) -> Callable[[], files.Fingerprints | None]:

@@ -114,14 +114,15 @@ class Pages:
             return Stored(0, len(pages.own))
         if pool == PoolName.KV:
             # SGLang stores a prompt's last page as soon as it has computed it.
-            for began, tokens in filter(None, (self._prefills.pop(key, None) for key in pages.own)):
+            lasts = filter(self._prefills.__contains__, pages.own)
+            for began, tokens in filter(None, (self._prefills.pop(key, None) for key in lasts)):
                 self.client.prefill.record(tokens, time.monotonic() - began)
         new, parent = slice(pages.kept, len(pages.own)), pages.last_kept or parent
         place: dict[str, Any] = {"parent": parent} if pool == PoolName.KV else {"anchors": pages.anchors}
         count = pages.kept + self.client.put(
             pages.own[new], buffers[new], optional=self._is_optional, **place
         )
-        for key in pages.own:
+        for key in filter(self._outlooks.__contains__, pages.own):
             if outlook := self._outlooks.pop(key, None):
                 self.client.hint(key, outlook, None)
         # SGLang warns of each page that is not stored, but to decline one is only to evict it early.

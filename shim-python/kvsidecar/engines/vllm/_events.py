@@ -74,9 +74,10 @@ class Reporter:
         self._repeated_at = time.monotonic()
         self._to_repeat: deque[bytes] = deque()
 
-    def hit(self, request: Request, keys: Sequence[bytes], chunks: range, since: Position) -> None:
+    def hit(self, request: Request, keys: Sequence[bytes], chunks: int, since: Position) -> None:
+        """Without a position, the pool is asked which of the chunks it has."""
         if chunks:
-            self._claims.append(_Claim(request, keys, chunks.start, chunks.stop, since))
+            self._claims.append(_Claim(request, keys, 0, chunks, since))
 
     def saving(self, number: int, request: Request, keys: Sequence[bytes], first: int, end: int) -> None:
         self._saves[number] = _Claim(request, keys, first, end, self.position)
@@ -163,5 +164,6 @@ class Reporter:
 
     def _still_there(self, keys: Sequence[bytes], gone: set[bytes] | None) -> int:
         if gone is None:
-            return self._client.find([Asked(keys)], peek=True)[0].chunks if keys else 0
+            # As held chunks, so that none is fetched.
+            return self._client.find([Asked(keys, held=len(keys))], peek=True)[0].leading if keys else 0
         return sum(1 for _ in takewhile(lambda key: key not in gone, keys))

@@ -1,9 +1,13 @@
 """The blocks that saves are reading. The scheduler holds them until every rank's save has ended."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from vllm.v1.core.block_pool import BlockPool
+
+# vLLM holds or frees this many blocks in under a millisecond.
+_AT_ONCE = 4096
 
 
 class HeldBlocks:
@@ -49,7 +53,7 @@ class HeldBlocks:
         ended = self.ended
         # A chain's end comes first, as that is what vLLM evicts first.
         for number in sorted((number for number in self._by_save if number < ended), reverse=True):
-            self._pool.free_blocks(reversed(self._by_save.pop(number)))
+            _in_turns(self._pool.free_blocks, self._by_save.pop(number)[::-1])
 
     def awaited_saves(self) -> int:
         """How many saves have ever been planned, or 0 if no receipt is due."""
@@ -61,7 +65,7 @@ class HeldBlocks:
 
     def _touch(self, block_ids: Sequence[int]) -> list[Any]:
         blocks = [self._pool.blocks[block_id] for block_id in block_ids]
-        self._pool.touch(blocks)
+        _in_turns(self._pool.touch, blocks)
         return blocks
 
     def _reset_and_keep(self, *arguments: Any, **options: Any) -> Any:
@@ -72,3 +76,11 @@ class HeldBlocks:
             return self._reset_pool(*arguments, **options)
         finally:
             self._pool.touch(held)
+
+
+def _in_turns(work: Callable[[list[Any]], object], blocks: list[Any]) -> None:
+    """The engine's other threads get the GIL in between."""
+    for start in range(0, len(blocks), _AT_ONCE):
+        if start:
+            time.sleep(0)
+        work(blocks[start : start + _AT_ONCE])

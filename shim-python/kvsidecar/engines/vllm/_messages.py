@@ -58,7 +58,7 @@ class Chunks:
     tenant: str | None = None
 
     def block_ids(self) -> list[int]:
-        return list(chain.from_iterable(self.tables))
+        return list(chain(*self.tables))
 
     def has_gap(self) -> bool:
         return any(-1 in table for table in self.tables)

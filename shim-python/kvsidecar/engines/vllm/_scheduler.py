@@ -208,8 +208,9 @@ class Scheduler:
             self._unpin(tracked)
             return
         if self.reporter and tracked.lookup:
-            in_pool = range(found.held, found.chain.served)
-            self.reporter.hit(request, found.chain.pool_keys(), in_pool, tracked.asked_after)
+            # Held chunks count as stored even if only a tier has them.
+            since = None if found.held else tracked.asked_after
+            self.reporter.hit(request, found.chain.pool_keys(), found.chain.served, since)
         if not external_tokens:
             self._unpin(tracked)
             self.runs.begin(self._new_run(tracked, found))
