@@ -1,4 +1,5 @@
-# A Valkey for the sidecars to share, as the tier valkey://valkey:6379.
+# A Valkey for the sidecars to share, as the tier valkey://valkey:6379?password_env=VALKEY_PASSWORD. It needs a Secret:
+#   kubectl create secret generic valkey-password --from-literal=VALKEY_PASSWORD="$(openssl rand -hex 16)"
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -23,8 +24,20 @@ spec:
         - name: valkey
           image: valkey/valkey:9
           command: [valkey-server]
-          # Without an eviction policy, a full Valkey refuses writes.
-          args: [--protected-mode, "no", --save, "", --maxmemory, 32gb, --maxmemory-policy, allkeys-lru]
+          args:
+            - --requirepass
+            - $(VALKEY_PASSWORD)
+            - --save
+            - ""
+            - --maxmemory
+            - 32gb
+            # Without an eviction policy, a full Valkey refuses writes.
+            - --maxmemory-policy
+            - allkeys-lru
+          env:
+            - name: VALKEY_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: valkey-password, key: VALKEY_PASSWORD}
           ports:
             - {name: valkey, containerPort: 6379}
           readinessProbe:
@@ -47,7 +60,7 @@ spec:
   ports:
     - {name: valkey, port: 6379, targetPort: valkey}
 ---
-# It has no password, and what it holds is as private as the prompts.
+# What it holds is as private as the prompts.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -39,6 +39,24 @@ def make_certificates(directory):
     return directory / "ca.pem", directory / "cert.pem", directory / "key.pem"
 
 
+def make_self_signed(directory, kind):
+    """A certificate for 127.0.0.1 and its key, as `openssl` makes them unless it is told more."""
+    cert, key = directory / f"{kind}.pem", directory / f"{kind}.key"
+    new = ["openssl", "req", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=cache", "-keyout", key]
+    named = ["-x509", "-out", cert, "-addext", "subjectAltName=IP:127.0.0.1"]
+    commands = {
+        "authority": [*new, *named],
+        "advised": [*new, *named, "-addext", "basicConstraints=critical,CA:FALSE"],
+        "nameless": [*new, "-x509", "-out", cert, "-addext", "basicConstraints=critical,CA:FALSE"],
+    }
+    if kind == "version 1":
+        # Since 3.2 it makes one only if it is asked to.
+        has_flag = b"-x509v1" in subprocess.run(["openssl", "req", "-help"], capture_output=True).stderr
+        commands[kind] = [*new, "-x509v1" if has_flag else "-x509", "-config", "/dev/null", "-out", cert]
+    subprocess.run(commands[kind], cwd=directory, check=True, capture_output=True)
+    return cert, key
+
+
 @contextlib.contextmanager
 def serving(handle, certificate=None):
     """Calls `handle(reader, writer)` for each connection to the port that it gives."""

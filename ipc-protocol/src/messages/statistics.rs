@@ -76,21 +76,32 @@ records! {
         /// Whether other sidecars may be using its objects.
         #[serde(default)]
         pub shared: bool,
+        /// Whether what is written to it now is compressed where it packs, and whether it is encrypted.
+        #[serde(default)]
+        pub compressing: bool,
+        #[serde(default)]
+        pub encrypted: bool,
         pub queued_chunks: u64,
         pub written_chunks: u64,
         pub written_bytes: u64,
+        /// The same as objects, with their headers and after compression, and how many that makes a day.
+        #[serde(default)]
+        pub stored_bytes: u64,
+        #[serde(default)]
+        pub daily_bytes: u64,
         pub read_chunks: u64,
         pub read_bytes: u64,
         pub dropped_chunks: u64,
         pub corrupt_chunks: u64,
+        /// The objects that were passed over, since they need another key or are not encrypted.
+        #[serde(default)]
+        pub unreadable_chunks: u64,
         pub stalled_requests: u64,
         pub throttled_requests: u64,
         /// Removals and clears that the tier has yet to finish, and those that were given up.
         pub pending_erasures: u64,
         pub failed_erasures: u64,
         pub cleared_models: Vec<String>,
-        /// The files that clears and the age limit have deleted from a disk.
-        #[serde(default)]
         /// As measured by reads. Nil until there has been enough of them.
         pub latency_seconds: Option<f64>,
         pub bytes_per_second: Option<u64>,

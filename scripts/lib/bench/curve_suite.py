@@ -1,12 +1,11 @@
 """A real sidecar's live curve and reuse rate beside `replay`, on the trace in $KVSIDECAR_DEV_TRACE."""
 
-import hashlib
 import json
 import os
 import subprocess
-from pathlib import Path
 
 from bench.timing import require
+from bench.traces import chains_of, read_trace
 from rigs.harness import BINARY, Sidecar, eventually
 
 PAGE = 4096
@@ -28,8 +27,7 @@ def live(chains: list[list[bytes]], chunks: int) -> tuple[dict[int, float], floa
 def main() -> None:
     path = os.environ.get("KVSIDECAR_DEV_TRACE", "")
     require(path, "set KVSIDECAR_DEV_TRACE to a trace in Mooncake's format")
-    requests = [json.loads(line)["hash_ids"] for line in Path(path).read_text().splitlines() if line]
-    chains = [[hashlib.sha256(b"%d" % block).digest() for block in request] for request in requests]
+    chains = chains_of([request["hash_ids"] for request in read_trace(path)])
     print("\nThe live curve less replay's hit rate, at each multiple of the pool's size")
     print(f"{'chunks':>8}{'1/4':>9}{'1/2':>9}{1:>9}{2:>9}{4:>9}{'reuse':>9}")
     for chunks in POOLS:

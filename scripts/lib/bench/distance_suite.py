@@ -8,12 +8,12 @@ from statistics import median
 
 import numpy as np
 
-from bench.tiers_suite import POOL, empty, spread
+from bench.tiers_suite import POOL, spread
 from bench.timing import fresh_keys, require, timed
 from kvsidecar import Client
 from rigs import stores
 from rigs.harness import Sidecar, eventually
-from rigs.tiered import link_to, start_with
+from rigs.tiered import empty_pool, link_to, start_with
 
 CHUNKS, SIZE, ROUNDS = 512, 256 << 10, 5
 ROUND_TRIPS, BANDWIDTHS = (0.03, 0.1), (31.25e6, 125e6)
@@ -26,7 +26,7 @@ class Chain:
 
     def load(self, client: Client) -> float:
         """The seconds of a lookup from an empty pool. Every byte is checked."""
-        empty(client)
+        empty_pool(client)
         seconds, hits = timed(lambda: client.lookup(self.keys, recompute_seconds=600))
         buffers = np.ones_like(self.chunks)
         require(hits == client.get_into(self.keys, list(buffers)) == CHUNKS, f"only {hits} chunks came")

@@ -3,16 +3,15 @@
 The traffic is generated, and also read from the Mooncake trace that $KVSIDECAR_DEV_TRACE names, if it is set.
 """
 
-import gzip
-import hashlib
-import json
 import os
 import random
 from collections.abc import Sequence
 from itertools import count, islice
 from pathlib import Path
 
+from bench import tiered_eviction
 from bench.timing import require
+from bench.traces import chains_of, read_trace
 from rigs.harness import Sidecar, eventually
 
 PAGE, REQUESTS = 4096, 4000
@@ -97,7 +96,7 @@ def hit_rate(chains: Sequence[list[bytes]], blocks: int, eviction: str) -> float
 
 
 def compare(name: str, trace: Trace, pools: Sequence[int]) -> None:
-    chains = [[hashlib.sha256(b"%d" % block).digest() for block in request] for request in trace]
+    chains = chains_of(trace)
     unbounded = 1 - len({block for request in trace for block in request}) / sum(map(len, trace))
     for blocks in pools:
         lru, learned = (hit_rate(chains, blocks, eviction) for eviction in ("lru", "learned"))
@@ -108,8 +107,9 @@ def compare(name: str, trace: Trace, pools: Sequence[int]) -> None:
 def main() -> None:
     print(f"\n{'traffic':24}{'blocks':>8}{'lru':>9}{'learned':>9}{'ratio':>8}{'unbounded':>11}")
     if path := os.environ.get("KVSIDECAR_DEV_TRACE"):
-        with (gzip.open if path.endswith(".gz") else open)(path, "rt") as file:
-            lines = file.read().splitlines()
-        compare(Path(path).stem, [json.loads(line)["hash_ids"] for line in lines if line], TRACE_POOLS)
+        compare(Path(path).stem, [request["hash_ids"] for request in read_trace(path)], TRACE_POOLS)
     for name, trace in generated().items():
         compare(name, trace, POOLS)
+    if path:
+        tiered_eviction.judgement(path)
+        tiered_eviction.budget(path)

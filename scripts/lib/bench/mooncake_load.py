@@ -16,6 +16,7 @@ from bench.timing import fresh_keys, require, timed
 from rigs.harness import Sidecar, eventually
 from rigs.stores import object_name
 from rigs.stores.mooncake import Rig, connect
+from rigs.tiered import empty_pool
 
 CHUNKS = 64
 HEADER = 4096
@@ -44,13 +45,6 @@ def own_load(master: str, keys: list[bytes], size: int) -> float:
     return seconds
 
 
-def empty(sidecar: Sidecar) -> None:
-    """Unlike `clear`, this does not hide the store's objects."""
-    with sidecar.client() as client:
-        eventually(lambda: client.reserve([client.stats()["capacity_bytes"]]))
-        eventually(lambda: client.stats()["reservations"] == 0)
-
-
 def our_load(sidecar: Sidecar, keys: list[bytes], chunks: list[bytes]) -> float:
     with sidecar.client() as client:
         require(client.stats()["chunks"] == 0, "the pool is empty")
@@ -58,7 +52,7 @@ def our_load(sidecar: Sidecar, keys: list[bytes], chunks: list[bytes]) -> float:
         buffer = bytearray(len(chunks[0]))
         for key, chunk in zip(keys, chunks, strict=True):
             require(client.get_into([key], [buffer]) == 1 and buffer == chunk, "the bytes are right")
-    empty(sidecar)
+        empty_pool(client)
     return seconds
 
 
@@ -80,7 +74,7 @@ def main() -> None:
                 eventually(lambda: sidecar.stats()["tiers"][0]["up"])
                 with sidecar.client() as client:
                     require(client.put(keys, chunks) == CHUNKS and client.flush(), "the chunks are stored")
-                empty(sidecar)
+                    empty_pool(client)
                 ours, theirs = [], []
                 for _ in range(rounds):
                     time.sleep(0.05)

@@ -15,10 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from bench import tier_formats
 from bench.timing import fresh_keys, require, timed
 from kvsidecar import Client
 from rigs import stores
 from rigs.harness import Sidecar, eventually
+from rigs.tiered import empty_pool
 
 CHUNKS, ROUNDS, HEADER, THREADS = 64, 9, 4096, 8
 SIZES = {"4 MiB": 4 << 20, "256 KiB": 256 << 10}
@@ -65,13 +67,6 @@ def s3_peers(rig: Any, keys: list[bytes], threads: ThreadPoolExecutor) -> Peers:
 PEERS = {"disk": disk_peers, "valkey": valkey_peers, "s3": s3_peers}
 
 
-def empty(client: Client) -> None:
-    """By eviction, since a clear would hide the tier's objects too."""
-    eventually(lambda: client.stats()["views"] == 0)
-    require(client.reserve([POOL]) and client.stats()["chunks"] == 0, "the pool was not emptied")
-    eventually(lambda: client.stats()["reservations"] == 0)
-
-
 def measure(kind: str, rig: stores.Store, client: Client, size: int) -> dict[str, list[float]]:
     """The seconds of each reader in each round, after one round to warm up."""
     keys, seconds = fresh_keys(CHUNKS), defaultdict(list)
@@ -82,7 +77,7 @@ def measure(kind: str, rig: stores.Store, client: Client, size: int) -> dict[str
         peers = PEERS[kind](rig, keys, threads)
         for _ in range(1 + ROUNDS):
             for name in LOAD, LOAD_AND_COPY:
-                empty(client)
+                empty_pool(client)
                 buffers[:] = 0
                 lookup, hits = timed(client.lookup, keys) if name == LOAD else (0, CHUNKS)
                 copy, count = timed(client.get_into, keys, list(buffers))
@@ -126,3 +121,4 @@ def main() -> None:
     for kind in TARGETS:
         report(kind)
     importlib.import_module("bench.mooncake_load").main()
+    tier_formats.main()

@@ -1,9 +1,12 @@
 """What the tests of tiers share."""
 
+import hashlib
 import os
 import re
+from pathlib import Path
 from typing import Any
 
+from kvsidecar import Client
 from rigs.harness import Sidecar, eventually
 from rigs.link import Link
 
@@ -23,6 +26,23 @@ def start_with(sidecar: Sidecar, *urls: str, **settings: Any) -> Sidecar:
     except TimeoutError:
         raise AssertionError(f"a tier did not come up:\n{sidecar.log()}") from None
     return sidecar
+
+
+def with_options(url: str, **options: object) -> str:
+    return url + ("&" if "?" in url else "?") + "&".join(f"{name}={value}" for name, value in options.items())
+
+
+def key_file(directory: Path, *names: str) -> Path:
+    """A file for --tier-key-file. Equal names give equal keys."""
+    path = directory / f"keys-{'-'.join(names)}"
+    path.write_text("".join(f"{hashlib.sha256(name.encode()).hexdigest()}\n" for name in names))
+    return path
+
+
+def empty_pool(client: Client) -> None:
+    """By eviction, since a clear would hide the tiers' objects too."""
+    eventually(lambda: client.reserve([client.stats()["size_bytes"]]))
+    eventually(lambda: client.stats()["reservations"] == 0)
 
 
 def holds_nothing(sidecar: Sidecar) -> bool:

@@ -14,7 +14,8 @@ from released.build import RELEASED, with_shim
 from rigs import harness, stores
 from rigs.chunks import KIB, chain, verified
 from rigs.harness import eventually
-from rigs.tiered import REMOTES, start_with
+from rigs.stores import contents as packing
+from rigs.tiered import REMOTES, key_file, start_with, with_options
 from tenant_checks import contents, hits_of_each, put
 
 KEYS = chain("a", 20)
@@ -144,6 +145,35 @@ def test_released_objects_are_read_from_each_tier(released, make_sidecar, tmp_pa
             run_shim(commit, sidecar, "assert store(client, KEYS, 100 * KIB) == len(KEYS) and client.flush()")
         with start_with(make_sidecar(), tier.url()).client() as client:
             assert verified(client, KEYS, 100 * KIB) == len(KEYS)
+
+
+@pytest.mark.parametrize("kind", ["disk", *REMOTES])
+def test_a_released_sidecar_passes_over_compressed_and_encrypted_objects(
+    released, make_sidecar, tmp_path, kind
+):
+    codings = {"compressed": {}, "encrypted": {"tier_key_file": key_file(tmp_path, "a")}}
+    # Its own chunks give it a size to expect, so it also reads objects whole before their headers.
+    program = """
+        assert store(client, KEYS, 100 * KIB) == len(KEYS) and client.flush()
+        for name in "compressed", "encrypted":
+            assert client.lookup(chain(name, 4)) == 0 and client.lookup(KEYS + chain(name, 4)) == len(KEYS)
+        (counts,) = client.stats()["tiers"]
+        assert (counts["corrupt_chunks"], counts["errors"], client.stats()["evictions"]) == (0, 0, 0)
+    """
+    with stores.make(kind, tmp_path) as tier:
+        for name, settings in codings.items():
+            sidecar = start_with(make_sidecar(**settings), with_options(tier.url(), compress="on"))
+            with sidecar.client(model="m") as client:
+                assert packing.store(client, chain(name, 4), 100 * KIB) == 4 and client.flush()
+            sidecar.stop(signal.SIGTERM)
+        for commit in RELEASED:
+            with released(commit, tier.url(), end=signal.SIGTERM) as sidecar:
+                run_shim(commit, sidecar, program)
+        for name, settings in codings.items():
+            sidecar = start_with(make_sidecar(**settings), tier.url())
+            with sidecar.client() as client:
+                assert packing.verified(client, chain(name, 4), 100 * KIB) == 4
+            sidecar.stop(signal.SIGTERM)
 
 
 @pytest.mark.parametrize("place", ["pool", "tier"])

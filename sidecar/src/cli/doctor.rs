@@ -17,7 +17,7 @@ use crate::config::{Config, TierUrl};
 use crate::fleet::Slots;
 use crate::pool::{CHECKS, Files, Verdict};
 use crate::server::Listener;
-use crate::tiers::Plan;
+use crate::tiers::{Keyring, Notebook, Plan};
 use crate::{observe, tiers};
 
 const TIER_PATIENCE: Duration = Duration::from_secs(5);
@@ -54,10 +54,19 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Err(error) => report.add("pool", Err(error)),
     }
 
+    let keys = tiers::load_keys(&config);
+    let usable_keys = keys.as_ref().cloned().unwrap_or_default();
+    if config.tier_key_file.is_some() {
+        let fine =
+            |keys: Keyring| format!("all that goes to a tier is encrypted; keys: {}", keys.each().count());
+        report.add("tier-key-file", keys.map(fine).map(Verdict::Fine));
+    }
+
     // A thread for each, in case one is stuck on a disk.
     let workers = config.tiers.len() + 1;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-    for outcome in runtime.block_on(join_all(config.tiers.iter().map(|url| tier(url, config.warm.clone())))) {
+    let checks = config.tiers.iter().map(|url| tier(url, config.warm.clone(), usable_keys.clone()));
+    for outcome in runtime.block_on(join_all(checks)) {
         report.add("tier", outcome);
     }
     runtime.shutdown_background();
@@ -106,10 +115,10 @@ fn http(config: &Config) -> Result<Verdict> {
 }
 
 /// Only a bad URL fails, since `serve` starts without a tier that is down.
-async fn tier(url: &TierUrl, group: Option<String>) -> Result<Verdict> {
+async fn tier(url: &TierUrl, group: Option<String>, keys: Keyring) -> Result<Verdict> {
     let tiers::Planned { name, plan, .. } = tiers::plan(url)?;
     let diagnosis = tokio::spawn(async move {
-        let (advice, differences) = tokio::join!(plan.diagnose(), differences(&*plan, group));
+        let (advice, differences) = tokio::join!(plan.diagnose(), differences(&*plan, group, &keys));
         anyhow::Ok([advice?, differences.unwrap_or_default()].concat())
     });
     let advice = match tokio::time::timeout(TIER_PATIENCE, diagnosis).await {
@@ -124,10 +133,10 @@ async fn tier(url: &TierUrl, group: Option<String>) -> Result<Verdict> {
 }
 
 /// How engines of one model that use the tier differ, by what their sidecars have noted there.
-async fn differences(plan: &dyn Plan, group: Option<String>) -> Result<Vec<String>> {
+async fn differences(plan: &dyn Plan, group: Option<String>, keys: &Keyring) -> Result<Vec<String>> {
     let Some(group) = group else { return Ok(Vec::new()) };
     let Some(notes) = plan.visit().await? else { return Ok(Vec::new()) };
-    let engines = Slots::read(&*notes, &group).await?.engines(None, tiers::time());
+    let engines = Slots::read(Notebook::new(&*notes, keys), &group).await?.engines(None, tiers::time());
     let mut lines = Vec::new();
     for (index, engine) in engines.iter().enumerate() {
         lines.extend(engine.unshared.iter().map(|reason| format!("for {:?}, {reason}", engine.model)));

@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::config::values;
 use crate::replay::plot;
-use crate::replay::report::{self, HitRates, Report, Size};
+use crate::replay::report::{self, Behaviour, HitRates, Report, Size};
 use crate::replay::trace::Trace;
 
 #[derive(clap::Args)]
@@ -24,6 +24,9 @@ pub(crate) struct Options {
     /// Ignore each request's `stop` and `session_id`
     #[arg(long)]
     no_hints: bool,
+    /// Let every request pass through the pool, as beside a tier, or for SGLang and LMCache on several ranks
+    #[arg(long)]
+    with_tier: bool,
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
@@ -47,7 +50,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let trace = Trace::load(&options.traces)?;
     let progress = ProgressBar::no_length()
         .with_style(ProgressStyle::with_template("replaying {wide_bar} {percent}%, {eta} left")?);
-    let report = report::replay(&trace, &options.sizes, options.chunk_size, !options.no_hints, &progress)?;
+    let behaviour = Behaviour { uses_hints: !options.no_hints, may_decline: !options.with_tier };
+    let report = report::replay(&trace, &options.sizes, options.chunk_size, behaviour, &progress)?;
     progress.finish_and_clear();
     // Even if nobody reads the table, and the table even if this fails.
     let plotted = options.svg.iter().try_for_each(|path| {

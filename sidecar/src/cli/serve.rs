@@ -30,6 +30,7 @@ pub(crate) fn run(settings: &Settings) -> Result<()> {
 
 fn serve(config: &Config, started: Instant) -> Result<()> {
     let plans = config.tiers.iter().map(tiers::plan).collect::<Result<Vec<_>>>()?;
+    let keys = tiers::load_keys(config)?;
     let doorbell = Arc::new(Doorbell::new()?);
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
         let (mut signal, doorbell) = (signal(kind)?, doorbell.clone());
@@ -51,7 +52,8 @@ fn serve(config: &Config, started: Instant) -> Result<()> {
         opened => opened?,
     };
     let path = pool.files.data.clone();
-    let mut service = Service::start((pool, store), &plans, &socket, config, observer, doorbell.clone())?;
+    let mut service =
+        Service::start((pool, store), (&plans, &keys), &socket, config, observer, doorbell.clone())?;
     let listener = Listener::bind(&socket)?;
     let stats = service.statistics();
     info!(

@@ -1,6 +1,7 @@
 //! The settings of `serve`. Each comes from its flag, else its environment variable, else the TOML file.
 
 pub(crate) mod file;
+pub(crate) mod key_file;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -18,7 +19,7 @@ use tracing::level_filters::LevelFilter;
 
 pub(crate) use self::settings::{LISTS, SETTINGS};
 use self::settings::{QUOTA, TIER};
-pub(crate) use self::tier_url::{TierOptions, TierUrl};
+pub(crate) use self::tier_url::{CommonOptions, TierOptions, TierUrl};
 pub(crate) use self::values::{Eviction, LogFormat, Numa, PoolName};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +35,7 @@ pub(crate) struct Config {
     pub quotas: BTreeMap<String, u64>,
     pub max_age: Option<Duration>,
     pub tiers: Vec<TierUrl>,
+    pub tier_key_file: Option<PathBuf>,
     pub tier_deadline: Duration,
     pub drain: Duration,
     /// The group of sidecars whose lists this one reads and joins.
@@ -124,6 +126,7 @@ impl Given {
             quotas: self.get(QUOTA, |text| values::quotas(text, page))?,
             max_age: self.get("max-age", values::max_age)?,
             tiers: self.get(TIER, TierUrl::parse_list)?,
+            tier_key_file: self.get("tier-key-file", |text| Ok((!text.is_empty()).then(|| text.into())))?,
             tier_deadline: self.get("tier-deadline", values::duration)?,
             drain: self.get("drain", values::duration)?,
             warm: self.get("warm", values::group)?,

@@ -46,6 +46,12 @@ pub(crate) const SETTINGS: &[Setting] = &[
         "",
         "A store behind the pool: file, valkey, s3, mooncake or maru. Repeat it, fastest first",
     ),
+    setting(
+        "tier-key-file",
+        "FILE",
+        "",
+        "Encrypts all that goes to a tier. Each line is a key of 64 hex digits: the first writes, and all read",
+    ),
     setting("tier-deadline", "DURATION", "1s", "The longest that a lookup waits for tiers"),
     setting("drain", "DURATION", "20s", "How long queued writes to tiers may take after SIGTERM"),
     setting(

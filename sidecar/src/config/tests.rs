@@ -27,6 +27,23 @@ fn sizes_mean_what_they_mean_in_kubernetes() {
 }
 
 #[test]
+fn a_rate_needs_its_time_and_is_never_taken_for_bits() {
+    for text in ["200MB/s", "200 mb / S", "200M/sec", "12GB/min", "720GB/h", "17.28TB/day", "200000000/s"] {
+        assert_eq!(values::rate(text).unwrap(), 200_000_000, "{text}");
+    }
+    for (text, cause) in [
+        ("200MB", "200MB/s"),
+        ("200Mbps", "200MB/s"),
+        ("200Mb/s", "not bits"),
+        ("1gbit/s", "not bits"),
+        ("1,5GB/s", "200MB/s"),
+        ("0/s", "?mode=read"),
+    ] {
+        assert!(values::rate(text).unwrap_err().to_string().contains(cause), "{text}");
+    }
+}
+
+#[test]
 fn a_file_loads_however_it_was_saved_or_typed() {
     let clean = "# A comment\nsize = \"1GiB\"\npage-size = \"64KiB\"\npool = \"shm:kv\"\nhttp = \"off\"\n";
     let expected = load(clean).unwrap();

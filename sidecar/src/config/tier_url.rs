@@ -8,6 +8,47 @@ use kvsidecar_protocol::limits;
 use percent_encoding::percent_decode_str;
 use url::{Position, Url};
 
+use super::values;
+
+/// Less could not hold one write of small chunks.
+const LEAST_STAGING_BYTES: u64 = 1 << 20;
+
+/// What every kind of tier takes.
+pub(crate) struct CommonOptions {
+    pub is_read_only: bool,
+    /// `None` leaves it to the tier's speed.
+    pub compresses: Option<bool>,
+    pub staging_bytes: Option<u64>,
+    /// In bytes a second.
+    pub write_rate: Option<u64>,
+}
+
+impl CommonOptions {
+    fn take(options: &mut TierOptions) -> Result<Self> {
+        let is_read_only = options.take("mode", |text| match text.to_lowercase().as_str() {
+            "read" => Ok(true),
+            "write" => Ok(false),
+            _ => bail!("write ?mode=read, or leave it out"),
+        })?;
+        let compresses = options.take("compress", |text| match text.to_lowercase().as_str() {
+            "auto" => Ok(None),
+            _ => values::switch(text).ok().map(Some).context("it is on, off or auto"),
+        })?;
+        let staging_bytes = options.take("staging", |text| {
+            let bytes = values::size(text)?;
+            ensure!((LEAST_STAGING_BYTES..=1 << 40).contains(&bytes), "it is a size from 1MiB to 1TiB");
+            Ok(bytes)
+        })?;
+        let write_rate = options.take("write_rate", values::rate)?;
+        Ok(Self {
+            is_read_only: is_read_only.unwrap_or(false),
+            compresses: compresses.flatten(),
+            staging_bytes,
+            write_rate,
+        })
+    }
+}
+
 #[derive(Clone, PartialEq)]
 pub(crate) struct TierUrl(Url);
 
@@ -53,17 +94,16 @@ impl TierUrl {
             && (url.path().contains('@') || url.query_pairs().any(|(name, _)| name.contains('@')));
         ensure!(!has_stray_at && url.fragment().is_none(), "it has a stray @ or # ({ESCAPE})");
         let url = Self(url);
-        let is_known = |mode: &str| ["read", "write"].iter().any(|known| mode.eq_ignore_ascii_case(known));
-        let mode = url.all_options().text("mode")?;
-        ensure!(
-            mode.is_none_or(|mode| is_known(&mode)),
-            "bad option mode: write ?mode=read, or leave it out"
-        );
+        CommonOptions::take(&mut url.all_options())?;
         Ok(url)
     }
 
+    pub(crate) fn common_options(&self) -> CommonOptions {
+        CommonOptions::take(&mut self.all_options()).expect("`parse` has checked them")
+    }
+
     pub(crate) fn is_read_only(&self) -> bool {
-        self.all_options().take_all("mode").iter().any(|mode| mode.eq_ignore_ascii_case("read"))
+        self.common_options().is_read_only
     }
 
     /// What logs, statistics and metrics call the tier.
@@ -99,7 +139,7 @@ impl TierUrl {
     /// Without those that every tier has.
     pub(crate) fn options(&self) -> TierOptions {
         let mut options = self.all_options();
-        options.take_all("mode");
+        CommonOptions::take(&mut options).expect("`parse` has checked them");
         options
     }
 

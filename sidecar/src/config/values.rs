@@ -108,6 +108,26 @@ pub(crate) fn size(text: &str) -> Result<u64> {
     }
 }
 
+/// In bytes a second.
+pub(crate) fn rate(text: &str) -> Result<u64> {
+    const FORM: &str = "a rate is a size and a time, such as 200MB/s or 10TB/day";
+    let (amount, time) = text.split_once('/').context(FORM)?;
+    let seconds = match time.trim().to_lowercase().as_str() {
+        "s" | "sec" | "second" => 1,
+        "min" | "minute" => 60,
+        "h" | "hour" => 3600,
+        "d" | "day" => 86_400,
+        _ => bail!(FORM),
+    };
+    let amount = amount.trim();
+    // Links are rated in Mb/s, which is an eighth of MB/s.
+    let may_be_bits = amount.ends_with('b') && amount.contains(char::is_uppercase) || amount.ends_with("bit");
+    ensure!(!may_be_bits, "it counts bytes and not bits, so write a capital B, as in 200MB/s");
+    let rate = size(amount).ok().context(FORM)? / seconds;
+    ensure!(rate >= 1000, "it is at least 1kB/s: for no writes at all, give ?mode=read");
+    Ok(rate)
+}
+
 pub(crate) fn page_size(text: &str) -> Result<u64> {
     let bytes = size(text)?;
     ensure!(

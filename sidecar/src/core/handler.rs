@@ -54,6 +54,8 @@ pub(crate) enum Input<'a> {
     Tier(Event),
     /// Another pool's list, from this tier.
     List(usize, ChunkList),
+    /// No engine here can read the chunks of the lists from this pool.
+    Unreadable(u64),
     /// Follows the other inputs, and comes by `next_deadline` at the latest.
     Tick,
 }
@@ -135,6 +137,7 @@ impl Core {
             Input::Malformed(caller, refusal) => self.cx.refuse(reply_to(caller, None, None), &refusal, None),
             Input::Tier(event) => self.hear(event),
             Input::List(tier, list) => self.fetcher.warm(&mut self.cx.store, tier, list),
+            Input::Unreadable(pool) => self.fetcher.unwarm(pool),
             Input::Tick => self.tick(),
         }
         self.note_changes();
@@ -172,7 +175,7 @@ impl Core {
             .tiers
             .iter_mut()
             .enumerate()
-            .for_each(|(tier, counts)| self.writer.add_counts(tier, counts));
+            .for_each(|(tier, counts)| self.writer.add_counts(tier, counts, self.cx.now));
         statistics
     }
 
@@ -339,7 +342,7 @@ impl Core {
             Event::Ended { task, tier, outcome } => {
                 for finding in fetcher.end_task(cx, task, outcome) {
                     match finding {
-                        Finding::Fetched(key) => writer.promote(cx, key, tier),
+                        Finding::Fetched(key) => writer.note_fetched(cx, key, tier),
                         Finding::Corrupt(key) => {
                             warn!(tier = tier + 1, ?key, "removing a corrupt chunk");
                             cx.tiers[tier].counts.corrupt_chunks += 1;
@@ -388,12 +391,17 @@ impl Core {
         for change in self.cx.store.take_changes() {
             match change {
                 Change::Removed(key, why) => {
-                    if why == Miss::Cleared && !self.cx.store.has(&key) {
-                        self.writer.forget(&key);
+                    if !self.cx.tiers.is_empty() && !self.cx.store.has(&key) {
+                        match why {
+                            Miss::Evicted => self.writer.note_lost(&mut self.cx, &key),
+                            _ => self.writer.forget(&key),
+                        }
                     }
                     self.departures.push(key);
                     self.cx.observe(Observation::Absent(key, why));
                 }
+                Change::Used(key) => self.writer.note_use(&self.cx, key),
+                Change::Puts { may_decline } => self.cx.observe(Observation::Puts { may_decline }),
                 Change::Renamed { old, new } => {
                     self.writer.forget(&old);
                     self.write_behind(&[new]);
@@ -493,7 +501,6 @@ impl Core {
     }
 
     fn ask(&mut self, question: Question) -> Result<(), Refusal> {
-        question.queries.iter().for_each(|query| self.writer.raise(&self.cx.store, &query.keys));
         self.lookups.ask(&mut self.cx, &mut self.fetcher, question)
     }
 
@@ -521,6 +528,7 @@ impl Core {
             deadline,
             recompute,
             is_peek: false,
+            is_announced: false,
             stock: Stock::default(),
         }
     }

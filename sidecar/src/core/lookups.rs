@@ -36,6 +36,8 @@ pub(crate) struct Question {
     pub recompute: Option<Duration>,
     /// Whether it leaves no trace in the store or the statistics.
     pub is_peek: bool,
+    /// Whether eviction has heard of it already.
+    pub is_announced: bool,
     /// What is known to be stored of the chunks that the asker holds.
     pub stock: Stock,
 }
@@ -173,7 +175,13 @@ impl Lookups {
         self.pins.expire(&mut cx.store, cx.now);
     }
 
-    fn fetch(&mut self, cx: &mut Context, fetcher: &mut Fetcher, question: Question, extras: Extras) {
+    fn fetch(&mut self, cx: &mut Context, fetcher: &mut Fetcher, mut question: Question, extras: Extras) {
+        // A relay's chains are not known until it has ended.
+        if !question.is_peek && !question.queries[0].is_scattered && !matches!(question.form, Form::Relay(_))
+        {
+            get::announce_lookup(&mut cx.store, &question.queries[0], self.holds_pin(&question));
+            question.is_announced = true;
+        }
         let Extras { given, unlisted } = extras;
         let Question { tenant, deadline, recompute, .. } = &question;
         let mut queries = question.queries.clone();
@@ -262,7 +270,7 @@ impl Lookups {
         let hits: Vec<Hit> = queries.iter().map(|query| Hit::of(&cx.store, query)).collect();
         if !question.is_peek {
             let pin = question.pin.as_deref().map(|id| (&question.asker, id));
-            let holds_pin = pin.is_some_and(|(asker, id)| self.pins.has(asker, id));
+            let is_repeated = question.is_announced || self.holds_pin(question);
             if let Some(pin) = pin {
                 self.pins.set(
                     &mut cx.store,
@@ -271,7 +279,7 @@ impl Lookups {
                     cx.now + self.pin_ttl,
                 )?;
             }
-            get::note_lookup(&mut cx.store, queries, &hits, holds_pin);
+            get::note_lookup(&mut cx.store, queries, &hits, is_repeated);
         }
         let mut chains: Vec<Matched> = hits.into_iter().map(|hit| hit.matched).collect();
         let (mut provenances, mut legs) = (provenances.to_vec(), Vec::new());
@@ -298,6 +306,10 @@ impl Lookups {
             count_only_stored(matched, query.held, stock);
         }
         Ok(Matches { chains, legs })
+    }
+
+    fn holds_pin(&self, question: &Question) -> bool {
+        question.pin.as_deref().is_some_and(|id| self.pins.has(&question.asker, id))
     }
 
     fn cancel_pin(&mut self, asker: &Asker, pin: &str) {

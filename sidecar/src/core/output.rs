@@ -87,6 +87,10 @@ pub(crate) enum Observation {
         name: Arc<ScopeName>,
         bytes: u64,
     },
+    /// The puts have changed from those that may be declined to those that may not, or back.
+    Puts {
+        may_decline: bool,
+    },
     /// The pool has lost this key, or had no room for it.
     Absent(Key, Miss),
     Unpinned(Asker, String),

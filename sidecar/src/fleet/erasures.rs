@@ -6,7 +6,7 @@ use kvsidecar_protocol::messages::Selection;
 use kvsidecar_protocol::{Key, Timestamp};
 
 use crate::core::{Erasure, Fault, Purge, Purged, Reach, Selector};
-use crate::tiers::{Monitored, Note, Notes, decode_header, keep_note, read_note, time};
+use crate::tiers::{Note, Opened, Purging};
 
 const NOTE: Note = Note { format: 2, name: "erasures" };
 /// It has pairs of a selection and a time.
@@ -14,57 +14,61 @@ const NOTE_OF_FORMAT_1: Note = Note { format: 1, name: "erasures" };
 const HEADERS_AT_ONCE: usize = 32;
 
 /// Each erasure once, in the order of their ids.
-pub(crate) async fn read(notes: &dyn Notes) -> Result<Vec<Erasure>, Fault> {
-    let (erasures, cutoffs) = try_join(read_note(notes, NOTE), read_note(notes, NOTE_OF_FORMAT_1)).await?;
-    let mut erasures: Vec<Erasure> = erasures.unwrap_or_default();
-    let cutoffs: Vec<(Selection, Timestamp)> = cutoffs.unwrap_or_default();
+pub(crate) async fn read(tier: &Opened) -> Result<Vec<Erasure>, Fault> {
+    let (copies, cutoffs) = try_join(tier.notebook().read_kept(NOTE), read_cutoffs(tier)).await?;
+    let copies: Vec<Vec<Erasure>> = copies.into_iter().map(Option::unwrap_or_default).collect();
+    let mut erasures = copies.concat();
     erasures.extend(
         cutoffs.iter().map(|(selection, time)| Erasure::new(Selector::of(selection), *time, Reach::Timed, 0)),
     );
     erasures.retain(|erasure| erasure.reach != Reach::Local);
     erasures.sort_unstable_by_key(|erasure| erasure.id);
     erasures.dedup_by_key(|erasure| erasure.id);
+    // This hands the erasures on to a new key, and back to the sidecars that do not have it yet.
+    if copies.len() > 1 && copies.iter().any(|copy| copy.len() < erasures.len()) && !tier.traits.is_read_only
+    {
+        // The next reading tries again.
+        let _ = write(tier, &erasures).await;
+    }
     Ok(erasures)
 }
 
-pub(crate) async fn write(notes: &dyn Notes, erasures: &[Erasure]) -> Result<(), Fault> {
-    keep_note(notes, NOTE, &erasures).await
+pub(crate) async fn write(tier: &Opened, erasures: &[Erasure]) -> Result<(), Fault> {
+    tier.notebook().keep(NOTE, &erasures).await
+}
+
+/// No release that wrote this note could encrypt it.
+async fn read_cutoffs(tier: &Opened) -> Result<Vec<(Selection, Timestamp)>, Fault> {
+    if !tier.keys.is_empty() {
+        return Ok(Vec::new());
+    }
+    Ok(tier.notebook().read(NOTE_OF_FORMAT_1).await?.unwrap_or_default())
 }
 
 /// Reads the header of every object. It goes on through outages, and a listing that fails starts again.
-pub(crate) async fn purge(tier: &Monitored, purge: &Purge) -> Result<Purged, Fault> {
-    let mut purged = Purged::default();
+pub(crate) async fn purge(opened: &Opened, purge: &Purge) -> Result<Purged, Fault> {
+    let (tier, mut purging) = (&opened.monitored, Purging::new(purge, &opened.keys));
     while let Some(mut listing) = tier.tier.list() {
         loop {
             match tier.run(async { listing.next().await.transpose() }).await {
-                Ok(Some(keys)) => delete_covered(tier, &keys, purge, &mut purged).await?,
-                Ok(None) => return Ok(purged),
+                Ok(Some(keys)) => delete_covered(opened, &keys, &mut purging).await?,
+                Ok(None) => return tier.run(async { purging.finish() }).await,
                 Err(fault @ Fault::Refused(_)) => return Err(fault),
                 Err(_) => break tier.pause().await,
             }
         }
     }
-    Ok(purged)
+    purging.finish()
 }
 
-async fn delete_covered(
-    tier: &Monitored,
-    mut keys: &[Key],
-    purge: &Purge,
-    purged: &mut Purged,
-) -> Result<(), Fault> {
-    let mut covered = Vec::new();
+async fn delete_covered(opened: &Opened, mut keys: &[Key], purging: &mut Purging<'_>) -> Result<(), Fault> {
+    let (tier, mut covered) = (&opened.monitored, Vec::new());
     while !keys.is_empty() {
         let asked = &keys[..keys.len().min(HEADERS_AT_ONCE)];
         let headers = tier.retry(|| tier.tier.find(asked)).await?;
-        for (key, bytes) in asked.iter().zip(&headers) {
-            // A damaged object may be anyone's.
-            let origin = decode_header(bytes, key).map(|header| header.origin);
-            if origin.as_ref().is_none_or(|origin| purge.covers(origin, time())) {
-                purged.add(purge, origin.as_ref());
-                covered.push(*key);
-            }
-        }
+        covered.extend(
+            asked.iter().zip(&headers).filter(|(key, bytes)| purging.covers(key, bytes)).map(|(key, _)| key),
+        );
         // The key after the last header has gone, or its node is lost, which the removal then reports.
         covered.extend(asked.get(headers.len()));
         keys = &keys[asked.len().min(headers.len() + 1)..];

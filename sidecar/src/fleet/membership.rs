@@ -1,14 +1,16 @@
-//! This sidecar's part in its fleet: when it leaves its pool's list in the shared tiers, and what it does with others'.
+//! This sidecar's part in its fleet: when it leaves its pool's list in the shared tiers, and which of the others'
+//! lists it fills a new pool from.
 
 use std::time::{Duration, Instant};
 
-use kvsidecar_protocol::Key;
+use hashbrown::{HashMap, HashSet};
+use kvsidecar_protocol::Timestamp;
 use tracing::info;
 
 use super::exchange::{Exchange, News};
 use super::slots::Card;
-use crate::core::{ChunkList, ListDraft, Store};
-use crate::observe::Identities;
+use crate::core::{Input, ListDraft, Selector, Store};
+use crate::observe::{Description, Identities};
 use crate::tiers::time;
 
 const REFRESH: Duration = Duration::from_secs(60);
@@ -17,15 +19,37 @@ pub(crate) struct Membership {
     exchange: Exchange,
     due: Instant,
     draft: Option<ListDraft>,
-    /// The engines on the last card.
-    engines: Vec<Key>,
+    /// The store's activity at the last list, unless that must be written again.
+    listed: Option<(u64, usize)>,
+    /// The engines that are attached, or else the last that were, since an engine stops before its sidecar.
+    engines: Vec<Description>,
     has_stopped: bool,
+    /// `None` unless the pool was empty at the start.
+    warming: Option<Warming>,
+}
+
+struct Warming {
+    /// Older lists are not wanted.
+    after: Timestamp,
+    /// The cards of the lists that the core has been given, by their pools.
+    cards: HashMap<u64, Card>,
+    /// The tiers and pools of those that it need not be given again.
+    given: HashSet<(usize, u64)>,
 }
 
 impl Membership {
-    pub(crate) fn new(exchange: Exchange) -> Self {
-        let due = Instant::now() + REFRESH;
-        Self { exchange, due, draft: None, engines: Vec::new(), has_stopped: false }
+    pub(crate) fn new(exchange: Exchange, store: &Store) -> Self {
+        let after = store.scopes.erasures().set().time_of(Selector::ALL);
+        let warming = (store.index().len() == 0).then(|| Warming {
+            after,
+            cards: HashMap::new(),
+            given: HashSet::new(),
+        });
+        let (due, engines) = (Instant::now() + REFRESH, Vec::new());
+        let membership =
+            Self { exchange, due, draft: None, listed: None, engines, has_stopped: false, warming };
+        membership.gather(store);
+        membership
     }
 
     pub(crate) fn is_drafting(&self) -> bool {
@@ -42,36 +66,91 @@ impl Membership {
         self.draft = (store.index().len() > 0).then(|| ListDraft::begin(store));
     }
 
-    /// Call it in each turn of the loop. It returns other pools' lists, each with the number of its tier.
+    /// Call it in each turn of the loop. It returns what the core must hear of other pools' lists.
     pub(crate) fn advance(
         &mut self,
         store: &mut Store,
         identities: &mut Identities,
         now: Instant,
-    ) -> Vec<(usize, ChunkList)> {
-        // Other pods should be compared with an engine as soon as it has come.
-        let has_new_engine = identities.in_use().any(|engine| !self.engines.contains(&engine.root));
-        if (has_new_engine || now >= self.due) && !self.has_stopped && !self.is_publishing() {
-            self.due = now + REFRESH;
-            self.draft = Some(ListDraft::begin(store));
+    ) -> Vec<Input<'static>> {
+        let mut inputs = Vec::new();
+        if identities.take_change() && identities.in_use().next().is_some() {
+            let engines: Vec<Description> = identities.in_use().cloned().collect();
+            if engines != self.engines {
+                self.engines = engines;
+                // Other pods should be compared with an engine as soon as it has come.
+                (self.due, self.listed) = (now, None);
+                inputs.extend(self.withdraw_unreadable());
+                self.gather(store);
+            }
         }
-        if let Some(draft) = self.draft.take_if(|draft| draft.extend(store)) {
-            let engines: Vec<_> = identities.in_use().cloned().collect();
-            self.engines = engines.iter().map(|engine| engine.root).collect();
-            let card =
-                Card { pool: store.control.layout().0, time: time(), has_stopped: self.has_stopped, engines };
-            self.exchange.publish(card, draft);
-        }
-        let mut lists = Vec::new();
-        for news in self.exchange.news.try_iter() {
+        self.publish(store, now);
+        while let Ok(news) = self.exchange.news.try_recv() {
             match news {
                 News::Engines(tier, engines) => identities.compare(&tier, &engines),
-                News::List(tier, name, list) => {
-                    info!(tier = ?name, chunks = list.count(), "warming from another pool's list");
-                    lists.push((tier, list));
+                News::Unpublished => self.listed = None,
+                News::List(tier, name, card, list) => {
+                    if self.take_source(tier, card) {
+                        info!(tier = ?name, chunks = list.count(), "warming from another pool's list");
+                        inputs.push(Input::List(tier, list));
+                    }
                 }
             }
         }
-        lists
+        inputs
+    }
+
+    fn publish(&mut self, store: &mut Store, now: Instant) {
+        if now >= self.due && !self.has_stopped && !self.is_publishing() {
+            self.due = now + REFRESH;
+            if self.listed == Some(store.activity()) {
+                return self.exchange.publish(self.card(store), None);
+            }
+            self.draft = Some(ListDraft::begin(store));
+            self.listed = Some(store.activity());
+        }
+        if let Some(draft) = self.draft.take_if(|draft| draft.extend(store)) {
+            self.exchange.publish(self.card(store), Some(draft));
+        }
+    }
+
+    fn card(&self, store: &Store) -> Card {
+        let (pool, engines) = (store.control.layout().0, self.engines.clone());
+        Card { pool, time: time(), has_stopped: self.has_stopped, engines }
+    }
+
+    /// Sends for the lists that are of use to the engines, and that the core does not have.
+    fn gather(&self, store: &Store) {
+        let Some(warming) = self.warming.as_ref().filter(|_| !store.pages.has_been_full()) else { return };
+        let mut known: Vec<u64> = warming.given.iter().map(|&(_, pool)| pool).collect();
+        known.push(store.control.layout().0);
+        let engines = self.engines.clone();
+        self.exchange
+            .gather(warming.after, move |card| !known.contains(&card.pool) && card.is_of_use_to(&engines));
+    }
+
+    /// Returns whether the core is to have the list. The engines may have changed while it was on its way.
+    fn take_source(&mut self, tier: usize, card: Card) -> bool {
+        let Some(Warming { cards, given, .. }) = &mut self.warming else { return false };
+        let is_wanted = card.is_of_use_to(&self.engines) && given.insert((tier, card.pool));
+        if is_wanted {
+            cards.insert(card.pool, card);
+        }
+        is_wanted
+    }
+
+    fn withdraw_unreadable(&mut self) -> Vec<Input<'static>> {
+        let Some(Warming { cards, given, .. }) = &mut self.warming else { return Vec::new() };
+        let unreadable = cards.extract_if(|_, card| !card.is_of_use_to(&self.engines));
+        let inputs: Vec<_> = unreadable.map(|(pool, _)| Input::Unreadable(pool)).collect();
+        if !inputs.is_empty() {
+            // The other lists may have found no room.
+            given.clear();
+            info!(
+                lists = inputs.len(),
+                "no engine here can read what these lists have brought, so that is evicted"
+            );
+        }
+        inputs
     }
 }

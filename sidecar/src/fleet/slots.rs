@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::core::{ChunkList, Fault};
 use crate::observe::Description;
-use crate::tiers::{Note, Notes, read_note, write_note};
+use crate::tiers::{Note, Notebook};
 
 const SLOTS: usize = 16;
 /// An older card's engines are taken to be gone.
@@ -28,6 +28,12 @@ pub(crate) struct Card {
 }
 
 impl Card {
+    /// Whether one of these engines may be able to read its pool's chunks. That is assumed while either is unknown.
+    pub(crate) fn is_of_use_to(&self, engines: &[Description]) -> bool {
+        let is_read = |writer| engines.iter().any(|engine| engine.may_read(writer));
+        engines.is_empty() || self.engines.is_empty() || self.engines.iter().any(is_read)
+    }
+
     fn is_younger_than(&self, age: Duration, now: Timestamp) -> bool {
         now.0.saturating_sub(self.time.0) < age.as_nanos() as u64
     }
@@ -35,14 +41,14 @@ impl Card {
 
 /// One group's slots in one tier, as they were when they were read.
 pub(crate) struct Slots<'a> {
-    notes: &'a dyn Notes,
+    notes: Notebook<'a>,
     group: &'a str,
     cards: Vec<Option<Card>>,
 }
 
 impl<'a> Slots<'a> {
-    pub(crate) async fn read(notes: &'a dyn Notes, group: &'a str) -> Result<Self, Fault> {
-        let card = |slot| async move { read_note(notes, note(&format!("{group}/{slot}-card"))).await };
+    pub(crate) async fn read(notes: Notebook<'a>, group: &'a str) -> Result<Self, Fault> {
+        let card = |slot| async move { notes.read(note(&format!("{group}/{slot}-card"))).await };
         Ok(Self { notes, group, cards: try_join_all((0..SLOTS).map(card)).await? })
     }
 
@@ -57,15 +63,24 @@ impl<'a> Slots<'a> {
     }
 
     /// The slots that were written after a time, in the order in which a new pool should fill from them.
-    pub(crate) fn by_priority(&self, after: Timestamp, now: Timestamp) -> Vec<usize> {
+    pub(crate) fn by_priority(&self, after: Timestamp, now: Timestamp) -> Vec<(usize, &Card)> {
         let cards = self.cards.iter().enumerate().filter_map(|(slot, card)| Some((slot, card.as_ref()?)));
         let mut cards: Vec<_> = cards.filter(|(_, card)| card.time > after).collect();
         cards.sort_by_key(|(_, card)| (card.has_stopped && card.is_younger_than(HANDOVER, now), card.time));
-        cards.into_iter().rev().map(|(slot, _)| slot).collect()
+        cards.into_iter().rev().collect()
     }
 
     pub(crate) async fn list(&self, slot: usize) -> Result<Option<ChunkList>, Fault> {
-        read_note(self.notes, note(&format!("{}/{slot}-outline", self.group))).await
+        self.notes.read(note(&format!("{}/{slot}-outline", self.group))).await
+    }
+
+    /// For a pool whose list is as it was: keeps its card from going out of date, if it still has one.
+    pub(crate) async fn renew(&self, card: &Card) -> Result<(), Fault> {
+        let is_due = |old: &Card| old.pool == card.pool && !old.is_younger_than(CURRENT / 2, card.time);
+        let Some(slot) = self.cards.iter().position(|old| old.as_ref().is_some_and(is_due)) else {
+            return Ok(());
+        };
+        self.notes.write(note(&format!("{}/{slot}-card", self.group)), card).await
     }
 
     /// Takes the pool's own slot, or else an empty one, or else the oldest.
@@ -77,8 +92,8 @@ impl<'a> Slots<'a> {
             None => (true, None),
         };
         let slot = slots.min_by_key(claim).expect("there are slots");
-        write_note(self.notes, note(&format!("{}/{slot}-outline", self.group)), list).await?;
-        write_note(self.notes, note(&format!("{}/{slot}-card", self.group)), card).await
+        self.notes.write(note(&format!("{}/{slot}-outline", self.group)), list).await?;
+        self.notes.write(note(&format!("{}/{slot}-card", self.group)), card).await
     }
 }
 

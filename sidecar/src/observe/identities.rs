@@ -50,6 +50,21 @@ impl Description {
         self.root != other.root && (self.model == other.model || has_same("weights")) && !has_same("family")
     }
 
+    /// Whether it may be able to read what the other has stored.
+    pub(crate) fn may_read(&self, other: &Self) -> bool {
+        let is_same =
+            |own, theirs| self.fields.get(own).is_some_and(|own| other.fields.get(theirs) == Some(own));
+        // Release 0.1 called the hash of the files `weights`, and its keys are still read.
+        let has_same_files = is_same("family", "family") || is_same("files", "weights");
+        let is_hashing = self.may_prove() && !self.fields.contains_key("files");
+        self.root == other.root || has_same_files || is_hashing && self.model == other.model
+    }
+
+    /// Whether it reads other kinds of engine that have the same files, after a proof.
+    fn may_prove(&self) -> bool {
+        self.fields.get("share").is_some_and(|share| share == r#""proved""#)
+    }
+
     pub(crate) fn mismatches(&self, earlier: &Self) -> Vec<Mismatch> {
         let mismatch = |field: &str, [earlier, later]: [Option<String>; 2]| Mismatch {
             model: self.model.clone(),
@@ -97,6 +112,7 @@ pub(crate) struct Identities {
     clients: HashMap<ClientId, Client>,
     /// How those in use differ from other sidecars' engines, by the tier.
     elsewhere: BTreeMap<String, Vec<Mismatch>>,
+    has_changed: bool,
 }
 
 impl Identities {
@@ -105,6 +121,7 @@ impl Identities {
     }
 
     pub(crate) fn describe(&mut self, model: &str, request: Describe) {
+        self.has_changed = true;
         let Describe { client, identity: root, chunk_tokens, keys_per_chunk, tallies_loads, .. } = request;
         let scale =
             Scale { chunk_tokens: chunk_tokens.into(), keys_per_chunk: keys_per_chunk.into(), tallies_loads };
@@ -131,7 +148,12 @@ impl Identities {
     }
 
     pub(crate) fn forget(&mut self, client: ClientId) {
-        self.leave(client);
+        self.has_changed |= self.leave(client).is_some();
+    }
+
+    /// Whether those in use may have changed since the last call.
+    pub(crate) fn take_change(&mut self) -> bool {
+        std::mem::take(&mut self.has_changed)
     }
 
     /// Each identity in use against the one before it. Every pair would be too many.
@@ -249,8 +271,7 @@ impl Identities {
 
 /// Engines describe themselves before they have read their files, so a rival may yet turn out to be none.
 fn proviso(description: &Description) -> &'static str {
-    let may_prove = description.fields.get("share").is_some_and(|share| share == r#""proved""#);
-    if may_prove { " unless they have the same files and pass a proof" } else { "" }
+    if description.may_prove() { " unless they have the same files and pass a proof" } else { "" }
 }
 
 /// The earlier and the later one.

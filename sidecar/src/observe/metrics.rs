@@ -77,10 +77,15 @@ const BY_TIER: &[Metric<TierStatistics>] = &[
     (Gauge, "tier_queued_chunks", "Chunks that are waiting to be written.", |t| t.queued_chunks),
     (Counter, "tier_written_chunks", "Chunks written to the tier.", |t| t.written_chunks),
     (Counter, "tier_written_bytes", "Bytes written to the tier.", |t| t.written_bytes),
+    (Counter, "tier_stored_bytes", "The bytes of their objects, after compression.", |t| t.stored_bytes),
+    (Gauge, "tier_daily_bytes", "Those bytes a day, at the pace of the last day.", |t| t.daily_bytes),
     (Counter, "tier_read_chunks", "Chunks read from the tier.", |t| t.read_chunks),
     (Counter, "tier_read_bytes", "Bytes read from the tier.", |t| t.read_bytes),
     (Counter, "tier_dropped_chunks", "Chunks that never reached the tier.", |t| t.dropped_chunks),
     (Counter, "tier_corrupt_chunks", "Chunks that came back damaged.", |t| t.corrupt_chunks),
+    (Counter, "tier_unreadable_chunks", "Objects that need another key, or are plain.", |t| {
+        t.unreadable_chunks
+    }),
     (Counter, "tier_stalled_requests", "Requests that fell silent, and were sent again.", |t| {
         t.stalled_requests
     }),

@@ -50,6 +50,7 @@ impl Observer {
                 self.rows.of(name.model()).add_read(chunks as u64, &from_tiers)
             }
             Observation::Stored { name, bytes } => self.stored(name.model(), bytes),
+            Observation::Puts { may_decline } => self.recorder.set_puts(may_decline),
             Observation::Absent(key, why) => self.absences.remember(&key, why),
             Observation::Unpinned(asker, pin) => self.repeats.end(&asker, &pin),
             Observation::Described(name, request) => self.describe(name.model(), request),

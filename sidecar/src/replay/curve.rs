@@ -40,8 +40,8 @@ impl Curve {
         Self { size_bytes, page_bytes, eviction, chunk_bytes: 0.0, sample: None }
     }
 
-    /// Takes one lookup, whose chunks have about `chunk_bytes` each.
-    pub(crate) fn observe(&mut self, keys: &[Key], chunk_bytes: u64) {
+    /// Takes one lookup, whose chunks have about `chunk_bytes` each, and whether the real pool may decline its put.
+    pub(crate) fn observe(&mut self, keys: &[Key], chunk_bytes: u64, may_decline: bool) {
         let chunk_bytes = chunk_bytes.max(1).next_multiple_of(self.page_bytes);
         let weight = if self.sample.is_some() { 1.0 / 256.0 } else { 1.0 };
         self.chunk_bytes += weight * (chunk_bytes as f64 - self.chunk_bytes);
@@ -50,7 +50,7 @@ impl Curve {
         let sample = self
             .sample
             .get_or_insert_with(|| Sample::new(self.size_bytes, self.chunk_bytes as u64, self.eviction));
-        sample.observe(keys, chunk_bytes);
+        sample.observe(keys, chunk_bytes, may_decline);
     }
 
     /// Pool sizes in bytes, and their hit rates. There is none before the first lookup.
@@ -75,7 +75,7 @@ impl Sample {
         Self { chunk_bytes, fraction, stores, asked: 0.0 }
     }
 
-    fn observe(&mut self, keys: &[Key], chunk_bytes: u64) {
+    fn observe(&mut self, keys: &[Key], chunk_bytes: u64, may_decline: bool) {
         let sampled: Vec<Key> =
             keys.iter().copied().filter(|key| self.fraction == 1.0 || place(key) < self.fraction).collect();
         let pages =
@@ -84,7 +84,7 @@ impl Sample {
         let fade = if self.asked * self.fraction > HALF_LIFE { 0.5 } else { 1.0 };
         self.asked *= fade;
         for (store, misses) in &mut self.stores {
-            let hits = if sampled.is_empty() { 0 } else { store.request(&sampled, pages) };
+            let hits = if sampled.is_empty() { 0 } else { store.request(&sampled, pages, may_decline) };
             *misses = fade * (*misses + (sampled.len() - hits) as f64);
         }
     }
@@ -117,8 +117,8 @@ mod tests {
         let mut whole = SCALES.map(|scale| (Simulator::new((scale * POOL as f64) as u64, Eviction::Lru), 0));
         for _ in 0..30_000 {
             let keys = request(&mut rng);
-            curve.observe(&keys, CHUNK);
-            whole.iter_mut().for_each(|(store, hits)| *hits += store.request(&keys, 1));
+            curve.observe(&keys, CHUNK, true);
+            whole.iter_mut().for_each(|(store, hits)| *hits += store.request(&keys, 1, true));
         }
         let points = curve.points();
         assert!(points[4].1 > points[0].1 + 0.1, "{points:?}");

@@ -18,6 +18,13 @@ pub(crate) enum Size {
     Bytes(u64),
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Behaviour {
+    pub uses_hints: bool,
+    /// Whether the pool may decline a put, or every request passes through it.
+    pub may_decline: bool,
+}
+
 #[derive(Serialize)]
 pub(crate) struct Report {
     pub requests: u64,
@@ -87,7 +94,7 @@ pub(crate) fn replay(
     trace: &Trace,
     sizes: &[Size],
     chunk_bytes: Option<u64>,
-    uses_hints: bool,
+    Behaviour { uses_hints, may_decline }: Behaviour,
     progress: &ProgressBar,
 ) -> Result<Report> {
     let (scale, distinct_chunks) = (Scale::of(trace, chunk_bytes)?, trace.distinct_chunks());
@@ -116,7 +123,7 @@ pub(crate) fn replay(
         let requests = trace.requests.iter().zip(&scale.pages_each).inspect(|_| progress.inc(1));
         let mut hits = 0;
         for (request, &pages) in requests {
-            hits += simulator.request(&request.keys(), pages);
+            hits += simulator.request(&request.keys(), pages, may_decline);
             if let Some(hint) = request.hint().filter(|_| uses_hints) {
                 simulator.hint(&hint);
             }

@@ -1,4 +1,5 @@
-//! A store with one client, who looks each request up and then makes an optional put of all of it.
+//! A store with one client, who looks each request up and then puts all of it. Beside a tier, what the pool
+//! lacks of a request is fetched or computed, and passes through the pool either way, as a plain put does here.
 
 use std::io;
 use std::sync::Arc;
@@ -73,7 +74,7 @@ impl Simulator {
     }
 
     /// Returns how many leading chunks were hits. There are at most `limits::BATCH` keys.
-    pub(crate) fn request(&mut self, keys: &[Key], pages_each: u64) -> usize {
+    pub(crate) fn request(&mut self, keys: &[Key], pages_each: u64, optional: bool) -> usize {
         const _: () = assert!(limits::BATCH <= limits::HOLDS_PER_CLIENT || cfg!(fuzzing));
         self.store.take_changes();
         let query = [Query::of_chain(keys.to_vec())];
@@ -85,8 +86,7 @@ impl Simulator {
         }
         let (first_hold, sizes) = (HoldId(self.holds), vec![pages_each.saturating_mul(PAGE); keys.len()]);
         self.holds += keys.len() as u64;
-        let reserve =
-            Reserve { keys: keys.to_vec(), optional: true, ..Reserve::new(CLIENT, first_hold, sizes) };
+        let reserve = Reserve { keys: keys.to_vec(), optional, ..Reserve::new(CLIENT, first_hold, sizes) };
         let places =
             put::reserve(&mut self.store, &reserve).expect("a batch is within the limit on holds").extents;
         let holds =

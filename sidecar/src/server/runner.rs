@@ -11,9 +11,9 @@ use tokio::task::AbortHandle;
 
 use super::calls;
 use super::doorbell::Doorbell;
-use crate::core::{Command, Event, Held, TaskId, Traits, Work};
+use crate::core::{Command, Event, Held, TaskId, Work};
 use crate::pool::{Access, Pages, Pool};
-use crate::tiers::{Monitored, Object, Planned, Progress};
+use crate::tiers::{Body, Keyring, Object, Opened, Planned, Progress, Surroundings};
 
 /// The most events in one turn, so that a busy tier cannot keep requests waiting.
 const EVENTS: usize = 1024;
@@ -48,8 +48,7 @@ impl Drop for Release {
 }
 
 pub(crate) struct Runner {
-    tiers: Vec<Arc<Monitored>>,
-    traits: Vec<Traits>,
+    tiers: Vec<Arc<Opened>>,
     tasks: HashMap<TaskId, AbortHandle>,
     /// `None` if there are no tiers.
     access: Option<Arc<Access>>,
@@ -60,6 +59,7 @@ pub(crate) struct Runner {
 impl Runner {
     pub(crate) fn start(
         plans: &[Planned],
+        keys: &Keyring,
         max_age: Option<Duration>,
         pool: &Pool,
         size_bytes: u64,
@@ -68,28 +68,21 @@ impl Runner {
         let access = plans.first().map(|_| pool.access(size_bytes)).transpose()?.map(Arc::new);
         let (sender, messages) = mpsc::channel();
         let mailbox = Mailbox { sender, doorbell };
-        let (mut tiers, mut traits) = (Vec::new(), Vec::new());
-        for ((number, Planned { name, plan, is_read_only }), access) in
-            plans.iter().enumerate().zip(access.iter().cycle())
-        {
-            let mut tier = plan.open(access).with_context(|| format!("cannot use the tier {name}"))?;
-            if let Some(max_age) = max_age {
-                tier.set_max_age(max_age);
+        let mut tiers = Vec::new();
+        if let Some(pool) = access.clone() {
+            let staging_tiers = plans.iter().filter(|plan| plan.stages(keys)).count();
+            let surroundings = Surroundings { pool, keys: keys.clone(), max_age, staging_tiers };
+            for (number, plan) in plans.iter().enumerate() {
+                let mailbox = mailbox.clone();
+                let tier = Opened::start(plan, &surroundings, move || mailbox.send(Message::Health(number)));
+                tiers.push(Arc::new(tier.with_context(|| format!("cannot use the tier {}", plan.name))?));
             }
-            let (has_notes, can_list) = (tier.notes().is_some(), tier.list().is_some());
-            traits.push(Traits { is_read_only: *is_read_only, has_notes, can_list, ..tier.traits() });
-            let mailbox = mailbox.clone();
-            tiers.push(Monitored::start(name.clone(), tier, move || mailbox.send(Message::Health(number))));
         }
-        Ok(Self { tiers, traits, tasks: HashMap::new(), access, mailbox, messages })
+        Ok(Self { tiers, tasks: HashMap::new(), access, mailbox, messages })
     }
 
-    pub(crate) fn tiers(&self) -> &[Arc<Monitored>] {
+    pub(crate) fn tiers(&self) -> &[Arc<Opened>] {
         &self.tiers
-    }
-
-    pub(crate) fn traits(&self) -> &[Traits] {
-        &self.traits
     }
 
     /// The client as which the tiers hold pages.
@@ -103,7 +96,7 @@ impl Runner {
         for message in self.messages.try_iter().take(EVENTS) {
             events.push(match message {
                 Message::Health(tier) => {
-                    (Event::Health { tier, is_up: !self.tiers[tier].is_down() }, Vec::new())
+                    (Event::Health { tier, is_up: !self.tiers[tier].monitored.is_down() }, Vec::new())
                 }
                 Message::Event(event, objects) => (event, objects),
             });
@@ -121,12 +114,12 @@ impl Runner {
         match command {
             Command::Start { task, tier, work } => {
                 let work = self.map_pages(task, tier, work);
-                let (mailbox, monitored) = (self.mailbox.clone(), self.tiers[tier].clone());
+                let (mailbox, opened) = (self.mailbox.clone(), self.tiers[tier].clone());
                 // The tasks may run in any order, but no later one can write before this moment.
                 let started = Instant::now();
                 let running = tokio::spawn(async move {
                     let mut objects = Vec::new();
-                    let outcome = calls::run(&monitored, work, started, &mut objects).await;
+                    let outcome = calls::run(&opened, work, started, &mut objects).await;
                     mailbox.send(Message::Event(Event::Ended { task, tier, outcome }, objects));
                 });
                 self.tasks.insert(task, running.abort_handle());
@@ -134,7 +127,7 @@ impl Runner {
             Command::Cancel { task, tier, is_stalled } => {
                 self.tasks.remove(&task).inspect(|running| running.abort());
                 if is_stalled {
-                    self.tiers[tier].suspect();
+                    self.tiers[tier].monitored.suspect();
                 }
             }
         }
@@ -142,7 +135,8 @@ impl Runner {
 
     /// Lets each tier tidy up. It blocks.
     pub(crate) fn close(&self) {
-        let closed = futures_util::future::join_all(self.tiers.iter().map(|tier| tier.tier.close()));
+        let closed =
+            futures_util::future::join_all(self.tiers.iter().map(|tier| tier.monitored.tier.close()));
         let _ = Handle::current().block_on(tokio::time::timeout(Duration::from_secs(2), closed));
     }
 
@@ -154,12 +148,13 @@ impl Runner {
         };
         match work {
             Work::Read(chunks) => {
-                let (mailbox, monitored) = (self.mailbox.clone(), self.tiers[tier].clone());
+                let (mailbox, monitored) = (self.mailbox.clone(), self.tiers[tier].monitored.clone());
                 let progress = Arc::new(Progress::new(move |bytes| {
                     monitored.note_flow();
                     mailbox.send(Message::Event(Event::Progress { task, bytes }, Vec::new()));
                 }));
-                let empty = |(key, held)| Object::empty(key, pages(held, true), progress.clone());
+                let empty =
+                    |(key, held)| Object::empty(key, Body::Pages(pages(held, true)), progress.clone());
                 Work::Read(chunks.into_iter().map(empty).collect())
             }
             Work::Write { chunks, touch } => {

@@ -11,11 +11,11 @@ use kvsidecar_protocol::messages::{Report, Statistics};
 use super::doorbell::Doorbell;
 use super::runner::Runner;
 use crate::config::Config;
-use crate::core::{Caller, Core, Input, Mark, Now, Output, Selector, Settings, Store, TenantUsage};
+use crate::core::{Caller, Core, Input, Mark, Now, Output, Settings, Store, TenantUsage};
 use crate::fleet::{Exchange, Membership};
 use crate::observe::Observer;
 use crate::pool::Pool;
-use crate::tiers::{Planned, time};
+use crate::tiers::{Keyring, Planned, time};
 
 /// Sends a reply. It never waits.
 pub(crate) type Send<'a> = &'a mut dyn FnMut(&Caller, &[u8]);
@@ -31,34 +31,37 @@ impl Service {
     /// Call it, and every method, within a tokio runtime.
     pub(crate) fn start(
         (pool, store): (Pool, Store),
-        plans: &[Planned],
+        (plans, keys): (&[Planned], &Keyring),
         socket: &Path,
         config: &Config,
         observer: Observer,
         doorbell: Arc<Doorbell>,
     ) -> Result<Self> {
-        let runner =
-            Runner::start(plans, config.max_age, &pool, store.geometry().data_bytes(), doorbell.clone())?;
+        let runner = Runner::start(
+            plans,
+            keys,
+            config.max_age,
+            &pool,
+            store.geometry().data_bytes(),
+            doorbell.clone(),
+        )?;
         let settings = Settings {
             pin_ttl: config.pin_ttl,
             tier_deadline: config.tier_deadline,
             max_age: config.max_age,
             quotas: config.quotas.clone(),
-            tiers: runner.traits().to_vec(),
+            tiers: runner.tiers().iter().map(|tier| tier.traits).collect(),
             own_client: runner.client(),
             random: getrandom::u64()?,
             starts_blank: pool.files.owns_data(),
             data_offset: pool.files.offset,
             locations: pool.files.locations(socket),
         };
-        let tiers = runner.tiers().iter().cloned().zip(plans.iter().map(|plan| plan.is_read_only));
         let wake = Arc::new(move || doorbell.ring());
-        let exchange = config.warm.as_deref().and_then(|group| Exchange::new(tiers, group, wake));
-        if let Some(exchange) = exchange.as_ref().filter(|_| store.index().len() == 0) {
-            exchange.gather(store.scopes.erasures().set().time_of(Selector::ALL));
-        }
+        let exchange = config.warm.as_deref().and_then(|group| Exchange::new(runner.tiers(), group, wake));
+        let membership = exchange.map(|exchange| Membership::new(exchange, &store));
         let core = Core::new(store, Box::new(pool), settings, now())?;
-        Ok(Self { core, runner, membership: exchange.map(Membership::new), observer })
+        Ok(Self { core, runner, membership, observer })
     }
 
     pub(crate) fn handle(&mut self, input: Input<'_>, send: Send<'_>) {
@@ -84,10 +87,10 @@ impl Service {
             self.handle(Input::Tier(event), send);
         }
         if let Some(membership) = &mut self.membership {
-            for (tier, list) in
+            for input in
                 membership.advance(self.core.store_mut(), &mut self.observer.identities, Instant::now())
             {
-                self.handle(Input::List(tier, list), send);
+                self.handle(input, send);
             }
         }
         self.handle(Input::Tick, send);

@@ -1,4 +1,4 @@
-//! A tier with its health. No call on a tier has a timeout that fits every size, so a slow call
+//! A tier with its health. No call on a tier has a timeout that fits every size, so a call that is slow or is turned away
 //! has the tier probed instead, and a probe that fails ends every call. While the tier is down, calls fail at once.
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,6 +17,8 @@ const SLOW: Duration = Duration::from_millis(500);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// For a call that hangs on a tier that still answers probes.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// A tier that has done nothing but throttle for this long is down.
+const THROTTLING_PATIENCE: Duration = Duration::from_secs(2);
 const CALL_RETRY: Duration = Duration::from_millis(250);
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
@@ -35,6 +37,10 @@ pub(crate) struct Monitored {
     suspicion: Notify,
     /// Whether a read has received bytes since the last probe began.
     is_flowing: AtomicBool,
+    /// Since when it has throttled, if no call has worked since.
+    throttled_since: Mutex<Option<Instant>>,
+    /// When a call that it turned away last had it probed.
+    doubted_at: Mutex<Option<Instant>>,
     on_change: Box<dyn Fn() + Send + Sync>,
     /// How many there have been, and the last.
     errors: Mutex<(u64, Option<String>)>,
@@ -54,6 +60,8 @@ impl Monitored {
             state,
             suspicion: Notify::new(),
             is_flowing: AtomicBool::new(false),
+            throttled_since: Mutex::default(),
+            doubted_at: Mutex::default(),
             on_change,
             errors: Mutex::default(),
         });
@@ -101,8 +109,16 @@ impl Monitored {
             never = suspect(&self.suspicion, SLOW) => never,
         };
         match &outcome {
-            Ok(_) | Err(Fault::Throttled(_) | Fault::Down) => {}
-            Err(fault @ Fault::Refused(_)) => self.record(fault, "a tier has refused a call"),
+            Ok(_) => *self.throttled_since.lock().unwrap() = None,
+            Err(Fault::Down) => {}
+            Err(Fault::Throttled(_)) => {
+                self.throttled_since.lock().unwrap().get_or_insert_with(Instant::now);
+                self.doubt();
+            }
+            Err(fault @ Fault::Refused(_)) => {
+                self.record(fault, "a tier has refused a call");
+                self.doubt();
+            }
             Err(fault @ Fault::Unreachable(_)) => {
                 self.go_down(fault);
                 self.suspicion.notify_one();
@@ -133,7 +149,7 @@ impl Monitored {
         let mut retry = FIRST_RETRY;
         loop {
             match self.probe().await {
-                Ok(()) | Err(Fault::Throttled(_)) => {
+                Ok(()) => {
                     if self.state.send_replace(State::Up) != State::Up {
                         info!(tier = ?self.name, "a tier is up");
                         (self.on_change)();
@@ -158,9 +174,23 @@ impl Monitored {
     async fn probe(&self) -> Result<(), Fault> {
         self.is_flowing.store(false, Ordering::Relaxed);
         match timeout(PROBE_TIMEOUT, self.tier.probe()).await {
+            Ok(Err(Fault::Throttled(_))) if !self.is_down() && !self.only_throttles() => Ok(()),
             Ok(outcome) => outcome,
             Err(_) if self.is_flowing.load(Ordering::Relaxed) => Ok(()),
             Err(_) => Err(no_answer(PROBE_TIMEOUT)),
+        }
+    }
+
+    fn only_throttles(&self) -> bool {
+        self.throttled_since.lock().unwrap().is_some_and(|since| since.elapsed() >= THROTTLING_PATIENCE)
+    }
+
+    /// A tier that is full refuses every write, so not each refusal is worth a probe.
+    fn doubt(&self) {
+        let mut doubted_at = self.doubted_at.lock().unwrap();
+        if doubted_at.is_none_or(|at| at.elapsed() >= SLOW) {
+            *doubted_at = Some(Instant::now());
+            self.suspicion.notify_one();
         }
     }
 

@@ -9,6 +9,7 @@ use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use kvsidecar_protocol::Key;
 
+use super::format::Keyring;
 use super::notes::Notes;
 use super::object::Object;
 use crate::core::Fault;
@@ -17,10 +18,10 @@ use crate::pool::Access;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Arrival {
-    /// The object was filled to its last byte. Whether the bytes are right is for the caller to check.
-    Filled,
+    /// So many leading bytes were filled, with the header. Whether they are right is for the caller to check.
+    Filled(u64),
     Absent,
-    /// The stored object has another length.
+    /// The stored object has no whole header, or is longer than the room for it.
     Damaged,
 }
 
@@ -43,7 +44,7 @@ pub(crate) trait Tier: Send + Sync {
         stream::iter(keys.to_vec()).map(has).buffered(32).try_collect().await
     }
 
-    /// Fills each object, header and pages, and returns them in order.
+    /// Fills each object, header and body, and returns them in order.
     async fn read(&self, objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault>;
 
     /// Stores each object, in place of any that its key has.
@@ -51,14 +52,15 @@ pub(crate) trait Tier: Send + Sync {
 
     async fn remove(&self, keys: &[Key]) -> Result<(), Fault>;
 
-    /// For a tier that evicts: marks the keys as just used, in order, and returns those that it lacks.
-    async fn touch(&self, _keys: &[Key]) -> Result<Vec<Key>, Fault> {
-        Ok(Vec::new())
+    /// Marks the keys as just used, in order, and returns those that it lacks. The last is the head of a chain.
+    async fn touch(&self, keys: &[Key]) -> Result<Vec<Key>, Fault> {
+        let has = self.contains(keys).await?;
+        Ok(keys.iter().zip(has).filter(|&(_, has)| !has).map(|(&key, _)| key).collect())
     }
 
     /// For a tier that no other sidecar shares: removes the objects that the purge covers, unless they were
     /// written after `started`. Writes go on meanwhile.
-    async fn purge(&self, _purge: Arc<Purge>, _started: Instant) -> Result<Purged, Fault> {
+    async fn purge(&self, _purge: Arc<Purge>, _keys: Keyring, _started: Instant) -> Result<Purged, Fault> {
         Ok(Purged::default())
     }
 

@@ -112,22 +112,17 @@ def test_the_pool_stays_under_the_limit_and_outlives_each_container(cluster, nam
 def test_a_rollout_with_valkey_starts_warm(cluster, namespace, values, images):
     valkey = read("valkey.yaml")[0]
     server = valkey["spec"]["template"]["spec"]["containers"][0]
-    server |= {
-        "image": images["stock"],
-        "resources": {},
-        "args": [*server["args"], "--requirepass", "secret"],
-    }
+    server |= {"image": images["stock"], "resources": {}}
+    secret = ["secret", "generic", "valkey-password", "--from-literal=VALKEY_PASSWORD=secret"]
+    cluster.kubectl("create", *secret, "--namespace", namespace)
     cluster.kubectl("create", "--namespace", namespace, "--filename=-", objects=[valkey])
-    cluster.kubectl(
-        "create", "secret", "generic", "stores", "--namespace", namespace, "--from-literal=PASSWORD=secret"
-    )
     # The node has no kube-proxy and no DNS.
     store = cluster.ready_pod(namespace, "valkey")
     address = store["status"]["podIP"]
     values |= {
         "size": "128Mi",
-        "tiers": [f"valkey://[{address}]:6379?password_env=PASSWORD"],
-        "secrets": ["stores"],
+        "tiers": [f"valkey://[{address}]:6379?password_env=VALKEY_PASSWORD"],
+        "secrets": ["valkey-password"],
     }
     cluster.helm("install", "llm", CHART, "--namespace", namespace, values=values)
     old = cluster.ready_pod(namespace, "engine")
@@ -159,7 +154,7 @@ def test_the_patch_gives_an_engine_of_another_user_the_cache(cluster, namespace,
     spec = deployment["spec"]["template"]["spec"]
     spec["securityContext"] |= {"runAsUser": 1000, "runAsGroup": 1000}
     engine = {"name": "vllm", "image": images["stock"], "command": ENGINE, "args": [], "resources": {}}
-    spec["containers"][0] |= engine | {"ports": [{"name": "valkey", "containerPort": 8000}]}
+    spec["containers"][0] |= engine | {"env": [], "ports": [{"name": "valkey", "containerPort": 8000}]}
     cluster.kubectl("create", "--namespace", namespace, "--filename=-", objects=[deployment])
     patch = (
         (EXAMPLES / "add-sidecar.yaml").read_text().replace("image: kvsidecar", f"image: {images['sidecar']}")

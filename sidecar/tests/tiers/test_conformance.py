@@ -1,15 +1,33 @@
 """What every tier must do, against its real server."""
 
 import concurrent.futures
+import functools
 import signal
 import uuid
 
+import pytest
+
 from kvsidecar import keys as derivation
-from rigs.chunks import KIB, MIB, fresh, payload, store, turn_over, verified
+from rigs import stores
+from rigs.chunks import KIB, MIB, fresh, turn_over
 from rigs.harness import eventually
-from rigs.tiered import holds_nothing, start_with, tier
+from rigs.stores.contents import floats, store, verified
+from rigs.tiered import REMOTES, holds_nothing, start_with, tier, with_options
 
 SIZE = 100 * KIB + 7
+
+
+@pytest.fixture(scope="module", params=["disk", *REMOTES])
+def rig(request, coding, tmp_path_factory):
+    """Each coding has a store of its own, since a clear fails where it meets objects that it cannot read."""
+    with stores.make(request.param, tmp_path_factory.mktemp(request.param)) as rig:
+        yield rig
+
+
+@pytest.fixture
+def pod(pod, coding):
+    options, settings = coding
+    return functools.partial(pod, options, **settings)
 
 
 def stored(sidecar, keys, size=SIZE, **options):
@@ -57,6 +75,15 @@ def test_a_chunk_travels_with_all_its_parts_into_scattered_pages(pod):
         assert [verified(client, keys, size, part=part) for part, size in enumerate(sizes)] == [2, 2, 2]
 
 
+def test_chunks_of_80_mib_come_back(pod):
+    keys = stored(pod(size="256MiB", page_size="256KiB"), fresh(3), 80 * MIB)
+    sidecar = pod(size="256MiB", page_size="256KiB")
+    with sidecar.client() as client:
+        assert verified(client, keys, 80 * MIB) == 3, sidecar.log()
+        assert client.remove(keys) == 3
+    assert tier(sidecar)["errors"] == 0
+
+
 def test_many_askers_fetch_each_chunk_once(pod):
     keys = stored(pod(), fresh(32), MIB)
     sidecar = pod()
@@ -84,11 +111,12 @@ def flip(data, at):
     return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
 
 
-def test_a_damaged_object_is_a_miss_and_is_counted_and_removed(pod, rig):
+def test_a_damaged_object_is_a_miss_and_is_counted_and_removed(pod, rig, coding):
     damages = {
         "cut in its payload": lambda data, other: data[: -8 * KIB],
         "cut in its header": lambda data, other: data[:100],
         "too long": lambda data, other: data + bytes(8 * KIB),
+        "longer than its chunk": lambda data, other: data + bytes(SIZE),
         "a bit of its payload": lambda data, other: flip(data, 50 * KIB),
         "a bit of its header": lambda data, other: flip(data, 17),
         "under another's name": lambda data, other: other,
@@ -96,7 +124,7 @@ def test_a_damaged_object_is_a_miss_and_is_counted_and_removed(pod, rig):
     sidecar = pod()
     chains = {name: stored(sidecar, fresh(3)) for name in damages}
     for name, keys in chains.items():
-        assert payload(keys[1], SIZE) in rig.read(keys[1])
+        assert (floats(keys[1], SIZE) in rig.read(keys[1])) == (coding[0]["compress"] == "off")
         rig.write(keys[1], damages[name](rig.read(keys[1]), rig.read(keys[2])))
 
     sidecar = pod()
@@ -138,6 +166,20 @@ def test_another_salt_is_a_miss_in_another_pod(pod):
         assert (client.lookup(b), client.lookup(a)) == (0, 2)
 
 
+def test_a_tier_that_is_added_to_a_full_pool_gets_what_is_used(pod):
+    sidecar, (looked_up, read, put_again, unused) = pod(), (fresh(4) for _ in range(4))
+    url = sidecar.settings["tier"]
+    sidecar.restart(tier="")
+    for keys in looked_up, read, put_again, unused:
+        stored(sidecar, keys)
+    sidecar.stop()
+    with start_with(sidecar, url).client() as client:
+        assert client.lookup(looked_up) == verified(client, read, SIZE) == store(client, put_again, SIZE) == 4
+        assert client.flush() and tier(sidecar)["written_chunks"] == 12
+    with pod().client() as client:
+        assert [verified(client, keys, SIZE) for keys in (looked_up, read, put_again, unused)] == [4, 4, 4, 0]
+
+
 def test_remove_reaches_the_tier(pod, rig):
     sidecar = pod()
     keys = stored(sidecar, fresh(3))
@@ -147,12 +189,12 @@ def test_remove_reaches_the_tier(pod, rig):
         assert client.lookup(keys) == 1
 
 
-def test_a_read_only_tier_hits_and_is_never_changed(pod, rig, make_sidecar):
+def test_a_read_only_tier_hits_and_is_never_changed(pod, rig, coding, make_sidecar):
     writer = pod()
     keys, new = stored(writer, fresh(3)), fresh(2)
     rig.write(keys[2], b"damaged")
     assert writer.stop(signal.SIGTERM) == 0
-    sidecar = start_with(make_sidecar(), rig.url() + ("&" if "?" in rig.url() else "?") + "mode=read")
+    sidecar = start_with(make_sidecar(**coding[1]), with_options(rig.url(), mode="read"))
     with sidecar.client() as client:
         assert verified(client, keys, SIZE) == 2
         stored(sidecar, new)

@@ -131,3 +131,38 @@ def test_one_sidecar_serves_the_engines_of_several_models_and_replicas_share(sid
         assert store(other, own_chain(other), 300 * KIB) == 4
         sidecar.run("clear", "--model", "/a")
         assert [replica.lookup(own_chain(replica)), verified(other, own_chain(other), 300 * KIB)] == [0, 4]
+
+
+def test_a_new_pod_gives_up_what_its_engine_cannot_read_and_warms_with_what_it_can(pod, valkey):
+    for weights, chains in [("as now", CHAINS[:2]), ("as before the upgrade", CHAINS[2:])]:
+        old = pod(valkey)
+        # An engine stops before its sidecar does.
+        with engine(old, "model", weights):
+            eventually(lambda old=old: not old.stats()["warming_chunks"] and not old.stats()["chunks"])
+            fill(old, chains)
+        eventually(lambda old=old: old.stats()["clients"] == 0)
+        assert old.stop(signal.SIGTERM) == 0
+    new = pod(valkey)
+    assert wait_until_warm(new)["chunks"] == 128
+    with engine(new, "model", "as now") as client:
+        eventually(lambda: new.stats()["chunks"] == 32 and not new.stats()["warming_chunks"])
+        assert [verified(client, one, 60 * KIB) for one in CHAINS[:2]] == [16, 16]
+    assert new.stats()["traffic"][0]["sources"][1]["hit_chunks"] == 0
+
+
+def test_an_idle_sidecar_writes_no_list(pod, valkey):
+    def lists():
+        return {name: valkey.client.get(name) for name in valkey.client.keys("kvsidecar/notes-1/*")}
+
+    idle, busy = pod(valkey, "idle"), pod(valkey, "busy")
+    fill(idle, CHAINS[:1])
+    with engine(idle, "model"):
+        eventually(lambda: len(lists()) == 2)
+        before = lists()
+        # Its minute ends after the other's.
+        with engine(busy, "model"):
+            eventually(lambda: len(lists()) == 4)
+            fill(busy, CHAINS[1:2])
+            then = lists()
+            eventually(lambda: sum(lists()[name] != note for name, note in then.items()) >= 2, 90)
+        assert lists().items() >= before.items()

@@ -5,9 +5,10 @@ import uuid
 import pytest
 
 from rigs import network, stores
-from rigs.chunks import MIB, chain, store, turn_over, verified
+from rigs.chunks import MIB, chain, turn_over
 from rigs.harness import eventually
-from rigs.tiered import REMOTES, holds_nothing, start_with, tier
+from rigs.stores.contents import store, verified
+from rigs.tiered import REMOTES, holds_nothing, start_with, tier, with_options
 
 
 @pytest.fixture(scope="module", params=[kind for kind in REMOTES if kind != "maru"])
@@ -17,9 +18,10 @@ def rig(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", stores.OUTAGES)
-def test_the_pool_serves_through_an_outage_and_the_tier_is_used_again(rig, kind, make_sidecar):
-    sidecar = start_with(make_sidecar(), rig.url(), tier_deadline="300ms")
-    other = start_with(make_sidecar(), rig.url())
+def test_the_pool_serves_through_an_outage_and_the_tier_is_used_again(rig, kind, coding, make_sidecar):
+    options, settings = coding
+    sidecar = start_with(make_sidecar(**settings), with_options(rig.url(), **options), tier_deadline="300ms")
+    other = start_with(make_sidecar(**settings), rig.url())
     before, during, lost = (chain(uuid.uuid4(), 8) for _ in range(3))
     # A strict client raises if a call takes its whole timeout.
     with sidecar.client(timeout=2.0) as client:

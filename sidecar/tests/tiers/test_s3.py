@@ -13,6 +13,7 @@ from remotes import (
     assert_refused,
     diagnosis,
     make_certificates,
+    make_self_signed,
     round_trip,
     serving,
     stored,
@@ -148,6 +149,40 @@ def test_a_miss_costs_one_request_and_a_cut_transfer_is_a_miss(rig, make_sidecar
             assert client.lookup(keys) == 0
         assert tier(sidecar)["errors"] > 0
         eventually(lambda: holds_nothing(sidecar) and tier(sidecar)["up"])
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [(b"503", b"XMinioServerNotInitialized"), (b"503", b"SlowDown"), (b"403", b"InvalidAccessKeyId")],
+)
+def test_a_server_that_begins_to_turn_everything_away_is_down_until_it_stops(rig, make_sidecar, status, code):
+    answers = [(b"404 No", b"")]
+    with scripted(lambda request: answers[-1]) as port:
+        sidecar = start_with(make_sidecar(), rig.url(endpoint=f"http://127.0.0.1:{port}"))
+        answers.append((status + b" No", b"<Error><Code>%s</Code></Error>" % code))
+        with sidecar.client() as client:
+            assert client.lookup(chain("absent", 3), recompute_seconds=3600) == 0
+        eventually(lambda: "a tier is down" in sidecar.log())
+        assert code.decode() in tier(sidecar)["last_error"] and not tier(sidecar)["up"]
+        answers.pop()
+        eventually(lambda: tier(sidecar)["up"])
+
+
+def test_a_head_that_has_expired_is_written_again_when_its_chain_grows(rig, make_sidecar):
+    sidecar, keys = start_with(make_sidecar(), rig.url()), chain("expiring", 22)
+    stored(sidecar, keys[:20])
+    for key in keys[:10]:
+        rig.remove(key)
+    stored(sidecar, keys)
+    assert tier(sidecar)["written_chunks"] == 32
+    with start_with(make_sidecar(), rig.url()).client() as client:
+        assert verified(client, keys, SIZE) == 22
+
+
+def test_the_certificate_to_make_is_named_for_a_self_signed_one(rig, make_sidecar, tmp_path):
+    cert, key = make_self_signed(tmp_path, "authority")
+    with scripted(lambda request: (b"404 No", b""), certificate=(cert, key)) as port:
+        assert_down(make_sidecar, rig.url(endpoint=f"https://127.0.0.1:{port}", ca_file=cert), "CA:FALSE")
 
 
 def test_throttling_is_no_outage_and_loses_no_write(make_sidecar):

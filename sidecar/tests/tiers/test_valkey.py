@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import subprocess
 import time
 import uuid
 
@@ -13,15 +14,16 @@ from remotes import (
     assert_refused,
     diagnosis,
     make_certificates,
+    make_self_signed,
     round_trip,
     serving,
     stored,
 )
 from rigs.chunks import MIB, chain, store, verified
-from rigs.harness import eventually, free_port
+from rigs.harness import BINARY, eventually, free_port
 from rigs.stores import object_name
-from rigs.stores.valkey import Rig, cluster_node, form_cluster
-from rigs.tiered import holds_nothing, start_with, tier
+from rigs.stores.valkey import Redis, Rig, cluster_node, form_cluster, start_twemproxy
+from rigs.tiered import holds_nothing, key_file, start_with, tier
 
 # The user that docs/valkey.md describes.
 RIGHTS = "~kvsidecar/* +get +getrange +set +unlink +touch +ping +select +asking +cluster|slots +cluster|info"
@@ -92,9 +94,95 @@ def test_tls_checks_both_sides(make_sidecar, tmp_path, monkeypatch):
         round_trip(make_sidecar, f"valkeys://{at}?{identity}")
 
 
+@pytest.mark.parametrize("kind", ["authority", "version 1", "nameless", "advised"])
+def test_a_self_signed_certificate_works_or_the_one_to_make_is_named(make_sidecar, tmp_path, kind):
+    cert, key = make_self_signed(tmp_path, kind)
+    rig, port = Rig(tmp_path), free_port()
+    rig.flags = [
+        "--tls-port",
+        port,
+        "--tls-auth-clients",
+        "no",
+        "--tls-cert-file",
+        cert,
+        "--tls-key-file",
+        key,
+    ]
+    url = f"valkeys://127.0.0.1:{port}?ca_file={cert}"
+    with rig:
+        if kind == "advised":
+            round_trip(make_sidecar, url)
+        else:
+            assert_down(make_sidecar, url, "-addext basicConstraints=critical,CA:FALSE")
+
+
+def test_debians_redis_serves_chunks_of_80_mib_and_no_request_is_sent_twice(make_sidecar, tmp_path):
+    keys = chain("large", 8)
+    with Redis(tmp_path) as redis:
+        assert "valkey_version" not in redis.client.info("server")
+        round_trip(make_sidecar, redis.url())
+        with start_with(make_sidecar(size="640MiB"), redis.url()).client() as client:
+            assert store(client, keys, 80 * MIB) == 8 and client.flush(120)
+        before = redis.client.info("commandstats")["cmdstat_get"]["calls"]
+        sidecar = start_with(make_sidecar(size="640MiB"), redis.url(), tier_deadline="60s")
+        with sidecar.client(timeout=120.0) as client:
+            assert verified(client, keys, 80 * MIB) == 8
+        assert redis.client.info("commandstats")["cmdstat_get"]["calls"] - before == 8
+        assert tier(sidecar)["errors"] == 0
+
+
+@pytest.mark.parametrize("server", [Rig, Redis])
+@pytest.mark.parametrize("is_encrypted", [False, True])
+def test_a_value_past_the_servers_limit_is_stored_in_pieces(make_sidecar, tmp_path, server, is_encrypted):
+    settings = {"tier_key_file": key_file(tmp_path, "a")} if is_encrypted else {}
+    settings |= {"size": "256MiB", "page_size": "4KiB", "warm": "on"}
+    large, many = chain("large", 3), chain("many", 30_000)
+    with server(tmp_path, ["--proto-max-bulk-len", "1mb"]) as rig:
+        writer = start_with(make_sidecar(**settings), rig.url() + "?ttl=1h")
+        with writer.client() as client:
+            assert store(client, large, 5 * MIB + 1) == 3 and client.flush()
+            # Their list is past the limit too.
+            assert store(client, many, 1) == len(many) and client.flush(60)
+        assert tier(writer)["errors"] == 0 and writer.stop(signal.SIGTERM) == 0
+        assert 3000 < rig.client.ttl(object_name(large[0])) <= 3600
+
+        reader = start_with(make_sidecar(**settings), rig.url())
+        with reader.client() as client:
+            assert verified(client, large, 5 * MIB + 1) == 3
+            eventually(lambda: client.stats()["warmed_chunks"] >= len(many), 60)
+            assert client.remove(large) == 3
+        assert not rig.client.exists(*map(object_name, large))
+
+
+def test_a_proxy_that_hangs_up_at_commands_that_it_lacks_is_used_as_one_server(rig, make_sidecar):
+    url = f"valkey://127.0.0.1:{start_twemproxy(rig)}"
+    keys = round_trip(make_sidecar, url)
+    assert "it is a proxy" in diagnosis(make_sidecar, url)
+    sidecar = start_with(make_sidecar(), url)
+    with sidecar.client() as client:
+        client.remove(keys[3:])
+        assert rig.read(keys[3]) is None and rig.read(keys[2])
+        clear = [BINARY, "clear", "--everywhere", "--socket", sidecar.socket]
+        result = subprocess.run(clear, capture_output=True, text=True, timeout=60)
+        assert result.returncode == 1 and "a proxy that has no SCAN" in result.stderr
+        assert client.lookup(keys) == 0 and tier(sidecar)["up"]
+
+
+def test_doctor_names_the_limit_past_which_a_replica_copies_everything_again(rig, make_sidecar, tmp_path):
+    assert diagnosis(make_sidecar, rig.url()).startswith("ok")
+    with Rig(tmp_path / "replica", ["--replicaof", "127.0.0.1", rig.port]):
+        eventually(lambda: rig.client.info("replication")["connected_slaves"])
+        assert "client-output-buffer-limit to 'replica 4gb 0 0'" in diagnosis(make_sidecar, rig.url())
+        rig.client.config_set("client-output-buffer-limit", "replica 4gb 0 0")
+        assert diagnosis(make_sidecar, rig.url()).startswith("ok")
+
+
 @pytest.mark.parametrize(
     ("command", "reason"),
-    [("CONFIG SET maxmemory-policy noeviction maxmemory 1", "allkeys-lru"), ("REPLICAOF", "read-only")],
+    [
+        ("CONFIG SET maxmemory-policy noeviction maxmemory 1", "allkeys-lru, or give ?ttl="),
+        ("REPLICAOF", "read-only"),
+    ],
 )
 def test_a_server_that_refuses_writes_is_still_read(rig, make_sidecar, command, reason):
     keys = stored(start_with(make_sidecar(), rig.url()))

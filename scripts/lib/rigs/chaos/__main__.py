@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from rigs.chaos.worker import SLACK, TIMEOUT, Count, open_counts
 from rigs.harness import Sidecar, eventually
+from rigs.tiered import key_file, with_options
 
 POOL_BYTES = 32 << 20
 
@@ -117,6 +118,8 @@ def main() -> None:
     parser.add_argument(
         "--untimed", action="store_true", help="late calls are no failure, as on a busy machine"
     )
+    parser.add_argument("--compress", action="store_true", help="add ?compress=on to the tier")
+    parser.add_argument("--encrypt", action="store_true", help="give the sidecar a --tier-key-file")
     options = parser.parse_args()
     rng = random.Random(options.seed)
 
@@ -124,7 +127,10 @@ def main() -> None:
         # Smaller than the data, so that the tier evicts too.
         disk = f"file://{stack.enter_context(tempfile.TemporaryDirectory())}?size=40MiB"
         tier = disk if options.tier is None else options.tier
+        tier = with_options(tier, compress="on") if options.compress else tier
         sidecar = Sidecar(size=POOL_BYTES, page_size="64KiB", pin_ttl="200ms", tier=tier)
+        if options.encrypt:
+            sidecar.settings["tier_key_file"] = key_file(sidecar.directory, "chaos")
         stack.enter_context(sidecar).start()
         clients = [Client(role, number, sidecar, rng) for number, role in enumerate(["writer", "reader"] * 2)]
         for client in clients:

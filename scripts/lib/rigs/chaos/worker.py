@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import kvsidecar
+from rigs.stores.contents import floats
 
 T = TypeVar("T")
 
@@ -59,8 +60,10 @@ def is_ever_stored(key: bytes) -> bool:
 
 
 def payload(key: bytes) -> bytes:
-    """Up to 1 MiB. No two pages of it are alike, since its pattern has a prime length."""
+    """Up to 1 MiB. No two pages of it are alike, since its pattern has a prime length. Half pack."""
     size = 1 + int.from_bytes(key[:4]) % (1 << 20)
+    if key[4] % 2:
+        return floats(key, size)
     return (hashlib.shake_128(key).digest(4099) * (size // 4099 + 1))[:size]
 
 

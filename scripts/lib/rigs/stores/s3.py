@@ -72,6 +72,10 @@ class Rig(Store):
         status, reply = self._request("filer", "PUT", f"/buckets/{BUCKET}/{PREFIX}/{object_name(key)}", data)
         assert status == 201, reply
 
+    def remove(self, key: bytes) -> None:
+        status, reply = self._request("filer", "DELETE", f"/buckets/{BUCKET}/{PREFIX}/{object_name(key)}")
+        assert status == 204, reply
+
     def _works(self) -> bool:
         """The first write also makes the bucket."""
         with contextlib.suppress(ConnectionError):

@@ -11,6 +11,8 @@ from rigs.stores import Store, object_name
 class Rig(Store):
     """One server, with `flags` after the usual ones. `client_options` are for valkey-py."""
 
+    program = "valkey-server"
+
     def __init__(self, directory: Path, flags: Sequence[object] = (), **client_options: Any) -> None:
         super().__init__(directory)
         self.port, self.flags = free_port(), list(flags)
@@ -25,10 +27,10 @@ class Rig(Store):
         self.directory.mkdir(exist_ok=True)
         usual = ["--bind", "127.0.0.1", "--port", self.port, "--dir", self.directory, "--save", ""]
         memory = ["--maxmemory", "2gb", "--maxmemory-policy", "allkeys-lru"]
-        process = self.spawn(["valkey-server", *map(str, usual + memory + self.flags)])
+        process = self.spawn([self.program, *map(str, usual + memory + self.flags)])
         eventually(lambda: process.poll() is not None or self._answers(), 60)
         if process.poll() is not None:
-            raise RuntimeError(f"Valkey did not start:\n{(self.directory / 'log').read_text()}")
+            raise RuntimeError(f"{self.program} did not start:\n{(self.directory / 'log').read_text()}")
 
     def read(self, key: bytes) -> bytes | None:
         data: bytes | None = self.client.get(object_name(key))
@@ -41,6 +43,23 @@ class Rig(Store):
         with contextlib.suppress(self._valkey.ConnectionError):
             return bool(self.client.ping())
         return False
+
+
+class Redis(Rig):
+    """Debian's."""
+
+    program = "redis-server"
+
+
+def start_twemproxy(server: Rig) -> int:
+    """Puts the proxy in front of a running server, with which it ends. Returns its port."""
+    port, settings = free_port(), server.directory / "twemproxy.yml"
+    pool = f"listen: 127.0.0.1:{port}\n  redis: true\n  servers:\n   - 127.0.0.1:{server.port}:1"
+    settings.write_text(f"cache:\n  {pool}\n")
+    server.spawn(
+        ["nutcracker", "-c", str(settings), "-a", "127.0.0.1", "-s", str(free_port()), "-o", "/dev/stderr"]
+    )
+    return port
 
 
 def cluster_node(directory: Path) -> Rig:

@@ -60,7 +60,7 @@ pub(crate) fn tiers(stats: &Statistics, width: usize) -> Lines {
         ("hit", 7),
         ("queued", 7),
         ("read", 11),
-        ("written", 11),
+        ("write/day", 11),
         ("dropped", 8),
         ("errors", 7),
     ];
@@ -74,7 +74,7 @@ pub(crate) fn tiers(stats: &Statistics, width: usize) -> Lines {
             share(hits.map(|source| source.hit_chunks).sum(), stats.asked_chunks).into(),
             count(tier.queued_chunks).into(),
             ByteSize(tier.read_bytes).to_string().into(),
-            ByteSize(tier.written_bytes).to_string().into(),
+            ByteSize(tier.daily_bytes).to_string().into(),
             alarming(tier.dropped_chunks),
             alarming(tier.errors + tier.corrupt_chunks),
         ];

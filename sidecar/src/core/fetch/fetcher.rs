@@ -92,6 +92,12 @@ impl Fetcher {
         self.is_dirty = true;
     }
 
+    /// Takes back what the lists from this pool have brought, and has not been used.
+    pub(crate) fn unwarm(&mut self, pool: u64) {
+        self.lists.withdraw(pool);
+        self.is_dirty = true;
+    }
+
     pub(crate) fn stop_warming(&mut self) {
         self.lists.end();
         self.is_dirty = true;
@@ -157,11 +163,8 @@ impl Fetcher {
 
         // A retrial has yet to be sent, and a job may have been waiting for room that another held.
         self.is_dirty = !round.ends.is_empty() && !self.jobs.is_empty();
-        if !self.jobs.iter().any(Job::is_warming)
-            && let Some(batch) = self.lists.next_batch(&cx.store)
-        {
-            self.jobs.push(Job::for_warming(&mut self.reads.keys, batch));
-            self.is_dirty = true;
+        if !self.jobs.iter().any(Job::is_warming) {
+            self.is_dirty |= self.warm_on(&mut cx.store);
         }
         let stall = self.reads.cancel_hopeless(cx);
         let pauses =
@@ -176,6 +179,16 @@ impl Fetcher {
         let again = self.is_dirty.then_some(cx.now);
         self.next_deadline = deadlines.chain(again).chain(pauses).chain(growth).chain(stall).min();
         round.ends
+    }
+
+    /// Between two batches. Returns whether it has done anything.
+    fn warm_on(&mut self, store: &mut Store) -> bool {
+        if self.lists.take_back(store) {
+            return true;
+        }
+        let Some(batch) = self.lists.next_batch(store) else { return false };
+        self.jobs.push(Job::for_warming(&mut self.reads.keys, batch));
+        true
     }
 
     fn probe_latency(&mut self, cx: &mut Context) {

@@ -116,7 +116,7 @@ impl Reads {
         let (mut cancelled, mut next) = (Vec::new(), None);
         for (&id, task) in &self.tasks {
             let tier = &cx.tiers[task.tier];
-            let patience = tier.link.patience(task.queued) * (1 << task.stalls.min(DOUBLINGS));
+            let patience = tier.link.patience(task.queued, task.bytes) * (1 << task.stalls.min(DOUBLINGS));
             let stalls_at = tier.traits.is_streamed.then_some(task.heard + patience);
             let is_stalled = stalls_at.is_some_and(|at| cx.now >= at);
             // A small one is let end, which keeps its connection.

@@ -1,9 +1,11 @@
 //! The lists of other pools, from which a new one is filled a batch at a time. That takes only room that nothing
-//! uses, and ends at the first eviction for lack of room, or at a clear.
+//! uses, and ends at the first eviction for lack of room, or at a clear. The chunks of a list that turns out to be
+//! unreadable make room for the others.
 
 use std::collections::VecDeque;
 
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
+use kvsidecar_protocol::Key;
 
 use super::missing::Item;
 use super::route::Sizes;
@@ -31,6 +33,10 @@ pub(crate) struct Lists {
     /// How many chunks of the first have been dealt with.
     taken: usize,
     has_ended: bool,
+    /// The keys that have been in a batch, by the pool of their list.
+    fetched: HashMap<u64, Vec<Key>>,
+    /// Those to evict again, each after its parent.
+    unreadable: Vec<Key>,
 }
 
 impl Lists {
@@ -51,7 +57,24 @@ impl Lists {
     }
 
     pub(crate) fn end(&mut self) {
-        *self = Self { has_ended: true, ..Self::default() };
+        self.lists.clear();
+        (self.taken, self.has_ended) = (0, true);
+    }
+
+    /// Gives up the lists from this pool.
+    pub(crate) fn withdraw(&mut self, pool: u64) {
+        if self.lists.front().is_some_and(|(_, list)| list.pool == pool) {
+            self.taken = 0;
+        }
+        self.lists.retain(|(_, list)| list.pool != pool);
+        self.unreadable.extend(self.fetched.remove(&pool).unwrap_or_default());
+    }
+
+    /// Evicts some of what such lists have brought. Returns whether there was any.
+    pub(crate) fn take_back(&mut self, store: &mut Store) -> bool {
+        let keys = self.unreadable.split_off(self.unreadable.len().saturating_sub(BATCH_CHUNKS));
+        keys.iter().rev().for_each(|key| PastUse::take_back(store, key));
+        !keys.is_empty()
     }
 
     pub(crate) fn next_batch(&mut self, store: &Store) -> Option<Batch> {
@@ -76,6 +99,7 @@ impl Lists {
                 batch.items.push(((key, batch.sizes.len()), place));
                 batch.sizes.push(Some(lengths.to_vec()));
                 batch.past_uses.push(past_use);
+                self.fetched.entry(list.pool).or_default().push(key);
             }
         }
         if pages > unused || self.taken == list.count() {

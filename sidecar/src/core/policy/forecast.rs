@@ -3,6 +3,8 @@
 //! A class's rate of reuse at an age is its family's rate there, times a factor for each of its traits. So a
 //! class that has seldom been seen borrows from all that resemble it, and a factor with little evidence is 1.
 
+use std::ops::Range;
+
 use hashbrown::HashMap;
 
 use super::ages::{self, BANDS};
@@ -66,6 +68,14 @@ impl Forecast {
         let band = ages::band(age);
         let along = ((age - ages::start(band)) as f32 / ages::width(band)).min(1.0);
         worths[band] * (1.0 - along) + worths.get(band + 1).unwrap_or(&0.0) * along
+    }
+
+    /// That a chunk is used again between two ages. There must be an opinion.
+    pub(crate) fn chance(&self, class: Class, ages: Range<u32>) -> f32 {
+        let rates = self.rates_of(class, None);
+        let bands = ages::band(ages.start)..=ages::band(ages.end);
+        let expected: f32 = bands.map(|band| rates[band] * ages::width(band)).sum();
+        -(-expected).exp_m1()
     }
 
     fn rates_of(&self, class: Class, without: Option<usize>) -> Curve {

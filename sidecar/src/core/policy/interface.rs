@@ -13,7 +13,7 @@ use crate::core::index::Index;
 /// One call for the keys of a chain.
 pub(crate) struct Use<'a> {
     pub call: Call,
-    /// Whether it is a lookup under a pin that its client has already.
+    /// Whether it is a lookup that is known to be repeated, as one under a pin that its client has already.
     pub holds_pin: bool,
     /// The key that a put goes on from.
     pub parent: Option<Key>,
@@ -53,6 +53,10 @@ pub(crate) enum Event<'a> {
         usage: Usage,
         age: u32,
     },
+    /// From now on puts may be declined, or may not, as at the start.
+    Puts {
+        may_decline: bool,
+    },
     /// The pool now has this many pages.
     Grown(u32),
 }
@@ -86,6 +90,11 @@ pub(crate) trait Policy: Send {
 
     /// The hits that a chunk promises for each request that it is held, if that is known.
     fn worth(&mut self, _: ChunkId) -> Option<f32> {
+        None
+    }
+
+    /// That a chunk is ever used again, however long that takes, if it is known.
+    fn chance_of_reuse(&self, _: ChunkId) -> Option<f32> {
         None
     }
 

@@ -18,7 +18,7 @@ use crate::core::ids::{ChunkId, TenantId};
 use crate::core::index::Index;
 
 // A chunk rests until the pool's size, divided by one of these, has been written.
-/// After any call.
+/// After any call, while puts may be declined.
 const REST: u32 = 256;
 /// If its request has more calls to make.
 const REST_UNFINISHED: u32 = 8;
@@ -45,6 +45,8 @@ pub(crate) struct Learned {
     states: SecondaryMap<ChunkId, State>,
     leaves: Leaves,
     pages: u32,
+    /// Whether puts may be declined. If not, every request passes through the pool, and is judged afterwards.
+    may_decline: bool,
 }
 
 impl Learned {
@@ -69,7 +71,7 @@ impl Learned {
                 leaves.insert(id, chunk.tenant, rank);
             }
         }
-        Self { learner: Learner::load(&control), control, states, leaves, pages }
+        Self { learner: Learner::load(&control), control, states, leaves, pages, may_decline: false }
     }
 
     fn store(&mut self, index: &Index, id: ChunkId, pages: u32, is_fetched: bool) {
@@ -77,7 +79,9 @@ impl Learned {
         if !self.states.contains_key(id) {
             self.states.insert(id, State::default());
             let usage = self.learner.hand_over(Fingerprint::of(&index[id].key));
-            let usage = usage.with(Flag::Fetched, is_fetched).with(Flag::Declined, false);
+            // A request that has asked for it has been scored already.
+            let is_unscored = is_fetched && !usage.is(Flag::Open);
+            let usage = usage.with(Flag::Fetched, is_unscored).with(Flag::Declined, false);
             self.set_rank(index, id, usage, self.rest(REST_UNFINISHED));
         }
     }
@@ -95,9 +99,11 @@ impl Learned {
         self.learner.save(&self.control);
 
         let deepest = chain.iter().take_while(|link| link.chunk.is_some()).count().checked_sub(1);
-        let (short, long) = (self.rest(REST), self.rest(REST_UNFINISHED));
+        let (short, long) = (self.short_rest(), self.rest(REST_UNFINISHED));
+        // A hit that only passes through waits for its read under a pin, or not at all.
+        let may_be_last = call != Call::Lookup || !self.may_decline;
         for (at, link) in chain.iter().enumerate() {
-            let is_done = call != Call::Lookup && link.is_whole && link.usage.is(Flag::End);
+            let is_done = may_be_last && link.is_whole && link.usage.is(Flag::End);
             self.record(index, link, if Some(at) == deepest && !is_done { long } else { short }, pool);
         }
         if let Some(parent) = parent {
@@ -177,7 +183,7 @@ impl Learned {
     fn restart_time(&mut self, index: &Index) {
         index.iter().for_each(|(_, chunk)| self.control.set_usage(chunk.home, 0));
         self.control.set(Header::Requests, 0);
-        *self = Self::load(self.control.clone(), index, self.pages);
+        *self = Self { may_decline: self.may_decline, ..Self::load(self.control.clone(), index, self.pages) };
     }
 
     /// What is known of a key, whether or not the pool has it.
@@ -221,6 +227,12 @@ impl Learned {
         self.leaves.written() + u64::from(self.pages / divisor)
     }
 
+    /// What has passed through must be free to make room for the very next request. Otherwise that displaces chunks
+    /// that are worth more.
+    fn short_rest(&self) -> u64 {
+        if self.may_decline { self.rest(REST) } else { 0 }
+    }
+
     fn pool(&self, index: &Index) -> Pool {
         let room = (index.len() as u64 * u64::from(self.pages)).checked_div(index.totals().pages.into());
         Pool { chunks: index.len(), room: room.unwrap_or(self.pages.into()) }
@@ -235,7 +247,7 @@ impl Policy for Learned {
             // From then on it is worth what its anchor is now.
             Event::UsedWithAnchor(id) => {
                 let Some(anchor) = index.parent(id) else { return };
-                let rest = self.rest(if index[id].is_whole() { REST } else { REST_UNFINISHED });
+                let rest = if index[id].is_whole() { self.short_rest() } else { self.rest(REST_UNFINISHED) };
                 self.set_rank(index, id, self.usage(anchor), rest);
             }
             Event::Removed { id, is_evicted } => self.remove(index, id, is_evicted),
@@ -252,6 +264,7 @@ impl Policy for Learned {
                 usage.request = self.learner.now().saturating_sub(age);
                 self.set_rank(index, id, usage.with(Flag::Open, false), 0);
             }
+            Event::Puts { may_decline } => self.may_decline = may_decline,
             Event::Grown(pages) => self.pages = pages,
         }
     }
@@ -265,7 +278,12 @@ impl Policy for Learned {
         let oldest = index.leaves(tenant).next()?;
         self.wake(index);
         for _ in 0..EFFORT {
-            let victim = self.learner.choose(&self.leaves, tenant, (oldest, self.states[oldest].rank));
+            let victim = self.learner.choose(
+                &self.leaves,
+                tenant,
+                (oldest, self.states[oldest].rank),
+                !self.may_decline,
+            );
             if victim == oldest || !is_owed(victim) || self.states[victim].deferrals == DEFERRALS {
                 return Some(victim);
             }
@@ -293,6 +311,10 @@ impl Policy for Learned {
 
     fn worth(&mut self, id: ChunkId) -> Option<f32> {
         self.learner.worth(self.usage(id))
+    }
+
+    fn chance_of_reuse(&self, id: ChunkId) -> Option<f32> {
+        self.learner.chance_of_reuse(self.usage(id))
     }
 
     fn snapshot(&self) -> Option<Snapshot> {

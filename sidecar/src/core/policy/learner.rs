@@ -16,6 +16,9 @@ use crate::core::ids::{ChunkId, TenantId};
 
 /// A prime, so that sessions which are counted up in any steps spread over the table.
 const SESSIONS: usize = 8191;
+/// A chunk is a newcomer for this many requests after its use, or for this fraction of the age of LRU's choice.
+const NEWCOMER_REQUESTS: u32 = 2;
+const NEWCOMER_SHARE: u32 = 8;
 
 pub(crate) struct Learner {
     history: History,
@@ -119,10 +122,14 @@ impl Learner {
         self.forecast.has_opinion().then(|| self.forecast.worth(usage.class(), age))
     }
 
-    /// Whether a chunk is clearly worth less than the one that it would replace. The margin is the narrower one,
-    /// since a policy that never departs from LRU never gains the lead that would narrow it.
+    pub(crate) fn chance_of_reuse(&self, usage: Usage) -> Option<f32> {
+        // Nothing is known of ages that no chunk has reached yet.
+        self.forecast.has_opinion().then(|| self.forecast.chance(usage.class(), self.age(usage)..self.now()))
+    }
+
+    /// Whether a chunk is clearly worth less than the one that it would replace.
     pub(crate) fn is_worth_less(&mut self, new: Usage, old: Usage) -> bool {
-        let share = 1.0 - self.lead.margin() / 2.0;
+        let share = self.admission_share();
         self.worth(new).zip(self.worth(old)).is_some_and(|(new, old)| new < share * old)
     }
 
@@ -145,6 +152,7 @@ impl Learner {
         leaves: &Leaves,
         tenant: TenantId,
         (oldest, rank): (ChunkId, Rank),
+        judges_newcomers: bool,
     ) -> ChunkId {
         if !self.forecast.has_opinion() {
             return oldest;
@@ -154,16 +162,22 @@ impl Learner {
         {
             return id;
         }
-        let now = self.now();
+        let (now, oldest_age) = (self.now(), self.age(rank.usage));
         let mut least = f32::INFINITY;
         if !leaves.rests(rank) {
-            least = self.forecast.worth(rank.usage.class(), self.age(rank.usage));
-            least *= 1.0 - self.lead.margin();
+            least = self.forecast.worth(rank.usage.class(), oldest_age) * (1.0 - self.lead.margin());
         }
+        // A newcomer that could not be declined is judged now, by the margin that would have declined it.
+        let newcomers = 0..=NEWCOMER_REQUESTS.max(oldest_age / NEWCOMER_SHARE);
+        let discount =
+            if judges_newcomers { (1.0 - self.lead.margin()) / self.admission_share() } else { 1.0 };
         let mut choice = (rank.usage.class(), rank.usage.request, oldest);
         for class in leaves.classes(tenant) {
             for (request, id) in leaves.ends(tenant, class) {
-                let worth = self.forecast.worth(class, now - request);
+                let mut worth = self.forecast.worth(class, now - request);
+                if newcomers.contains(&(now - request)) {
+                    worth *= discount;
+                }
                 if worth < least {
                     (least, choice) = (worth, (class, request, id));
                 }
@@ -171,6 +185,12 @@ impl Learner {
         }
         self.evicting = Some((choice.0, choice.1));
         choice.2
+    }
+
+    /// How much of a victim's worth a newcomer must have. The margin is the narrower one, since a policy that never
+    /// departs from LRU never gains the lead that would narrow it.
+    fn admission_share(&self) -> f32 {
+        1.0 - self.lead.margin() / 2.0
     }
 
     fn age(&self, usage: Usage) -> u32 {

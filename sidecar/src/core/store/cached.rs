@@ -66,6 +66,11 @@ impl<'a> Cached<'a> {
         usage.uses().saturating_sub(1).max(usage.turn()).min(3)
     }
 
+    /// That it is ever used again, if the policy can tell.
+    pub(crate) fn chance_of_reuse(self) -> Option<f32> {
+        self.store.policy().chance_of_reuse(self.id)
+    }
+
     /// The tiers that have yet to get it. That is in its records, so a restart finishes the queued writes.
     pub(crate) fn owed(self) -> TierSet {
         TierSet(self.heads().fold(0, |owed, head| owed | self.store.control.owed(head)) & self.store.tiers.0)

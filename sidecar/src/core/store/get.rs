@@ -57,12 +57,27 @@ pub(crate) fn note_lookup(store: &mut Store, queries: &[Query], hits: &[Hit], ho
             found: &hit.run,
         }));
         hit.anchored.iter().for_each(|&id| store.touch_anchored(id));
+        hit.run
+            .iter()
+            .flatten()
+            .next_back()
+            .into_iter()
+            .chain(&hit.anchored)
+            .for_each(|&id| store.note_hit(id));
     }
     let asked = queries[0].wanted() as u64;
     let found = hits.iter().map(|hit| hit.matched.count - hit.held as u64).max().unwrap_or(0);
     store.counters.lookups += 1;
     store.counters.asked_chunks += asked;
     store.counters.hit_chunks += found.min(asked);
+}
+
+/// For a lookup that is about to wait for the tiers. Eviction hears of it now, so that it makes room for the
+/// fetched chunks with what it would know if they were put. Its answer then counts as the same lookup again.
+pub(crate) fn announce_lookup(store: &mut Store, query: &Query, holds_pin: bool) {
+    let found = leading_run(store, &query.keys, query.held);
+    let call = Use { call: Call::Lookup, holds_pin, parent: None, keys: &query.keys, found: &found };
+    store.tell_policy(Event::Used(call));
 }
 
 pub(crate) fn acquire(store: &mut Store, request: &Acquire) -> Result<Acquired, Refusal> {
@@ -86,6 +101,7 @@ pub(crate) fn acquire(store: &mut Store, request: &Acquire) -> Result<Acquired, 
         let call = Use { call: Call::Get, holds_pin: false, parent: None, keys: &keys, found: &run };
         store.tell_policy(Event::Used(call));
     }
+    run.iter().flatten().next_back().inspect(|&&id| store.note_hit(id));
     store.counters.read_bytes += parts.iter().map(|&part| store.pages[part].length).sum::<u64>();
     let found = |id| Found {
         extents: store.pages.extents(id),

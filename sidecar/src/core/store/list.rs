@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::cached::Cached;
 use super::state::Store;
-use crate::core::index::Tick;
+use crate::core::index::{Chunk, Tick};
+use crate::core::miss::Miss;
 use crate::core::policy::{Event, Snapshot, Usage};
 use crate::core::query::Place;
 
@@ -20,6 +21,9 @@ const STEP: usize = 2048;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct ChunkList {
+    /// The pool that it is from, as its card says.
+    #[serde(skip)]
+    pub pool: u64,
     /// `None` under LRU.
     snapshot: Option<Snapshot>,
     /// Each way in which a chunk is cut: the lengths of its parts.
@@ -55,6 +59,14 @@ impl PastUse {
         store.set_last_use(id, Tick(PRESENT.0 - u64::from(self.idle)));
         let (usage, age) = self.usage.unwrap_or_default();
         store.tell_policy(Event::Inherited { id, usage, age });
+    }
+
+    /// Evicts such a chunk, unless it has been used since or another chunk depends on it.
+    pub(crate) fn take_back(store: &mut Store, key: &Key) {
+        let is_unused = |chunk: &Chunk| chunk.last_use <= PRESENT && chunk.is_leaf();
+        if let Some(id) = store.find(key).filter(|&id| is_unused(&store.index()[id])) {
+            store.remove(id, Miss::Evicted);
+        }
     }
 }
 
@@ -148,7 +160,7 @@ impl ListDraft {
         for (lengths, number) in self.shapes {
             shapes[number as usize] = lengths;
         }
-        ChunkList { snapshot: self.snapshot, shapes, chunks }
+        ChunkList { pool: 0, snapshot: self.snapshot, shapes, chunks }
     }
 }
 

@@ -20,6 +20,7 @@ pub(crate) fn reserve(store: &mut Store, request: &Reserve) -> Result<Reserved, 
     // Nothing that is still of use should make way while stale chunks take room.
     store.reclaim();
     store.tick(Tick(0));
+    store.set_may_decline(may_decline(store, request));
 
     let is_chain = request.anchors.is_empty();
     let parent_key = store.chains.parent(request.parent, &request.keys).filter(|_| is_chain);
@@ -60,6 +61,11 @@ pub(crate) fn reserve(store: &mut Store, request: &Reserve) -> Result<Reserved, 
         extents.push(Some(store.pages.extents(part)));
     }
     store.unpin(own_chain);
+
+    // A put of what the pool has is a use of that.
+    if let Some(&Some(last)) = cached.last().filter(|_| extents.iter().all(Option::is_none)) {
+        store.note_hit(last);
+    }
 
     let end = first + extents.len();
     if is_declined {
@@ -179,7 +185,12 @@ pub(crate) fn follow(store: &mut Store, key: &Key, place: Place) {
     }
 }
 
-/// Only an optional put can be worth less than what it would evict. `parent` is the key before its first.
+/// A tier gets only what the pool has taken, so beside one every put passes through the pool.
+fn may_decline(store: &Store, request: &Reserve) -> bool {
+    request.optional && store.tiers.is_empty()
+}
+
+/// `parent` is the key before its first.
 fn is_worth_its_room(
     store: &mut Store,
     request: &Reserve,
@@ -187,8 +198,7 @@ fn is_worth_its_room(
     item: usize,
     parent: Option<Key>,
 ) -> bool {
-    // A tier gets only what the pool has taken.
-    let Some(key) = request.keys.get(item).filter(|_| request.optional && store.tiers.is_empty()) else {
+    let Some(key) = request.keys.get(item).filter(|_| may_decline(store, request)) else {
         return true;
     };
     let was_declined = |key: &Key| store.policy().was_declined(store.index(), key);

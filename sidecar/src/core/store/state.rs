@@ -27,10 +27,18 @@ pub(crate) enum Source {
     Tier { birth: Timestamp },
 }
 
-/// What has become of a key.
+/// What the rest of the core must hear of.
 pub(crate) enum Change {
     Removed(Key, Miss),
-    Renamed { old: Key, new: Key },
+    Renamed {
+        old: Key,
+        new: Key,
+    },
+    /// It is the last chunk of a hit. Only a store that has tiers says so.
+    Used(Key),
+    Puts {
+        may_decline: bool,
+    },
 }
 
 /// Each public field keeps its own rules. What changes several of them at once is a method here.
@@ -45,10 +53,14 @@ pub(crate) struct Store {
     pub counters: Statistics,
     /// The tiers that each new chunk is owed to.
     pub tiers: TierSet,
+    /// Those whose budgets are spent. No chunk stays in the pool for their sake.
+    pub rationed_tiers: TierSet,
     index: Index,
     policy: Box<dyn Policy>,
     changes: Vec<Change>,
     tick: Tick,
+    /// Whether the last put could have been declined.
+    may_decline: bool,
     /// Where `reclaim` goes on.
     next_slot: usize,
 }
@@ -73,10 +85,12 @@ impl Store {
             chains,
             counters,
             tiers,
+            rationed_tiers: TierSet::default(),
             index,
             policy,
             changes,
             tick,
+            may_decline: false,
             next_slot: 0,
         }
     }
@@ -346,6 +360,11 @@ impl Store {
         self.adopt_early_arrivals(id);
     }
 
+    /// It is the same for as long as no chunk has been used, stored or removed.
+    pub(crate) fn activity(&self) -> (u64, usize) {
+        (self.tick.0, self.index.len())
+    }
+
     /// Later uses count as more recent than all so far, and at least as this.
     pub(crate) fn tick(&mut self, least: Tick) -> Tick {
         self.tick = least.max(Tick(self.tick.0 + 1));
@@ -366,6 +385,21 @@ impl Store {
         self.tell_policy(Event::UsedWithAnchor(id));
     }
 
+    /// Call it before room is made for a put.
+    pub(crate) fn set_may_decline(&mut self, may_decline: bool) {
+        if std::mem::replace(&mut self.may_decline, may_decline) != may_decline {
+            self.tell_policy(Event::Puts { may_decline });
+            self.changes.push(Change::Puts { may_decline });
+        }
+    }
+
+    /// For the last chunk of a hit, once the policy has heard of that.
+    pub(crate) fn note_hit(&mut self, id: ChunkId) {
+        if !self.tiers.is_empty() {
+            self.changes.push(Change::Used(self.index[id].key));
+        }
+    }
+
     pub(crate) fn set_last_use(&mut self, id: ChunkId, tick: Tick) {
         self.index.touch(id, tick);
         self.control.set_last_use(self.index[id].home, tick.0);
@@ -374,11 +408,13 @@ impl Store {
     /// Evicts the chunk that the policy picks, unless the tenant has no leaf.
     pub(crate) fn evict_from(&mut self, tenant: TenantId) -> bool {
         self.policy_mut();
-        let Self { control, pages, index, tiers, policy, .. } = self;
-        let is_owed =
-            |id: ChunkId| index[id].parts().any(|part| control.owed(pages[part].head()) & tiers.0 != 0);
-        let Some(victim) = policy.victim(index, tenant, &is_owed) else { return false };
-        if is_owed(victim) && self.why_stale(victim).is_none() {
+        let Self { control, pages, index, tiers, rationed_tiers, policy, .. } = self;
+        let is_owed_to = |id: ChunkId, tiers: u64| {
+            index[id].parts().any(|part| control.owed(pages[part].head()) & tiers != 0)
+        };
+        let is_awaited = |id| is_owed_to(id, tiers.0 & !rationed_tiers.0);
+        let Some(victim) = policy.victim(index, tenant, &is_awaited) else { return false };
+        if is_owed_to(victim, tiers.0) && self.why_stale(victim).is_none() {
             self.count_loss();
         }
         self.remove(victim, Miss::Evicted);

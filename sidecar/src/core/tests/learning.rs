@@ -83,6 +83,23 @@ fn with_optional_puts_it_keeps_some_long_conversations_whole_whichever_way_they_
 }
 
 #[test]
+fn what_cannot_be_declined_passes_through_and_makes_room_for_the_next_request_on_any_number_of_ranks() {
+    for ranks in [1, 2, 8] {
+        // As in SGLang and LMCache, each rank has a chain of its own. The pool has room for a third of the agents.
+        let of_ranks = |keys: &Vec<Key>| {
+            let of_rank = |rank| keys.iter().map(|key| Key(key.0.map(|byte| byte ^ rank))).collect();
+            (0..ranks).map(|rank| of_rank(rank << 4)).collect::<Trace>()
+        };
+        let trace: Trace = agents_in_turn().iter().flat_map(of_ranks).collect();
+        let mut engine = Engine::new(180 * u64::from(ranks), Eviction::Learned);
+        // A hit ends where any rank's does.
+        let play = |chains: &[Vec<Key>]| chains.chunks(1).map(|chain| engine.play(chain)).min().unwrap();
+        let hits: usize = trace.chunks(ranks.into()).map(play).sum();
+        assert!(hits > 900 * 43 / 7, "{hits} hits on {ranks} ranks, where LRU has none");
+    }
+}
+
+#[test]
 fn only_an_optional_put_is_declined_and_not_if_a_tier_wants_it() {
     for (optional, tiers, is_declined) in [(true, 0..0, true), (false, 0..0, false), (true, 0..1, false)] {
         let mut engine = Engine { optional, ..Engine::new(180, Eviction::Learned) };
@@ -216,17 +233,16 @@ fn the_piece_of_a_request_that_is_still_running_outlasts_a_finished_one() {
 
 #[test]
 fn a_chunk_that_a_tier_has_yet_to_get_is_passed_over_but_not_for_ever() {
-    let mut engine = pool_that_scorns_newcomers();
-    engine.pool.store.tiers = TierSet::from_iter([0]);
-    put_newcomers(&mut engine, 5000..5001);
-    engine.pool.store.tiers = TierSet::default();
-    put_newcomers(&mut engine, 5001..5002);
-    engine.pool.store.tiers = TierSet::from_iter([0]);
-    put_newcomers(&mut engine, 6000..6008);
-    assert!(has_all(&engine, &chain(5000, 10)) && !has_all(&engine, &chain(5001, 10)));
-    assert_eq!(engine.pool.store.control.get(Header::Losses), 0);
-    put_newcomers(&mut engine, 7000..7030);
-    assert!(!has_all(&engine, &chain(5000, 10)));
+    let (one, none) = (TierSet::from_iter([0]), TierSet::default());
+    for (tiers, rationed, is_kept) in [(one, none, true), (none, none, false), (one, one, false)] {
+        let mut engine = pool_that_scorns_newcomers();
+        (engine.pool.store.tiers, engine.pool.store.rationed_tiers) = (tiers, rationed);
+        put_newcomers(&mut engine, 5000..5009);
+        assert_eq!(has_all(&engine, &chain(5000, 10)), is_kept, "{tiers:?}, {rationed:?}");
+        assert_eq!(engine.pool.store.control.get(Header::Losses) > 0, rationed == one);
+        put_newcomers(&mut engine, 7000..7030);
+        assert!(!has_all(&engine, &chain(5000, 10)));
+    }
 }
 
 #[test]

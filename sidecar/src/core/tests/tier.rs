@@ -314,7 +314,7 @@ impl Tier {
                     self.objects.insert(header.key, Object { landed: now, ..object.clone() });
                 }
                 let lacking = touch.iter().filter(|key| !self.objects.contains_key(*key) || lies());
-                Answer::Written { lacking: lacking.copied().collect() }
+                Answer::Written { lacking: lacking.copied().collect(), stored_bytes: task.bytes }
             }
             Work::Remove(removal) => {
                 removal.keys.iter().for_each(|key| _ = self.objects.remove(key));

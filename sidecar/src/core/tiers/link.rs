@@ -18,6 +18,12 @@ const FIRST_BANDWIDTH: f64 = 640e6;
 const WINDOW_TRIPS: f64 = 3.0;
 const LEAST_PATIENCE: Duration = Duration::from_millis(100);
 const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+/// A server may copy a whole value before it sends a byte, for several tasks in turn, and it finishes that even if
+/// the task is given up. So a task may also be silent for as long as its bytes take at this speed.
+const SLOWEST_PREPARATION: f64 = 50e6;
+/// Reads that share a link end together, and are then unpacked while it idles. So one more starts when they have
+/// less than this many seconds to go.
+const HANDOVER: f64 = 0.025;
 const LONGEST_SILENCE: f64 = 10.0;
 /// How often a tier that is being declined is tried all the same.
 const RETRIAL: Duration = Duration::from_secs(10);
@@ -109,19 +115,23 @@ impl Link {
     }
 
     /// How long a task may be silent: a new connection with TLS, or what other tasks have lately needed.
-    /// It may also have to wait for the `queued` bytes of other tasks.
-    pub(crate) fn patience(&self, queued: u64) -> Duration {
+    /// It may also have to wait for the `queued` bytes of other tasks, and for the server to get its `own` ready.
+    pub(crate) fn patience(&self, queued: u64, own: u64) -> Duration {
         let turn =
             Duration::from_secs_f64(self.bandwidth().map_or(0.0, |bandwidth| queued as f64 / bandwidth));
         let usual = Duration::from_secs_f64(self.silence.0 + 4.0 * self.silence.1);
-        self.latency().map_or(FIRST_PATIENCE, |latency| LEAST_PATIENCE + 4 * latency).max(usual).max(turn)
+        let connecting = self.latency().map_or(FIRST_PATIENCE, |latency| LEAST_PATIENCE + 4 * latency);
+        (connecting + Duration::from_secs_f64(own as f64 / SLOWEST_PREPARATION)).max(usual).max(turn)
     }
 
     /// An urgent task passes the window, so that a short lookup need not wait for a long one to end.
     pub(crate) fn has_room(&mut self, traits: Traits, is_urgent: bool, now: Instant) -> bool {
         let trip = self.latency().unwrap_or_default().as_secs_f64();
         let window = trip * self.bandwidth().map_or(FIRST_BANDWIDTH, |bandwidth| WINDOW_TRIPS * bandwidth);
-        let is_open = is_urgent || self.tasks < traits.parallel || (self.bytes_in_flight as f64) < window;
+        let is_ending =
+            self.bandwidth().is_some_and(|speed| (self.bytes_in_flight as f64) < HANDOVER * speed);
+        let parallel = traits.parallel + usize::from(is_ending);
+        let is_open = is_urgent || self.tasks < parallel || (self.bytes_in_flight as f64) < window;
         let most = traits.most_parallel + if is_urgent { traits.parallel } else { 0 };
         is_open && self.tasks < most && self.pace.allows(self.tasks, now)
     }

@@ -41,6 +41,8 @@ pub(crate) struct Traits {
     /// Whether reads report their progress, and so are sent again when they fall silent.
     pub is_streamed: bool,
     pub is_read_only: bool,
+    /// The most bytes a second that it is to be given, on average.
+    pub write_rate: Option<u64>,
     /// Whether other sidecars may be using the same objects.
     pub is_shared: bool,
     /// Whether it can carry erasures to those, and whether its objects can be listed.
@@ -59,6 +61,7 @@ impl Traits {
             asked_keys: 64,
             is_streamed: false,
             is_read_only: false,
+            write_rate: None,
             is_shared: true,
             has_notes: false,
             can_list: false,
@@ -105,7 +108,7 @@ pub(crate) enum Work<Filled = Held, Empty = (Key, Held)> {
     /// Reads the headers of the leading keys that have an object.
     Peek(Vec<Key>),
     Read(Vec<Empty>),
-    /// Afterwards the keys in `touch` are marked as used, in order.
+    /// Afterwards the keys in `touch` are marked as used, in order. Either list may be empty.
     Write {
         chunks: Vec<(Header, Filled)>,
         touch: Vec<Key>,
@@ -149,6 +152,8 @@ pub(crate) enum Answer {
     /// `lacking` is what the tier turned out not to have of the keys to touch.
     Written {
         lacking: Vec<Key>,
+        /// With the headers, and after compression.
+        stored_bytes: u64,
     },
     Purged(Purged),
     /// Each once.

@@ -8,12 +8,12 @@ use kvsidecar_protocol::Key;
 use kvsidecar_protocol::control::Header;
 use kvsidecar_protocol::messages::TierStatistics;
 
-use super::backlog::{Backlog, Cause};
+use super::backlog::Backlog;
 use super::deletions::{Deletion, Deletions};
 use super::note::Note;
 use crate::core::context::Context;
 use crate::core::scopes::{Erasure, Selector};
-use crate::core::store::{Cached, Store};
+use crate::core::store::Cached;
 use crate::core::tiers::{Answer, Fault, Purge, Purged, Removal, TaskId};
 
 /// A point in each tier's work, for `has_reached`.
@@ -44,7 +44,7 @@ impl Writer {
     /// It takes up the writes and the purge that an earlier sidecar has left unfinished.
     pub(crate) fn new(cx: &mut Context) -> Self {
         let queues = |tier: usize| Queues {
-            backlog: Backlog::new(tier),
+            backlog: Backlog::new(cx, tier),
             deletions: Deletions::default(),
             note: cx.tiers[tier].traits.has_notes.then(|| Note::new(tier, cx.now)),
         };
@@ -75,9 +75,9 @@ impl Writer {
             .min()
     }
 
-    pub(crate) fn add_counts(&self, tier: usize, counts: &mut TierStatistics) {
+    pub(crate) fn add_counts(&self, tier: usize, counts: &mut TierStatistics, now: Instant) {
         let Queues { backlog, deletions, note } = &self.0[tier];
-        counts.queued_chunks = backlog.count() as u64;
+        backlog.add_counts(counts, now);
         counts.pending_erasures = (deletions.count() + note.as_ref().map_or(0, Note::announcements)) as u64;
     }
 
@@ -112,21 +112,27 @@ impl Writer {
     pub(crate) fn write_behind(&mut self, cx: &mut Context, keys: &[Key]) {
         for key in keys {
             for tier in Cached::find(&cx.store, key).map(Cached::owed).unwrap_or_default().iter() {
-                self.0[tier].backlog.push(cx, *key, Cause::Put);
+                self.0[tier].backlog.push(cx, *key);
             }
         }
     }
 
-    /// For a chunk that has come from a slower tier.
-    pub(crate) fn promote(&mut self, cx: &mut Context, key: Key, from: usize) {
+    /// For a chunk that has come from a tier. The faster ones lack it.
+    pub(crate) fn note_fetched(&mut self, cx: &mut Context, key: Key, from: usize) {
+        self.0[from].backlog.note_fetched(key, cx.now);
         for tier in cx.store.tiers.iter().filter(|&tier| tier < from) {
-            self.0[tier].backlog.push(cx, key, Cause::Promoted);
+            self.0[tier].backlog.push(cx, key);
         }
     }
 
-    /// Moves up those of a lookup's keys that are still queued, since they are wanted again.
-    pub(crate) fn raise(&mut self, store: &Store, keys: &[Key]) {
-        self.0.iter_mut().for_each(|queues| queues.backlog.raise(store, keys));
+    /// For the last chunk of a hit. Each tier is to have its chain.
+    pub(crate) fn note_use(&mut self, cx: &Context, key: Key) {
+        cx.store.tiers.iter().for_each(|tier| self.0[tier].backlog.note_use(cx, key));
+    }
+
+    /// For a chunk that has been evicted.
+    pub(crate) fn note_lost(&mut self, cx: &mut Context, key: &Key) {
+        self.0.iter_mut().for_each(|queues| queues.backlog.note_lost(cx, key));
     }
 
     /// For a chunk that has left the pool on purpose, so that no tier is owed it.
@@ -215,6 +221,8 @@ impl Writer {
             }
             backlog.pump(cx, cx.tiers[tier].is_ready() && !deletions.holds_back_writes());
         }
+        cx.store.rationed_tiers =
+            (0..self.0.len()).filter(|&tier| self.0[tier].backlog.is_rationed()).collect();
     }
 
     fn delete(&mut self, cx: &mut Context, tier: usize, deletion: Deletion) {

@@ -27,6 +27,8 @@ pub(crate) struct Batch {
     pub keys: Vec<Key>,
     /// The models whose chunks' size has changed.
     pub chunk_bytes: HashMap<Arc<str>, u64>,
+    /// Whether puts may be declined, if that has changed.
+    pub may_decline: Option<bool>,
     /// After how many of the lookups to start afresh.
     pub reset: Option<usize>,
 }

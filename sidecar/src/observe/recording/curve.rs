@@ -25,9 +25,15 @@ impl LiveCurve {
         Self { curve, held: VecDeque::new(), held_keys: 0 }
     }
 
-    pub(super) fn observe(&mut self, model: &Arc<str>, keys: &[Key], chunk_bytes: Option<u64>) {
+    pub(super) fn observe(
+        &mut self,
+        model: &Arc<str>,
+        keys: &[Key],
+        chunk_bytes: Option<u64>,
+        may_decline: bool,
+    ) {
         if let Some(chunk_bytes) = chunk_bytes {
-            return self.curve.observe(keys, chunk_bytes);
+            return self.curve.observe(keys, chunk_bytes, may_decline);
         }
         self.held.push_back((model.clone(), keys.to_vec()));
         self.held_keys += keys.len();
@@ -36,11 +42,11 @@ impl LiveCurve {
         }
     }
 
-    pub(super) fn release(&mut self, model: &Arc<str>, chunk_bytes: u64) {
+    pub(super) fn release(&mut self, model: &Arc<str>, chunk_bytes: u64, may_decline: bool) {
         for (owner, keys) in std::mem::take(&mut self.held) {
             if owner == *model {
                 self.held_keys -= keys.len();
-                self.observe(model, &keys, Some(chunk_bytes));
+                self.observe(model, &keys, Some(chunk_bytes), may_decline);
             } else {
                 self.held.push_back((owner, keys));
             }

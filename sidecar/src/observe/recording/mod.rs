@@ -75,6 +75,10 @@ impl Recorder {
         self.shared.lock().unwrap().batch.chunk_bytes.insert(model.clone(), pages * self.page_bytes);
     }
 
+    pub(crate) fn set_puts(&self, may_decline: bool) {
+        self.shared.lock().unwrap().batch.may_decline = Some(may_decline);
+    }
+
     pub(crate) fn hand_over(&self) {
         if !self.shared.lock().unwrap().batch.is_empty() {
             self.worker.unpark();

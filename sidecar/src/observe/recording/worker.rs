@@ -18,6 +18,7 @@ pub(crate) struct Worker {
     files: Option<Files>,
     curve: Option<LiveCurve>,
     chunk_bytes: HashMap<Arc<str>, u64>,
+    may_decline: bool,
     /// Only the counts that nothing else here keeps.
     counts: ReuseStatistics,
 }
@@ -35,6 +36,7 @@ impl Worker {
                 .transpose()?,
             curve: config.curve.then(|| LiveCurve::new(config)),
             chunk_bytes: HashMap::new(),
+            may_decline: false,
             counts: ReuseStatistics::default(),
         })
     }
@@ -77,8 +79,9 @@ impl Worker {
 
     /// Leaves the batch empty, with its memory for the loop to fill again.
     fn take(&mut self, batch: &mut Batch) {
+        self.may_decline = batch.may_decline.take().unwrap_or(self.may_decline);
         for (model, bytes) in batch.chunk_bytes.drain() {
-            self.curve.iter_mut().for_each(|curve| curve.release(&model, bytes));
+            self.curve.iter_mut().for_each(|curve| curve.release(&model, bytes, self.may_decline));
             self.chunk_bytes.insert(model, bytes);
         }
         let mut rest = &batch.keys[..];
@@ -94,7 +97,9 @@ impl Worker {
                 self.counts.unique_chunks += keys.iter().filter(|key| self.filter.is_new(key)).count() as u64;
                 self.files.iter_mut().for_each(|files| files.add(time, keys, chunk_bytes, &lookup.model));
             }
-            self.curve.iter_mut().for_each(|curve| curve.observe(&lookup.model, keys, chunk_bytes));
+            self.curve
+                .iter_mut()
+                .for_each(|curve| curve.observe(&lookup.model, keys, chunk_bytes, self.may_decline));
             // A batch takes milliseconds, for which a request that needs this core would otherwise wait.
             std::thread::yield_now();
         }

@@ -1,4 +1,4 @@
-//! The files of a disk tier: `1/ab/abcd….kv` for the key `abcd…`, in format 1. No other name is ever removed,
+//! The files of a disk tier: `1/ab/abcd….kv` for the key `abcd…`, in either format. No other name is ever removed,
 //! but for our own drafts. Every method may wait for the disk, except `leading_run` and `contains`.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
@@ -18,9 +18,11 @@ use tracing::info;
 
 use super::catalogue::Catalogue;
 use super::transfer;
-use crate::core::{Origin, Purge, Purged};
+use crate::core::{Purge, Purged};
 use crate::pool::MODE;
-use crate::tiers::object::{Object, decode_header, parse_key, time};
+use crate::tiers::format::{self, Keyring};
+use crate::tiers::object::{Object, parse_key, time};
+use crate::tiers::purging::Purging;
 use crate::tiers::tier::Arrival;
 
 const FORMAT: &str = "1";
@@ -79,7 +81,7 @@ impl Directory {
     }
 
     pub(crate) fn header(&self, key: &Key) -> io::Result<Option<Vec<u8>>> {
-        self.open(key)?.map(transfer::read_header).transpose()
+        self.open(key)?.as_ref().map(transfer::read_header).transpose()
     }
 
     pub(crate) fn read(&self, object: &mut Object) -> io::Result<Arrival> {
@@ -128,29 +130,29 @@ impl Directory {
     }
 
     /// It reads a file's header only if it has to, and goes on past a file that it cannot delete.
-    pub(crate) fn purge(&self, purge: &Purge, started: Instant) -> io::Result<Purged> {
+    pub(crate) fn purge(&self, purge: &Purge, keys: &Keyring, started: Instant) -> io::Result<Purged> {
         let now = time();
         let suspects = self.catalogue().except_births(|birth| purge.spares_birth(birth, now));
         let mut outcome = Ok(());
-        let mut purged = Purged::default();
+        let mut purging = Purging::new(purge, keys);
         for key in suspects {
             let is_certain =
                 purge.all_before().is_some_and(|moment| self.catalogue().has_from_before(&key, moment));
-            let origin = if is_certain { None } else { self.origin(&key) };
-            // A damaged or unreadable file may be anyone's.
-            let is_covered = origin.as_ref().is_none_or(|origin| purge.covers(origin, time()));
+            let is_covered = is_certain || purging.covers(&key, &self.header_to_purge(&key));
             if is_covered && self.catalogue().has_from_before(&key, started) {
                 outcome = outcome.and(self.remove(&key));
-                purged.add(purge, origin.as_ref());
             }
         }
-        outcome.map(|()| purged)
+        outcome.and(purging.finish().map_err(io::Error::other))
     }
 
-    fn origin(&self, key: &Key) -> Option<Origin> {
-        let origin = decode_header(&self.header(key).ok()??, key)?.origin;
-        self.catalogue().set_birth(key, origin.birth);
-        Some(origin)
+    /// A file that cannot be read counts as damaged.
+    fn header_to_purge(&self, key: &Key) -> Vec<u8> {
+        let bytes = self.header(key).ok().flatten().unwrap_or_default();
+        if format::is_header_of(&bytes, key) {
+            self.catalogue().set_birth(key, format::birth_of(&bytes));
+        }
+        bytes
     }
 
     /// Reads a block and writes one, both around the page cache.

@@ -20,6 +20,7 @@ use kvsidecar_protocol::Key;
 use tokio::sync::Mutex;
 
 use self::directory::Directory;
+use super::format::Keyring;
 use super::object::Object;
 use super::tier::{Arrival, Plan, Tier};
 use crate::config::{TierUrl, values};
@@ -127,11 +128,11 @@ impl Tier for Disk {
             .await
     }
 
-    async fn purge(&self, purge: Arc<Purge>, started: Instant) -> Result<Purged, Fault> {
+    async fn purge(&self, purge: Arc<Purge>, keys: Keyring, started: Instant) -> Result<Purged, Fault> {
         let turn = self.purging.clone().lock_owned().await;
         self.blocking(move |directory| {
             let _turn = turn;
-            directory.purge(&purge, started)
+            directory.purge(&purge, &keys, started)
         })
         .await
     }

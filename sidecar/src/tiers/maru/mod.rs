@@ -22,7 +22,8 @@ use self::client::Client;
 use self::settings::Settings;
 use self::share::Share;
 use self::wire::{Listed, Place, Request};
-use super::object::{HEADER_BYTES, Object, decode_header, object_names};
+use super::format::{self, HEADER_BYTES};
+use super::object::{Object, object_names};
 use super::tier::{Arrival, Plan, Tier};
 use crate::config::TierUrl;
 use crate::core::Fault;
@@ -83,10 +84,10 @@ impl Tier for Maru {
             let (names, mut headers) = (object_names(&keys), Vec::new());
             for (index, place) in client.look_up(&names)?.into_iter().map_while(|place| place).enumerate() {
                 let mut header = vec![0; HEADER_BYTES.min(place.length as usize)];
-                if copy(client, &place, [&mut header[..]].into_iter())? == Arrival::Absent {
+                if copy(client, &place, vec![&mut header[..]])? == Arrival::Absent {
                     break;
                 }
-                let is_bad = decode_header(&header, &keys[index]).is_none();
+                let is_bad = !format::is_header_of(&header, &keys[index]);
                 if !is_bad || client.look_up(&names[index..=index])? == [Some(place)] {
                     headers.push(header);
                 }
@@ -106,8 +107,10 @@ impl Tier for Maru {
             for (mut object, place) in objects.into_iter().zip(&places) {
                 let arrival = match place {
                     None => Arrival::Absent,
-                    Some(place) if place.length != object.bytes() => Arrival::Damaged,
-                    Some(place) => copy(client, place, object.slices_mut())?,
+                    Some(place) => match object.room_for(place.length) {
+                        Some(room) => copy(client, place, room)?,
+                        None => Arrival::Damaged,
+                    },
                 };
                 arrivals.push((object, arrival));
             }
@@ -159,11 +162,7 @@ impl Tier for Maru {
     }
 }
 
-fn copy<'a>(
-    client: &Client,
-    place: &Place,
-    slices: impl Iterator<Item = &'a mut [u8]>,
-) -> Result<Arrival, Fault> {
+fn copy(client: &Client, place: &Place, slices: Vec<&mut [u8]>) -> Result<Arrival, Fault> {
     let Some(region) = client.region(&place.handle)? else { return Ok(Arrival::Absent) };
     let mut offset = place.offset;
     for slice in slices {
@@ -172,7 +171,7 @@ fn copy<'a>(
         }
         offset += slice.len() as u64;
     }
-    Ok(Arrival::Filled)
+    Ok(Arrival::Filled(offset - place.offset))
 }
 
 async fn blocking<T: Send + 'static>(

@@ -28,8 +28,13 @@ HEADER = 4096
 PIECE = 1 << 30
 # Each buffer is a transfer of its own, and Mooncake stalls for a minute when too many are queued.
 MOST_BUFFERS = 1024
-# From this size a read gains more by not spinning than it loses to a call on the master.
+# From this size a read gains more by not spinning than it loses to a call on the master. Below it, a copy
+# costs less than a second transfer for the header.
 LARGE = 1 << 20
+# No call reads more bytes of small objects, with their headers.
+SMALL_READ = 33 << 20
+# The sidecar's staging file is registered this far ahead of its use.
+STAGING_STEP = 32 << 20
 POLL_NANOSECONDS = 200_000
 NICENESS = 10
 # Mooncake makes as many replicas as it can, each on a segment of its own, and tries this many segments.
@@ -85,8 +90,9 @@ def register(store: Any, address: int, size: int) -> None:
 class Pool:
     """Registering pins memory under RDMA, so each part is registered once, after it has got its memory."""
 
-    def __init__(self, store: Any, path: str, offset: int, size: int) -> None:
+    def __init__(self, store: Any, path: str | int, offset: int, size: int) -> None:
         self.store, self.ends, self.populated, self.lock = store, [0], 0, threading.Lock()
+        self.size = size
         with open(path, "r+b", buffering=0) as file:
             access = mmap.PROT_READ | mmap.PROT_WRITE
             self.start: int = libc.mmap(None, size, access, mmap.MAP_SHARED, file.fileno(), offset)
@@ -129,6 +135,16 @@ def scatter(address: int, buffers: Buffers) -> None:
         address += size
 
 
+def leading(buffers: Buffers, count: int) -> Buffers:
+    """Their first `count` bytes."""
+    result = []
+    for address, size in buffers:
+        if count > 0:
+            result.append((address, min(size, count)))
+        count -= size
+    return result
+
+
 def total(buffers: Buffers) -> int:
     return sum(size for _, size in buffers)
 
@@ -141,6 +157,8 @@ class Client:
         if pool:
             self.pool = Pool(store, pool["path"], pool["offset"], pool["size"])
             self.pool.cover(pool["ready"])
+        self.staging: Pool | None = None
+        self.staging_lock = threading.Lock()
         self.is_proven = False
         self.local = threading.local()
         self.sessions: collections.Counter[str] = collections.Counter()
@@ -203,22 +221,19 @@ class Client:
         return [len(header) for header in headers], b"".join(headers)
 
     def read(self, call: Json, _: bytes) -> tuple[list[int], bytes]:
-        """The headers, and for each object 1 if it arrived, 0 if absent, -1 if it has another length."""
+        """The headers, and for each object its length if it arrived, 0 if absent, -1 if it is too long."""
         names, objects = call["names"], self._objects(call)
-        sizes = [total(buffers) for buffers in objects]
-        if sum(map(len, objects)) > MOST_BUFFERS:
-            codes = [self._read_staged(name, buffers) for name, buffers in zip(names, objects, strict=True)]
-        elif sum(sizes) >= LARGE * len(sizes) and self._sizes_in_memory(names) == sizes:
-            codes = self._read_ranges(names, objects)
+        if sum(map(total, objects)) < LARGE * len(objects):
+            codes = self._read_small(names, objects)
         else:
-            codes = self.store.batch_get_into_multi_buffers(names, *self._columns(objects))
+            codes = self._read_large(names, objects)
         arrivals = []
         for name, buffers, code in zip(names, objects, answered(codes), strict=True):
-            if code == total(buffers):
-                arrivals.append(1)
+            if code > 0:
+                arrivals.append(code)
             elif code in (NOT_FOUND, NOT_READY) or (size := answered([self.store.get_size(name)])[0]) < 0:
                 arrivals.append(0)
-            elif size != total(buffers):
+            elif size > total(buffers):
                 arrivals.append(-1)
             elif arrivals:
                 arrivals.append(0)
@@ -369,19 +384,35 @@ class Client:
         return answered(self.store.batch_is_exist(names))
 
     def _headers(self) -> int:
-        """This thread's registered room for the headers of one call."""
-        if not hasattr(self.local, "address"):
-            self.local.memory = memory = mmap.mmap(-1, 512 * HEADER)
+        """This thread's room for the headers of one call."""
+        return self._own_memory("headers", 512 * HEADER)
+
+    def _own_memory(self, name: str, size: int) -> int:
+        """The address of registered memory that this thread keeps."""
+        if not hasattr(self.local, name):
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
             address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-            register(self.store, address, len(memory))
-            self.local.address = address
-        return int(self.local.address)
+            register(self.store, address, size)
+            setattr(self.local, name, (memory, address))
+        return int(getattr(self.local, name)[1])
 
     def _objects(self, call: Json) -> list[Buffers]:
-        return [
-            [(self._headers() + index * HEADER, HEADER), *self.pool.buffers(extents, call["ready"])]
-            for index, extents in enumerate(call["extents"])
-        ]
+        """An object's body is in the pool, or in the file in which the sidecar has encoded it."""
+        objects, headers = [], self._headers()
+        for index, (is_staged, extents) in enumerate(call["bodies"]):
+            if is_staged:
+                ((offset, length),) = extents
+                staging = self._staging_file(*call["staging"])
+                body = staging.buffers(extents, min(staging.size, offset + length + STAGING_STEP))
+            else:
+                body = self.pool.buffers(extents, call["ready"])
+            objects.append([(headers + index * HEADER, HEADER), *body])
+        return objects
+
+    def _staging_file(self, descriptor: int, size: int) -> Pool:
+        with self.staging_lock:
+            self.staging = self.staging or Pool(self.store, descriptor, 0, size)
+            return self.staging
 
     @staticmethod
     def _columns(objects: list[Buffers]) -> list[list[list[int]]]:
@@ -432,6 +463,31 @@ class Client:
     def _sizes_in_memory(self, names: list[str]) -> list[int | None]:
         return [each[0].size if each else None for each in self._replicas(names)]
 
+    def _read_small(self, names: list[str], objects: list[Buffers]) -> list[int]:
+        """A read into one buffer is also the only kind that need not know the object's length."""
+        sizes = [total(buffers) for buffers in objects]
+        start = self._own_memory("small", SMALL_READ)
+        *addresses, end = itertools.accumulate(sizes, initial=start)
+        assert end <= start + SMALL_READ
+        codes: list[int] = self.store.batch_get_into(names, addresses, sizes)
+        for address, buffers, code in zip(addresses, objects, codes, strict=True):
+            scatter(address, leading(buffers, code))
+        return codes
+
+    def _read_large(self, names: list[str], objects: list[Buffers]) -> list[int]:
+        """Those that are in a holder's memory go straight to their buffers, unless these are too many."""
+        stored = zip(names, objects, self._sizes_in_memory(names), strict=True)
+        direct = {name: leading(room, size) for name, room, size in stored if size and size <= total(room)}
+        if sum(map(len, direct.values())) > MOST_BUFFERS:
+            direct = {}
+        codes = {}
+        if direct:
+            codes = dict(zip(direct, self._read_ranges(list(direct), list(direct.values())), strict=True))
+        if others := {name: room for name, room in zip(names, objects, strict=True) if name not in direct}:
+            for (name, room), exists in zip(others.items(), self._exist(list(others)), strict=True):
+                codes[name] = self._read_staged(name, room) if exists == 1 else NOT_FOUND
+        return [codes[name] for name in names]
+
     def _read_ranges(self, names: list[str], objects: list[Buffers]) -> list[int]:
         """This form sleeps while it waits, where the others spin, but asks the master once for each key."""
         libc.prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(POLL_NANOSECONDS))
@@ -451,8 +507,7 @@ class Client:
     def _read_staged(self, name: str, buffers: Buffers) -> int:
         with self._staging(total(buffers)) as address:
             (code,) = answered(self.store.batch_get_into([name], [address], [total(buffers)]))
-            if code == total(buffers):
-                scatter(address, buffers)
+            scatter(address, leading(buffers, code))
             return code
 
     def _replace_staged(self, name: str, buffers: Buffers, placement: Any) -> int:

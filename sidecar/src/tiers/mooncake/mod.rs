@@ -19,8 +19,9 @@ use tokio::sync::Semaphore;
 use self::helper::Reply;
 use self::settings::Settings;
 use self::supervisor::{Role, Supervisor};
+use super::format::HEADER_BYTES;
 use super::notes::Notes;
-use super::object::{HEADER_BYTES, Object, object_names};
+use super::object::{Body, Object, object_names};
 use super::tier::{Arrival, Plan, Tier};
 use crate::config::TierUrl;
 use crate::core::Fault;
@@ -107,15 +108,26 @@ impl Mooncake {
     }
 
     fn transfer(&self, call: &str, objects: &[Object]) -> Value {
-        let extents = |object: &Object| -> Vec<[u64; 2]> {
-            object.pages.extents().iter().map(|extent| [extent.offset, extent.length]).collect()
-        };
-        json!({
+        let mut call = json!({
             "call": call,
             "names": object_names(objects.iter().map(|object| &object.key)),
-            "extents": objects.iter().map(extents).collect::<Vec<_>>(),
             "ready": self.pool.ready_bytes(),
-        })
+        });
+        let mut bodies = Vec::new();
+        for object in objects {
+            bodies.push(match &object.body {
+                Body::Pages(pages) => {
+                    let extents = pages.extents().iter().map(|extent| [extent.offset, extent.length]);
+                    json!([false, extents.collect::<Vec<_>>()])
+                }
+                Body::Staged(staged) => {
+                    call["staging"] = json!([staged.staging().descriptor(), staged.staging().size()]);
+                    json!([true, [[staged.offset(), staged.bytes().len()]]])
+                }
+            });
+        }
+        call["bodies"] = bodies.into();
+        call
     }
 }
 
@@ -156,9 +168,9 @@ impl Tier for Mooncake {
         let answers = reply.values.iter().zip(reply.data.chunks_exact(HEADER_BYTES));
         let arrivals = objects.into_iter().zip(answers).map(|(mut object, (code, header))| {
             object.header.copy_from_slice(header);
-            let arrival = match code {
-                1 => Arrival::Filled,
-                0 => Arrival::Absent,
+            let arrival = match u64::try_from(*code) {
+                Ok(0) => Arrival::Absent,
+                Ok(length) if object.room_for(length).is_some() => Arrival::Filled(length),
                 _ => Arrival::Damaged,
             };
             (object, arrival)

@@ -4,6 +4,7 @@
 use std::error::Error;
 
 use crate::core::Fault;
+use crate::tiers::tls;
 
 pub(super) struct Answer {
     pub status: u16,
@@ -24,7 +25,8 @@ pub(super) fn of(error: &object_store::Error) -> Fault {
     let Some(Answer { status, code }) = answer(error) else {
         let causes = std::iter::successors(Some(error as &dyn Error), |&error| error.source());
         let cause = causes.last().map(ToString::to_string).unwrap_or_default();
-        return Fault::Unreachable(cause.chars().take_while(|&letter| letter != '<').take(200).collect());
+        let cause: String = cause.chars().take_while(|&letter| letter != '<').take(200).collect();
+        return Fault::Unreachable(tls::advice(&cause).unwrap_or(cause));
     };
     let is_from_sts = error.to_string().contains("AssumeRoleWithWebIdentity") || code.contains("Identity");
     let hint = match (status, code.as_str()) {

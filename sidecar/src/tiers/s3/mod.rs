@@ -2,6 +2,7 @@
 //! lifecycle rule on the bucket.
 
 mod fault;
+mod presence;
 mod settings;
 
 use std::sync::Arc;
@@ -18,9 +19,11 @@ use object_store::{GetOptions, ObjectStore, ObjectStoreExt, PutPayload};
 use tokio::time::{Duration, timeout};
 use tracing::warn;
 
+use self::presence::Presence;
 use self::settings::Settings;
+use super::format::HEADER_BYTES;
 use super::notes::{NOTE_BYTES, Notes};
-use super::object::{HEADER_BYTES, Object, object_name, object_prefix, parse_key};
+use super::object::{OBJECT_PREFIX, Object, object_name, parse_key};
 use super::tier::{Arrival, Listing, Plan, Tier};
 use crate::config::TierUrl;
 use crate::core::Fault;
@@ -73,12 +76,13 @@ struct Bucket {
     prefix: Path,
     transfers: AmazonS3,
     probes: AmazonS3,
+    presence: Presence,
 }
 
 impl Bucket {
     fn new(settings: &Settings) -> Result<Self> {
         let (transfers, probes) = settings.clients()?;
-        Ok(Self { prefix: settings.prefix.clone(), transfers, probes })
+        Ok(Self { prefix: settings.prefix.clone(), transfers, probes, presence: Presence::default() })
     }
 
     fn path(&self, name: &str) -> Path {
@@ -95,25 +99,26 @@ impl Bucket {
             Err(error) if is_absent(&error) => return Ok(Arrival::Absent),
             response => response.map_err(|error| fault::of(&error))?,
         };
-        if response.meta.size != object.bytes() {
-            return Ok(Arrival::Damaged);
-        }
+        let length = response.meta.size;
+        let Some(mut filling) = object.filling(length) else { return Ok(Arrival::Damaged) };
         let (mut body, mut piece) = (response.into_stream(), Bytes::new());
-        let progress = object.progress.clone();
-        let mut next = async || body.try_next().await.map_err(|error| fault::of(&error));
-        for mut slice in object.slices_mut() {
-            while !slice.is_empty() {
-                if piece.is_empty() {
-                    piece =
-                        next().await?.ok_or_else(|| Fault::Unreachable("its answer was cut short".into()))?;
-                    progress.add(piece.len());
-                }
-                let (now, later) = slice.split_at_mut(slice.len().min(piece.len()));
-                piece.copy_to_slice(now);
-                slice = later;
+        while let Some(room) = filling.room() {
+            if piece.is_empty() {
+                let next = body.try_next().await.map_err(|error| fault::of(&error))?;
+                piece = next.ok_or_else(|| Fault::Unreachable("its answer was cut short".into()))?;
             }
+            let count = room.len().min(piece.len());
+            piece.copy_to_slice(&mut room[..count]);
+            filling.advance(count);
         }
-        Ok(Arrival::Filled)
+        Ok(Arrival::Filled(length))
+    }
+
+    /// Those of the keys that have no object.
+    async fn lacking(&self, keys: Vec<Key>) -> Result<Vec<Key>, Fault> {
+        let has = self.contains(&keys).await?;
+        keys.iter().zip(&has).for_each(|(&key, &has)| self.presence.note(key, has));
+        Ok(keys.into_iter().zip(has).filter(|&(_, has)| !has).map(|(key, _)| key).collect())
     }
 
     async fn put(&self, object: Object) -> Result<(), Fault> {
@@ -122,7 +127,7 @@ impl Bucket {
             (0..object.slices().count()).map(|index| Bytes::from_owner(Slice(object.clone(), index)));
         let payload: PutPayload = slices.collect();
         let outcome = retried(|| self.transfers.put(&path, payload.clone())).await;
-        outcome.map(drop).map_err(|error| fault::of(&error))
+        outcome.map(|_| self.presence.note(object.key, true)).map_err(|error| fault::of(&error))
     }
 }
 
@@ -180,6 +185,9 @@ impl Tier for Bucket {
 
     async fn read(&self, mut objects: Vec<Object>) -> Result<Vec<(Object, Arrival)>, Fault> {
         let arrivals = try_join_all(objects.iter_mut().map(|object| self.fill(object))).await?;
+        for (object, &arrival) in objects.iter().zip(&arrivals) {
+            self.presence.note(object.key, arrival != Arrival::Absent);
+        }
         Ok(objects.into_iter().zip(arrivals).collect())
     }
 
@@ -188,6 +196,7 @@ impl Tier for Bucket {
     }
 
     async fn remove(&self, keys: &[Key]) -> Result<(), Fault> {
+        keys.iter().for_each(|&key| self.presence.note(key, false));
         let paths: Vec<_> = keys.iter().map(|key| Ok(self.path(&object_name(key)))).collect();
         let mut removals = self.transfers.delete_stream(stream::iter(paths).boxed());
         while let Some(removal) = removals.next().await {
@@ -198,8 +207,17 @@ impl Tier for Bucket {
         Ok(())
     }
 
+    /// Nothing renews an object's age, so this only finds those that have expired.
+    async fn touch(&self, keys: &[Key]) -> Result<Vec<Key>, Fault> {
+        let Some((&head, others)) = keys.split_last() else { return Ok(Vec::new()) };
+        let lacking_head = self.lacking(vec![head]).await?;
+        let is_doubtful = |key: &Key| !lacking_head.is_empty() || !self.presence.is_known(key);
+        let lacking = self.lacking(others.iter().copied().filter(is_doubtful).collect()).await?;
+        Ok([lacking, lacking_head].concat())
+    }
+
     fn list(&self) -> Option<Listing<'_>> {
-        let objects = self.transfers.list(Some(&self.path(&object_prefix())));
+        let objects = self.transfers.list(Some(&self.path(OBJECT_PREFIX)));
         let keys = objects.try_filter_map(async |object| {
             Ok(object.location.filename().and_then(|name| parse_key(name.as_bytes())))
         });

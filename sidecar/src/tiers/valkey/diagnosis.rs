@@ -5,11 +5,13 @@ use futures_util::future::join_all;
 use tokio::time::{Duration, timeout};
 
 use super::node::Node;
-use super::resp::Reply;
+use super::resp::{Connection, Reply};
 use super::router::Router;
 use super::settings::Settings;
 
 const PATIENCE: Duration = Duration::from_secs(2);
+/// What a server must be able to hold for a replica. One long prompt of a large model is more than this.
+const BURST_BYTES: u64 = 4 << 30;
 
 pub(crate) async fn diagnose(settings: Settings) -> Result<Vec<String>> {
     let router = Router::new(settings.clone());
@@ -43,6 +45,10 @@ async fn advise(node: &Node, settings: &Settings) -> Result<Vec<String>> {
     {
         advice.push(format!("it refuses to store, so every write will be dropped: {text:.200}"));
     }
+    if node.is_proxy() {
+        advice.push("it is a proxy, so its servers' settings cannot be seen, and `clear --everywhere` cannot list them".into());
+        return Ok(advice);
+    }
     let Reply::Bytes(info) = connection.ask(&["INFO"]).await? else { return Ok(advice) };
     let info = String::from_utf8_lossy(&info);
     let field = |name: &str| info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
@@ -63,6 +69,9 @@ async fn advise(node: &Node, settings: &Settings) -> Result<Vec<String>> {
                 .into(),
         );
     }
+    if field("connected_slaves").is_some_and(|count| count != "0") {
+        advice.extend(replica_advice(&mut connection).await?);
+    }
     if field("cluster_enabled") == Some("1")
         && let Reply::List(setting) =
             connection.ask(&["CONFIG", "GET", "cluster-require-full-coverage"]).await?
@@ -73,4 +82,23 @@ async fn advise(node: &Node, settings: &Settings) -> Result<Vec<String>> {
         );
     }
     Ok(advice)
+}
+
+/// A replica whose backlog passes the limit is cut off, and then copies the whole server again.
+async fn replica_advice(connection: &mut Connection) -> Result<Option<String>> {
+    let reply = connection.ask(&["CONFIG", "GET", "client-output-buffer-limit"]).await?;
+    let mut limits = String::new();
+    if let Reply::List(setting) = &reply
+        && let [_, Reply::Bytes(text)] = &setting[..]
+    {
+        limits = String::from_utf8_lossy(text).into_owned();
+    }
+    let words: Vec<&str> = limits.split_whitespace().collect();
+    let is_enough = |text: &str| text.parse::<u64>().is_ok_and(|bytes| bytes == 0 || bytes >= BURST_BYTES);
+    let has_room = |class: &[&str]| matches!(class, ["slave" | "replica", hard, ..] if is_enough(hard));
+    Ok((!words.chunks(4).any(has_room)).then(|| {
+        "a burst of chunks can make its replicas copy everything again: raise client-output-buffer-limit to \
+         'replica 4gb 0 0' or more, or give ?write_rate="
+            .into()
+    }))
 }

@@ -8,7 +8,7 @@ use kvsidecar_protocol::Key;
 use super::node::Node;
 use super::resp::{Connection, Reply, garbage};
 use crate::core::Fault;
-use crate::tiers::object::{object_prefix, parse_key};
+use crate::tiers::object::{OBJECT_PREFIX, parse_key};
 use crate::tiers::tier::Listing;
 
 /// Where a SCAN starts, and where it has ended.
@@ -34,8 +34,14 @@ impl Scan {
             Some(connection) => connection,
             None => node.greet().await.map_err(|error| refused(&node, error))?,
         };
-        let prefix = object_prefix();
-        let reply = connection.ask(&["SCAN", &cursor, "MATCH", &format!("{prefix}*"), "COUNT", "1000"]).await;
+        let pattern = format!("{OBJECT_PREFIX}*");
+        let reply = connection.ask(&["SCAN", &cursor, "MATCH", &pattern, "COUNT", "1000"]).await;
+        if reply.is_err() && node.is_proxy() {
+            return Err(refused(
+                &node,
+                "it is a proxy that has no SCAN, so clear through a sidecar that names each server",
+            ));
+        }
         let fields = match reply.map_err(|error| node.unreachable(error))? {
             Reply::List(fields) => fields,
             Reply::Error(text) => return Err(refused(&node, format!("{text:.200}"))),
@@ -45,7 +51,7 @@ impl Scan {
             return Err(refused(&node, garbage()));
         };
         let key_of = |name: &Reply| match name {
-            Reply::Bytes(name) => parse_key(name.strip_prefix(prefix.as_bytes())?),
+            Reply::Bytes(name) => parse_key(name.strip_prefix(OBJECT_PREFIX.as_bytes())?),
             _ => None,
         };
         let cursor = Some(String::from_utf8_lossy(cursor).into_owned()).filter(|cursor| cursor != START);

@@ -1,4 +1,4 @@
-//! Valkey or Redis, a single server or a cluster. Each object is one string, which the server evicts as it likes.
+//! Valkey or Redis, a single server or a cluster. Each object is one key, which the server evicts as it likes.
 
 mod call;
 mod diagnosis;
@@ -29,6 +29,9 @@ use crate::config::TierUrl;
 use crate::core::Fault;
 use crate::core::Traits;
 use crate::pool::Access;
+
+const FULL: &str = "it is full: set its maxmemory-policy to allkeys-lru, or give ?ttl= if it evicts only keys that \
+                    expire, as ElastiCache Serverless does";
 
 pub(crate) fn plan(url: &TierUrl) -> Result<Box<dyn Plan>> {
     Ok(Box::new(Settings::parse(url)?))
@@ -79,7 +82,11 @@ impl Valkey {
 
     /// Each call's reply, or else why its part of a cluster gave none.
     async fn run(&self, mut calls: Vec<Call<'_>>) -> Result<Vec<Result<Reply, String>>, Fault> {
-        self.router.run(&mut calls).await?;
+        self.router.run(calls.iter_mut().collect()).await?;
+        let is_list = |call: &&mut Call| matches!(call.error(), Some(("WRONGTYPE", _)));
+        let mut lists: Vec<&mut Call> = calls.iter_mut().filter(is_list).collect();
+        lists.iter_mut().for_each(|call| call.is_split = true);
+        self.router.run(lists).await?;
         let is_cluster = self.router.layout().is_cluster();
         let judge = |call: Call| {
             let Some((code, text)) = call.error() else {
@@ -88,7 +95,7 @@ impl Valkey {
             let said = format!("{code:.40} {text:.200}");
             match code {
                 "WRONGTYPE" => Ok(Ok(Reply::Value(Arrival::Damaged))),
-                "OOM" => Err(Fault::Refused("it is full: set its maxmemory-policy to allkeys-lru".into())),
+                "OOM" => Err(Fault::Refused(FULL.into())),
                 "READONLY" => Err(Fault::Refused("it is a read-only replica: name its primary".into())),
                 "CLUSTERDOWN" if !text.contains("slot not served") => Err(Fault::Unreachable(said)),
                 "CLUSTERDOWN" | "TRYAGAIN" | "MOVED" | "ASK" => Ok(Err(said)),

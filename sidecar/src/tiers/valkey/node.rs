@@ -2,19 +2,21 @@
 //! all of its replies have been read, so a call that is dropped leaves nothing behind for the next.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use super::call::Call;
+use super::call::{Call, PIECE_BYTES};
 use super::resp::{Connection, Reply, garbage};
 use super::settings::{Address, Secret, Settings};
 use crate::core::Fault;
+use crate::tiers::tls;
 
 /// The most that reads use at once, and that are kept idle.
 pub(crate) const CONNECTIONS: usize = 64;
@@ -24,6 +26,8 @@ const FRESH: Duration = Duration::from_secs(1);
 /// No firewall forgets a connection sooner, so a younger one is kept when another stalls.
 const FORGOTTEN: Duration = Duration::from_secs(10);
 const TRIAL: Duration = Duration::from_millis(250);
+/// A server says nothing while it waits for a value that it accepts, so a refusal is awaited for this long.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Node {
     pub address: Address,
@@ -31,11 +35,31 @@ pub(crate) struct Node {
     pub loss: watch::Sender<Option<Fault>>,
     settings: Arc<Settings>,
     idle: Mutex<Vec<(Connection, Instant)>>,
+    /// A longer value is sent in pieces.
+    longest_value: AtomicUsize,
+    /// Whether it hangs up at commands that it does not pass on, as twemproxy does.
+    is_proxy: AtomicBool,
 }
 
 impl Node {
     pub(crate) fn new(address: Address, settings: Arc<Settings>) -> Self {
-        Self { address, loss: watch::Sender::new(None), settings, idle: Mutex::default() }
+        let (idle, is_proxy) = Default::default();
+        Self {
+            address,
+            loss: watch::Sender::new(None),
+            settings,
+            idle,
+            longest_value: usize::MAX.into(),
+            is_proxy,
+        }
+    }
+
+    pub(crate) fn is_proxy(&self) -> bool {
+        self.is_proxy.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_proxy(&self, is_proxy: bool) {
+        self.is_proxy.store(is_proxy, Ordering::Relaxed);
     }
 
     pub(crate) fn is_lost(&self) -> bool {
@@ -68,6 +92,30 @@ impl Node {
 
     /// Sends the calls as one pipeline, and gives each its reply.
     pub(crate) async fn exchange(&self, calls: &mut [&mut Call<'_>]) -> Result<()> {
+        loop {
+            for call in calls.iter_mut() {
+                call.is_split |= call.value_bytes() > self.longest_value.load(Ordering::Relaxed);
+            }
+            let Err(error) = self.exchange_as_they_are(calls).await else { return Ok(()) };
+            let longest = calls.iter().filter(|call| !call.is_split).map(|call| call.value_bytes()).max();
+            let Some(longest) = longest.filter(|&bytes| bytes > PIECE_BYTES) else { return Err(error) };
+            if !self.refuses_value(longest).await {
+                return Err(error);
+            }
+            self.longest_value.fetch_min(PIECE_BYTES.max(longest / 2), Ordering::Relaxed);
+        }
+    }
+
+    /// A server hangs up on a value that is past its `proto-max-bulk-len`, and the reset destroys its reason.
+    /// Hosted servers hide their settings too, so this has it give the reason for the length alone.
+    async fn refuses_value(&self, bytes: usize) -> bool {
+        let ask =
+            async { anyhow::Ok(self.connect().await?.announce(&["SET", "kvsidecar/probe"], bytes).await?) };
+        let reply = timeout(REFUSAL_PATIENCE, ask).await;
+        matches!(reply, Ok(Ok(Reply::Error(text))) if text.contains("invalid bulk length"))
+    }
+
+    async fn exchange_as_they_are(&self, calls: &mut [&mut Call<'_>]) -> Result<()> {
         // The server may have closed an idle connection, so only a new one's failure counts.
         if let Some(connection) = self.take_idle(calls.iter().all(|call| call.is_watched())).await {
             if self.pipeline(connection, calls).await.is_ok() {
@@ -122,7 +170,10 @@ impl Node {
             Some(tls) => {
                 let name = tls.server_name.clone().map_or_else(|| ServerName::try_from(host.clone()), Ok)?;
                 let stream = tls.connector.connect(name, stream).await;
-                Connection::new(stream.context("TLS failed (see the options ca_file and server_name)")?)
+                Connection::new(stream.map_err(|error| match tls::advice(&error.to_string()) {
+                    Some(advice) => anyhow!("TLS failed, since {advice}"),
+                    None => anyhow!("TLS failed (see the options ca_file and server_name): {error}"),
+                })?)
             }
             None => Connection::new(stream),
         };

@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufStream};
 
-use crate::tiers::object::Object;
+use crate::tiers::object::{Filling, Object, Progress};
 use crate::tiers::tier::Arrival;
 
 /// Longer reads and writes go around the buffers.
@@ -41,14 +41,37 @@ impl Connection {
 
     /// Queues a command, with the slices of `value` as its last argument if there are any. `flush` sends it.
     pub(crate) async fn send(&mut self, words: &[&str], value: &[&[u8]]) -> io::Result<()> {
-        let mut text = format!("*{}\r\n", words.len() + usize::from(!value.is_empty()));
-        text.extend(words.iter().map(|word| format!("${}\r\n{word}\r\n", word.len())));
-        if value.is_empty() {
-            return self.0.write_all(text.as_bytes()).await;
+        self.send_words(words, usize::from(!value.is_empty())).await?;
+        if value.is_empty() { Ok(()) } else { self.send_argument(value).await }
+    }
+
+    /// The same, with each piece as an argument of its own.
+    pub(crate) async fn send_pieces(&mut self, words: &[&str], pieces: &[&[u8]]) -> io::Result<()> {
+        self.send_words(words, pieces.len()).await?;
+        for piece in pieces {
+            self.send_argument(&[piece]).await?;
         }
-        text += &format!("${}\r\n", value.iter().map(|slice| slice.len()).sum::<usize>());
-        self.0.write_all(text.as_bytes()).await?;
-        for slice in value {
+        Ok(())
+    }
+
+    /// Begins a command with an argument of this length, and waits for a reply without ever sending that.
+    pub(crate) async fn announce(mut self, words: &[&str], length: usize) -> io::Result<Reply> {
+        self.send_words(words, 1).await?;
+        self.0.write_all(format!("${length}\r\n").as_bytes()).await?;
+        self.flush().await?;
+        self.receive(2 * LINE_BYTES).await
+    }
+
+    async fn send_words(&mut self, words: &[&str], further_arguments: usize) -> io::Result<()> {
+        let mut text = format!("*{}\r\n", words.len() + further_arguments);
+        text.extend(words.iter().map(|word| format!("${}\r\n{word}\r\n", word.len())));
+        self.0.write_all(text.as_bytes()).await
+    }
+
+    async fn send_argument(&mut self, slices: &[&[u8]]) -> io::Result<()> {
+        let length: usize = slices.iter().map(|slice| slice.len()).sum();
+        self.0.write_all(format!("${length}\r\n").as_bytes()).await?;
+        for slice in slices {
             self.0.write_all(slice).await?;
         }
         self.0.write_all(b"\r\n").await
@@ -78,28 +101,62 @@ impl Connection {
             (b'$', text) => text.parse::<u64>().map_err(|_| garbage())?,
             _ => return Err(garbage()),
         };
-        let arrival = if length == object.bytes() {
-            let progress = object.progress.clone();
-            for mut slice in object.slices_mut() {
-                while !slice.is_empty() {
-                    let count = self.0.read(slice).await?;
-                    if count == 0 {
-                        return Err(ErrorKind::UnexpectedEof.into());
-                    }
-                    progress.add(count);
-                    slice = &mut slice[count..];
-                }
-            }
-            Arrival::Filled
-        } else {
-            let mut rest = (&mut self.0).take(length);
-            while let count @ 1.. = rest.fill_buf().await?.len() {
-                rest.consume(count);
-                object.progress.add(count);
-            }
-            Arrival::Damaged
+        let progress = object.progress.clone();
+        let Some(mut filling) = object.filling(length) else {
+            return self.skip(length, &progress).await.map(|()| Reply::Value(Arrival::Damaged));
         };
-        self.line_end().await.map(|()| Reply::Value(arrival))
+        self.fill(&mut filling, length).await.map(|()| Reply::Value(Arrival::Filled(length)))
+    }
+
+    /// The reply to an LRANGE of an object's pieces.
+    pub(crate) async fn receive_pieces_into(&mut self, object: &mut Object) -> io::Result<Reply> {
+        let count = match self.line().await? {
+            (b'-', text) => return Ok(Reply::Error(text)),
+            (b'*', text) => text.parse::<u64>().map_err(|_| garbage())?,
+            _ => return Err(garbage()),
+        };
+        let (progress, room) = (object.progress.clone(), object.bytes());
+        let mut filling = object.filling(room).expect("an object has room for its own length");
+        let mut total = 0_u64;
+        for _ in 0..count {
+            let (b'$', text) = self.line().await? else { return Err(garbage()) };
+            let length = text.parse::<u64>().map_err(|_| garbage())?;
+            total = total.saturating_add(length);
+            if total <= room {
+                self.fill(&mut filling, length).await?;
+            } else {
+                self.skip(length, &progress).await?;
+            }
+        }
+        Ok(Reply::Value(match total {
+            0 => Arrival::Absent,
+            _ if object.room_for(total).is_some() => Arrival::Filled(total),
+            _ => Arrival::Damaged,
+        }))
+    }
+
+    /// Reads a string of this length, for which there is room.
+    async fn fill(&mut self, filling: &mut Filling<'_>, mut length: u64) -> io::Result<()> {
+        while length > 0 {
+            let room = filling.room().expect("the caller has seen that it fits");
+            let most = room.len().min(length as usize);
+            let count = self.0.read(&mut room[..most]).await?;
+            if count == 0 {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+            filling.advance(count);
+            length -= count as u64;
+        }
+        self.line_end().await
+    }
+
+    async fn skip(&mut self, length: u64, progress: &Progress) -> io::Result<()> {
+        let mut rest = (&mut self.0).take(length);
+        while let count @ 1.. = rest.fill_buf().await?.len() {
+            rest.consume(count);
+            progress.add(count);
+        }
+        self.line_end().await
     }
 
     async fn element(&mut self, budget: &mut u64, depth: usize) -> io::Result<Reply> {

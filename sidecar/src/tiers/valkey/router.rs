@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
@@ -67,10 +67,10 @@ impl Router {
     }
 
     /// Gives each call its outcome. It fails only if no server is left.
-    pub(crate) async fn run(&self, calls: &mut [Call<'_>]) -> Result<(), Fault> {
+    pub(crate) async fn run(&self, calls: Vec<&mut Call<'_>>) -> Result<(), Fault> {
         let mut pending: Vec<_> = {
             let layout = self.layout();
-            calls.iter_mut().map(|call| (layout.owner(&call.name), call)).collect()
+            calls.into_iter().map(|call| (layout.owner(&call.name), call)).collect()
         };
         for _ in 0..=REDIRECTIONS {
             let mut groups: Vec<(Arc<Node>, Vec<&mut Call>)> = Vec::new();
@@ -121,7 +121,17 @@ impl Router {
         let mut connection = node.greet().await?;
         let is_unknown =
             |reply: &Reply| matches!(reply, Reply::Error(text) if text.contains("unknown command"));
-        let slots = connection.ask(&["CLUSTER", "SLOTS"]).await?;
+        let slots = connection.ask(&["CLUSTER", "SLOTS"]).await;
+        let is_proxy = slots.is_err() && !self.layout().is_cluster();
+        if is_proxy {
+            // A proxy answers a ping itself, so only a read shows that it has a server.
+            let reply = node.greet().await?.ask(&["GET", "kvsidecar/probe"]).await?;
+            if let Reply::Error(text) = reply {
+                bail!("{text:.200}");
+            }
+        }
+        node.set_proxy(is_proxy);
+        let slots = if is_proxy { Reply::Nil } else { slots? };
         ensure!(
             !is_unknown(&slots) || !is_unknown(&connection.ask(&["GET", "kvsidecar/probe"]).await?),
             "it answers but stores nothing, as a Sentinel does: name the server itself, by a name that follows the primary"

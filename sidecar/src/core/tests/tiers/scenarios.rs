@@ -204,6 +204,30 @@ fn a_tier_that_is_outrun_loses_the_tails_of_the_least_used_chains(seed: u64) {
     assert!(written[3] == 64 && written[2].min(written[4]) < 64, "{written:?}");
 }
 
+/// Each round has a chain of 4 chunks that comes back after 40 rounds, and one of 12 that never does.
+#[test]
+fn a_budget_is_kept_and_is_spent_on_the_chains_that_come_back() {
+    const ROUND_MS: u64 = 5;
+    let mut tier = Tier::like_valkey(0, 100 * GIGABIT);
+    let rate = 6 * PAGE * 1000 / ROUND_MS;
+    tier.traits.write_rate = Some(rate);
+    let mut world = World::new(0, 128, vec![tier]);
+    let mut hits = 0;
+    for round in 0..600_u64 {
+        let returning = round.checked_sub(40).map(|earlier| chain(1 + earlier, 4));
+        for keys in [chain(1000 + round, 12), chain(1 + round, 4)].into_iter().chain(returning) {
+            let found = world.look_up(&keys, Deadline(1000)).hits;
+            hits += if round >= 400 { found } else { 0 };
+            world.put(&keys, PAGE, None);
+        }
+        world.pass(ROUND_MS);
+    }
+    let counts = &world.statistics().tiers[0];
+    assert!(counts.stored_bytes <= rate * world.clock / 1000 + PAGE && counts.dropped_chunks > 0);
+    // Spent in order of arrival, it would keep 6 in 16.
+    assert!(hits >= 200 * 4 * 3 / 4, "{hits} hits");
+}
+
 /// Has a new pool warm itself from one that has put these chains in order.
 pub(crate) fn warming(mut new: World, chains: &[Vec<Key>]) -> World {
     let mut old = World::with(0, 2000, Vec::new(), |config| config.eviction = Eviction::Lru);

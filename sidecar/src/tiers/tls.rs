@@ -1,0 +1,18 @@
+//! What to do about a server's certificate that rustls refuses.
+
+/// `None` unless the error says that no `ca_file` can make the certificate acceptable.
+pub(super) fn advice(error: &str) -> Option<String> {
+    let fault = if error.contains("CaUsedAsEndEntity") {
+        "is an authority's"
+    } else if error.contains("UnsupportedCertVersion") {
+        "is of X.509 version 1"
+    } else if error.contains("not valid for any names") {
+        "has no subjectAltName"
+    } else {
+        return None;
+    };
+    Some(format!(
+        "the server's certificate {fault}: make one with `openssl req -x509 -addext basicConstraints=critical,CA:FALSE \
+         -addext subjectAltName=DNS:HOST`, and give that to the server and as ca_file"
+    ))
+}
