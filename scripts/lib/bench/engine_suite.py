@@ -11,7 +11,8 @@ from bench.tables import print_figures
 from rigs.harness import Sidecar, eventually
 from rigs.paced import engine
 
-POOL = 2 << 30
+# It has room for the prompts, and for all that the running requests decode meanwhile.
+POOL = 3 << 30
 OURS, OFFLOADING = "kvsidecar", "offloading"
 
 

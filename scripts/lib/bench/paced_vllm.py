@@ -18,10 +18,10 @@ from rigs.paced import engine
 from rigs.paced.device import DEVICE
 from rigs.paced.engine import Engine, prompt
 
-RUNNING, CACHE_TOKENS = 256, 640_000
+RUNNING, CACHE_TOKENS = 256, 800_000
 PROMPTS = (32_000, 200_000)
 COPY_STEPS = (0.3, 2.6, 16.4)
-ROUNDS, DECODE_STEPS = 3, 256
+ROUNDS, DECODE_STEPS = 5, 256
 SCHEDULER_HOOKS = [
     "on_new_request",
     "get_num_new_matched_tokens",

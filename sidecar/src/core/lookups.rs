@@ -107,7 +107,10 @@ impl Lookups {
             _ => question.queries[0].held_part(),
         };
         question.stock = Stock::in_pool(&cx.store, &held);
-        let unlisted = (question.stock.prefix < held.keys.len()).then_some(held);
+        // A peek at chunks that the asker has all of asks what the pool has.
+        let is_of_pool =
+            question.is_peek && question.queries.iter().all(|query| query.held == query.keys.len());
+        let unlisted = (!is_of_pool && question.stock.prefix < held.keys.len()).then_some(held);
         self.pursue(cx, fetcher, question, Extras { given, unlisted });
         Ok(())
     }

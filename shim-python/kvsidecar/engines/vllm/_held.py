@@ -6,8 +6,8 @@ from typing import Any
 
 from vllm.v1.core.block_pool import BlockPool
 
-# vLLM holds or frees this many blocks in under a millisecond.
-_AT_ONCE = 4096
+# vLLM holds or frees this many blocks in under half a millisecond.
+_AT_ONCE = 2048
 
 
 class HeldBlocks:
@@ -79,8 +79,8 @@ class HeldBlocks:
 
 
 def _in_turns(work: Callable[[list[Any]], object], blocks: list[Any]) -> None:
-    """The engine's other threads get the GIL in between."""
+    """The engine's other threads get the GIL before each part of a long list."""
     for start in range(0, len(blocks), _AT_ONCE):
-        if start:
+        if len(blocks) > _AT_ONCE:
             time.sleep(0)
         work(blocks[start : start + _AT_ONCE])

@@ -1,7 +1,7 @@
 //! Lookups by an asker that holds the first chunks itself.
 
 use kvsidecar_protocol::Key;
-use kvsidecar_protocol::messages::Group;
+use kvsidecar_protocol::messages::{Group, Match, MatchChain};
 
 use super::scenarios::GIGABIT;
 use super::world::Terms::{Deadline, Recompute};
@@ -81,4 +81,25 @@ fn a_far_tier_is_taken_to_have_the_held_chunks_and_one_that_is_down_is_not() {
     assert_eq!((outcome.stored, outcome.waited), ((48, 48), 0));
     world.set_behaviour(0, Behaviour::Dead);
     assert_eq!(ask(&mut world, &keys, 48, Recompute(5)).stored, (0, 0));
+}
+
+#[test]
+fn a_peek_at_held_chunks_says_what_the_pool_has() {
+    let keys = chain(1, 48);
+    let mut world = beside_a_tier(&keys);
+    world.look_up(&keys[..5], Deadline(1000));
+    world.settle();
+    let before = world.tiers[0].named_keys;
+    let peek = Match {
+        client: None,
+        chains: vec![MatchChain { keys, groups: Vec::new(), held: 48 }],
+        relay: Vec::new(),
+        pin: None,
+        wait_ms: None,
+        recompute_seconds: None,
+        peek: true,
+        tenant: String::new(),
+    };
+    assert_eq!(world.call(0, &peek).chains[0].leading, 5);
+    assert_eq!(world.tiers[0].named_keys, before);
 }
