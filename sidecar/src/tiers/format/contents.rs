@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut};
 use kvsidecar_protocol::limits;
 
-use super::Decoded;
+use super::decoded::Decoded;
 use super::frames::{self, Frame, Protection};
 use super::header::{self, HeaderBytes, SPARE};
 use super::keys::{Keyring, Label, TAG_BYTES};

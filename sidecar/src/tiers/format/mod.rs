@@ -2,6 +2,7 @@
 //! `docs/internals/formats.md` draws both formats.
 
 mod contents;
+mod decoded;
 mod frames;
 #[cfg(any(test, feature = "fuzz"))]
 pub(crate) mod fuzz;
@@ -12,9 +13,10 @@ mod planes;
 mod tests;
 
 use crc_fast::{CrcAlgorithm, Digest};
-use kvsidecar_protocol::{Key, Timestamp};
+use kvsidecar_protocol::Key;
 
 use self::contents::Contents;
+pub(crate) use self::decoded::Decoded;
 pub(crate) use self::frames::MOST_BYTES;
 use self::frames::Protection;
 pub(crate) use self::header::{HEADER_BYTES, HeaderBytes, birth_of};
@@ -24,19 +26,6 @@ use crate::core::Header;
 
 /// A disk pads its files to a multiple of this.
 const PADDING: u64 = 4096;
-
-/// What an object has turned out to be.
-#[derive(Debug, PartialEq)]
-pub(crate) enum Decoded {
-    Intact(Header),
-    /// It is not encrypted, although there are keys. Anyone may have written it, so it is never served.
-    Plain(Header),
-    /// It needs a key that this sidecar lacks, or a later release.
-    Locked {
-        birth: Timestamp,
-    },
-    Damaged,
-}
 
 /// How the bytes after a header are to be read.
 enum Layout {
