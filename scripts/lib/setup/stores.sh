@@ -30,9 +30,10 @@ install_debian_servers() (
     for package in *.deb; do
         dpkg-deb --extract "$package" .
     done
+    # The plain name redis-server is taken by Valkey's package.
     for program in usr/bin/redis-server usr/sbin/nutcracker; do
         printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' "$(echo "$PWD"/usr/lib/*-linux-gnu)" "$PWD/$program" \
-            >"bin/${program##*/}"
+            >"bin/debian-${program##*/}"
     done
     chmod +x bin/*
 )
@@ -42,5 +43,5 @@ set_up_stores() {
     once "$SEAWEEDFS/.done" install_seaweedfs
     once "$KVSIDECAR_DEV_HIREDIS/.done" install_hiredis
     once "$DEBIAN_SERVERS/.done" install_debian_servers
-    export PATH="$DEBIAN_SERVERS/bin:$PATH:$SEAWEEDFS/bin"
+    export PATH="$PATH:$SEAWEEDFS/bin:$DEBIAN_SERVERS/bin"
 }

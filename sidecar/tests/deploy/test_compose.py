@@ -129,9 +129,6 @@ def test_the_cache_outlives_each_container_and_reaches_the_second_pair(compose):
 
     compose("--profile", "shared", "up", "--detach", "--no-build")
     eventually(lambda: compose.stats("sidecar")["tiers"][0]["up"], 60)
-    cold.append(engine.complete(prompts[2], 4))
-    eventually(lambda: compose.stats("sidecar")["chunks"] == 7)
-    assert [answer.cached_tokens for answer in cold] == [0, 0, 0]
 
     def assert_hit(engine, index):
         answer = engine.complete(prompts[index], 4)
@@ -140,7 +137,14 @@ def test_the_cache_outlives_each_container_and_reaches_the_second_pair(compose):
     compose("restart", "--timeout", "0", "engine")
     engine = compose.engine("engine")
     assert_hit(engine, 0)
-    assert_hit(compose.engine("engine-2"), 2)
+
+    # The second pool warms until its engine has come, so only a later prompt must be fetched for its hit.
+    second = compose.engine("engine-2")
+    cold.append(engine.complete(prompts[2], 4))
+    eventually(lambda: compose.stats("sidecar")["chunks"] == 7)
+    eventually(lambda: compose.stats("sidecar")["tiers"][0]["queued_chunks"] == 0)
+    assert [answer.cached_tokens for answer in cold] == [0, 0, 0]
+    assert_hit(second, 2)
     (traffic,) = compose.stats("sidecar-2")["traffic"]
     assert [source["hit_chunks"] for source in traffic["sources"]] == [0, 2]
     assert_confined(

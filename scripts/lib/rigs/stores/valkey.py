@@ -48,7 +48,7 @@ class Rig(Store):
 class Redis(Rig):
     """Debian's."""
 
-    program = "redis-server"
+    program = "debian-redis-server"
 
 
 def start_twemproxy(server: Rig) -> int:
@@ -56,9 +56,8 @@ def start_twemproxy(server: Rig) -> int:
     port, settings = free_port(), server.directory / "twemproxy.yml"
     pool = f"listen: 127.0.0.1:{port}\n  redis: true\n  servers:\n   - 127.0.0.1:{server.port}:1"
     settings.write_text(f"cache:\n  {pool}\n")
-    server.spawn(
-        ["nutcracker", "-c", str(settings), "-a", "127.0.0.1", "-s", str(free_port()), "-o", "/dev/stderr"]
-    )
+    statistics = ["-a", "127.0.0.1", "-s", str(free_port())]
+    server.spawn(["debian-nutcracker", "-c", str(settings), *statistics, "-o", "/dev/stderr"])
     return port
 
 
