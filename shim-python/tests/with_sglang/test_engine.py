@@ -162,11 +162,11 @@ def test_an_exception_at_any_call_is_a_counted_miss(start, sidecar, tmp_path, mo
         return lambda *arguments, **options: 1 / (broken.read_text() != name) and call(*arguments, **options)
 
     # The engine is forked from this process.
-    for name in ("find", "view", "get_into", "put"):
+    for name in ("find", "view_all", "get_into", "put"):
         monkeypatch.setattr(EngineClient, name, breakable(name))
     with start(save_model(tmp_path / "model")) as engine:
         cold = engine.generate(prompt(1))
-        for number, name in enumerate(["find", "put", "view" if start.is_linker else "get_into"]):
+        for number, name in enumerate(["find", "put", "view_all" if start.is_linker else "get_into"]):
             scrub(engine)
             errors = sidecar.stats()["engine_errors"]
             broken.write_text(name)
