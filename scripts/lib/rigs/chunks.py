@@ -2,12 +2,14 @@
 
 import hashlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvsidecar import Client
 
 KIB, MIB = 1 << 10, 1 << 20
+
+Content = Callable[[bytes, int], bytes]
 
 
 def chain(name: object, count: int) -> list[bytes]:
@@ -29,16 +31,20 @@ def payload(key: bytes, size: int) -> bytes:
     return (pattern * (size // len(pattern) + 1))[:size]
 
 
-def store(client: Client, keys: Sequence[bytes], size: int, **options: Any) -> int:
-    return client.put(keys, [payload(key, size) for key in keys], **options)
+def store(
+    client: Client, keys: Sequence[bytes], size: int, content: Content = payload, **options: Any
+) -> int:
+    return client.put(keys, [content(key, size) for key in keys], **options)
 
 
-def verified(client: Client, keys: Sequence[bytes], size: int, **options: Any) -> int:
+def verified(
+    client: Client, keys: Sequence[bytes], size: int, content: Content = payload, **options: Any
+) -> int:
     """How many leading chunks are served. Those that are must be right."""
     buffers = [bytearray(size) for _ in keys]
     count = client.get_into(keys, buffers, **options)
     for key, buffer in zip(keys[:count], buffers, strict=False):
-        assert hashlib.sha256(buffer).digest() == hashlib.sha256(payload(key, size)).digest(), key.hex()
+        assert hashlib.sha256(buffer).digest() == hashlib.sha256(content(key, size)).digest(), key.hex()
     return count
 
 

@@ -1,12 +1,10 @@
 """Chunks that pack: made-up ones whose bytes follow from their keys, and a real model's."""
 
-import hashlib
 import importlib
 import random
-from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
-from kvsidecar import Client
+from rigs import chunks
 from rigs.harness import MODEL, ROOT
 
 _FEW_VALUES = bytes(60 + value % 8 for value in range(256))
@@ -21,17 +19,8 @@ def floats(key: bytes, size: int) -> bytes:
     return (bytes(pattern) * (size // len(pattern) + 1))[:size]
 
 
-def store(client: Client, keys: Sequence[bytes], size: int, **options: Any) -> int:
-    return client.put(keys, [floats(key, size) for key in keys], **options)
-
-
-def verified(client: Client, keys: Sequence[bytes], size: int, **options: Any) -> int:
-    """How many leading chunks are served. Those that are must be right."""
-    buffers = [bytearray(size) for _ in keys]
-    count = client.get_into(keys, buffers, **options)
-    for key, buffer in zip(keys[:count], buffers, strict=False):
-        assert hashlib.sha256(buffer).digest() == hashlib.sha256(floats(key, size)).digest(), key.hex()
-    return count
+store = partial(chunks.store, content=floats)
+verified = partial(chunks.verified, content=floats)
 
 
 def real_kv(prompts: int, chunk_tokens: int) -> list[bytes]:
