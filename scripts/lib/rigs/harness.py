@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -20,6 +21,9 @@ T = TypeVar("T")
 ROOT = Path(__file__).resolve().parents[3]
 BINARY = os.environ.get("KVSIDECAR_DEV_BINARY", str(ROOT / "target/release/kvsidecar"))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Below the range for outgoing connections, and above those that Mooncake picks for itself.
+_PORTS = range(20_000, 28_000)
+_claims = contextlib.ExitStack()
 
 
 def eventually(condition: Callable[[], T], seconds: float = 20.0) -> T:
@@ -33,8 +37,15 @@ def eventually(condition: Callable[[], T], seconds: float = 20.0) -> T:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """It stays free until it is used: the kernel gives out none of these, and nor does any other call of this."""
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            claim = stack.enter_context(socket.socket(socket.AF_UNIX))
+            claim.bind(f"\0kvsidecar-port-{port}")
+            socket.create_server(("127.0.0.1", port)).close()
+            _claims.enter_context(stack.pop_all())
+            return port
+    raise OSError(f"no port in {_PORTS} is free")
 
 
 @contextlib.contextmanager
