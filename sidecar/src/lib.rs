@@ -12,6 +12,7 @@ pub mod fuzz;
 mod observe;
 mod pool;
 mod recent;
+mod reload;
 mod replay;
 mod server;
 mod tiers;

@@ -118,6 +118,11 @@ impl Geometry {
         self.pages
     }
 
+    /// Whether a pool with the other geometry can take this one under its clients, with no chunk moved.
+    pub fn extends(self, other: Self) -> bool {
+        self.page_bytes() == other.page_bytes() && self.pages >= other.pages
+    }
+
     /// The size of this many pages, which is also the offset of the page with this number.
     pub fn bytes(self, pages: u32) -> u64 {
         u64::from(pages) << self.page_shift

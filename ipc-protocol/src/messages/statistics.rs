@@ -17,6 +17,8 @@ records! {
     Statistics {
         pub version: String,
         pub epoch: u64,
+        /// Why the latest settings are not in force.
+        pub refused_settings: Option<String>,
         pub size_bytes: u64,
         pub capacity_bytes: u64,
         pub page_bytes: u64,

@@ -2,7 +2,7 @@
 //! what was dropped or lost.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::messages::{Attach, Call, Code, Hello, Release, Unpin};
 use kvsidecar_protocol::{PROTOCOL_VERSION, limits};
@@ -81,7 +81,9 @@ fn turn(session: &Session, attachments: &mut Vec<Weak<Attachment>>) -> Result<()
 
 fn attach(session: &Session) -> Result<Arc<Attachment>> {
     let options = &session.options;
-    let welcome = session.link.call(&Hello { version: PROTOCOL_VERSION }, None, session.deadline())?;
+    // With no pool mapped, nothing shows that a restart has lost the request. So it is sent again before callers give up.
+    let deadline = Instant::now() + options.timeout / 4;
+    let welcome = session.link.call(&Hello { version: PROTOCOL_VERSION }, None, deadline)?;
     if welcome.version != PROTOCOL_VERSION {
         return Err(Fault::Refused(Code::Version.because(format!(
             "it is of another release, with version {} of the protocol and not {PROTOCOL_VERSION}: \

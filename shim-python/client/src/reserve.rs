@@ -27,6 +27,7 @@ pub(crate) struct Wanted<'a> {
 /// A request that is out.
 pub(crate) struct Asked<'a> {
     holds: Holds,
+    first_item: usize,
     pending: Pending<'a>,
 }
 
@@ -73,30 +74,31 @@ impl Session {
             request.parts = chain.parts;
             request.optional = chain.optional;
         }
-        Ok(Asked { holds, pending: self.link.send(&request, Some(attachment))? })
+        Ok(Asked {
+            holds,
+            first_item: wanted.first_item,
+            pending: self.link.send(&request, Some(attachment))?,
+        })
+    }
+
+    /// `None` if the pool is still growing.
+    pub(crate) fn await_pages(&self, asked: Asked<'_>, deadline: Instant) -> Result<Option<Reservation>> {
+        let Asked { mut holds, first_item, pending } = asked;
+        let Reserved { extents, growing, more } =
+            pending.reply::<Reserve>(Some(&holds.attachment), deadline)?;
+        holds.granted(extents.len());
+        Ok((!growing).then_some(Reservation { holds, first_item, places: extents, more }))
     }
 
     /// It waits for as long as the sidecar answers that the pool is still growing, and each such answer moves the
-    /// deadline on. `ahead` is the first request, if that has been sent.
-    pub(crate) fn reserve_pages<'a>(
-        &'a self,
-        wanted: Wanted<'_>,
-        mut ahead: Option<Asked<'a>>,
-        deadline: &mut Instant,
-    ) -> Result<Reservation> {
+    /// deadline on.
+    pub(crate) fn reserve_pages(&self, wanted: Wanted<'_>, deadline: &mut Instant) -> Result<Reservation> {
         loop {
-            let (holds, reply) = self.attempt(*deadline, |attachment| {
-                let Asked { mut holds, pending } = match ahead.take() {
-                    Some(asked) => asked,
-                    None => self.ask_for_pages(wanted, attachment, *deadline)?,
-                };
-                let reply = pending.reply::<Reserve>(Some(&holds.attachment), *deadline)?;
-                holds.granted(reply.extents.len());
-                Ok((holds, reply))
+            let reservation = self.attempt(*deadline, |attachment| {
+                self.await_pages(self.ask_for_pages(wanted, attachment, *deadline)?, *deadline)
             })?;
-            let Reserved { extents, growing, more } = reply;
-            if !growing {
-                return Ok(Reservation { holds, first_item: wanted.first_item, places: extents, more });
+            if let Some(reservation) = reservation {
+                return Ok(reservation);
             }
             *deadline = self.deadline();
         }

@@ -40,7 +40,7 @@ impl Session {
     pub fn reserve(&self, sizes: &[u64], tenant: &str) -> Result<Vec<Lease>> {
         self.devices.registrar.resume();
         let wanted = Wanted { sizes, tenant, chain: None, first_item: 0, slice_bytes: None };
-        let Reservation { holds, places, .. } = self.reserve_pages(wanted, None, &mut self.deadline())?;
+        let Reservation { holds, places, .. } = self.reserve_pages(wanted, &mut self.deadline())?;
         let leases = holds.one_by_one().into_iter().zip(places.into_iter().flatten());
         Ok(leases.map(|(hold, extents)| Lease { hold, extents, tenant: tenant.to_owned() }).collect())
     }
@@ -85,7 +85,12 @@ impl Session {
         let mut earlier = None;
         let mut stored = 0;
         loop {
-            let reservation = self.reserve_pages(wanted, ahead.take(), &mut deadline)?;
+            let granted = ahead.take().and_then(|asked| self.await_pages(asked, deadline).ok()?);
+            // A pool that is to shrink gives no more pages until the earlier slice has let go of it.
+            if let Some(earlier) = earlier.take_if(|_| granted.is_none()) {
+                stored = self.count_stored(earlier, stored, deadline)?;
+            }
+            let reservation = granted.map_or_else(|| self.reserve_pages(wanted, &mut deadline), Ok)?;
             let attachment = &reservation.holds.attachment;
             self.watch_losses(attachment);
             if reservation.more {

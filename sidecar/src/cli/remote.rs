@@ -42,8 +42,12 @@ impl Remote {
         if let Some(socket) = self.socket.clone().or_else(|| variable("KVSIDECAR_SOCKET")) {
             return values::socket(socket.trim());
         }
-        let given =
-            variable("KVSIDECAR_CONFIG").map(|file| Given::from_file(Path::new(&file))).transpose()?;
-        Ok(given.unwrap_or_default().resolve()?.socket)
+        let usual = Given::default().socket()?;
+        let Some(file) = variable("KVSIDECAR_CONFIG") else { return Ok(usual) };
+        // A sidecar goes on serving when its file turns bad, so its health check must go on passing.
+        match Given::from_file(Path::new(&file)) {
+            Err(_) if usual.exists() => Ok(usual),
+            given => given?.socket(),
+        }
     }
 }

@@ -1,87 +1,67 @@
 use std::sync::Arc;
-use std::time::Instant;
 
-use anyhow::Result;
-use tokio::signal::unix::{SignalKind, signal};
-use tracing::{info, warn};
+use anyhow::{Result, ensure};
 
 use super::settings::Settings;
-use crate::config::Config;
-use crate::observe::{self, Board, Health, Observer};
-use crate::pool::{Interrupted, Pool};
-use crate::server::{Doorbell, Listener, Service};
-use crate::tiers;
+use crate::config::Given;
+use crate::observe;
+use crate::pool::Interrupted;
+use crate::reload::{Handover, Inputs, Watcher};
+use crate::server::{Doorbell, Server};
 
 pub(crate) fn run(settings: &Settings) -> Result<()> {
-    let started = Instant::now();
-    let config = settings.resolve()?;
-    observe::start_logging(&config);
+    let doorbell = Arc::new(Doorbell::new()?);
+    let handover = match Handover::receive()? {
+        Some(handover) => handover,
+        None => Handover { given: settings.given()?, earlier: None, refused: None },
+    };
+    let running = Inputs::of(handover.given.clone())?;
+    observe::start_logging(&running.config);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let workers = if config.tiers.is_empty() { 1 } else { cores.clamp(2, 8) };
+    let workers = if running.config.tiers.is_empty() { 1 } else { cores.clamp(2, 8) };
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
     let outcome = {
         let _in_runtime = runtime.enter();
-        serve(&config, started)
+        serve(settings.clone(), running, handover, doorbell)
     };
     // A thread that is stuck on a disk must not keep us from exiting.
     runtime.shutdown_background();
     outcome
 }
 
-fn serve(config: &Config, started: Instant) -> Result<()> {
-    let plans = config.tiers.iter().map(tiers::plan).collect::<Result<Vec<_>>>()?;
-    let keys = tiers::load_keys(config)?;
-    let doorbell = Arc::new(Doorbell::new()?);
-    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-        let (mut signal, doorbell) = (signal(kind)?, doorbell.clone());
-        tokio::spawn(async move {
-            while signal.recv().await.is_some() {
-                doorbell.ask_to_stop();
-            }
-        });
-    }
-
-    let socket = Listener::check_path(&config.socket)?;
-    let health = Arc::new(Health::default());
+fn serve(settings: Settings, running: Inputs, handover: Handover, doorbell: Arc<Doorbell>) -> Result<()> {
+    let Handover { given, earlier, refused } = handover;
     let bell = doorbell.clone();
-    let board = Arc::new(Board::new(move || bell.ring()));
-    observe::start_http(config, health.clone(), board.clone())?;
-    let observer = Observer::start(config, board)?;
-    let (pool, store) = match Pool::open(config, &|| doorbell.should_stop()) {
-        Err(error) if error.is::<Interrupted>() => return Ok(()),
-        opened => opened?,
-    };
-    let path = pool.files.data.clone();
-    let mut service =
-        Service::start((pool, store), (&plans, &keys), &socket, config, observer, doorbell.clone())?;
-    let listener = Listener::bind(&socket)?;
-    let stats = service.statistics();
-    info!(
-        socket = ?socket,
-        pool = ?path,
-        size_bytes = stats.size_bytes,
-        page_bytes = stats.page_bytes,
-        chunks = stats.chunks,
-        clients = stats.clients,
-        epoch = stats.epoch,
-        elapsed_ms = started.elapsed().as_millis() as u64,
-        "serving"
-    );
-    listener.serve(&mut service, &doorbell, &health, |_| doorbell.should_stop())?;
-    let mark = service.begin_stopping();
-    if !service.has_written(&mark) {
-        info!(grace = ?config.drain, "finishing the queued writes to tiers; signal again to stop now");
+    let in_force = given.clone();
+    let read = move || read_again(&settings, &in_force);
+    let watcher = Watcher::start(running.clone(), read, move || bell.ring())?;
+    if let Some((given, reason)) = refused {
+        watcher.give_up(Inputs::of(given)?, reason);
     }
-    let end = Instant::now() + config.drain;
-    listener.serve(&mut service, &doorbell, &health, |service| {
-        service.has_drained(&mark) || Instant::now() >= end || doorbell.should_stop_now()
-    })?;
-    if !service.has_written(&mark) {
-        warn!("some chunks have not reached their tiers; the next sidecar on this pool will write them");
+    let earlier_config = earlier.as_ref().map(Given::resolve).transpose()?;
+    match (Server::start(running, earlier_config.as_ref(), doorbell, watcher), earlier) {
+        (Ok(server), _) => server.run(),
+        (Err(error), _) if error.is::<Interrupted>() => Ok(()),
+        (Err(error), None) => Err(error),
+        (Err(error), Some(earlier)) => {
+            Handover { given: earlier, earlier: None, refused: Some((given, format!("{error:#}"))) }.execute()
+        }
     }
-    service.close();
-    // The socket goes before the pool's lock does, so that we never remove a successor's.
-    drop(listener);
-    info!("stopped; the pool keeps its chunks");
-    Ok(())
+}
+
+fn read_again(settings: &Settings, running: &Given) -> Result<Given> {
+    if let Some(path) = settings.file()
+        && let Ok(metadata) = path.metadata()
+    {
+        // A pipe can be read only once.
+        if !metadata.is_file() {
+            return Ok(running.clone());
+        }
+        // A program that fails to write the file leaves it empty, which must not bring back the default size.
+        ensure!(
+            metadata.len() > 0,
+            "the config file {path:?} is empty: for the defaults, leave a comment in it"
+        );
+    }
+    settings.given()
 }

@@ -7,13 +7,25 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 
 use crate::config::{Config, Given, LISTS, SETTINGS};
 
+#[derive(Clone)]
 pub(crate) struct Settings(ArgMatches);
 
 impl Settings {
     pub(crate) fn resolve(&self) -> Result<Config> {
-        let file = self.0.get_one::<String>("config").cloned().or_else(|| variable("KVSIDECAR_CONFIG"));
-        let mut given =
-            file.map(|path| Given::from_file(&PathBuf::from(path))).transpose()?.unwrap_or_default();
+        self.given()?.resolve()
+    }
+
+    pub(crate) fn file(&self) -> Option<PathBuf> {
+        self.0
+            .get_one::<String>("config")
+            .cloned()
+            .or_else(|| variable("KVSIDECAR_CONFIG"))
+            .map(PathBuf::from)
+    }
+
+    /// It reads the file anew.
+    pub(crate) fn given(&self) -> Result<Given> {
+        let mut given = self.file().map(|path| Given::from_file(&path)).transpose()?.unwrap_or_default();
         for setting in SETTINGS {
             if let Some(values) = self.0.get_many::<String>(setting.name) {
                 let value = values.map(String::as_str).collect::<Vec<_>>().join("\n");
@@ -22,7 +34,7 @@ impl Settings {
                 given.set(setting.name, value, setting.variable());
             }
         }
-        given.resolve()
+        Ok(given)
     }
 }
 

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kvsidecar_protocol::control::Geometry;
+use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
 pub(crate) use self::settings::{LISTS, SETTINGS};
@@ -72,8 +73,8 @@ pub(crate) fn filter_bits(chunks: u64, error_rate: f64) -> usize {
 }
 
 /// Settings that were given, by name: the text, and where it was written.
-#[derive(Default)]
-pub(crate) struct Given(BTreeMap<&'static str, (String, String)>);
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Given(BTreeMap<String, (String, String)>);
 
 impl Given {
     pub(crate) fn from_file(path: &std::path::Path) -> Result<Self> {
@@ -92,8 +93,8 @@ impl Given {
         Ok(given)
     }
 
-    pub(crate) fn set(&mut self, name: &'static str, value: String, source: String) {
-        self.0.insert(name, (value, source));
+    pub(crate) fn set(&mut self, name: &str, value: String, source: String) {
+        self.0.insert(name.to_owned(), (value, source));
     }
 
     fn get<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<T> {
@@ -109,6 +110,10 @@ impl Given {
         }
     }
 
+    pub(crate) fn socket(&self) -> Result<PathBuf> {
+        self.get("socket", values::socket)
+    }
+
     pub(crate) fn resolve(&self) -> Result<Config> {
         let (size, page) = (self.get("size", values::size)?, self.get("page-size", values::page_size)?);
         let geometry = Geometry::new(page, size / page).with_context(|| {
@@ -116,7 +121,7 @@ impl Given {
             format!("a size of {size} bytes must make from 1 to {most} pages of {page} bytes: change size or page-size")
         })?;
         Ok(Config {
-            socket: self.get("socket", values::socket)?,
+            socket: self.socket()?,
             pool: self.get("pool", values::pool)?,
             geometry,
             pool_offset: self.get("pool-offset", values::size)?,

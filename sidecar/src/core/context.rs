@@ -10,6 +10,7 @@ use tracing::warn;
 
 use super::host::Host;
 use super::output::{Asker, Observation, Output, ReplyTo};
+use super::pages::Client;
 use super::scopes::ScopeName;
 use super::store::{Store, room};
 use super::tiers::Tiers;
@@ -53,6 +54,11 @@ impl Context {
     pub(super) fn name_of(&self, asker: &Asker) -> Arc<ScopeName> {
         let client = asker.client().and_then(|client| self.store.clients.get(client).ok());
         client.map_or_else(|| Arc::new(ScopeName::new("", None, "")), |client| client.name.clone())
+    }
+
+    /// All clients but the one as which the tiers hold pages.
+    pub(super) fn engines(&self) -> impl Iterator<Item = &Client> {
+        self.store.clients.iter().filter(|client| client.entry.id != self.tiers.client())
     }
 
     /// The pool grows before it evicts. Returns whether a request that has waited this long should go on waiting.

@@ -3,26 +3,24 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use hashbrown::HashMap;
 use kvsidecar_protocol::codec::{self, Request};
 use kvsidecar_protocol::control::Header;
-use kvsidecar_protocol::lookup::{Hash, LookupRequestMsg, Scope};
 use kvsidecar_protocol::messages::*;
-use kvsidecar_protocol::{ClientId, Key, PROTOCOL_VERSION};
-use tracing::{debug, error, warn};
+use kvsidecar_protocol::{ClientId, HoldId, Key, LayoutId, PROTOCOL_VERSION};
+use tracing::{error, warn};
 
 use super::clears::Clears;
-use super::context::Context;
+use super::context::{Context, GROWTH_POLL};
 use super::deferred::Deferred;
 use super::departures::DepartureLog;
-use super::fetch::{Fetcher, Finding, Stock};
+use super::fetch::{Fetcher, Finding};
 use super::host::{Host, Now};
-use super::lookups::{Form, Lookups, Question};
+use super::lookups::Lookups;
 use super::miss::Miss;
 use super::output::{Asker, Caller, Observation, Output, ReplyTo, Timed};
 use super::policy;
-use super::query::Query;
-use super::relay::Relay;
+use super::question::{Asking, Question};
+use super::reception::Reception;
 use super::scopes::Selector;
 use super::store::{Cached, Change, ChunkList, Store, get, put, room};
 use super::tiers::{Event, Removal, Tiers, Traits};
@@ -37,6 +35,8 @@ pub(crate) struct Settings {
     /// In bytes, by tenant.
     pub quotas: BTreeMap<String, u64>,
     pub tiers: Vec<Traits>,
+    /// After a reload that has changed the tiers: the place that each had before, if it had one.
+    pub earlier_places: Option<Vec<Option<usize>>>,
     /// The client as which the tiers hold pages. Its lock is held if there are any.
     pub own_client: ClientId,
     pub random: u64,
@@ -69,9 +69,8 @@ pub(crate) struct Core {
     deferred: Deferred,
     upkeep: Upkeep,
     departures: DepartureLog,
-    /// The client that each connection last attached as, for messages that name none.
-    connections: HashMap<Caller, ClientId>,
-    settings: Settings,
+    reception: Reception,
+    tier_deadline: Duration,
 }
 
 impl Core {
@@ -89,6 +88,9 @@ impl Core {
                 store.index().iter().map(|(id, it)| (store.control.birth(it.home), id)).collect();
             store.ages.set_limit(limit, births.into_iter());
         }
+        if let Some(places) = &settings.earlier_places {
+            Cached::all(&store).for_each(|chunk| chunk.renumber_tiers(places));
+        }
         let tiers = Tiers::new(&settings.tiers, settings.own_client);
         let mut cx = Context { store, tiers, host, now: now.instant, outputs: Vec::new() };
         let writer = Writer::new(&mut cx);
@@ -102,13 +104,13 @@ impl Core {
             deferred: Deferred::default(),
             upkeep: Upkeep::new(settings.max_age, now.instant),
             departures: DepartureLog::default(),
-            connections: HashMap::new(),
+            reception: Reception::new(settings.data_offset, settings.locations),
+            tier_deadline: settings.tier_deadline,
             cx,
-            settings,
         };
         core.look_around();
         if !core.cx.tiers.is_empty() {
-            let (client, layout) = (core.settings.own_client, core.cx.store.control.layout());
+            let (client, layout) = (settings.own_client, core.cx.store.control.layout());
             let (version, model) = (PROTOCOL_VERSION, String::new());
             core.cx.store.attach(&Attach {
                 version,
@@ -151,6 +153,7 @@ impl Core {
             self.deferred.next_deadline(),
             self.fetcher.next_deadline(),
             self.writer.next_deadline(&self.cx),
+            self.reception.is_closed().then(|| self.cx.now + GROWTH_POLL),
         ];
         others.into_iter().flatten().fold(self.upkeep.next_deadline(&self.cx), Instant::min)
     }
@@ -167,7 +170,7 @@ impl Core {
     pub(crate) fn statistics(&self) -> Statistics {
         let mut statistics = statistics::of_store(&self.cx.store);
         statistics.version = env!("CARGO_PKG_VERSION").to_owned();
-        statistics.clients -= u64::from(!self.cx.tiers.is_empty());
+        statistics.clients = self.cx.engines().count() as u64;
         (statistics.waiting_lookups, statistics.pins) = self.lookups.counts();
         (statistics.warmed_chunks, statistics.warming_chunks) = self.fetcher.warming();
         statistics.tiers = self.cx.tiers.iter().map(statistics::of_tier).collect();
@@ -193,60 +196,53 @@ impl Core {
         self.writer.check_uploads(&self.cx)
     }
 
+    /// Whether no tier that is up has a removal or an erasure left to do.
+    pub(crate) fn has_erased(&self) -> bool {
+        let is_done = |tier: usize| self.cx.tiers[tier].is_down() || self.writer.pending_erasures(tier) == 0;
+        (0..self.cx.tiers.len()).all(is_done)
+    }
+
+    /// Each client's oldest hold.
+    pub(crate) fn holds(&self) -> Vec<(ClientId, HoldId)> {
+        self.cx.engines().filter_map(|client| Some((client.entry.id, *client.hold_ids().first()?))).collect()
+    }
+
+    pub(crate) fn has_any_of(&self, holds: &[(ClientId, HoldId)]) -> bool {
+        let clients = &self.cx.store.clients;
+        holds.iter().any(|&(client, id)| clients.get(client).is_ok_and(|client| client.hold(id).is_some()))
+    }
+
+    /// Has the clients unmap the pool, and lets none attach.
+    pub(crate) fn dismiss_clients(&mut self, new_layout: LayoutId) {
+        self.reception.close(&self.cx, new_layout);
+    }
+
+    pub(crate) fn has_clients(&self) -> bool {
+        self.cx.engines().any(|client| self.cx.host.is_alive(client.entry.id))
+    }
+
+    /// For a reload that has been given up: takes back `dismiss_clients` and `check_uploads`.
+    pub(crate) fn resume(&mut self) {
+        self.reception.open();
+        self.writer.forget_checks();
+    }
+
     fn dispatch(&mut self, to: ReplyTo, request: Request) -> Result<(), Refusal> {
-        let Self { cx, fetcher, writer, .. } = self;
+        let Self { cx, fetcher, writer, reception, .. } = self;
         match request {
-            Request::Lookup(Lookup { client, keys, pin, wait_ms, recompute_seconds, peek, tenant }) => {
-                let question =
-                    self.question(to, client, vec![Query::of_chain(keys)], wait_ms, recompute_seconds);
-                self.ask(Question { pin, tenant, is_peek: peek, ..question })?;
-            }
-            Request::Match(Match {
-                client,
-                chains,
-                relay,
-                pin,
-                wait_ms,
-                recompute_seconds,
-                peek,
-                tenant,
-            }) => {
-                let queries: Vec<Query> = chains.into_iter().map(Query::from).collect();
-                let form = if relay.is_empty() {
-                    Form::Match
-                } else {
-                    Form::Relay(Relay::new(queries.clone(), relay))
-                };
-                let question = self.question(to, client, queries, wait_ms, recompute_seconds);
-                self.ask(Question { form, pin, tenant, is_peek: peek, ..question })?;
-            }
-            Request::Acquire(mut request) => {
-                let query = Query {
-                    is_scattered: request.skip_missing,
-                    ..Query::of_chain(std::mem::take(&mut request.keys))
-                };
-                let question = self.question(to, Some(request.client), vec![query], request.wait_ms, None);
-                self.ask(Question {
-                    tenant: request.tenant.clone(),
-                    form: Form::Acquire(request),
-                    ..question
-                })?;
-            }
+            Request::Lookup(request) => self.ask(self.asking(to, request.client).lookup(request))?,
+            Request::Match(request) => self.ask(self.asking(to, request.client).match_chains(request))?,
+            Request::Acquire(request) => self.ask(self.asking(to, Some(request.client)).acquire(request))?,
             Request::LookupRequestMsg(request) => {
-                let question = self.question(to, request.client, Vec::new(), None, None);
-                let queries = vec![Query::of_chain(keys_of(&self.cx.store, &question.asker, &request)?)];
-                let LookupRequestMsg { lookup_id, offsets, .. } = request;
-                let pin = Some(lookup_id.clone());
-                self.ask(Question { queries, pin, form: Form::Tokens { lookup_id, offsets }, ..question })?;
+                self.ask(self.asking(to, request.client).tokens(&self.cx.store, request)?)?;
             }
             Request::Unpin(Unpin { client, pin }) => {
-                let asker = self.asker(&to, client);
-                self.cx.reply(to, &Done {});
-                self.lookups.unpin(&mut self.cx, asker, pin);
+                let asker = reception.asker(&to.caller, client);
+                cx.reply(to, &Done {});
+                self.lookups.unpin(cx, asker, pin);
             }
             Request::LookupCleanupMsg(cleanup) => {
-                let asker = self.asker(&to, cleanup.client);
-                self.lookups.unpin(&mut self.cx, asker, cleanup.lookup_id);
+                self.lookups.unpin(cx, reception.asker(&to.caller, cleanup.client), cleanup.lookup_id);
             }
             Request::Reserve(request) => self.reserve(to, request)?,
             Request::Commit(request) => self.commit(to, request)?,
@@ -268,7 +264,7 @@ impl Core {
             Request::Clear(Clear { model, wait_ms }) => {
                 let selection = model.map_or(Selection::All, Selection::Model);
                 let count = self.clears.clear((cx, fetcher, writer), &selection, false)?.count;
-                let deadline = self.deadline(wait_ms);
+                let deadline = self.asking(to.clone(), None).deadline(wait_ms);
                 self.deferred.count_removed(&mut self.cx, to, count, self.writer.mark_deletions(), deadline);
             }
             Request::Erase(Erase { selection, everywhere }) => {
@@ -283,14 +279,13 @@ impl Core {
                 )?;
             }
             Request::Hello(_) => {
-                let (layout, size_bytes) = (cx.store.control.layout(), cx.store.geometry().data_bytes());
-                let (data_offset, locations) = (self.settings.data_offset, self.settings.locations.clone());
-                cx.reply(
-                    to,
-                    &Welcome { version: PROTOCOL_VERSION, layout, size_bytes, data_offset, locations },
-                );
+                let welcome = reception.welcome(cx)?;
+                cx.reply(to, &welcome);
             }
-            Request::Attach(request) => self.attach(to, &request)?,
+            Request::Attach(request) => {
+                reception.attach(cx, &to.caller, &request)?;
+                cx.reply(to, &Attached {});
+            }
             Request::Describe(request) => {
                 let weights = request.fields.get("weights").map(|checksum| Selector::of_weights(checksum));
                 let files = request.fields.get("files").map(|hash| Selector::of_files(hash));
@@ -375,14 +370,7 @@ impl Core {
     /// Asks the host who is alive, and how far the pool has grown.
     fn look_around(&mut self) {
         let cx = &mut self.cx;
-        let dead: Vec<ClientId> =
-            cx.store.clients.iter().map(|it| it.entry.id).filter(|&id| !cx.host.is_alive(id)).collect();
-        for client in dead {
-            debug!(client = client.0, "a client has gone");
-            cx.store.detach(client);
-            cx.observe(Observation::Detached(client));
-            self.connections.retain(|_, other| *other != client);
-        }
+        self.reception.detach_the_dead(cx);
         self.lookups.expire_pins(cx);
         cx.store.grow_to(cx.host.ready_bytes());
     }
@@ -408,29 +396,6 @@ impl Core {
                 }
             }
         }
-    }
-
-    fn attach(&mut self, to: ReplyTo, request: &Attach) -> Result<(), Refusal> {
-        let &Attach { version, client, .. } = request;
-        // The public messages are the same in each version so far.
-        if !(1..=PROTOCOL_VERSION).contains(&version) {
-            return Err(
-                Code::Version.because(format!("version: {version} is not from 1 to {PROTOCOL_VERSION}"))
-            );
-        }
-        if !self.cx.host.is_alive(client) {
-            return Err(Code::NotAttached
-                .because(format!("client: byte {} of the control file is not locked", client.0)));
-        }
-        if self.cx.store.attach(request).is_err() {
-            self.look_around();
-            self.cx.store.attach(request)?;
-        }
-        self.connections.retain(|_, other| *other != client);
-        self.connections.insert(to.caller.clone(), client);
-        debug!(client = client.0, model = ?request.model, "a client has attached");
-        self.cx.reply(to, &Attached {});
-        Ok(())
     }
 
     fn reserve(&mut self, to: ReplyTo, request: Reserve) -> Result<(), Refusal> {
@@ -469,7 +434,8 @@ impl Core {
         to: ReplyTo,
         Remove { client, keys: given, wait_ms, tenant }: Remove,
     ) -> Result<(), Refusal> {
-        let (asker, deadline) = (self.asker(&to, client), self.deadline(wait_ms));
+        let asking = self.asking(to, client);
+        let (deadline, Asking { reply_to: to, asker, .. }) = (asking.deadline(wait_ms), asking);
         let cx = &mut self.cx;
         let mut keys = given.clone();
         let is_translated = tenancy::translate_all(&mut cx.store, &asker, &tenant, [&mut keys[..]])?;
@@ -504,55 +470,8 @@ impl Core {
         self.lookups.ask(&mut self.cx, &mut self.fetcher, question)
     }
 
-    /// A lookup that says what computing costs waits for as long as that pays, whatever our own deadline.
-    fn question(
-        &self,
-        reply_to: ReplyTo,
-        client: Option<ClientId>,
-        queries: Vec<Query>,
-        wait_ms: Option<u32>,
-        recompute_seconds: Option<f64>,
-    ) -> Question {
-        let recompute = recompute_seconds.map(Duration::from_secs_f64);
-        let asked = wait_ms.map(|wait| self.cx.now + Duration::from_millis(wait.into()));
-        let deadline = if recompute.is_some() { asked } else { Some(self.deadline(wait_ms)) };
-        let asker = self.asker(&reply_to, client);
-        let (form, pin, tenant) = (Form::Chunks, None, String::new());
-        Question {
-            reply_to,
-            asker,
-            queries,
-            form,
-            pin,
-            tenant,
-            deadline,
-            recompute,
-            is_peek: false,
-            is_announced: false,
-            stock: Stock::default(),
-        }
+    fn asking(&self, reply_to: ReplyTo, client: Option<ClientId>) -> Asking {
+        let asker = self.reception.asker(&reply_to.caller, client);
+        Asking { reply_to, asker, tier_deadline: self.tier_deadline }
     }
-
-    /// When to stop waiting for the tiers, for a request that comes now.
-    fn deadline(&self, wait_ms: Option<u32>) -> Instant {
-        let patience = wait_ms.map_or(Duration::MAX, |wait| Duration::from_millis(wait.into()));
-        self.cx.now + patience.min(self.settings.tier_deadline)
-    }
-
-    fn asker(&self, to: &ReplyTo, client: Option<ClientId>) -> Asker {
-        let client = client.or_else(|| self.connections.get(&to.caller).copied());
-        client.map_or_else(|| Asker::Connection(to.caller.clone()), Asker::Client)
-    }
-}
-
-/// The keys of the leading hashes that have one.
-fn keys_of(store: &Store, asker: &Asker, request: &LookupRequestMsg) -> Result<Vec<Key>, Refusal> {
-    let client = asker.client().map(|client| store.clients.get(client)).transpose()?;
-    let identity = client.and_then(|client| client.entry.identity);
-    let scope = identity.map(|identity| Scope::new(identity, &request.tags().unwrap_or_default()));
-    let key = |hash: &Hash| match *hash {
-        Hash::Key(key) => Some(key),
-        Hash::Integer(hash) => Some(scope.as_ref()?.key(hash)),
-    };
-    Ok(request.hashes.iter().map_while(key).collect())
 }

@@ -2,7 +2,7 @@
 //! brought what they can.
 
 use std::cmp::Reverse;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::lookup::LookupResponseMsg;
@@ -13,43 +13,13 @@ use super::context::Context;
 use super::fetch::{ChainEnd, Fetcher, Provenance, Stock, Terms, worth_fetching};
 use super::ids::LookupId;
 use super::miss::Miss;
-use super::output::{Answered, Asker, Observation, ReplyTo, Timing};
+use super::output::{Answered, Asker, Observation, Timing};
 use super::pins::Pins;
 use super::query::Query;
-use super::relay::Relay;
+use super::question::{Form, Question};
 use super::store::get::{self, Hit};
 use super::store::{Cached, Pinned, Store};
 use super::tenancy;
-
-pub(crate) struct Question {
-    pub reply_to: ReplyTo,
-    pub asker: Asker,
-    /// The first is the asker's own, and the others are the same prompt under other keys.
-    pub queries: Vec<Query>,
-    pub form: Form,
-    /// It is taken away if the pin is ended or replaced before there is an answer.
-    pub pin: Option<String>,
-    pub tenant: String,
-    /// When to stop waiting for the tiers.
-    pub deadline: Option<Instant>,
-    /// What computing all that the asker lacks would take.
-    pub recompute: Option<Duration>,
-    /// Whether it leaves no trace in the store or the statistics.
-    pub is_peek: bool,
-    /// Whether eviction has heard of it already.
-    pub is_announced: bool,
-    /// What is known to be stored of the chunks that the asker holds.
-    pub stock: Stock,
-}
-
-/// What the reply is.
-pub(crate) enum Form {
-    Chunks,
-    Match,
-    Relay(Relay),
-    Tokens { lookup_id: String, offsets: Vec<u32> },
-    Acquire(Acquire),
-}
 
 /// What only a lookup's first round asks of the tiers.
 #[derive(Default)]

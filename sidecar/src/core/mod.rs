@@ -21,6 +21,8 @@ mod pages;
 mod pins;
 mod policy;
 mod query;
+mod question;
+mod reception;
 mod relay;
 mod scopes;
 mod statistics;

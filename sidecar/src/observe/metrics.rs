@@ -19,6 +19,7 @@ type Metric<T> = (MetricType, &'static str, &'static str, fn(&T) -> u64);
 #[rustfmt::skip]
 const TOTALS: &[Metric<Statistics>] = &[
     (Gauge, "epoch", "Rises with each start on this pool.", |s| s.epoch),
+    (Gauge, "reload_failed", "Whether the latest settings were refused.", |s| s.refused_settings.is_some().into()),
     (Gauge, "size_bytes", "The pool's configured size.", |s| s.size_bytes),
     (Gauge, "capacity_bytes", "How much of the pool is usable so far.", |s| s.capacity_bytes),
     (Gauge, "used_bytes", "Pages that are in use.", |s| s.used_bytes),

@@ -54,7 +54,7 @@ impl Found {
     /// The geometry that there is, if clients must leave and chunks move to reach the wanted one.
     pub(super) fn needing_relayout(self, wanted: Geometry) -> Option<Geometry> {
         let Self::Pool(found) = self else { return None };
-        (found.page_bytes() != wanted.page_bytes() || found.pages() > wanted.pages()).then_some(found)
+        (!wanted.extends(found)).then_some(found)
     }
 }
 
@@ -144,6 +144,6 @@ impl ControlFile {
     }
 }
 
-pub(super) fn new_layout() -> Result<LayoutId> {
+pub(crate) fn new_layout() -> Result<LayoutId> {
     Ok(LayoutId(getrandom::u64()? >> 1))
 }

@@ -30,6 +30,7 @@ mod verdict;
 
 pub(crate) use self::access::{Access, Pages};
 pub(crate) use self::checks::CHECKS;
+pub(crate) use self::control_file::new_layout;
 pub(crate) use self::files::Files;
 pub use self::heap::HugeHeap;
 pub(crate) use self::open::Pool;

@@ -103,11 +103,17 @@ impl Listener {
 
     /// Fails with `EAGAIN` if it is not a request that ends the wait.
     fn wait(&self, doorbell: &Doorbell, most: Duration) -> zmq::Result<()> {
-        let mut events =
-            [self.socket.as_poll_item(zmq::POLLIN), zmq::PollItem::from_fd(doorbell.fd(), zmq::POLLIN)];
+        let mut events = [
+            self.socket.as_poll_item(zmq::POLLIN),
+            zmq::PollItem::from_fd(doorbell.fd(), zmq::POLLIN),
+            zmq::PollItem::from_fd(doorbell.signal_fd(), zmq::POLLIN),
+        ];
         zmq::poll(&mut events, most.as_micros().div_ceil(1000) as i64)?;
         if events[1].is_readable() {
             doorbell.silence();
+        }
+        if events[2].is_readable() {
+            doorbell.read_signals();
         }
         if events[0].is_readable() { Ok(()) } else { Err(zmq::Error::EAGAIN) }
     }

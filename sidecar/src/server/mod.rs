@@ -2,10 +2,11 @@
 
 mod calls;
 mod doorbell;
+mod lifecycle;
 mod listener;
 mod runner;
 mod service;
 
 pub(crate) use self::doorbell::Doorbell;
+pub(crate) use self::lifecycle::Server;
 pub(crate) use self::listener::Listener;
-pub(crate) use self::service::Service;

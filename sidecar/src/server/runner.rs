@@ -135,8 +135,7 @@ impl Runner {
 
     /// Lets each tier tidy up. It blocks.
     pub(crate) fn close(&self) {
-        let closed =
-            futures_util::future::join_all(self.tiers.iter().map(|tier| tier.monitored.tier.close()));
+        let closed = futures_util::future::join_all(self.tiers.iter().map(|tier| tier.close()));
         let _ = Handle::current().block_on(tokio::time::timeout(Duration::from_secs(2), closed));
     }
 

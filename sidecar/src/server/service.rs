@@ -14,29 +14,49 @@ use crate::config::Config;
 use crate::core::{Caller, Core, Input, Mark, Now, Output, Settings, Store, TenantUsage};
 use crate::fleet::{Exchange, Membership};
 use crate::observe::Observer;
-use crate::pool::Pool;
+use crate::pool::{Pool, new_layout};
+use crate::reload::Watcher;
 use crate::tiers::{Keyring, Planned, time};
 
 /// Sends a reply. It never waits.
 pub(crate) type Send<'a> = &'a mut dyn FnMut(&Caller, &[u8]);
+
+/// What a service is started with.
+pub(super) struct Setup<'a> {
+    pub config: &'a Config,
+    /// What served before a reload.
+    pub earlier: Option<&'a Config>,
+    pub plans: &'a [Planned],
+    pub keys: &'a Keyring,
+    pub socket: &'a Path,
+}
+
+impl Setup<'_> {
+    fn earlier_places(&self) -> Option<Vec<Option<usize>>> {
+        let earlier = self.earlier.filter(|earlier| earlier.tiers != self.config.tiers)?;
+        let place = |plan: &Planned| earlier.tiers.iter().position(|url| url.name() == plan.name);
+        Some(self.plans.iter().map(place).collect())
+    }
+}
 
 pub(crate) struct Service {
     core: Core,
     runner: Runner,
     membership: Option<Membership>,
     observer: Observer,
+    watcher: Arc<Watcher>,
 }
 
 impl Service {
     /// Call it, and every method, within a tokio runtime.
-    pub(crate) fn start(
+    pub(super) fn start(
         (pool, store): (Pool, Store),
-        (plans, keys): (&[Planned], &Keyring),
-        socket: &Path,
-        config: &Config,
+        setup: &Setup<'_>,
         observer: Observer,
+        watcher: Arc<Watcher>,
         doorbell: Arc<Doorbell>,
     ) -> Result<Self> {
+        let &Setup { config, plans, keys, socket, .. } = setup;
         let runner = Runner::start(
             plans,
             keys,
@@ -51,6 +71,7 @@ impl Service {
             max_age: config.max_age,
             quotas: config.quotas.clone(),
             tiers: runner.tiers().iter().map(|tier| tier.traits).collect(),
+            earlier_places: setup.earlier_places(),
             own_client: runner.client(),
             random: getrandom::u64()?,
             starts_blank: pool.files.owns_data(),
@@ -61,7 +82,16 @@ impl Service {
         let exchange = config.warm.as_deref().and_then(|group| Exchange::new(runner.tiers(), group, wake));
         let membership = exchange.map(|exchange| Membership::new(exchange, &store));
         let core = Core::new(store, Box::new(pool), settings, now())?;
-        Ok(Self { core, runner, membership, observer })
+        Ok(Self { core, runner, membership, observer, watcher })
+    }
+
+    pub(super) fn core(&mut self) -> &mut Core {
+        &mut self.core
+    }
+
+    pub(super) fn dismiss_clients(&mut self) -> Result<()> {
+        self.core.dismiss_clients(new_layout()?);
+        Ok(())
     }
 
     pub(crate) fn handle(&mut self, input: Input<'_>, send: Send<'_>) {
@@ -112,6 +142,7 @@ impl Service {
 
     pub(crate) fn statistics(&mut self) -> Statistics {
         let mut statistics = self.core.statistics();
+        statistics.refused_settings = self.watcher.refusal();
         self.hand_over_lookups();
         let tiers = self.runner.tiers().iter().zip(statistics.tiers);
         statistics.tiers = tiers.map(|(tier, counts)| tier.describe(counts)).collect();
@@ -125,13 +156,9 @@ impl Service {
         self.core.mark_writes()
     }
 
-    pub(crate) fn has_written(&self, mark: &Mark) -> bool {
-        self.core.has_reached(mark)
-    }
-
     /// Whether those writes are made and checked against the erasures, and the pool's last list is in the tiers.
     pub(crate) fn has_drained(&mut self, mark: &Mark) -> bool {
-        self.has_written(mark)
+        self.core.has_reached(mark)
             && self.core.check_uploads()
             && !self.membership.as_ref().is_some_and(Membership::is_publishing)
     }

@@ -83,6 +83,12 @@ impl Opened {
         }
     }
 
+    /// Comes last, after the drain.
+    pub(crate) async fn close(&self) {
+        self.outgoing.close();
+        self.monitored.tier.close().await;
+    }
+
     /// For a tier that sidecars share.
     pub(crate) fn notebook(&self) -> Notebook<'_> {
         Notebook::new(

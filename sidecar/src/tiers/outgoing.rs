@@ -36,6 +36,10 @@ impl Outgoing {
         self.compression.is_on()
     }
 
+    pub(super) fn close(&self) {
+        self.staging.iter().for_each(|staging| staging.close_on_exec());
+    }
+
     /// Returns the bytes that it has stored.
     pub(super) async fn write(&self, tier: &Monitored, chunks: Vec<(Header, Pages)>) -> Result<u64, Fault> {
         let Some((_, first)) = chunks.first() else { return Ok(0) };

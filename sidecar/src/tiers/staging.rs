@@ -11,6 +11,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use tokio::sync::Notify;
@@ -53,6 +54,11 @@ impl Staging {
 
     pub(crate) fn descriptor(&self) -> RawFd {
         self.file.as_raw_fd()
+    }
+
+    /// Call it once no more helpers will start, so that a reload does not inherit it too.
+    pub(crate) fn close_on_exec(&self) {
+        let _ = fcntl(&self.file, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC));
     }
 
     pub(crate) fn size(&self) -> usize {

@@ -92,6 +92,9 @@ fn headline(watch: &Watch, width: usize) -> Line<'static> {
             .into();
     }
     let stats = &watch.stats;
+    if let Some(reason) = &stats.refused_settings {
+        return format!("The new settings are refused: {}", printable(reason)).red().bold().into();
+    }
     let name = format!("kvsidecar {}  ", printable(&stats.version));
     let state = format!("  clients {}  pins {}  epoch {}", stats.clients, stats.pins, stats.epoch);
     let room = width.saturating_sub(name.len() + state.len());

@@ -7,5 +7,5 @@ mod parts;
 mod scrub;
 
 pub(crate) use self::free::{FreePages, Runs};
-pub(crate) use self::holds::{Clients, Hold};
+pub(crate) use self::holds::{Client, Clients, Hold};
 pub(crate) use self::parts::{Pages, Part, extents};

@@ -82,6 +82,16 @@ impl<'a> Cached<'a> {
         self.heads().for_each(|head| control.set_owed(head, control.owed(head) & !(1 << tier)));
     }
 
+    /// `places` has for each tier the place that it had before. One that had none is owed the chunk.
+    pub(crate) fn renumber_tiers(self, places: &[Option<usize>]) {
+        let control = &self.store.control;
+        for head in self.heads() {
+            let before = TierSet(control.owed(head));
+            let is_owed = |&tier: &usize| places[tier].is_none_or(|place| before.has(place));
+            control.set_owed(head, (0..places.len()).filter(is_owed).collect::<TierSet>().0);
+        }
+    }
+
     fn heads(self) -> impl Iterator<Item = Page> {
         self.parts().map(move |part| self.store.pages[part].head())
     }

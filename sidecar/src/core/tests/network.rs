@@ -297,6 +297,7 @@ impl Network {
             max_age: config.max_age,
             quotas: config.quotas.clone(),
             tiers: config.tiers.iter().map(|&tier| self.tiers[tier].traits).collect(),
+            earlier_places: None,
             own_client,
             random: self.rng.u64(..),
             starts_blank: true,

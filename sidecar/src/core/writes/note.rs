@@ -83,6 +83,10 @@ impl Note {
         is_done
     }
 
+    pub(crate) fn forget_check(&mut self) {
+        self.last_uploads = None;
+    }
+
     pub(crate) fn next_deadline(&self) -> Instant {
         self.task.map_or(self.next_reading, |(_, deadline)| deadline)
     }

@@ -76,9 +76,13 @@ impl Writer {
     }
 
     pub(crate) fn add_counts(&self, tier: usize, counts: &mut TierStatistics, now: Instant) {
-        let Queues { backlog, deletions, note } = &self.0[tier];
-        backlog.add_counts(counts, now);
-        counts.pending_erasures = (deletions.count() + note.as_ref().map_or(0, Note::announcements)) as u64;
+        self.0[tier].backlog.add_counts(counts, now);
+        counts.pending_erasures = self.pending_erasures(tier) as u64;
+    }
+
+    pub(crate) fn pending_erasures(&self, tier: usize) -> usize {
+        let Queues { deletions, note, .. } = &self.0[tier];
+        deletions.count() + note.as_ref().map_or(0, Note::announcements)
     }
 
     /// The end of the writes that are queued now.
@@ -106,6 +110,11 @@ impl Writer {
             is_done &= !queues.deletions.holds_back_writes();
         }
         is_done
+    }
+
+    /// Has the next `check_uploads` wait for the uploads up to then.
+    pub(crate) fn forget_checks(&mut self) {
+        self.0.iter_mut().filter_map(|queues| queues.note.as_mut()).for_each(Note::forget_check);
     }
 
     /// Queues each of these chunks for the tiers that it has yet to reach.
