@@ -28,7 +28,8 @@ macro_rules! requests {
 
 requests! {
     Lookup, Match, Acquire, Reserve, Commit, Release, Unpin, LookupRequestMsg, LookupCleanupMsg,
-    Hello, Attach, Describe, Tally, Declare, Hint, Remove, Clear, Erase, Flush, Departures, Reuse, Stats
+    Hello, Attach, Describe, Tally, Declare, Hint, Remove, Clear, Erase, Flush, Departures, Reuse, Stats,
+    Keep, Unkeep, ListKept, Explain
 }
 
 /// The envelope comes back even for a refused request, as far as it could be read.
@@ -151,8 +152,43 @@ fn check(request: &Request) -> Result<(), Refusal> {
             text_within("lookup_id", &lookup.lookup_id, limits::ID_BYTES)
         }
         Request::LookupCleanupMsg(cleanup) => text_within("lookup_id", &cleanup.lookup_id, limits::ID_BYTES),
+        Request::Keep(Keep { name, chain, seconds, tenant, .. }) => {
+            check_tenant(tenant)?;
+            check_chains(std::slice::from_ref(chain))?;
+            require(chain.held == 0, || "held: a kept chain has none".into())?;
+            check_keep(name, *seconds)
+        }
+        Request::Unkeep(Unkeep { name, .. }) => check_keep(name, None),
+        Request::Tally(Tally { accounts, .. }) => {
+            count_within("accounts", accounts.len(), limits::ACCOUNTS)?;
+            accounts.iter().try_for_each(check_account)
+        }
         _ => Ok(()),
     }
+}
+
+/// Checks a kept prefix's name, and the time that it is given.
+pub fn check_keep(name: &str, seconds: Option<f64>) -> Result<(), Refusal> {
+    require(!name.is_empty(), || "keep: the name is empty".into())?;
+    text_within("keep", name, limits::KEPT_NAME_BYTES)?;
+    require(!name.contains(char::is_control), || format!("keep: {name:?} has a control character"))?;
+    let seconds = seconds.unwrap_or(1.0);
+    require(seconds > 0.0 && seconds <= limits::KEPT_SECONDS, || {
+        format!("seconds: must be above 0 and at most {}, not {seconds}", limits::KEPT_SECONDS)
+    })
+}
+
+/// Checks the lengths of its texts and lists, and that the cost of a token is a time.
+pub fn check_account(account: &Account) -> Result<(), Refusal> {
+    check_tenant(&account.tenant)?;
+    text_within("id", &account.id, limits::ID_BYTES)?;
+    text_within("reason", account.reason.as_deref().unwrap_or_default(), limits::REASON_BYTES)?;
+    count_within("pins", account.pins.len(), limits::ACCOUNT_PINS)?;
+    count_within("tier_tokens", account.tier_tokens.len(), limits::TIERS)?;
+    let seconds = account.seconds_per_token.unwrap_or_default();
+    require((0.0..=limits::RECOMPUTE_SECONDS).contains(&seconds), || {
+        format!("seconds_per_token: {seconds} is no time")
+    })
 }
 
 /// Checks the number of fields, the lengths of the texts, and that a chunk has a key.
@@ -160,16 +196,10 @@ pub fn check_description(
     Describe { fields, keys_per_chunk, served_name, unshared, .. }: &Describe,
 ) -> Result<(), Refusal> {
     text_within("served_name", served_name, limits::MODEL_NAME_BYTES)?;
-    let (count, most) = (fields.len(), limits::IDENTITY_FIELDS);
-    if count > most {
-        return Err(Code::Limit.because(format!("fields: {count} are past the limit of {most}")));
-    }
+    count_within("fields", fields.len(), limits::IDENTITY_FIELDS)?;
     let mut texts = fields.iter().flat_map(|(name, value)| [name, value]);
     texts.try_for_each(|text| text_within("fields", text, limits::IDENTITY_TEXT_BYTES))?;
-    let (count, most) = (unshared.len(), limits::REASONS);
-    if count > most {
-        return Err(Code::Limit.because(format!("unshared: {count} are past the limit of {most}")));
-    }
+    count_within("unshared", unshared.len(), limits::REASONS)?;
     unshared.iter().try_for_each(|reason| text_within("unshared", reason, limits::REASON_BYTES))?;
     require(*keys_per_chunk > 0, || "keys_per_chunk: must be at least 1".into())
 }
@@ -215,10 +245,7 @@ pub fn check_lookup(pin: Option<&str>, recompute_seconds: Option<f64>) -> Result
 /// Checks the numbers of chains, groups and keys, and that each group fits its chain.
 pub fn check_chains(chains: &[MatchChain]) -> Result<(), Refusal> {
     require(!chains.is_empty(), || "chains: there must be at least one".into())?;
-    let (count, most) = (chains.len(), limits::CHAINS);
-    if count > most {
-        return Err(Code::Limit.because(format!("chains: {count} are past the limit of {most}")));
-    }
+    count_within("chains", chains.len(), limits::CHAINS)?;
     chains.iter().try_for_each(check_chain)?;
     let all: usize = chains.iter().map(|chain| chain.keys.len() * (1 + chain.groups.len())).sum();
     let most = limits::MATCH_KEYS;
@@ -243,10 +270,7 @@ pub fn check_relay(chains: &[MatchChain], relay: &[Scale]) -> Result<(), Refusal
 
 fn check_chain(MatchChain { keys, groups, held }: &MatchChain) -> Result<(), Refusal> {
     require(*held as usize <= keys.len(), || format!("held: {held} are more than the {} keys", keys.len()))?;
-    let (count, most) = (groups.len(), limits::GROUPS);
-    if count > most {
-        return Err(Code::Limit.because(format!("groups: {count} are past the limit of {most}")));
-    }
+    count_within("groups", groups.len(), limits::GROUPS)?;
     for (number, group) in groups.iter().enumerate() {
         same_length(("keys", keys.len()), (&format!("group {number}"), group.keys.len()))?;
         require(group.last != Some(0), || format!("group {number}: last must be at least 1"))?;
@@ -291,6 +315,13 @@ pub fn text_within(field: &str, text: &str, most: usize) -> Result<(), Refusal> 
         return Err(
             Code::Limit.because(format!("{field}: {} bytes are past the limit of {most}", text.len()))
         );
+    }
+    Ok(())
+}
+
+fn count_within(field: &str, count: usize, most: usize) -> Result<(), Refusal> {
+    if count > most {
+        return Err(Code::Limit.because(format!("{field}: {count} are past the limit of {most}")));
     }
     Ok(())
 }

@@ -26,6 +26,18 @@ pub const GROUPS: usize = 64;
 pub const MATCH_KEYS: usize = 3 * BATCH;
 /// What a lookup may say that computing would take.
 pub const RECOMPUTE_SECONDS: f64 = 86_400.0;
+/// The name of a kept prefix.
+pub const KEPT_NAME_BYTES: usize = 256;
+/// The longest time that a name may be given, which is ten years.
+pub const KEPT_SECONDS: f64 = 3650.0 * 86_400.0;
+/// The requests that have added chunks to the names of one fleet.
+pub const KEPT_PREFIXES: usize = 4096;
+/// Those chunks.
+pub const KEPT_CHUNKS: usize = 1 << 16;
+/// Accounts in one tally.
+pub const ACCOUNTS: usize = 1024;
+/// The pins in one account.
+pub const ACCOUNT_PINS: usize = 16;
 /// Tiers of one sidecar.
 pub const TIERS: usize = 8;
 /// Fields in the description of an identity.

@@ -1,13 +1,13 @@
 //! The sidecar's own requests, each beside its reply. `docs/internals/protocol.md` describes them for client authors.
 
-mod statistics;
-
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use self::explaining::*;
+pub use self::keeping::*;
 pub use self::statistics::*;
 use crate::{ClientId, Extent, Generation, HoldId, Key, LayoutId, Namespace};
 
@@ -26,6 +26,10 @@ macro_rules! messages {
         $(impl Call for $name { type Reply = $reply; })?
     )*};
 }
+
+mod explaining;
+mod keeping;
+mod statistics;
 
 messages! {
     /// Asks where the pool is. Any `version` is answered with the sidecar's own.
@@ -110,6 +114,9 @@ messages! {
         /// Those of them that differed.
         #[serde(default)]
         pub audit_mismatches: u64,
+        /// Of the requests whose first tokens have come since the last.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub accounts: Vec<Account>,
     }
 
     /// Asks for room for each of `sizes`. Item `first_item + i` becomes the hold `first_hold + i`.
@@ -285,6 +292,9 @@ messages! {
         /// For a relay, where its hit is, in the order of the tokens.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub legs: Vec<Leg>,
+        /// What the tiers had to supply of the longest hit.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub fetched: Vec<Fetched>,
     }
     /// Ends a pin.
     Unpin -> Done {
@@ -440,6 +450,17 @@ pub struct Leg {
     pub start: u32,
     /// The chunk after its last.
     pub stop: u32,
+}
+
+/// The chunks of a hit that came from one tier.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fetched {
+    /// Its place among the sidecar's tiers.
+    pub tier: u8,
+    /// Whether it is a disk, and not a store elsewhere.
+    pub is_local: bool,
+    /// How many.
+    pub chunks: u32,
 }
 
 /// What a match has found of one chain.

@@ -51,6 +51,14 @@ class Match(NamedTuple):
     """The shorter prefixes that the pool could serve too, in rising order. They are not pinned."""
 
 
+class Fetched(NamedTuple):
+    """The chunks of a hit that came from one tier."""
+
+    tier: int
+    is_local: bool
+    chunks: int
+
+
 def socket_path(socket: str | os.PathLike[str] | None) -> str:
     socket = socket or os.environ.get("KVSIDECAR_SOCKET", "").strip() or _core.DEFAULT_SOCKET
     path = os.fspath(socket).removeprefix("ipc://")
@@ -183,17 +191,52 @@ class Client:
         has all of the first, the tiers are asked only for longer ones. A `peek` pins nothing, and counts
         neither in statistics nor as a use.
         """
+        return self._trace(chains, pin, recompute_seconds, tenant, peek)[0]
+
+    def _trace(
+        self,
+        chains: Sequence[Asked | tuple[Sequence[bytes], Sequence[Group]]],
+        pin: str | None,
+        recompute_seconds: float | None,
+        tenant: str | None,
+        peek: bool,
+    ) -> tuple[list[Match], list[Fetched]]:
+        """The same, and what the tiers have supplied."""
         fields = (pin, recompute_seconds, self._is_patient, peek, self._tenant(tenant))
         asked = [Asked(*chain) for chain in chains]
-        replies = self._connection.match_chains(asked, fields)
-        return [
+        replies, fetched = self._connection.match_chains(asked, fields)
+        matches = [
             Match(chunks, leading, shorter if chain.groups else list(range(1, chunks)))
             for chain, (chunks, leading, shorter) in zip(asked, replies, strict=True)
         ]
+        return matches, list(map(Fetched._make, fetched))
 
     def unpin(self, pin: str) -> None:
         """Ends a pin, if there is one."""
         self._connection.unpin(pin)
+
+    def keep(
+        self,
+        keys: Sequence[bytes],
+        name: str,
+        seconds: float | None = None,
+        *,
+        groups: Sequence[Group] = (),
+        tenant: str | None = None,
+    ) -> int:
+        """Holds a chain in the pool under a name, and returns how many leading chunks are held now.
+
+        Those that the pool lacks are held once they are put, or have come from a tier. A name takes any
+        number of chains. It lasts until `release`, or else for at least `seconds`, and no call shortens it.
+        """
+        return self._connection.keep(name, Asked(keys, groups), seconds, self._tenant(tenant))
+
+    def release(self, name: str, *, erase: bool = False, tenant: str | None = None) -> bool:
+        """Ends a name of this model and tenant, and returns whether there was one.
+
+        Its chunks can then be evicted. With `erase` they are removed, from the tiers too.
+        """
+        return self._connection.unkeep(name, self._tenant(tenant), erase)
 
     def get_into(
         self, keys: Sequence[bytes], buffers: Buffers, *, part: int = 0, tenant: str | None = None

@@ -1,6 +1,7 @@
 //! `kvsidecar._core`: the client crate as Python sees it. The package's Python modules wrap it, and it is no public
 //! interface.
 
+mod account;
 mod blocks;
 mod buffers;
 mod chunks;

@@ -29,6 +29,11 @@ records! {
         pub erasing_bytes: u64,
         pub chunks: u64,
         pub pinned_chunks: u64,
+        pub kept_bytes: u64,
+        pub kept_limit_bytes: u64,
+        /// Chunks of kept prefixes that the pool lacks, or that are past the limit.
+        pub kept_missing_chunks: u64,
+        pub refused_keeps: u64,
         pub clients: u64,
         pub reservations: u64,
         pub views: u64,
@@ -58,6 +63,8 @@ records! {
         pub tiers: Vec<TierStatistics>,
         pub asked_tokens: u64,
         pub hit_tokens: u64,
+        /// Tokens that engines found in their own caches, and so never asked for.
+        pub engine_hit_tokens: u64,
         /// Computing that hits have spared, less the waiting for tiers, as far as lookups say what it costs.
         pub saved_seconds: f64,
         /// Lookups that ended short, by the reason.
@@ -104,6 +111,8 @@ records! {
         pub pending_erasures: u64,
         pub failed_erasures: u64,
         pub cleared_models: Vec<String>,
+        /// Whether it has yet to hear of a change in what is kept.
+        pub unsent_keeps: bool,
         /// As measured by reads. Nil until there has been enough of them.
         pub latency_seconds: Option<f64>,
         pub bytes_per_second: Option<u64>,
@@ -138,6 +147,7 @@ records! {
         pub hit_chunks: u64,
         pub asked_tokens: u64,
         pub hit_tokens: u64,
+        pub engine_hit_tokens: u64,
         pub saved_seconds: f64,
         pub engine_errors: u64,
         pub audits: u64,

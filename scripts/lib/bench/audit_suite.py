@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import subprocess
 from collections.abc import Iterator
 from statistics import median
 
@@ -15,6 +16,7 @@ from rigs.harness import MODEL, ROOT, Sidecar, eventually
 from rigs.vllm_server import CONNECTOR, launch, long_prompt
 
 MODELS = os.environ.get("KVSIDECAR_DEV_MODELS", MODEL).split()
+TEXT_COMMIT = "182a66b"
 PAGES = ("vllm", "internals/tiers", "memory", "internals/eviction")
 PREFIX, CHUNK, BLOCK = 128, 64, 16
 PROMPT_TOKENS, ROUNDS = 2000, 7
@@ -33,7 +35,8 @@ def honest(name: str, dtype: torch.dtype) -> None:
     runner = Runner(AutoModelForCausalLM.from_pretrained(name, dtype=dtype))
     pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
     for page in PAGES:
-        tokens = AutoTokenizer.from_pretrained(name).encode((ROOT / f"docs/{page}.md").read_text())
+        text = subprocess.check_output(["git", "show", f"{TEXT_COMMIT}:docs/{page}.md"], cwd=ROOT, text=True)
+        tokens = AutoTokenizer.from_pretrained(name).encode(text)
         stored = runner.advance(runner.sample.blank(0), tokens[:PREFIX])
         for token in tokens[PREFIX : PREFIX + CHUNK]:
             stored = runner.advance(stored, [token])

@@ -130,6 +130,15 @@ class Sidecar:
     def stats(self) -> dict[str, Any]:
         return dict(json.loads(self.run("stats", "--json")))
 
+    def kept(self) -> dict[str, tuple[int, int]]:
+        """For each name that this sidecar wants: the chunks that it holds, and all the name's chunks."""
+        rows = json.loads(self.run("kept", "--json"))
+        return {row["name"]: (row["held_chunks"], row["chunks"]) for row in rows if row["is_wanted"]}
+
+    def explain(self, request_id: str) -> dict[str, Any]:
+        (request,) = json.loads(self.run("explain", "--json", request_id))
+        return dict(request)
+
     def log(self) -> str:
         return Path(self._log.name).read_text()
 

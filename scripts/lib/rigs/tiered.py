@@ -45,6 +45,14 @@ def empty_pool(client: Client) -> None:
     eventually(lambda: client.stats()["reservations"] == 0)
 
 
+def evict_all_others(sidecar: Sidecar) -> None:
+    """Only what is kept or pinned stays."""
+    stats = sidecar.stats()
+    with sidecar.client() as client:
+        client.reserve([stats["page_bytes"]] * (stats["size_bytes"] // stats["page_bytes"]))
+    eventually(lambda: sidecar.stats()["reservations"] == 0)
+
+
 def holds_nothing(sidecar: Sidecar) -> bool:
     stats = sidecar.stats()
     return not any(stats[name] for name in ("reservations", "views", "pinned_chunks", "held_bytes"))

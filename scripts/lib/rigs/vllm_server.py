@@ -74,6 +74,16 @@ class Server:
             return False
         return True
 
+    def post(self, path: str, body: dict[str, Any], request_id: str) -> dict[str, Any]:
+        headers = {"Content-Type": "application/json", "X-Request-Id": request_id}
+        request = urllib.request.Request(f"{self._url}/v1/{path}", json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request, timeout=300) as reply:
+            return dict(json.load(reply))
+
+    def metrics(self) -> str:
+        with urllib.request.urlopen(f"{self._url}/metrics", timeout=60) as reply:
+            return str(reply.read().decode())
+
     def complete(self, prompt: list[int], max_tokens: int) -> Answer:
         body: dict[str, Any] = {
             "prompt": prompt,

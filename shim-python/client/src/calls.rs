@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::messages::{
-    Call, Clear, Departed, Departures, Describe, Flush, Hint, Lookup, Match, MatchChain, Matches, Remove,
-    Scale, Statistics, Stats, Unpin,
+    Account, Call, Clear, Departed, Departures, Describe, Flush, Hint, Keep, Lookup, Match, MatchChain,
+    Matches, Remove, Scale, Statistics, Stats, Unkeep, Unpin,
 };
-use kvsidecar_protocol::{ClientId, Key};
+use kvsidecar_protocol::{ClientId, Key, limits};
 
 use crate::attachment::Attachment;
 use crate::error::Result;
@@ -69,6 +69,36 @@ impl Session {
         reply.map(drop).inspect_err(|_| self.unpin_later(pin))
     }
 
+    /// Holds a prefix under a name, and returns how many leading chunks are held now.
+    pub fn keep_prefix(
+        &self,
+        name: &str,
+        chain: &MatchChain,
+        seconds: Option<f64>,
+        tenant: &str,
+    ) -> Result<u64> {
+        let deadline = self.deadline();
+        let reply = self.attempt(deadline, |attachment| {
+            // The name is filed under the weights.
+            self.send_description(attachment, deadline)?;
+            let (name, tenant) = (name.to_owned(), tenant.to_owned());
+            let request = Keep { client: attachment.id, name, chain: chain.clone(), seconds, tenant };
+            self.link.call(&request, Some(attachment), deadline)
+        });
+        Ok(reply?.count)
+    }
+
+    /// Ends a name of this model and tenant, and returns whether there was one.
+    pub fn unkeep(&self, name: &str, tenant: &str, erase: bool) -> Result<bool> {
+        let request = |attachment: &Attachment| Unkeep {
+            client: Some(attachment.id),
+            name: name.to_owned(),
+            tenant: Some(tenant.to_owned()),
+            erase,
+        };
+        Ok(self.ask(request)?.was_known)
+    }
+
     /// Tells eviction what is known of a request.
     pub fn hint(&self, hint: &Hint) -> Result<()> {
         self.ask(|_| hint.clone()).map(drop)
@@ -120,6 +150,15 @@ impl Session {
     pub fn tally(&self, add: impl FnOnce(&mut Counts)) {
         add(&mut self.state().counts);
         self.wake_keeper();
+    }
+
+    /// It goes with the keeper's next turn. While the sidecar is out of reach, only the latest are remembered.
+    pub fn account(&self, account: Account) {
+        let accounts = &mut self.state().counts.accounts;
+        if accounts.len() == limits::ACCOUNTS {
+            accounts.drain(..limits::ACCOUNTS / 2);
+        }
+        accounts.push(account);
     }
 
     /// The path and the size of the pool.

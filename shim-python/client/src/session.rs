@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::ClientId;
-use kvsidecar_protocol::messages::{Call, Code, Describe, Tally};
+use kvsidecar_protocol::messages::{Account, Call, Code, Describe, Tally};
 
 use crate::attachment::{Attachment, Populator};
 use crate::devices::Devices;
@@ -63,6 +63,7 @@ pub struct Counts {
     pub errors: u64,
     pub audits: u64,
     pub audit_mismatches: u64,
+    pub accounts: Vec<Account>,
 }
 
 #[derive(Default)]
@@ -209,8 +210,9 @@ impl Session {
         if counts == Counts::default() {
             return Ok(());
         }
-        let Counts { loaded_tokens, errors, audits, audit_mismatches } = counts;
-        let request = Tally { client: attachment.id, loaded_tokens, errors, audits, audit_mismatches };
+        let Counts { loaded_tokens, errors, audits, audit_mismatches, accounts } = counts;
+        let request =
+            Tally { client: attachment.id, loaded_tokens, errors, audits, audit_mismatches, accounts };
         self.link.call(&request, Some(attachment), deadline).map(drop)
     }
 

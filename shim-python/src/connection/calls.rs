@@ -5,11 +5,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kvsidecar_client::{Chain, Direction, Lease, Method, Options, Origin, Restraint, Session, Terms};
-use kvsidecar_protocol::messages::{Describe, Group, Hint, MatchChain, Matched, Outlook, Scale};
+use kvsidecar_protocol::messages::{
+    Account, Describe, Fetched, Group, Hint, MatchChain, Matched, Outlook, Scale,
+};
 use kvsidecar_protocol::{ClientId, codec, limits};
 use pyo3::prelude::*;
 
 use super::{Connection, misuse, start};
+use crate::account::AccountFields;
 use crate::buffers::borrow;
 use crate::span::Span;
 use crate::transfer::Transfer;
@@ -27,6 +30,12 @@ type ChainFields<'py> = (Bound<'py, PyAny>, Vec<GroupFields<'py>>, u32);
 
 /// A leg's chain, `start` and `stop`.
 type LegFields = (u32, u32, u32);
+
+/// The fields of `Matched`.
+type MatchedFields = (u64, u64, Vec<u64>);
+
+/// The fields of `Fetched`.
+type FetchedFields = (u8, bool, u32);
 
 /// The fields of `Terms`, in order.
 type TermFields = (Option<String>, Option<f64>, bool, bool, String);
@@ -59,6 +68,10 @@ fn match_chain((keys, groups, held): ChainFields<'_>) -> PyResult<MatchChain> {
         groups: groups.into_iter().map(group).collect::<PyResult<_>>()?,
         held,
     })
+}
+
+fn fetched(tiers: Vec<Fetched>) -> Vec<FetchedFields> {
+    tiers.into_iter().map(|fetched| (fetched.tier, fetched.is_local, fetched.chunks)).collect()
 }
 
 fn leases<'a>(spans: &'a [Bound<'_, Span>]) -> PyResult<Vec<&'a Lease>> {
@@ -244,31 +257,33 @@ impl Connection {
         self.run(py, |session| session.lookup(&keys, &terms))
     }
 
-    /// The fields of each chain's `Matched`.
+    /// What each chain has matched, and what the tiers have supplied.
     fn match_chains(
         &self,
         py: Python<'_>,
         chains: Vec<ChainFields<'_>>,
         fields: TermFields,
-    ) -> PyResult<Vec<(u64, u64, Vec<u64>)>> {
+    ) -> PyResult<(Vec<MatchedFields>, Vec<FetchedFields>)> {
         let chains: Vec<MatchChain> = chains.into_iter().map(match_chain).collect::<PyResult<_>>()?;
         codec::check_chains(&chains).map_err(misuse)?;
         let terms = self.terms(fields)?;
-        let mut matches = self.run(py, |session| session.match_chains(&chains, &[], &terms))?.chains;
+        let mut found = self.run(py, |session| session.match_chains(&chains, &[], &terms))?;
         // A sidecar that is out of reach has matched nothing.
-        matches.resize(chains.len(), Matched::default());
-        Ok(matches.into_iter().map(|matched| (matched.count, matched.leading, matched.shorter)).collect())
+        found.chains.resize(chains.len(), Matched::default());
+        let matches =
+            found.chains.into_iter().map(|matched| (matched.count, matched.leading, matched.shorter));
+        Ok((matches.collect(), fetched(found.fetched)))
     }
 
-    /// Each chain comes with its first token and the tokens in a chunk. Returns the fields of each `Leg`, and how
-    /// many leading chunks of the first chain are stored.
+    /// Each chain comes with its first token and the tokens in a chunk. Returns the fields of each `Leg`, how
+    /// many leading chunks of the first chain are stored, and what the tiers have supplied.
     fn relay(
         &self,
         py: Python<'_>,
         chains: Vec<ChainFields<'_>>,
         scales: Vec<(u32, u32)>,
         fields: TermFields,
-    ) -> PyResult<(Vec<LegFields>, u64)> {
+    ) -> PyResult<(Vec<LegFields>, u64, Vec<FetchedFields>)> {
         let chains: Vec<MatchChain> = chains.into_iter().map(match_chain).collect::<PyResult<_>>()?;
         let scales: Vec<Scale> = scales
             .into_iter()
@@ -278,7 +293,7 @@ impl Connection {
         let terms = self.terms(fields)?;
         let found = self.run(py, |session| session.match_chains(&chains, &scales, &terms))?;
         let legs = found.legs.into_iter().map(|leg| (leg.chain, leg.start, leg.stop)).collect();
-        Ok((legs, found.chains.first().map_or(0, |own| own.leading)))
+        Ok((legs, found.chains.first().map_or(0, |own| own.leading), fetched(found.fetched)))
     }
 
     fn unpin(&self, py: Python<'_>, pin: String) -> PyResult<()> {
@@ -351,6 +366,28 @@ impl Connection {
         }
         let chain = Chain { tenant: tenant.to_owned(), ..chain };
         self.run(keys.py(), |session| session.commit(&chain, &leases))
+    }
+
+    fn keep(&self, name: &str, chain: ChainFields<'_>, seconds: Option<f64>, tenant: &str) -> PyResult<u64> {
+        let py = chain.0.py();
+        let chain = match_chain(chain)?;
+        self.check_tenant(tenant)?;
+        codec::check_keep(name, seconds).map_err(misuse)?;
+        codec::check_chains(std::slice::from_ref(&chain)).map_err(misuse)?;
+        self.run(py, |session| session.keep_prefix(name, &chain, seconds, tenant))
+    }
+
+    fn unkeep(&self, py: Python<'_>, name: &str, tenant: &str, erase: bool) -> PyResult<bool> {
+        self.check_tenant(tenant)?;
+        codec::check_keep(name, None).map_err(misuse)?;
+        self.run(py, |session| session.unkeep(name, tenant, erase))
+    }
+
+    fn account(&self, fields: AccountFields) -> PyResult<()> {
+        let account = Account::from(fields);
+        codec::check_account(&account).map_err(misuse)?;
+        self.session()?.account(account);
+        Ok(())
     }
 
     fn hint(&self, last: &Bound<'_, PyAny>, outlook: Option<&str>, session: Option<u64>) -> PyResult<()> {

@@ -43,7 +43,7 @@ INHERITED = {
     "the scheduler's half asks the workers itself": "get_handshake_metadata",
     "any layout, allocation and CUDA graph will do": "get_required_kvcache_layout kv_cache_access "
     "requires_piecewise_for_cudagraph supports_sleep_mode",
-    "every rank loads every group, from host memory": "get_external_cache_hit_sources get_finished_count "
+    "every rank loads every group": "get_finished_count "
     "get_loaded_kv_cache_group_ids get_loaded_kv_cache_group_ids_for_prefix "
     "supports_divergent_local_hybrid_hits",
 }

@@ -28,6 +28,7 @@ HOOKS = {
     "on_new_request": (RunningEngine, "admit"),
     "get_num_new_matched_tokens": (Scheduler, "match"),
     "update_state_after_alloc": (Scheduler, "allocated"),
+    "get_external_cache_hit_sources": (Scheduler, "sources"),
     "build_connector_meta": (Scheduler, "complete"),
     "update_connector_output": (Scheduler, "hear"),
     "request_finished_all_groups": (Scheduler, "finished"),

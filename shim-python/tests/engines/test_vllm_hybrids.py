@@ -12,7 +12,7 @@ from engines.vllm_engine import OPTIONS, always_load, engine, greedy
 from engines.vllm_turns import ANSWER, SALTS
 from rigs import stores
 from rigs.harness import eventually
-from rigs.tiered import start_with
+from rigs.tiered import evict_all_others, start_with
 
 
 @pytest.fixture(params=OPTIONS)
@@ -132,3 +132,13 @@ def test_states_are_refused_by_name_without_prefix_caching_or_with_other_chunks(
     refusal = pytest.raises(ValueError, match="recurrent states needs the engine's block size")
     with refusal, engine(tmp_path, sidecar, {"chunk_tokens": 1024}, **OPTIONS["mamba 2"]):
         pass
+
+
+def test_a_kept_prompt_of_a_model_with_states_hits_at_its_end(make_sidecar, tmp_path):
+    tiny.model(**tiny.HYBRIDS["mamba 2"]).save_pretrained(tmp_path)
+    sidecar, prompt = make_sidecar().start(), tiny.prompt("states", 300)
+    with engine(tmp_path, sidecar, **OPTIONS["mamba 2"]) as vllm:
+        ((expected, _),) = vllm.run(prompt, transfer={"keep": "states"})
+        vllm.settle()
+        evict_all_others(sidecar)
+        assert vllm.run(prompt) == [(expected, 256)]

@@ -3,8 +3,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use kvsidecar_protocol::messages::{Erase, Fate, Selection, Statistics, Stats, TierStatistics};
+use kvsidecar_protocol::messages::{
+    Erase, Fate, Selection, Statistics, Stats, TierStatistics, Unkeep, Unkept,
+};
 
+use super::release;
 use super::remote::Remote;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -21,6 +24,9 @@ pub(crate) struct Options {
     /// Erase only this tenant's chunks, of every model
     #[arg(long, value_name = "NAME")]
     tenant: Option<String>,
+    /// Erase only the chunks that are kept under this name, and end it. That always reaches every sidecar
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["model", "local"])]
+    kept: Option<String>,
     /// Also erase them in the shared tiers, and in every sidecar that uses those
     #[arg(long)]
     everywhere: bool,
@@ -31,6 +37,13 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let before = options.stats()?;
+    if let Some(name) = options.kept.clone() {
+        let request = Unkeep { client: None, name, tenant: options.tenant.clone(), erase: true };
+        let Unkept { count, fates, .. } = release::unkeep(&options.remote, &request)?;
+        let _ = writeln!(std::io::stdout(), "removed {count} chunks");
+        options.finish(&before, fates)?;
+        return release::wait_until_told(&options.remote);
+    }
     options.check_reach(&before)?;
     let selection = match (options.model.as_deref(), options.tenant.clone()) {
         (Some(model), _) => Selection::Model(stored_name(model, &before)?),
@@ -45,23 +58,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         suggest_names(&selection, &before);
     }
 
-    let after = options.wait_for_tiers(before.epoch, &erased.fates)?;
-    if after.erasing_bytes > 0 {
-        let bytes = ByteSize(after.erasing_bytes);
-        say(&format!(
-            "pool: {bytes} are being overwritten, which has ended when `stats` shows no erasing_bytes"
-        ));
-    }
-    if options.everywhere && erased.fates.is_empty() {
-        say("this sidecar has no tier, so no other sidecar was told");
-    }
-    let mut is_complete = true;
-    for ((fate, before), after) in erased.fates.into_iter().zip(&before.tiers).zip(&after.tiers) {
-        let failure = failure(before, after).filter(|_| is_changed(fate));
-        is_complete &= failure.is_none() && (is_changed(fate) || options.local);
-        say(&format!("{}: {}", after.name, failure.as_deref().unwrap_or(describe(fate))));
-    }
-    ensure!(is_complete, "the erasure has not reached every tier");
+    let after = options.finish(&before, erased.fates)?;
     if let Selection::Model(model) = &selection {
         let was_in_a_tier = after.tiers.iter().any(|tier| tier.cleared_models.contains(model));
         let exists = erased.count > 0 || is_known(model, &before) || was_in_a_tier;
@@ -73,6 +70,28 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 impl Options {
     fn stats(&self) -> Result<Statistics> {
         Ok(self.remote.call(&Stats {}, TIMEOUT)?.stats)
+    }
+
+    /// Waits for the tiers, says what has become of the objects in each, and returns the statistics then.
+    fn finish(&self, before: &Statistics, fates: Vec<Fate>) -> Result<Statistics> {
+        let after = self.wait_for_tiers(before.epoch, &fates)?;
+        if after.erasing_bytes > 0 {
+            let bytes = ByteSize(after.erasing_bytes);
+            say(&format!(
+                "pool: {bytes} are being overwritten, which has ended when `stats` shows no erasing_bytes"
+            ));
+        }
+        if self.everywhere && fates.is_empty() {
+            say("this sidecar has no tier, so no other sidecar was told");
+        }
+        let mut is_complete = true;
+        for ((fate, before), after) in fates.into_iter().zip(&before.tiers).zip(&after.tiers) {
+            let failure = failure(before, after).filter(|_| is_changed(fate));
+            is_complete &= failure.is_none() && (is_changed(fate) || self.local);
+            say(&format!("{}: {}", after.name, failure.as_deref().unwrap_or(describe(fate))));
+        }
+        ensure!(is_complete, "the erasure has not reached every tier");
+        Ok(after)
     }
 
     fn check_reach(&self, stats: &Statistics) -> Result<()> {

@@ -3,7 +3,11 @@
 mod clear;
 mod completions;
 mod doctor;
+mod explain;
 mod health;
+mod kept;
+mod preload;
+mod release;
 mod remote;
 mod replay;
 mod reuse;
@@ -31,8 +35,16 @@ enum Command {
     Serve(settings::Settings),
     /// Show what a running sidecar holds and has done
     Stats(stats::Options),
-    /// Erase every chunk, or one model's or tenant's, and say what remains
+    /// Erase every chunk, or those of one model, tenant or kept name, and say what remains
     Clear(clear::Options),
+    /// Say where recent requests' tokens came from, and how long each part took
+    Explain(explain::Options),
+    /// Send documents through an engine, and keep their KV under a name
+    Preload(preload::Options),
+    /// List the names under which prefixes are kept
+    Kept(kept::Options),
+    /// Stop keeping the prefixes that have a name
+    Release(release::Options),
     /// Watch a running sidecar: hits, misses and their causes, tiers, and what more memory would buy
     Top(top::Options),
     /// Start, stop or reset a running sidecar's reuse statistics
@@ -53,6 +65,10 @@ pub fn main() -> ExitCode {
         Command::Serve(settings) => serve::run(&settings),
         Command::Stats(options) => stats::run(&options),
         Command::Clear(options) => clear::run(&options),
+        Command::Explain(options) => explain::run(&options),
+        Command::Preload(options) => preload::run(&options),
+        Command::Kept(options) => kept::run(&options),
+        Command::Release(options) => release::run(&options),
         Command::Top(options) => top::run(&options),
         Command::Reuse(options) => reuse::run(&options),
         Command::Replay(options) => replay::run(&options),

@@ -1,4 +1,6 @@
-//! Numbers and clients' text as `stats`, `reuse` and `top` show them.
+//! Numbers and clients' text as the commands show them.
+
+use std::io::{self, Write};
 
 use kvsidecar_protocol::messages::{Latency, Mismatch};
 
@@ -12,6 +14,23 @@ pub(super) fn printable(text: &str) -> String {
         }
     }
     shown
+}
+
+/// Each column is as wide as its widest cell.
+pub(super) fn table<const COLUMNS: usize>(
+    out: &mut impl Write,
+    heading: [&str; COLUMNS],
+    mut rows: Vec<[String; COLUMNS]>,
+) -> io::Result<()> {
+    rows.insert(0, heading.map(str::to_owned));
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; COLUMNS] = std::array::from_fn(width);
+    for row in &rows {
+        let cells: Vec<String> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}")).collect();
+        writeln!(out, "{}", cells.join("  ").trim_end())?;
+    }
+    Ok(())
 }
 
 /// At most five characters.

@@ -81,6 +81,11 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
 
 pub(crate) fn decode(bytes: &[u8]) -> Result<String> {
     ensure!(bytes.len() as u64 <= MAX_BYTES, "it is past the limit of {MAX_BYTES} bytes");
+    text(bytes)
+}
+
+/// With each line ended by `\n`.
+pub(crate) fn text(bytes: &[u8]) -> Result<String> {
     // A byte-order mark takes precedence over UTF-8.
     let (text, encoding, is_malformed) = UTF_8.decode(bytes);
     let text = text.replace("\r\n", "\n").replace('\r', "\n");

@@ -34,6 +34,7 @@ pub(crate) struct Config {
     pub eviction: Eviction,
     /// In bytes, by tenant.
     pub quotas: BTreeMap<String, u64>,
+    pub keep_bytes: u64,
     pub max_age: Option<Duration>,
     pub tiers: Vec<TierUrl>,
     pub tier_key_file: Option<PathBuf>,
@@ -129,6 +130,7 @@ impl Given {
             numa: self.get("numa", values::numa)?,
             eviction: self.get("eviction", values::eviction)?,
             quotas: self.get(QUOTA, |text| values::quotas(text, page))?,
+            keep_bytes: self.get("keep-size", |text| values::part_of(text, size))?,
             max_age: self.get("max-age", values::max_age)?,
             tiers: self.get(TIER, TierUrl::parse_list)?,
             tier_key_file: self.get("tier-key-file", |text| Ok((!text.is_empty()).then(|| text.into())))?,

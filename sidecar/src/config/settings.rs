@@ -39,6 +39,7 @@ pub(crate) const SETTINGS: &[Setting] = &[
     setting("numa", "NODE|gpu:N|nic:NAME|off", "off", "The NUMA node that the pool's memory comes from"),
     setting("eviction", "learned|lru", "learned", "How to choose the chunk to evict"),
     setting(QUOTA, "NAME=SIZE", "", "The most of the pool that a tenant may use. Repeat it for each"),
+    setting("keep-size", "SIZE|SHARE", "50%", "The most of the pool that kept prefixes may hold"),
     setting("max-age", "DURATION|off", "off", "How long after it was computed a chunk may be served"),
     setting(
         TIER,

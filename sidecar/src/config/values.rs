@@ -108,6 +108,18 @@ pub(crate) fn size(text: &str) -> Result<u64> {
     }
 }
 
+/// A size, or a share of the pool such as `50%`.
+pub(crate) fn part_of(text: &str, pool_bytes: u64) -> Result<u64> {
+    if let Some(percent) = text.strip_suffix('%') {
+        let percent = percent.trim().parse().ok().filter(|percent: &f64| (0.0..=100.0).contains(percent));
+        return Ok((pool_bytes as f64 * percent.context("a share is from 0% to 100%")? / 100.0) as u64);
+    }
+    let bytes = size(text).ok().context("it is a size such as 20GiB, or a share of the pool such as 50%")?;
+    ensure!(bytes == 0 || bytes >= 4096, "{bytes} bytes hold no chunk: give a unit, a % sign, or 0");
+    ensure!(bytes <= pool_bytes, "it is more than the pool's {}", ByteSize(pool_bytes));
+    Ok(bytes)
+}
+
 /// In bytes a second.
 pub(crate) fn rate(text: &str) -> Result<u64> {
     const FORM: &str = "a rate is a size and a time, such as 200MB/s or 10TB/day";

@@ -12,6 +12,7 @@ use tracing::{info, warn};
 
 use super::context::Context;
 use super::fetch::Fetcher;
+use super::keeps::Keeper;
 use super::scopes::{Erasure, Reach, ScopeName, Selector};
 use super::tiers::{Purge, Purged, Traits};
 use super::writes::Writer;
@@ -38,6 +39,7 @@ impl Clears {
     pub(crate) fn clear(
         &mut self,
         (cx, fetcher, writer): (&mut Context, &mut Fetcher, &mut Writer),
+        keeper: &mut Keeper,
         selection: &Selection,
         everywhere: bool,
     ) -> Result<Erased, Refusal> {
@@ -47,10 +49,14 @@ impl Clears {
         }
         let can_announce = cx.tiers.iter().any(|tier| tier.traits.has_notes && !tier.traits.is_read_only);
         let reach = if everywhere && can_announce { Reach::Shared } else { Reach::Local };
-        let erasures = self.make(cx, selectors, reach);
+        let erasures = self.make(cx, selectors.iter().copied(), reach);
         let model = matches!(selection, Selection::Model(_)).then(HashSet::new);
         fetcher.stop_warming();
         let count = erase(cx, writer, erasures, Order { reach: Some(reach), model })?;
+        // An erasure that leaves a shared tier alone leaves the fleet its names too.
+        if reach == Reach::Shared || !can_announce {
+            keeper.end_erased(cx, &selectors)?;
+        }
         info!(?selection, everywhere, chunks = count, "cleared");
         Ok(Erased { count, fates: cx.tiers.iter().map(|tier| fate(tier.traits, everywhere)).collect() })
     }
@@ -151,6 +157,11 @@ fn erase(
         Code::Exhausted.because(format!("cannot record an erasure beside the pool: {error}"))
     })?;
     Ok(count)
+}
+
+/// For chunks that are removed by their keys, which needs no listing.
+pub(super) fn fate_of_named(traits: Traits) -> Fate {
+    fate(Traits { can_list: true, ..traits }, true)
 }
 
 fn fate(traits: Traits, everywhere: bool) -> Fate {

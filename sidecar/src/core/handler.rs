@@ -1,6 +1,7 @@
 //! The core as the server sees it: messages, tier events and the time go in, and outputs come out.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::codec::{self, Request};
@@ -9,12 +10,13 @@ use kvsidecar_protocol::messages::*;
 use kvsidecar_protocol::{ClientId, HoldId, Key, LayoutId, PROTOCOL_VERSION};
 use tracing::{error, warn};
 
-use super::clears::Clears;
+use super::clears::{self, Clears};
 use super::context::{Context, GROWTH_POLL};
 use super::deferred::Deferred;
 use super::departures::DepartureLog;
 use super::fetch::{Fetcher, Finding};
 use super::host::{Host, Now};
+use super::keeps::{Book, Keeper, KeptRecord};
 use super::lookups::Lookups;
 use super::miss::Miss;
 use super::output::{Asker, Caller, Observation, Output, ReplyTo, Timed};
@@ -34,6 +36,9 @@ pub(crate) struct Settings {
     pub max_age: Option<Duration>,
     /// In bytes, by tenant.
     pub quotas: BTreeMap<String, u64>,
+    /// What the pool has on record as kept, and the most bytes that are.
+    pub kept: KeptRecord,
+    pub keep_bytes: u64,
     pub tiers: Vec<Traits>,
     /// After a reload that has changed the tiers: the place that each had before, if it had one.
     pub earlier_places: Option<Vec<Option<usize>>>,
@@ -56,6 +61,11 @@ pub(crate) enum Input<'a> {
     List(usize, ChunkList),
     /// No engine here can read the chunks of the lists from this pool.
     Unreadable(u64),
+    /// What a tier says is kept.
+    Kept {
+        book: Box<Book>,
+        is_first_reading: bool,
+    },
     /// Follows the other inputs, and comes by `next_deadline` at the latest.
     Tick,
 }
@@ -65,6 +75,7 @@ pub(crate) struct Core {
     lookups: Lookups,
     fetcher: Fetcher,
     writer: Writer,
+    keeper: Keeper,
     clears: Clears,
     deferred: Deferred,
     upkeep: Upkeep,
@@ -94,12 +105,14 @@ impl Core {
         let tiers = Tiers::new(&settings.tiers, settings.own_client);
         let mut cx = Context { store, tiers, host, now: now.instant, outputs: Vec::new() };
         let writer = Writer::new(&mut cx);
+        let keeper = Keeper::new(&mut cx, settings.kept, settings.keep_bytes);
         // After the writer, so that a chunk that is evicted before a tier has it counts as lost.
         room::set_quotas(&mut cx.store, &settings.quotas);
         let mut core = Self {
             lookups: Lookups::new(settings.pin_ttl),
             fetcher: Fetcher::default(),
             writer,
+            keeper,
             clears: Clears::new(settings.random),
             deferred: Deferred::default(),
             upkeep: Upkeep::new(settings.max_age, now.instant),
@@ -140,6 +153,10 @@ impl Core {
             Input::Tier(event) => self.hear(event),
             Input::List(tier, list) => self.fetcher.warm(&mut self.cx.store, tier, list),
             Input::Unreadable(pool) => self.fetcher.unwarm(pool),
+            Input::Kept { book, is_first_reading } => {
+                let erased = self.keeper.merge(&mut self.cx, &book, is_first_reading);
+                self.remove_everywhere(erased, Vec::new(), None);
+            }
             Input::Tick => self.tick(),
         }
         self.note_changes();
@@ -165,6 +182,11 @@ impl Core {
     /// For a draft of the pool's list, which changes nothing that is served.
     pub(crate) fn store_mut(&mut self) -> &mut Store {
         &mut self.cx.store
+    }
+
+    /// It is another `Arc` after each change.
+    pub(crate) fn book(&self) -> &Arc<Book> {
+        self.keeper.book()
     }
 
     pub(crate) fn statistics(&self) -> Statistics {
@@ -228,7 +250,7 @@ impl Core {
     }
 
     fn dispatch(&mut self, to: ReplyTo, request: Request) -> Result<(), Refusal> {
-        let Self { cx, fetcher, writer, reception, .. } = self;
+        let Self { cx, fetcher, writer, keeper, reception, .. } = self;
         match request {
             Request::Lookup(request) => self.ask(self.asking(to, request.client).lookup(request))?,
             Request::Match(request) => self.ask(self.asking(to, request.client).match_chains(request))?,
@@ -263,12 +285,12 @@ impl Core {
             Request::Remove(request) => self.remove(to, request)?,
             Request::Clear(Clear { model, wait_ms }) => {
                 let selection = model.map_or(Selection::All, Selection::Model);
-                let count = self.clears.clear((cx, fetcher, writer), &selection, false)?.count;
+                let count = self.clears.clear((cx, fetcher, writer), keeper, &selection, false)?.count;
                 let deadline = self.asking(to.clone(), None).deadline(wait_ms);
                 self.deferred.count_removed(&mut self.cx, to, count, self.writer.mark_deletions(), deadline);
             }
             Request::Erase(Erase { selection, everywhere }) => {
-                let erased = self.clears.clear((cx, fetcher, writer), &selection, everywhere)?;
+                let erased = self.clears.clear((cx, fetcher, writer), keeper, &selection, everywhere)?;
                 cx.reply(to, &erased);
             }
             Request::Flush(Flush { wait_ms }) => {
@@ -285,12 +307,14 @@ impl Core {
             Request::Attach(request) => {
                 reception.attach(cx, &to.caller, &request)?;
                 cx.reply(to, &Attached {});
+                keeper.meet_engine(cx);
             }
             Request::Describe(request) => {
                 let weights = request.fields.get("weights").map(|checksum| Selector::of_weights(checksum));
                 let files = request.fields.get("files").map(|hash| Selector::of_files(hash));
                 cx.store.describe(request.client, weights, files)?;
                 cx.reply(to, &Done {});
+                keeper.meet_engine(cx);
                 let name = cx.name_of(&Asker::Client(request.client));
                 cx.observe(Observation::Described(name, request));
             }
@@ -308,6 +332,13 @@ impl Core {
                     .since(&request, cx.store.control.get(Header::Epoch), |key| cx.store.has(key));
                 cx.reply(to, &departed);
             }
+            Request::Keep(request) => {
+                let count = keeper.keep(cx, request)?;
+                cx.reply(to, &Count { count });
+            }
+            Request::Unkeep(request) => self.unkeep(to, &request)?,
+            Request::ListKept(_) => cx.reply(to, &KeptList { names: keeper.list(&cx.store) }),
+            Request::Explain(request) => cx.outputs.push(Output::Explain(to, request)),
             Request::Reuse(Reuse { action }) => self.report(to, Some(action)),
             Request::Stats(_) => self.report(to, None),
         }
@@ -315,12 +346,13 @@ impl Core {
     }
 
     fn hear(&mut self, event: Event) {
-        let Self { cx, fetcher, writer, clears, .. } = self;
+        let Self { cx, fetcher, writer, keeper, clears, .. } = self;
         fetcher.wake();
         match event {
             Event::Health { tier, is_up } => {
                 cx.tiers[tier].set_health(is_up);
                 writer.note_health(tier, cx.now);
+                keeper.review_soon(cx.now);
             }
             Event::Progress { task, bytes } => fetcher.note_progress(cx, task, bytes),
             Event::Released(holds) => cx.tiers.release(&mut cx.store, &holds),
@@ -359,6 +391,7 @@ impl Core {
             }
         }
         self.note_changes();
+        self.keeper.advance(&mut self.cx, &mut self.fetcher, &mut self.writer);
         self.writer.pump(&mut self.cx);
         let ends = self.fetcher.advance(&mut self.cx);
         // Fetching for these very lookups may have evicted chunks.
@@ -439,17 +472,33 @@ impl Core {
         let cx = &mut self.cx;
         let mut keys = given.clone();
         let is_translated = tenancy::translate_all(&mut cx.store, &asker, &tenant, [&mut keys[..]])?;
-        let (count, anchored) = get::remove(&mut cx.store, &keys);
         // The tiers may still have the tenant's chunks under the keys as given.
-        if keys != given {
-            keys.extend(given);
-        }
+        let aliases = if keys == given { Vec::new() } else { given };
+        let count = self.remove_everywhere(keys, aliases, is_translated.then_some(tenant));
+        self.deferred.count_removed(&mut self.cx, to, count, self.writer.mark_deletions(), deadline);
+        Ok(())
+    }
+
+    fn unkeep(&mut self, to: ReplyTo, request: &Unkeep) -> Result<(), Refusal> {
+        let erased = self.keeper.unkeep(&mut self.cx, request)?;
+        let was_known = erased.is_some();
+        let count = self.remove_everywhere(erased.unwrap_or_default(), Vec::new(), None);
+        let fates = self.cx.tiers.iter().map(|tier| clears::fate_of_named(tier.traits)).collect();
+        self.cx.reply(to, &Unkept { was_known, count, fates });
+        Ok(())
+    }
+
+    /// Returns how many of the keys the pool had. The `aliases` are removed only from the tiers, and `tenant` is that
+    /// of the `Removal`.
+    fn remove_everywhere(&mut self, mut keys: Vec<Key>, aliases: Vec<Key>, tenant: Option<String>) -> u64 {
+        let cx = &mut self.cx;
+        let (count, anchored) = get::remove(&mut cx.store, &keys);
+        keys.extend(aliases);
         keys.extend(anchored);
         self.fetcher.note_removed(&keys);
-        let removal = Removal { keys, tenant: is_translated.then_some(tenant) };
+        let removal = Removal { keys, tenant };
         (0..cx.tiers.len()).for_each(|tier| self.writer.remove(cx, tier, removal.clone()));
-        self.deferred.count_removed(cx, to, count, self.writer.mark_deletions(), deadline);
-        Ok(())
+        count
     }
 
     fn report(&mut self, to: ReplyTo, action: Option<ReuseAction>) {

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use kvsidecar_protocol::control::{self, Memory};
 use kvsidecar_protocol::{ClientId, Extent, Timestamp};
 
+use super::keeps::KeptRecord;
+
 pub(crate) type Control = control::Control<Arc<dyn Memory + Send + Sync>>;
 
 /// A birth that is further ahead than this comes from a clock that cannot be compared with ours.
@@ -50,4 +52,7 @@ pub(crate) trait Host {
 
     /// For a range that ends with a page, and that nobody else is using.
     fn zero(&self, extent: Extent);
+
+    /// It takes the place of the last, in one step.
+    fn record_kept(&self, record: &KeptRecord) -> io::Result<()>;
 }

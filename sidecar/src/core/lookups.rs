@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use kvsidecar_protocol::Key;
 use kvsidecar_protocol::lookup::LookupResponseMsg;
-use kvsidecar_protocol::messages::{Acquire, Code, Count, Matched, Matches, Refusal};
+use kvsidecar_protocol::messages::{Acquire, Code, Count, Fetched, Matched, Matches, Refusal};
 use slotmap::SlotMap;
 
 use super::context::Context;
 use super::fetch::{ChainEnd, Fetcher, Provenance, Stock, Terms, worth_fetching};
 use super::ids::LookupId;
 use super::miss::Miss;
-use super::output::{Answered, Asker, Observation, Timing};
+use super::output::{Answered, Asker, Observation};
 use super::pins::Pins;
 use super::query::Query;
 use super::question::{Form, Question};
@@ -267,9 +267,10 @@ impl Lookups {
         for (matched, provenance) in chains.iter_mut().zip(&provenances).filter(|_| !is_stopped) {
             matched.leading = matched.leading.max(provenance.leading as u64);
         }
+        let best = (0..chains.len()).min_by_key(|&chain| Reverse(chains[chain].count)).unwrap_or(0);
+        let fetched = fetched(cx, &provenances[best]);
         if !question.is_peek {
             // It counts as a lookup of the first chain, which has hit as far as the longest match goes.
-            let best = (0..chains.len()).min_by_key(|&chain| Reverse(chains[chain].count)).unwrap_or(0);
             let answered = describe(cx, question, &chains[best], &provenances[best], is_stopped);
             cx.observe(Observation::Lookup(Box::new(answered)));
         }
@@ -278,7 +279,7 @@ impl Lookups {
             let stock = if chain == 0 { question.stock } else { Stock::default() };
             count_only_stored(matched, query.held, stock);
         }
-        Ok(Matches { chains, legs })
+        Ok(Matches { chains, legs, fetched })
     }
 
     fn holds_pin(&self, question: &Question) -> bool {
@@ -290,6 +291,13 @@ impl Lookups {
             question.pin.take_if(|id| id == pin && question.asker == *asker);
         }
     }
+}
+
+fn fetched(cx: &Context, provenance: &Provenance) -> Vec<Fetched> {
+    let tiers = (0..).zip(cx.tiers.iter()).zip(provenance.from_tiers).filter(|&(_, chunks)| chunks > 0);
+    tiers
+        .map(|((place, tier), chunks)| Fetched { tier: place, is_local: !tier.traits.is_shared, chunks })
+        .collect()
 }
 
 /// Takes out of an answer the chunks that only the asker has.
@@ -335,9 +343,8 @@ fn describe(
         hit_bytes: keys[..hits].first().and_then(|key| Cached::find(&cx.store, key)).map(Cached::bytes),
         from_tiers: provenance.from_tiers,
         miss,
-        timing: question
-            .recompute
-            .map(|recompute| Timing { recompute, waited: cx.now - question.reply_to.arrived }),
+        recompute: question.recompute,
+        waited: cx.now - question.reply_to.arrived,
         keys,
     }
 }

@@ -14,6 +14,7 @@ mod handler;
 mod host;
 mod ids;
 mod index;
+mod keeps;
 mod lookups;
 mod miss;
 mod output;
@@ -36,8 +37,9 @@ mod writes;
 
 pub(crate) use self::handler::{Core, Input, Settings};
 pub(crate) use self::host::{Control, Host, Now, Table};
+pub(crate) use self::keeps::{Book, KeptRecord};
 pub(crate) use self::miss::Miss;
-pub(crate) use self::output::{Answered, Asker, Caller, Observation, Output, Timed, Timing};
+pub(crate) use self::output::{Answered, Asker, Caller, Observation, Output, Timed};
 pub(crate) use self::policy::Event as PolicyEvent;
 pub(crate) use self::query::Query;
 pub(crate) use self::scopes::{

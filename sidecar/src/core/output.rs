@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvsidecar_protocol::codec::Request;
-use kvsidecar_protocol::messages::{Describe, ReuseAction, Tally};
+use kvsidecar_protocol::messages::{Describe, Explain, ReuseAction, Tally};
 use kvsidecar_protocol::{ClientId, Key, limits};
 use smallvec::SmallVec;
 
@@ -70,6 +70,8 @@ pub(crate) enum Output {
     Reply(ReplyTo, Vec<u8>),
     /// The reply is the statistics, of which the core has only a part.
     Report(ReplyTo, Option<ReuseAction>),
+    /// The core knows nothing of the reply.
+    Explain(ReplyTo, Explain),
     Command(Command),
     Observed(Observation),
 }
@@ -114,12 +116,7 @@ pub(crate) struct Answered {
     pub from_tiers: [u32; limits::TIERS],
     /// Why the hits ended, if the store or the tiers can tell.
     pub miss: Option<Miss>,
-    pub timing: Option<Timing>,
-}
-
-/// What a lookup said that computing its whole chain would take, and how long it waited.
-#[derive(Clone, Copy)]
-pub(crate) struct Timing {
-    pub recompute: Duration,
+    /// What it said that computing all that it asked for would take.
+    pub recompute: Option<Duration>,
     pub waited: Duration,
 }

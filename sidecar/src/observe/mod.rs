@@ -10,6 +10,7 @@ mod misses;
 mod observer;
 mod recording;
 mod repeats;
+mod requests;
 mod tenants;
 mod traffic;
 

@@ -13,6 +13,7 @@ use super::latency::Latencies;
 use super::misses::Absences;
 use super::recording::Recorder;
 use super::repeats::Repeats;
+use super::requests::Requests;
 use super::tenants::TenantRows;
 use super::traffic::{Amount, Rows};
 use crate::config::Config;
@@ -25,6 +26,7 @@ pub(crate) struct Observer {
     pub latencies: Latencies,
     pub recorder: Recorder,
     repeats: Repeats,
+    pub requests: Requests,
     tenants: TenantRows,
     rows: Rows,
 }
@@ -38,6 +40,7 @@ impl Observer {
             latencies: Latencies::default(),
             recorder: Recorder::start(config)?,
             repeats: Repeats::default(),
+            requests: Requests::default(),
             tenants: TenantRows::default(),
             rows: Rows::default(),
         })
@@ -54,7 +57,7 @@ impl Observer {
             Observation::Absent(key, why) => self.absences.remember(&key, why),
             Observation::Unpinned(asker, pin) => self.repeats.end(&asker, &pin),
             Observation::Described(name, request) => self.describe(name.model(), request),
-            Observation::Tallied(name, tally) => self.tally(name.model(), &tally),
+            Observation::Tallied(name, tally) => self.tally(name.model(), tally),
             Observation::Detached(client) => self.identities.forget(client),
         }
     }
@@ -85,8 +88,9 @@ impl Observer {
         let row = self.rows.of(model);
         row.add_lookup(amount(keys.len()), miss);
         row.add_hits(amount(hits), &lookup.from_tiers, tallies_loads);
-        if let Some(timing) = lookup.timing {
-            row.add_timing(timing, amount(keys.len()), hits, tallies_loads || is_repeat);
+        self.requests.add_lookup(&row.model, lookup, miss, |count| amount(count).tokens);
+        if let Some(recompute) = lookup.recompute {
+            row.add_timing((recompute, lookup.waited), amount(keys.len()), hits, tallies_loads || is_repeat);
         }
         if !is_repeat {
             self.recorder.add(&row.model, keys);
@@ -105,8 +109,13 @@ impl Observer {
         self.identities.describe(model, request);
     }
 
-    fn tally(&mut self, model: &str, tally: &Tally) {
+    fn tally(&mut self, model: &str, tally: Tally) {
         let row = self.rows.of(model);
+        for account in tally.accounts {
+            row.engine_hit_tokens = row.engine_hit_tokens.saturating_add(account.engine_tokens);
+            account.seconds_per_token.inspect(|&seconds| row.set_price(seconds));
+            self.requests.add_account(&row.model, tally.client, account);
+        }
         row.add_loaded(tally.loaded_tokens);
         row.engine_errors = row.engine_errors.saturating_add(tally.errors);
         row.audits = row.audits.saturating_add(tally.audits);
@@ -131,6 +140,8 @@ impl Observer {
         for traffic in &statistics.traffic {
             statistics.asked_tokens = statistics.asked_tokens.saturating_add(traffic.asked_tokens);
             statistics.hit_tokens = statistics.hit_tokens.saturating_add(traffic.hit_tokens);
+            statistics.engine_hit_tokens =
+                statistics.engine_hit_tokens.saturating_add(traffic.engine_hit_tokens);
             statistics.saved_seconds += traffic.saved_seconds;
             statistics.engine_errors = statistics.engine_errors.saturating_add(traffic.engine_errors);
             statistics.audits = statistics.audits.saturating_add(traffic.audits);

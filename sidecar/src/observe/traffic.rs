@@ -1,12 +1,13 @@
 //! The counts of each model's lookups and reads. Clients choose the names, so only so many get a row.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hashbrown::HashMap;
 use kvsidecar_protocol::limits;
 use kvsidecar_protocol::messages::{Source, Traffic};
 
-use crate::core::{Miss, Timing};
+use crate::core::Miss;
 
 const MODELS: usize = 64;
 /// The row of all models, or tenants, that came after the table was full.
@@ -34,13 +35,16 @@ pub(crate) struct Row {
     pub served_name: Option<String>,
     /// The room that its chunks take: a moving average, since a chain's last chunk may be short.
     pub chunk_bytes: Option<f64>,
+    pub engine_hit_tokens: u64,
     pub engine_errors: u64,
     pub audits: u64,
     pub audit_mismatches: u64,
     saved_seconds: f64,
     /// Waiting that no hit has paid for yet. It is kept apart, so that the saving never falls.
     owed_seconds: f64,
-    seconds_per_token: f64,
+    seconds_per_token: Option<f64>,
+    /// Tokens that were loaded before any engine had said what computing them costs.
+    unpriced_tokens: u64,
     lookups: u64,
     asked_chunks: u64,
     asked_tokens: u64,
@@ -74,17 +78,30 @@ impl Row {
     /// If the hits `count_later`, they do so with `add_loaded`, or have done so already.
     pub(crate) fn add_timing(
         &mut self,
-        Timing { recompute, waited }: Timing,
+        (recompute, waited): (Duration, Duration),
         asked: Amount,
         hits: usize,
         count_later: bool,
     ) {
         self.owed_seconds += waited.as_secs_f64();
         if asked.tokens > 0 {
-            self.seconds_per_token = recompute.as_secs_f64() / asked.tokens as f64;
+            self.set_price(recompute.as_secs_f64() / asked.tokens as f64);
         }
         if hits > 0 && !count_later {
             self.save(recompute.as_secs_f64() * hits as f64 / asked.chunks as f64);
+        }
+    }
+
+    pub(crate) fn set_price(&mut self, seconds_per_token: f64) {
+        self.seconds_per_token = Some(seconds_per_token);
+        self.save_tokens(0);
+    }
+
+    fn save_tokens(&mut self, tokens: u64) {
+        self.unpriced_tokens = self.unpriced_tokens.saturating_add(tokens);
+        if let Some(seconds) = self.seconds_per_token {
+            let tokens = std::mem::take(&mut self.unpriced_tokens);
+            self.save(tokens as f64 * seconds);
         }
     }
 
@@ -96,7 +113,7 @@ impl Row {
 
     /// Credits each tier with as many as it has offered, and the pool with the rest.
     pub(crate) fn add_loaded(&mut self, mut tokens: u64) {
-        self.save(tokens as f64 * self.seconds_per_token);
+        self.save_tokens(tokens);
         for tier in &mut self.tiers {
             let share = tokens.min(tier.offered_tokens);
             tier.offered_tokens -= share;
@@ -140,6 +157,7 @@ impl Row {
             hit_chunks: sources.iter().map(|source| source.hit_chunks).sum(),
             asked_tokens: self.asked_tokens,
             hit_tokens: sources.iter().map(|source| source.hit_tokens).fold(0, u64::saturating_add),
+            engine_hit_tokens: self.engine_hit_tokens,
             saved_seconds: self.saved_seconds,
             engine_errors: self.engine_errors,
             audits: self.audits,

@@ -11,6 +11,7 @@ mod dax;
 mod files;
 mod growth;
 mod heap;
+mod kept_file;
 mod locks;
 mod mapping;
 mod medium;

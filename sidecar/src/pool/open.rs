@@ -16,9 +16,9 @@ use super::growth::Growth;
 use super::placement::Node;
 use super::takeover::Takeover;
 use super::verdict::Verdict;
-use super::{claim, ranges};
+use super::{claim, kept_file, ranges};
 use crate::config::Config;
-use crate::core::{Host, Store};
+use crate::core::{Host, KeptRecord, Store};
 
 pub(crate) struct Pool {
     pub files: Files,
@@ -46,6 +46,7 @@ impl Pool {
             control: &mut control,
             wanted,
             eviction: config.eviction,
+            keep_bytes: config.keep_bytes,
             node,
             should_stop,
         }
@@ -68,6 +69,10 @@ impl Pool {
             claim_range(&files, &mut store, old_claim)?;
         }
         Ok((Self { files, control, growth }, store))
+    }
+
+    pub(crate) fn read_kept(&self) -> KeptRecord {
+        kept_file::read(&self.files)
     }
 
     /// Lets the tiers read and write the pool, as a client of their own.
@@ -104,6 +109,10 @@ impl Host for Pool {
 
     fn zero(&self, extent: Extent) {
         self.growth.zero(extent);
+    }
+
+    fn record_kept(&self, record: &KeptRecord) -> std::io::Result<()> {
+        kept_file::write(&self.files, record)
     }
 }
 

@@ -15,7 +15,7 @@ use super::data::Data;
 use super::files::Files;
 use super::medium::Medium;
 use super::placement::Node;
-use super::{claim, scopes_file};
+use super::{claim, kept_file, scopes_file};
 use crate::config::Eviction;
 use crate::core::{Control, Store, carry_over, restore};
 
@@ -34,6 +34,7 @@ pub(super) struct Takeover<'a> {
     pub control: &'a mut ControlFile,
     pub wanted: Geometry,
     pub eviction: Eviction,
+    pub keep_bytes: u64,
     pub node: Option<Node>,
     pub should_stop: &'a dyn Fn() -> bool,
 }
@@ -75,6 +76,7 @@ impl Takeover<'_> {
             warn!(path = ?self.files.control, "the control file is missing or empty: dropped the pool's contents");
         }
         self.files.remove_data()?;
+        kept_file::remove(self.files).context("cannot remove an earlier pool's record of what is kept")?;
         scopes_file::empty(&self.files.scopes)?;
         self.control.replace(self.wanted, |control, _| {
             self.files.open_data(self.wanted.data_bytes())?;
@@ -158,7 +160,8 @@ impl Takeover<'_> {
     }
 
     fn lay_out_anew(&mut self, data: &Data) -> Result<()> {
-        let old = self.recover()?;
+        let mut old = self.recover()?;
+        kept_file::read(self.files).hold_in(&mut old, self.keep_bytes);
         let (wanted, found) = (self.wanted, old.geometry());
         let old_records = self.control.records(found)?;
         let mut reserved = data.reserved_bytes()?;

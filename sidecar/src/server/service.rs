@@ -6,13 +6,13 @@ use std::time::Instant;
 
 use anyhow::Result;
 use kvsidecar_protocol::codec;
-use kvsidecar_protocol::messages::{Report, Statistics};
+use kvsidecar_protocol::messages::{Explained, Report, Statistics};
 
 use super::doorbell::Doorbell;
 use super::runner::Runner;
 use crate::config::Config;
 use crate::core::{Caller, Core, Input, Mark, Now, Output, Settings, Store, TenantUsage};
-use crate::fleet::{Exchange, Membership};
+use crate::fleet::{Exchange, KeptExchange, Membership};
 use crate::observe::Observer;
 use crate::pool::{Pool, new_layout};
 use crate::reload::Watcher;
@@ -43,6 +43,7 @@ pub(crate) struct Service {
     core: Core,
     runner: Runner,
     membership: Option<Membership>,
+    kept: KeptExchange,
     observer: Observer,
     watcher: Arc<Watcher>,
 }
@@ -70,6 +71,8 @@ impl Service {
             tier_deadline: config.tier_deadline,
             max_age: config.max_age,
             quotas: config.quotas.clone(),
+            kept: pool.read_kept(),
+            keep_bytes: config.keep_bytes,
             tiers: runner.tiers().iter().map(|tier| tier.traits).collect(),
             earlier_places: setup.earlier_places(),
             own_client: runner.client(),
@@ -78,11 +81,13 @@ impl Service {
             data_offset: pool.files.offset,
             locations: pool.files.locations(socket),
         };
-        let wake = Arc::new(move || doorbell.ring());
-        let exchange = config.warm.as_deref().and_then(|group| Exchange::new(runner.tiers(), group, wake));
+        let wake: Arc<dyn Fn() + std::marker::Send + Sync> = Arc::new(move || doorbell.ring());
+        let exchange =
+            config.warm.as_deref().and_then(|group| Exchange::new(runner.tiers(), group, wake.clone()));
         let membership = exchange.map(|exchange| Membership::new(exchange, &store));
         let core = Core::new(store, Box::new(pool), settings, now())?;
-        Ok(Self { core, runner, membership, observer, watcher })
+        let kept = KeptExchange::start(runner.tiers(), core.book().clone(), &wake);
+        Ok(Self { core, runner, membership, kept, observer, watcher })
     }
 
     pub(super) fn core(&mut self) -> &mut Core {
@@ -105,6 +110,12 @@ impl Service {
                     action.inspect(|&action| self.observer.recorder.control(action));
                     send(&to.caller, &codec::encode(&Report { stats: self.statistics() }, to.seq));
                 }
+                Output::Explain(to, request) => {
+                    let tiers: Vec<&str> =
+                        self.runner.tiers().iter().map(|tier| &*tier.monitored.name).collect();
+                    let requests = self.observer.requests.explain(&request, &tiers);
+                    send(&to.caller, &codec::encode(&Explained { requests }, to.seq));
+                }
                 Output::Command(command) => self.runner.carry_out(command),
                 Output::Observed(observation) => self.observer.note(observation),
             }
@@ -116,6 +127,9 @@ impl Service {
         for (event, _pages) in self.runner.take_events() {
             self.handle(Input::Tier(event), send);
         }
+        for input in self.kept.take_news() {
+            self.handle(input, send);
+        }
         if let Some(membership) = &mut self.membership {
             for input in
                 membership.advance(self.core.store_mut(), &mut self.observer.identities, Instant::now())
@@ -124,6 +138,7 @@ impl Service {
             }
         }
         self.handle(Input::Tick, send);
+        self.kept.publish(self.core.book());
         if self.observer.board.take_request() {
             let statistics = self.statistics();
             self.observer.board.post(statistics);
@@ -146,6 +161,9 @@ impl Service {
         self.hand_over_lookups();
         let tiers = self.runner.tiers().iter().zip(statistics.tiers);
         statistics.tiers = tiers.map(|(tier, counts)| tier.describe(counts)).collect();
+        for (tier, counts) in statistics.tiers.iter_mut().enumerate() {
+            counts.unsent_keeps = self.kept.is_behind(tier);
+        }
         self.observer.report(&mut statistics, &TenantUsage(self.core.store()));
         statistics
     }
@@ -156,9 +174,13 @@ impl Service {
         self.core.mark_writes()
     }
 
-    /// Whether those writes are made and checked against the erasures, and the pool's last list is in the tiers.
+    /// Whether those writes are made and checked against the erasures, and the tiers have the pool's last list and
+    /// know what is kept.
     pub(crate) fn has_drained(&mut self, mark: &Mark) -> bool {
-        self.core.has_reached(mark)
+        let mut tiers = self.runner.tiers().iter().enumerate();
+        let is_told = tiers.all(|(place, tier)| tier.monitored.is_down() || !self.kept.is_behind(place));
+        is_told
+            && self.core.has_reached(mark)
             && self.core.check_uploads()
             && !self.membership.as_ref().is_some_and(Membership::is_publishing)
     }

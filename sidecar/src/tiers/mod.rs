@@ -26,3 +26,4 @@ pub(crate) use self::opened::{Opened, Surroundings};
 pub(crate) use self::plan::{Planned, load_keys, plan};
 pub(crate) use self::purging::Purging;
 pub(crate) use self::tier::Plan;
+pub(crate) use self::tls::install_tls_provider;

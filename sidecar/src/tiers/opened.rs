@@ -63,7 +63,8 @@ impl Opened {
         if let Some(max_age) = *max_age {
             tier.set_max_age(max_age);
         }
-        let (has_notes, can_list) = (tier.notes().is_some(), tier.list().is_some());
+        let (has_notes, can_list) =
+            (tier.notes().is_some() && tier.traits().is_shared, tier.list().is_some());
         Ok(Self {
             traits: Traits { is_read_only, write_rate, has_notes, can_list, ..tier.traits() },
             monitored: Monitored::start(planned.name.clone(), tier, on_change),
@@ -89,7 +90,7 @@ impl Opened {
         self.monitored.tier.close().await;
     }
 
-    /// For a tier that sidecars share.
+    /// For a tier that can store notes.
     pub(crate) fn notebook(&self) -> Notebook<'_> {
         Notebook::new(
             self.monitored.tier.notes().expect("only a tier with notes is asked for them"),

@@ -78,7 +78,7 @@ pub(crate) trait Tier: Send + Sync {
     /// A read has fallen silent, so connections that have long been idle may be dead too.
     fn drop_idle_connections(&self) {}
 
-    /// For a tier that sidecars share.
+    /// For a tier that can store them. Only one that sidecars share is given erasures and lists.
     fn notes(&self) -> Option<&dyn Notes> {
         None
     }

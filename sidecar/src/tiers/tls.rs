@@ -1,4 +1,13 @@
-//! What to do about a server's certificate that rustls refuses.
+//! The cryptography that rustls uses, and what to do about a server's certificate that it refuses.
+
+use tokio_rustls::rustls::crypto;
+
+/// Call it before making an HTTP client.
+pub(crate) fn install_tls_provider() {
+    // It fails only if there is one already.
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far quicker to build")]
+    let _ = crypto::ring::default_provider().install_default();
+}
 
 /// `None` unless the error says that no `ca_file` can make the certificate acceptable.
 pub(super) fn advice(error: &str) -> Option<String> {

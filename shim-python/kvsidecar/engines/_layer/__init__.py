@@ -1,1 +1,1 @@
-"""What every engine module is built on. It imports no engine. See `docs/internals/adding-an-engine.md`."""
+"""What every engine module is built on. It imports no engine. See `docs/internals/development.md`."""

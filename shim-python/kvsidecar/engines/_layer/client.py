@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kvsidecar import Client, Group, Match, Span, Unavailable, _core
-from kvsidecar.client import Asked, Buffers
+from kvsidecar.client import Asked, Buffers, Fetched
 from kvsidecar.engines._layer.guard import Guard
 from kvsidecar.engines._layer.lane import Lane
 from kvsidecar.engines._layer.prefill import PrefillRate
@@ -45,6 +45,26 @@ class Course(NamedTuple):
     legs: list[Leg]
     leading: int
     """How many leading chunks of the first track have their tokens stored, under any track's keys."""
+    fetched: list[Fetched]
+
+
+class Account(NamedTuple):
+    """What an engine knows of a request once its first token is out."""
+
+    id: str
+    pins: list[str]
+    """Those of its lookups."""
+    tenant: str | None
+    prompt_tokens: int
+    engine_tokens: int
+    loaded_tokens: int
+    tier_tokens: list[int]
+    """How many of the loaded ones each tier had to supply."""
+    reason: str | None
+    """Why the rest was computed, unless it is the lookup that knows."""
+    seconds: tuple[float, float, float, float]
+    """Waiting, looking up, loading and computing."""
+    seconds_per_token: float | None
 
 
 class EngineClient(Client):
@@ -128,6 +148,12 @@ class EngineClient(Client):
         """
         return self._match_any(chains, pin=pin, recompute_seconds=recompute_seconds, tenant=tenant, peek=peek)
 
+    def trace(
+        self, chains: Sequence[Asked], pin: str | None, recompute_seconds: float | None, tenant: str | None
+    ) -> tuple[list[Match], list[Fetched]]:
+        """Like `find`, and what the tiers have supplied. Without a pin it is a peek."""
+        return self._trace(chains, pin, recompute_seconds, tenant, peek=pin is None)
+
     def relay(
         self,
         tracks: Sequence[Track],
@@ -144,8 +170,9 @@ class EngineClient(Client):
         fields = (pin, recompute_seconds, self._is_patient, peek, self._tenant(tenant))
         chains = [Asked(track.keys, track.groups) for track in tracks]
         chains[:1] = [own._replace(held=held) for own in chains[:1]]
-        legs, leading = self._connection.relay(chains, [track[2:] for track in tracks], fields)
-        return Course([Leg(track, tracks[track].tokens(start, stop)) for track, start, stop in legs], leading)
+        found, leading, fetched = self._connection.relay(chains, [track[2:] for track in tracks], fields)
+        legs = [Leg(track, tracks[track].tokens(start, stop)) for track, start, stop in found]
+        return Course(legs, leading, list(map(Fetched._make, fetched)))
 
     def view_all(self, keys: Sequence[bytes], part: int) -> _core.Views:
         """Like `view`, with one object for all the chunks."""
@@ -168,6 +195,12 @@ class EngineClient(Client):
         """Only tokens that the engine did not have to compute count as hits. It never waits."""
         if tokens:
             self._tally(loaded_tokens=tokens)
+
+    def account(self, account: Account) -> None:
+        """It never waits."""
+        if not self.is_closed:
+            id = account.id.encode("utf-8", "replace").decode()
+            self._connection.account(account._replace(id=id, tenant=self._tenant(account.tenant)))
 
     def count_audit(self, is_mismatch: bool) -> None:
         """It never waits."""

@@ -1,12 +1,10 @@
 """What the connector tells vLLM about itself. A release that does not ask one of these ignores it."""
 
 from vllm.config import KVTransferConfig, VllmConfig
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
 
 class Capabilities:
-    _cache_hit_source = CacheHitSource.HOST
     _kv_transfer_config: KVTransferConfig
 
     @property

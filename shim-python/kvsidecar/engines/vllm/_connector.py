@@ -21,6 +21,7 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
@@ -115,6 +116,13 @@ class KVSidecarConnector(Capabilities, KVConnectorBase_V1, SupportsHMA):
             self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens, step)
             return
         self._forget(request)
+
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        with self._client.guard:
+            return self._scheduler.sources(request, num_external_tokens)
+        return {}
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
         step = self._scheduler.next_step

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import TypeAlias
 
 from kvsidecar import Match
+from kvsidecar.client import Fetched
 from kvsidecar.engines._layer.audit import compared_chunks
 from kvsidecar.engines._layer.conversion import Placement, Read
 from kvsidecar.engines._layer.foreign import ForeignChain
@@ -32,6 +33,11 @@ class Found:
     """The engine held this many leading chunks when it asked, so they cannot be loaded."""
     others: list[Source] = field(default_factory=list)
     """All that were asked beside the chain."""
+    fetched: list[Fetched] = field(default_factory=list)
+    seconds: float = 0.0
+    """How long the lookup took."""
+    receipt: dict[str, int] | None = None
+    """What the reply is to say, if the request has asked to be kept."""
     promised_by: Source | None = None
     tail: Tail | None = None
     """The prefiller's. It follows the chunks, and is pinned too."""

@@ -16,6 +16,7 @@ from kvsidecar.client import Asked
 from kvsidecar.engines._layer.client import EngineClient, Track
 from kvsidecar.engines._layer.family import Family
 from kvsidecar.engines._layer.foreign import ForeignChain, ForeignWriter, cover
+from kvsidecar.engines._layer.keeping import Keeping, wants_receipt
 from kvsidecar.engines._layer.lane import Lane
 from kvsidecar.engines._layer.namespace import Namespace, TokenChain, labelled
 from kvsidecar.engines._layer.requests import named_tenant, storable_tokens
@@ -28,7 +29,7 @@ from kvsidecar.engines.vllm._formats import Format, Tail
 from kvsidecar.engines.vllm._hits import Found, Source
 from kvsidecar.engines.vllm._media import Media
 from kvsidecar.engines.vllm._release import tokens_of
-from kvsidecar.engines.vllm._sidecars import NO_MATCH, Find, Sidecars
+from kvsidecar.engines.vllm._sidecars import NO_MATCH, Find, Keep, Sidecars
 
 # Seconds that one step of the engine may wait for all of its lookups together.
 _PATIENCE = 0.005
@@ -143,14 +144,52 @@ class Lookups:
         computed = 2 if any(group.aligns_prefill for group in paging.groups) else 1
         return max(0, tokens - max(computed, self.format.lookahead)) // paging.alignment * paging.alignment
 
+    def loadable_tokens(self, tokens: int) -> int:
+        """The longest hit that whole chunks can give a request."""
+        size, most = self.format.paging.chunk_tokens, self.most_tokens(tokens)
+        return most // size * size if self.format.sides else min(most, tokens // size * size)
+
     def _look_up(
         self, request: Request, lacking: range, asker: Asker, earlier: Found | None, terms: _Terms
     ) -> Found | None:
         """`lacking` is the request's tokens after those that the engine has."""
-        tokens = lacking.stop
+        began = time.monotonic()
         if (chain := self._chain(request, asker, earlier)) is None:
             return None
-        chain.extend(request, chain.count_known(request, tokens))
+        chain.extend(request, chain.count_known(request, lacking.stop))
+        keeping = Keeping()
+        receipt = earlier.receipt if earlier else None
+        with self._client.guard:
+            keeping = Keeping.of(request.kv_transfer_params, request.kv_hints, request.session_id)
+            if not earlier and (keeping.kept or keeping.ended):
+                receipt = self._keep(request, chain, keeping)
+        # What is kept is the engine's own chain, which another writer's hit would leave unstored.
+        asker = asker._replace(writers=None) if keeping.kept else asker
+        found = self._search(request, lacking, chain, asker, earlier, terms)
+        found.receipt = receipt
+        found.seconds = time.monotonic() - began
+        return found
+
+    def _keep(self, request: Request, chain: Chain, keeping: Keeping) -> dict[str, int] | None:
+        """It comes before the saves, so that each chunk is held as soon as it is stored."""
+        size, prompt = chain.chunk_tokens, request.num_prompt_tokens
+        chunks = self.most_tokens(prompt) // size if self.format.sides else chain.count_known(request, prompt)
+        if chain.storable_tokens is not None:
+            chunks = min(chunks, chain.storable_tokens // size)
+        held = self.sidecars.keep(Keep(keeping, Asked(*chain.track(range(chunks * size))[:2]), chain.tenant))
+        receipt = {"kept_tokens": held * size, "keepable_tokens": chunks * size}
+        return receipt if wants_receipt(request.kv_transfer_params) else None
+
+    def _search(
+        self,
+        request: Request,
+        lacking: range,
+        chain: Chain,
+        asker: Asker,
+        earlier: Found | None,
+        terms: _Terms,
+    ) -> Found:
+        tokens = lacking.stop
         others = self._others(request, tokens, chain, asker.writers, earlier.others if earlier else [])
         promised = min(_promises.promised_tokens(request), request.num_prompt_tokens)
         if promised > lacking.start and not request.num_output_tokens:
@@ -206,14 +245,14 @@ class Lookups:
         if any(isinstance(one, ForeignChain) for one in others) and not self.format.sides:
             course = self._client.relay(tracks, pin, cost, chain.tenant, peek=pin is None, held=held)
             taken = [sources[track] for track in cover(course.legs, range(0, tokens, size), held)]
-            found = Found(chain, Match(len(taken), len(taken), []), taken, held, others)
+            found = Found(chain, Match(len(taken), len(taken), []), taken, held, others, course.fetched)
             chain.kept = found.kept_keys()[: course.leading]
             chain.stored = chain.served = len(chain.kept)
             return found
         asked = [
             Asked(*track[:2], min(held * size // track.chunk_tokens, len(track.keys))) for track in tracks
         ]
-        matches = self.sidecars.find(Find(asked, pin, cost, chain.tenant))
+        matches, fetched = self.sidecars.find(Find(asked, pin, cost, chain.tenant))
         chain.kept, chain.stored, chain.served = (), matches[0].leading, matches[0].chunks
 
         def in_own_chunks(chunks: int, track: Track) -> int:
@@ -224,7 +263,7 @@ class Lookups:
             for track, match in zip(tracks, matches, strict=True)
         ]
         source, match = max(zip(sources, matches, strict=True), key=lambda pair: pair[1].chunks)
-        return Found(chain, match, [source] * match.chunks, held, others)
+        return Found(chain, match, [source] * match.chunks, held, others, fetched)
 
     def _take_promised(
         self,
@@ -251,11 +290,10 @@ class Lookups:
             )
 
         def count_tail(pin: str | None) -> int:
-            return (
-                self.sidecars.find(Find([Asked([tail.key])], pin, None, chain.tenant))[0].chunks
-                if tail
-                else 1
-            )
+            if tail is None:
+                return 1
+            (match,), _ = self.sidecars.find(Find([Asked([tail.key])], pin, None, chain.tenant))
+            return match.chunks
 
         def count_missing() -> int:
             match = self._find(chain, others, whole * size, _Terms(None, None, terms.held)).match

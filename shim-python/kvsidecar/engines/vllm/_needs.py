@@ -43,9 +43,9 @@ NEEDS: Needs = {
         "lookahead_token_ids lora_id lora_name medium parent_block_hash session_id token_ids"
     ),
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": (
-        "_cache_hit_source _get_connector_metadata _kv_cache_config _kv_transfer_config _vllm_config "
+        "_get_connector_metadata _kv_cache_config _kv_transfer_config _vllm_config "
         "bind_connector_metadata bind_gpu_block_pool build_connector_meta build_connector_worker_meta "
-        "get_num_new_matched_tokens on_new_request "
+        "get_external_cache_hit_sources get_num_new_matched_tokens on_new_request "
         "get_transfer_results handle_preemptions has_pending_block_frees "
         "has_pending_push_work register_kv_caches requires_kv_delivery reset_cache "
         "set_xfer_handshake_metadata_pp_aware shutdown start_load_kv take_events unregister_kv_caches "
@@ -92,17 +92,17 @@ NEEDS: Needs = {
         "cache_hit_alignment_tokens kv_cache_groups kv_tp_replicas needs_kv_cache_zeroing num_blocks "
         "prefix_cache_retention_interval"
     ),
-    "vllm.v1.metrics.cache_hit_source:CacheHitSource": "HOST",
+    "vllm.v1.metrics.cache_hit_source:CacheHitSource": "DISK EXTERNAL_UNSPECIFIED HOST",
     "vllm.v1.outputs:KVConnectorOutput": "failed_recving finished_recving kv_connector_worker_meta",
     "vllm.v1.request:Request": (
         "_all_token_ids _block_hasher all_token_ids block_hashes cache_salt is_finished kv_transfer_params "
         "lora_request mm_features num_computed_tokens "
         "num_in_flight_tokens num_output_placeholders num_output_tokens num_prompt_tokens "
         "num_tokens prompt_embeds prompt_is_token_ids request_id "
-        "kv_hints resumable session_id shared_prefix_boundary status stop_reason"
+        "arrival_time kv_hints resumable session_id shared_prefix_boundary status stop_reason"
     ),
     "vllm.v1.kv_hints:KvHintsEnvelope": "actions",
-    "vllm.v1.kv_hints:KvHintAction": "action_type",
+    "vllm.v1.kv_hints:KvHintAction": "action_type action_version payload",
     "vllm.v1.request:RequestStatus": (
         "FINISHED_ABORTED FINISHED_LENGTH_CAPPED FINISHED_STOPPED RUNNING WAITING_FOR_REMOTE_KVS"
     ),

@@ -15,6 +15,7 @@ from vllm.distributed.kv_events import KVCacheEvent
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
@@ -24,6 +25,7 @@ from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines._layer.writers import Writers
 from kvsidecar.engines.vllm import _hints, _nodes, _promises, _release, _writers
+from kvsidecar.engines.vllm._accounts import Accounts, Progress
 from kvsidecar.engines.vllm._audits import Auditor
 from kvsidecar.engines.vllm._events import Position, Reporter
 from kvsidecar.engines.vllm._formats import BlockIds, best_format
@@ -45,6 +47,7 @@ logger = logging.getLogger("kvsidecar")
 @dataclass
 class _Tracked:
     request: Request
+    progress: Progress
     lookup: Lookup | None = None
     """Kept for as long as its hit must stay pinned."""
     asked_after: Position = None
@@ -56,7 +59,6 @@ class _Tracked:
     is_unanswered: bool = False
     """Whether vLLM was last told to wait for the lookup."""
     local_tokens: int = 0
-    loading_tokens: int = 0
     waits_for: Request | None = None
     """Another request, which is loading the chunk that comes after `waited_at` tokens."""
     waited_at: int = -1
@@ -121,6 +123,7 @@ class Scheduler:
         retention = cache.prefix_cache_retention_interval
         self.saves = Saves(paging, self.held, self._auditor, self._is_producer, retention)
         self.runs = Runs(self.saves, client.prefill)
+        self._accounts = Accounts(client, self._lookups.loadable_tokens)
         # A router must not send requests after chunks that this engine will never load.
         if blocks.enable_kv_cache_events and self._loads and sidecars.own == self.nodes[0]:
             self.saves.reporter = Reporter(client, paging, blocks, settings.repeat_events)
@@ -147,10 +150,13 @@ class Scheduler:
         """How many tokens past `local_tokens` can be loaded, or None if that is not known yet."""
         tracked = self._requests.get(request.request_id)
         if tracked is None:
-            tracked = self._requests[request.request_id] = _Tracked(request)
+            tracked = self._requests[request.request_id] = _Tracked(request, Progress.of(request))
         tracked.local_tokens = local_tokens
         tracked.is_unanswered = False
-        if not may_load or not self._can_copy or self.engine.is_doubted or self.engine.is_siblings(request):
+        progress = tracked.progress
+        progress.begin_matching(local_tokens)
+        if reason := self._why_unasked(request, may_load):
+            progress.reason = reason
             return 0
         if request.lora_request and self._needs_adapter(tracked):
             adapter, must_ask_again = self.engine.adapter(request)
@@ -158,10 +164,12 @@ class Scheduler:
                 self._forget_hit(tracked)
                 tracked.adapter = adapter
             if adapter is None:
+                progress.reason = "not_cacheable"
                 return 0
             if must_ask_again:
                 return None
         loads = self._loads and bool(tracked.is_audited or not _release.refuses_loads(request))
+        progress.reason = None if loads else "not_loadable"
         size = self._paging.chunk_tokens
         # An audit compares all of a hit. Otherwise only what can be loaded is asked for.
         held = 0 if tracked.is_audited else (local_tokens if loads else request.num_tokens) // size
@@ -172,6 +180,7 @@ class Scheduler:
             return None
         found = tracked.found = tracked.lookup.answer.result()
         if found is None:
+            progress.reason = "not_cacheable"
             return 0
 
         end = min(found.tokens, self._lookups.most_tokens(request.num_tokens)) if loads else 0
@@ -189,6 +198,7 @@ class Scheduler:
                 return None
             stop = found.match.chunks * size
             end = 0
+            progress.reason = "audited"
         if found.chain.format.sides and stop > local_tokens:
             request.shared_prefix_boundary = stop
         return max(0, end - local_tokens)
@@ -200,6 +210,8 @@ class Scheduler:
         start = tracked.local_tokens
         found = tracked.found
         self.runs.end(request.request_id)
+        if not external_tokens:
+            self._accounts.begin_computing(tracked.progress)
         # vLLM does not wait for a request that it computes whole, such as one for its prompt's logprobs.
         if tracked.is_unanswered:
             found = tracked.found = self._lookups.unasked(request, self._asker(tracked))
@@ -217,7 +229,7 @@ class Scheduler:
             return
         tokens = range(start, start + external_tokens)
         step.loads[request.request_id] = found.load(blocks, tokens)
-        tracked.loading_tokens = external_tokens
+        tracked.progress.begin_load(found, tokens)
         if self._shares_blocks:
             self._loading.append((request, found.keys_of(tokens)))
 
@@ -235,14 +247,16 @@ class Scheduler:
     def hear(self, output: KVConnectorOutput) -> set[str]:
         """Returns the requests whose loads have worked."""
         self.runs.time_prefills()
+        self._accounts.close_answered()
         loaded = set()
         for request_id in output.finished_recving or ():
             if (tracked := self._requests.get(request_id)) is None:
                 continue
             self._unpin(tracked)
+            tracked.progress.end_load()
             if request_id not in output.failed_recving:
                 loaded.add(request_id)
-                self.client.count_loaded(tracked.loading_tokens)
+                self.client.count_loaded(tracked.progress.loaded_tokens)
             elif tracked.found:
                 tracked.found.chain.forget_stored()
         if receipts := output.kv_connector_worker_meta:
@@ -252,21 +266,32 @@ class Scheduler:
         return loaded
 
     def finished(self, request: Request, blocks: BlockIds, step: Step) -> dict[str, Any] | None:
-        """Returns what a decoder is to be told, if there is one."""
+        """Returns what the reply is to say: how much is kept, and what a decoder is to get."""
         if (run := self.runs.get(request.request_id)) is None:
             return None
         self.runs.time_prefill(request)
         self.saves.finish(run, blocks, step)
         self._hint(run)
-        if not _promises.is_wanted(request) or self._has_siblings:
+        # vLLM lets only one connector answer.
+        if self._has_siblings:
             return None
-        tokens = run.stored_tokens if self.client.is_connected() else 0
-        return _promises.make(request, run.chain.root, tokens, run.chain.tenant)
+        found = self._requests[request.request_id].found
+        reply: dict[str, Any] = dict(found.receipt or {}) if found else {}
+        if _promises.is_wanted(request):
+            tokens = run.stored_tokens if self.client.is_connected() else 0
+            reply |= _promises.make(request, run.chain.root, tokens, run.chain.tenant)
+        return reply or None
 
     def forget(self, request: Request) -> None:
         self.runs.end(request.request_id)
         if tracked := self._requests.pop(request.request_id, None):
             self._unpin(tracked)
+        self._accounts.close(request)
+
+    def sources(self, request: Request, tokens: int) -> dict[CacheHitSource, int]:
+        """Where the tokens of a load that has just been planned come from."""
+        tracked = self._requests.get(request.request_id)
+        return tracked.progress.sources(tokens) if tracked else {}
 
     def take_events(self) -> list[KVCacheEvent]:
         return self.reporter.take() if self.reporter else []
@@ -291,6 +316,13 @@ class Scheduler:
             self._writers = None
             identity = dataclasses.replace(identity, extra={**identity.extra, **self.engine.fields})
             self._namespace = Namespace(self.client, identity)
+
+    def _why_unasked(self, request: Request, may_load: bool) -> str | None:
+        if not may_load:
+            return "load_failed"
+        if not self._can_copy or self.engine.is_doubted:
+            return "not_cacheable"
+        return "other_connector" if self.engine.is_siblings(request) else None
 
     def _needs_adapter(self, tracked: _Tracked) -> bool:
         """The workers load it for a request's first lookup, and again for a hit if they have let it go."""
@@ -334,6 +366,7 @@ class Scheduler:
         ):
             self._unpin(tracked)
             tracked.lookup = lookup
+            tracked.progress.lookups.append(lookup)
             tracked.asked_after = self.reporter.position if self.reporter else None
 
     def _new_run(self, tracked: _Tracked, found: Found) -> Run:

@@ -29,6 +29,11 @@ pub(crate) fn pool(watch: &Watch, width: usize) -> Lines {
         title("Pool", width),
         bar(format!("{fill:<23}"), used, String::new(), Color::Blue, width),
         fact("chunks", count(stats.chunks), format!("{} pinned", count(stats.pinned_chunks))),
+        fact(
+            "kept",
+            ByteSize(stats.kept_bytes).to_string(),
+            format!("of {}", ByteSize(stats.kept_limit_bytes)),
+        ),
         counter(watch, "evicted", |stats| stats.evictions),
         bytes("read", |stats| stats.read_bytes),
         bytes("written", |stats| stats.written_bytes),
@@ -57,7 +62,7 @@ pub(crate) fn lookups(watch: &Watch, width: usize) -> Lines {
         fact(
             "tokens hit",
             share(stats.hit_tokens, stats.asked_tokens),
-            format!("of {}", count(stats.asked_tokens)),
+            format!("of {}; engine {}", count(stats.asked_tokens), count(stats.engine_hit_tokens)),
         ),
         fact("saved", format!("{:.1} s", stats.saved_seconds), format!("{} loads declined", count(declined))),
         fact("reuse", share(reuse.duplicate_chunks, reuse.total_chunks), reuse_note),

@@ -1,11 +1,12 @@
 //! All the jobs, and the order in which they are served.
 
+use std::collections::VecDeque;
 use std::time::Instant;
 
 use kvsidecar_protocol::Key;
 
 use super::inventory::Inventory;
-use super::job::{ChainEnd, Job, Provenance, Round, Terms, missing_share, pin_hit};
+use super::job::{ChainEnd, Job, KeptRun, Provenance, Round, Terms, missing_share, pin_hit};
 use super::route::Sizes;
 use super::tasks::{Finding, Reads};
 use super::warming::Lists;
@@ -27,6 +28,7 @@ pub(crate) struct Fetcher {
     inventories: Vec<Inventory>,
     reads: Reads,
     lists: Lists,
+    kept: VecDeque<KeptRun>,
     warmed: u64,
     /// Those of the last chunks, by model and by the chain's place in its lookup.
     sizes: Recent<(String, usize), Sizes, 1024>,
@@ -98,6 +100,12 @@ impl Fetcher {
         self.is_dirty = true;
     }
 
+    /// Fetches these one after the other, in the place of any that have yet to begin.
+    pub(crate) fn bring_back(&mut self, runs: Vec<KeptRun>) {
+        self.kept = runs.into();
+        self.is_dirty = true;
+    }
+
     pub(crate) fn stop_warming(&mut self) {
         self.lists.end();
         self.is_dirty = true;
@@ -136,19 +144,24 @@ impl Fetcher {
         if cx.store.pages.has_been_full() {
             self.lists.end();
         }
+        self.begin_kept(cx);
         // The shortest goes first, which gives the least waiting in all.
         self.jobs.sort_by_key(|job| (!job.is_awaited(), job.is_warming(), job.route().left().len()));
-        let mut round = Round { has_awaited: self.jobs.iter().any(Job::is_awaited), ..Round::default() };
+        let has_urgent = self.jobs.iter().any(|job| job.is_awaited() || job.is_kept());
+        let mut round = Round { has_urgent, ..Round::default() };
         self.inventories.retain(|inventory| {
             let end = inventory.advance(cx, &mut self.reads);
             end.map(|end| round.ends.push(end)).is_none()
         });
+        let mut has_kept_ended = false;
         for mut job in std::mem::take(&mut self.jobs) {
             let is_stopped = job.is_warming() && self.lists.has_ended();
             if !is_stopped && job.advance(cx, &mut self.reads, &mut round) {
                 self.jobs.push(job);
                 continue;
             }
+            // Warming, or the next kept prefix, has been waiting for it.
+            has_kept_ended |= job.is_kept();
             let subject = job.subject();
             if let Some(sizes) = job.end(&mut cx.store, &mut self.reads.keys) {
                 self.sizes.insert(subject, sizes);
@@ -162,8 +175,8 @@ impl Fetcher {
         self.probe_latency(cx);
 
         // A retrial has yet to be sent, and a job may have been waiting for room that another held.
-        self.is_dirty = !round.ends.is_empty() && !self.jobs.is_empty();
-        if !self.jobs.iter().any(Job::is_warming) {
+        self.is_dirty = has_kept_ended || !round.ends.is_empty() && !self.jobs.is_empty();
+        if !has_kept_ended && !self.jobs.iter().any(|job| job.is_warming() || job.is_kept()) {
             self.is_dirty |= self.warm_on(&mut cx.store);
         }
         let stall = self.reads.cancel_hopeless(cx);
@@ -179,6 +192,16 @@ impl Fetcher {
         let again = self.is_dirty.then_some(cx.now);
         self.next_deadline = deadlines.chain(again).chain(pauses).chain(growth).chain(stall).min();
         round.ends
+    }
+
+    fn begin_kept(&mut self, cx: &Context) {
+        if self.jobs.iter().any(Job::is_kept) {
+            return;
+        }
+        // What would not be held must not push others out.
+        if let Some(run) = self.kept.pop_front().filter(|_| cx.store.kept.has_room()) {
+            self.jobs.push(Job::for_kept(&mut self.reads.keys, run, cx.now));
+        }
     }
 
     /// Between two batches. Returns whether it has done anything.

@@ -59,10 +59,19 @@ pub(crate) struct ChainEnd {
     pub pinned: Pinned,
 }
 
+/// What the pool lacks of a kept prefix.
+pub(crate) struct KeptRun {
+    pub scope: Arc<ScopeName>,
+    /// Each after its parent.
+    pub items: Vec<(Item, Place)>,
+}
+
 enum Priority {
     Awaited(LookupId),
     /// It goes on for the next lookup's sake, but keeps nothing from eviction.
     Background,
+    /// The same for a kept prefix, whose chunks the store holds as they arrive. Warming waits for it.
+    Kept,
     /// It is sent only while no lookup waits, and passes over what cannot be had.
     Warming {
         tier: usize,
@@ -74,7 +83,8 @@ enum Priority {
 /// What the jobs of one round share.
 #[derive(Default)]
 pub(super) struct Round {
-    pub has_awaited: bool,
+    /// Whether there is a job that warming must wait for.
+    pub has_urgent: bool,
     /// The bytes that are left of the jobs that have gone before.
     pub ahead: u64,
     pub ends: Vec<ChainEnd>,
@@ -153,21 +163,37 @@ impl Job {
     ) -> Self {
         // A batch has the chunks of many tenants, and each is charged to its own when it arrives.
         let scope = Arc::new(ScopeName::new("", None, ""));
+        let route = Route::new(keys.add(items, false), sizes, Some(tier), (scope.clone(), true));
+        let job = Self::unawaited(Priority::Warming { tier, past_uses, retries: 0 }, scope, route);
+        Self { query: Query { is_scattered: true, ..Query::default() }, ..job }
+    }
+
+    pub(super) fn for_kept(keys: &mut MissingKeys, KeptRun { scope, items }: KeptRun, now: Instant) -> Self {
+        let sizes = vec![None; items.iter().map(|((_, role), _)| role + 1).max().unwrap_or(1)];
+        let route = Route::new(keys.add(items, true), sizes, None, (scope.clone(), true));
+        Self { deadline: Some(now + ABANDON_AFTER), ..Self::unawaited(Priority::Kept, scope, route) }
+    }
+
+    fn unawaited(priority: Priority, scope: Arc<ScopeName>, route: Route) -> Self {
         Self {
-            priority: Priority::Warming { tier, past_uses, retries: 0 },
-            query: Query { is_scattered: true, ..Query::default() },
+            priority,
+            query: Query::default(),
             chain: 0,
-            route: Route::new(keys.add(items, false), sizes, Some(tier), (scope.clone(), true)),
             scope,
             is_exclusive: false,
             recompute: None,
             deadline: None,
+            route,
             is_searching: false,
             pinned: Pinned::default(),
             in_pool: 0,
             prefix: 0,
             leading: 0,
         }
+    }
+
+    pub(super) fn is_kept(&self) -> bool {
+        matches!(self.priority, Priority::Kept)
     }
 
     pub(super) fn is_awaited(&self) -> bool {
@@ -256,7 +282,7 @@ impl Job {
             if self.route.left().is_empty() {
                 return Some(None);
             }
-            if matches!(self.priority, Priority::Warming { tier, .. } if round.has_awaited || cx.tiers[tier].is_down())
+            if matches!(self.priority, Priority::Warming { tier, .. } if round.has_urgent || cx.tiers[tier].is_down())
             {
                 return None;
             }
@@ -286,7 +312,8 @@ impl Job {
         Some(why)
     }
 
-    /// Takes in what has arrived. Returns false if the chain has ended at another tenant's chunk.
+    /// Takes in what has arrived. Returns false if the chain has ended at another tenant's chunk, or at a kept one
+    /// that is not held.
     fn catch_up(&mut self, cx: &mut Context, keys: &mut MissingKeys, round: &mut Round) -> bool {
         let first = self.route.done().len();
         self.route.catch_up(&mut cx.store, keys);
@@ -301,7 +328,8 @@ impl Job {
             }
             match &mut self.priority {
                 Priority::Awaited(_) => {}
-                Priority::Background => self.deadline = Some(cx.now + ABANDON_AFTER),
+                Priority::Kept if !cx.store.kept.is_held(&key) => return false,
+                Priority::Background | Priority::Kept => self.deadline = Some(cx.now + ABANDON_AFTER),
                 Priority::Warming { past_uses, retries, .. } => {
                     *retries = 0;
                     // A chunk that a request has wanted too keeps that use.

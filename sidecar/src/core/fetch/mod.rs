@@ -1,5 +1,5 @@
 //! What to fetch from the tiers. A job is a query and a priority: a lookup that somebody waits for, what is left of
-//! one that nobody does, or a batch of warming. Jobs that lack the same key share its one read.
+//! one that nobody does, a kept prefix, or a batch of warming. Jobs that lack the same key share its one read.
 
 mod fetcher;
 mod inventory;
@@ -12,6 +12,6 @@ mod warming;
 mod worth;
 
 pub(crate) use self::fetcher::{Fetcher, worth_fetching};
-pub(crate) use self::job::{ChainEnd, Provenance, Terms};
+pub(crate) use self::job::{ChainEnd, KeptRun, Provenance, Terms};
 pub(crate) use self::search::Stock;
 pub(crate) use self::tasks::Finding;

@@ -9,7 +9,7 @@ mod table;
 mod tenants;
 
 pub(crate) use self::erasures::{ErasureSet, Origin, Stamp};
-pub(crate) use self::name::{Erasure, Reach, ScopeName, Selector};
+pub(crate) use self::name::{Erasure, Reach, ScopeName, Selector, digest};
 pub(crate) use self::records::{ERASURE_BYTES, SCOPE_BYTES};
 pub(crate) use self::table::{Scope, Scopes};
 pub(crate) use self::tenants::{Demand, Donors};

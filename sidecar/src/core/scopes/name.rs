@@ -138,7 +138,7 @@ impl Erasure {
     }
 }
 
-fn digest(kind: &str, bytes: &[u8]) -> u64 {
+pub(crate) fn digest(kind: &str, bytes: &[u8]) -> u64 {
     let digest = Sha256::new().chain_update(kind).chain_update([0]).chain_update(bytes).finalize();
     u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes"))
 }

@@ -57,6 +57,11 @@ impl Tenants {
         &self.quotas
     }
 
+    /// In pages.
+    pub(crate) fn quota(&self, tenant: TenantId) -> Option<u32> {
+        self[tenant].quota
+    }
+
     pub(crate) fn has_named_one(&self) -> bool {
         self.iter().any(|tenant| !tenant.name.is_empty())
     }

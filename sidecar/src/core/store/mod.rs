@@ -5,6 +5,7 @@
 
 mod cached;
 pub(crate) mod get;
+mod kept;
 mod list;
 pub(crate) mod put;
 mod relayout;

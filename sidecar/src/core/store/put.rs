@@ -198,7 +198,8 @@ fn is_worth_its_room(
     item: usize,
     parent: Option<Key>,
 ) -> bool {
-    let Some(key) = request.keys.get(item).filter(|_| may_decline(store, request)) else {
+    let Some(key) = request.keys.get(item).filter(|key| may_decline(store, request) && !store.kept.has(key))
+    else {
         return true;
     };
     let was_declined = |key: &Key| store.policy().was_declined(store.index(), key);

@@ -93,6 +93,7 @@ pub(crate) fn set_quotas(store: &mut Store, quotas: &BTreeMap<String, u64>) {
         .scopes
         .tenants_mut()
         .set_quotas(quotas.iter().map(|(name, &bytes)| (name.clone(), pages(bytes))).collect());
+    store.hold_kept();
     for name in quotas.keys() {
         let tenants = store.scopes.tenants();
         if let Some(demand) = tenants.find(name).map(|tenant| tenants.demand(tenant, 0)) {

@@ -5,6 +5,7 @@ use kvsidecar_protocol::messages::{Attach, Code, Refusal, Statistics};
 use kvsidecar_protocol::{ClientId, HoldId, Key, Timestamp};
 use smallvec::SmallVec;
 
+use super::kept::Kept;
 use crate::core::host::{Control, Now};
 use crate::core::ids::{ChunkId, PartId, TenantId, TierSet};
 use crate::core::index::{Ages, Chains, Index, Tick};
@@ -49,6 +50,7 @@ pub(crate) struct Store {
     pub scopes: Scopes,
     pub ages: Ages,
     pub chains: Chains,
+    pub kept: Kept,
     /// Only the running totals in here are kept up to date.
     pub counters: Statistics,
     /// The tiers that each new chunk is owed to.
@@ -83,6 +85,7 @@ impl Store {
             scopes,
             ages,
             chains,
+            kept: Kept::default(),
             counters,
             tiers,
             rationed_tiers: TierSet::default(),
@@ -294,6 +297,34 @@ impl Store {
         pinned.0.into_iter().for_each(|id| self.index.unpin(id));
     }
 
+    /// These keys, each with its parent, take the place of all that were kept.
+    pub(crate) fn keep_only(&mut self, keys: impl Iterator<Item = (Key, Option<Key>)>) {
+        self.kept.let_go(&mut self.index);
+        self.kept.replace(keys);
+        self.hold_kept();
+    }
+
+    /// Decides anew which kept chunks are within the limits.
+    pub(crate) fn hold_kept(&mut self) {
+        self.kept.let_go(&mut self.index);
+        let present: Vec<ChunkId> = self.kept.order().iter().filter_map(|key| self.whole(key)).collect();
+        present.into_iter().for_each(|id| self.hold_if_kept(id));
+    }
+
+    /// How many leading ones of these keys would be within the limits. One that the pool lacks is taken to be as large
+    /// as the one before it.
+    pub(crate) fn count_keepable(&self, tenant: &str, keys: impl Iterator<Item = Key>) -> usize {
+        let tenants = self.scopes.tenants();
+        let mut room = Some(self.kept.room(tenants.find(tenant), tenants.quotas().get(tenant).copied()));
+        let mut pages = self.kept.usual_pages();
+        let fits = |key: &Key| {
+            pages = self.whole(key).map_or(pages, |id| self.index[id].pages);
+            room = room.and_then(|room| room.checked_sub(if self.kept.is_held(key) { 0 } else { pages }));
+            room.is_some()
+        };
+        keys.take_while(fits).count()
+    }
+
     /// Commits a reservation. If another writer was first, or its scope has been erased since it was made, it stays
     /// nameless and goes with its hold. Call `finish_binding` after the last.
     pub(crate) fn bind(&mut self, part: PartId, name: &Name, anchor: Option<Key>, source: Source) {
@@ -337,6 +368,9 @@ impl Store {
             self.ages.add(id, self.control.birth(head));
             self.adopt_early_arrivals(id);
         }
+        if self.index[id].is_whole() {
+            self.hold_if_kept(id);
+        }
     }
 
     pub(crate) fn finish_binding(&mut self) {
@@ -356,8 +390,12 @@ impl Store {
             }
         }
         self.changes.push(Change::Renamed { old: self.index[id].key, new: key });
+        self.kept.give_up(&mut self.index, id);
         self.index.rekey(id, key);
         self.adopt_early_arrivals(id);
+        if self.index[id].is_whole() {
+            self.hold_if_kept(id);
+        }
     }
 
     /// It is the same for as long as no chunk has been used, stored or removed.
@@ -435,6 +473,7 @@ impl Store {
                 self.remove(anchored, why);
             }
         }
+        self.kept.give_up(&mut self.index, id);
         self.tell_policy(Event::Removed { id, is_evicted: why == Miss::Evicted });
         let chunk = self.index.remove(id);
         self.ages.remove(id, self.control.birth(chunk.home));
@@ -468,6 +507,11 @@ impl Store {
             self.control.set_parent(self.index[id].home, self.parent_link(id));
             self.touch_anchored(id);
         }
+    }
+
+    fn hold_if_kept(&mut self, id: ChunkId) {
+        let quota = self.scopes.tenants().quota(self.index[id].tenant);
+        self.kept.offer(&mut self.index, id, quota);
     }
 
     fn parent_link(&self, id: ChunkId) -> Option<ParentLink> {

@@ -19,7 +19,7 @@ use super::fixture::commit_of;
 use super::tier::{Behaviour, Data, Sender, Tier, held_by};
 use crate::config::Eviction;
 use crate::core::books::Heap;
-use crate::core::{Caller, Command, Core, Event, Held, Host, Input, Now, Output, Settings, Work};
+use crate::core::{Caller, Command, Core, Event, Held, Host, Input, KeptRecord, Now, Output, Settings, Work};
 
 /// When each simulation begins, in nanoseconds since 1970.
 const EPOCH: u64 = 1_800_000_000_000_000_000;
@@ -53,6 +53,7 @@ pub(crate) struct Pool {
     pub heap: Heap,
     pub data: Data,
     pub locks: Locks,
+    kept: Arc<Mutex<KeptRecord>>,
 }
 
 impl Pool {
@@ -64,6 +65,7 @@ impl Pool {
             heap: Heap::new(geometry.page_bytes(), geometry.pages().into()),
             data,
             locks: Locks::default(),
+            kept: Arc::default(),
         }
     }
 
@@ -88,6 +90,13 @@ impl Host for Pool {
     }
 
     fn hurry_to(&self, _: u64) {}
+
+    fn record_kept(&self, record: &KeptRecord) -> std::io::Result<()> {
+        if !self.heap.has_crashed() {
+            self.kept.lock().unwrap().clone_from(record);
+        }
+        Ok(())
+    }
 
     fn zero(&self, Extent { offset, length }: Extent) {
         if !self.heap.has_crashed() {
@@ -297,6 +306,8 @@ impl Network {
             max_age: config.max_age,
             quotas: config.quotas.clone(),
             tiers: config.tiers.iter().map(|&tier| self.tiers[tier].traits).collect(),
+            kept: pool.kept.lock().unwrap().clone(),
+            keep_bytes: config.geometry.data_bytes() / 2,
             earlier_places: None,
             own_client,
             random: self.rng.u64(..),

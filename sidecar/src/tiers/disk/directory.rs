@@ -279,7 +279,7 @@ pub(crate) fn diagnose(path: &Path, cap: Option<u64>) -> Result<Vec<String>> {
     Ok(advice)
 }
 
-fn make_directory(path: &Path) -> io::Result<()> {
+pub(super) fn make_directory(path: &Path) -> io::Result<()> {
     if path.is_dir() { Ok(()) } else { DirBuilder::new().recursive(true).mode(0o770).create(path) }
 }
 

@@ -6,6 +6,7 @@
 
 mod catalogue;
 mod directory;
+mod notes;
 mod transfer;
 
 use std::io;
@@ -21,6 +22,7 @@ use tokio::sync::Mutex;
 
 use self::directory::Directory;
 use super::format::Keyring;
+use super::notes::Notes;
 use super::object::Object;
 use super::tier::{Arrival, Plan, Tier};
 use crate::config::{TierUrl, values};
@@ -53,6 +55,7 @@ impl Plan for Settings {
     fn open(&self, _: &Arc<Access>) -> Result<Box<dyn Tier>> {
         Ok(Box::new(Disk {
             directory: Arc::new(Directory::new(&self.path, self.size)),
+            path: self.path.clone(),
             purging: Arc::default(),
         }))
     }
@@ -64,6 +67,7 @@ impl Plan for Settings {
 
 struct Disk {
     directory: Arc<Directory>,
+    path: PathBuf,
     /// Purges take turns, so that they cannot use up the threads, and none counts on a deletion that may yet fail.
     purging: Arc<Mutex<()>>,
 }
@@ -137,7 +141,24 @@ impl Tier for Disk {
         .await
     }
 
+    fn notes(&self) -> Option<&dyn Notes> {
+        Some(self)
+    }
+
     fn traits(&self) -> Traits {
         Traits { asked_keys: 4096, is_shared: false, ..Traits::local(8, 4 << 20, 8) }
+    }
+}
+
+#[async_trait]
+impl Notes for Disk {
+    async fn get(&self, name: &str) -> Result<Option<Vec<u8>>, Fault> {
+        let (path, name) = (self.path.clone(), name.to_owned());
+        self.blocking(move |_| notes::read(&path, &name)).await
+    }
+
+    async fn set(&self, name: &str, bytes: Vec<u8>) -> Result<(), Fault> {
+        let (path, name) = (self.path.clone(), name.to_owned());
+        self.blocking(move |_| notes::write(&path, &name, &bytes)).await
     }
 }

@@ -6,7 +6,6 @@ use anyhow::{Context, Result, anyhow, ensure};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Name};
 use object_store::path::Path;
 use object_store::{BackoffConfig, Certificate, ClientConfigKey, ClientOptions, RetryConfig};
-use tokio_rustls::rustls::crypto;
 use url::Url;
 
 use crate::config::{TierUrl, values};
@@ -25,9 +24,7 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub(crate) fn parse(url: &TierUrl) -> Result<Self> {
-        // It fails only if there is one already.
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far quicker to build")]
-        let _ = crypto::ring::default_provider().install_default();
+        crate::tiers::install_tls_provider();
 
         let bucket = url.host().context("it needs a bucket, as in s3://BUCKET/PREFIX")?;
         ensure!(
