@@ -37,7 +37,7 @@ def eventually(condition: Callable[[], T], seconds: float = 20.0) -> T:
 
 
 def free_port() -> int:
-    """It stays free until it is used: the kernel gives out none of these, and nor does any other call of this."""
+    """It stays free until it is used, since neither the kernel nor another call of this gives it out."""
     for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             claim = stack.enter_context(socket.socket(socket.AF_UNIX))

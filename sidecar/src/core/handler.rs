@@ -352,7 +352,7 @@ impl Core {
             Event::Health { tier, is_up } => {
                 cx.tiers[tier].set_health(is_up);
                 writer.note_health(tier, cx.now);
-                keeper.review_soon(cx.now);
+                keeper.wake();
             }
             Event::Progress { task, bytes } => fetcher.note_progress(cx, task, bytes),
             Event::Released(holds) => cx.tiers.release(&mut cx.store, &holds),

@@ -120,6 +120,7 @@ def test_the_first_pages_commands_end_with_a_hit_under_the_served_name(machine, 
     expected = re.findall(r'"cached_tokens":\d+', (ROOT / "docs/getting-started.md").read_text())
     assert re.findall(r'"cached_tokens":\d+', output) == expected and expected[-1] != '"cached_tokens":0'
     assert re.search(r"(?m)^smol +[1-9].* [1-9]\d*(\.\d)?% ", output), output
+    assert float(re.search(r"saved +([\d.]+) s", output)[1]) > 0, output
 
 
 def test_the_readmes_commands_are_the_first_pages_or_the_scripts_that_ci_runs():

@@ -1,4 +1,4 @@
-"""What a request asks to have kept or released, in its `kv_transfer_params` or in an orchestrator's KV hints."""
+"""What a request asks to have kept or released, in its `kv_transfer_params` or in its KV hints."""
 
 from dataclasses import dataclass, field
 from typing import Any

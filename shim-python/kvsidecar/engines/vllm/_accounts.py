@@ -1,4 +1,4 @@
-"""Where each request's tokens came from and what took the time, for `kvsidecar explain` and vLLM's metrics."""
+"""Where each request's tokens came from and what took the time, for `explain` and vLLM's metrics."""
 
 import re
 import time
@@ -13,7 +13,7 @@ from kvsidecar.engines._layer.client import Account, EngineClient
 from kvsidecar.engines.vllm._hits import Found
 from kvsidecar.engines.vllm._lookups import Lookup
 
-# vLLM wraps the id that it was given: a sample's number, the kind of call, a prompt's number and a random end.
+# vLLM wraps the given id in a sample's number, the kind of call, a prompt's number and a random end.
 _WRAPPED = re.compile(r"(?:\d+_)?(?:chatcmpl-(.+)|cmpl-(.+)-\d+|(.+))-[0-9a-f]{8}", re.DOTALL)
 
 

@@ -62,8 +62,9 @@ pub(crate) fn lookups(watch: &Watch, width: usize) -> Lines {
         fact(
             "tokens hit",
             share(stats.hit_tokens, stats.asked_tokens),
-            format!("of {}; engine {}", count(stats.asked_tokens), count(stats.engine_hit_tokens)),
+            format!("of {}", count(stats.asked_tokens)),
         ),
+        fact("in engine", count(stats.engine_hit_tokens), "tokens not asked".into()),
         fact("saved", format!("{:.1} s", stats.saved_seconds), format!("{} loads declined", count(declined))),
         fact("reuse", share(reuse.duplicate_chunks, reuse.total_chunks), reuse_note),
         fact("latency", quantile(&latency, 0.5), format!("p99 {}", quantile(&latency, 0.99))),

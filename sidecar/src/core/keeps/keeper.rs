@@ -35,6 +35,8 @@ pub(crate) struct Keeper {
     has_had_engine: bool,
     next_expiry: Timestamp,
     next_review: Instant,
+    /// Whether the tiers may have something to bring that they have not been asked for.
+    has_changed: bool,
 }
 
 impl Keeper {
@@ -48,7 +50,8 @@ impl Keeper {
             inherited: HashSet::new(),
             is_new: cx.store.index().len() == 0,
             has_had_engine: cx.engines().next().is_some(),
-            next_review: cx.now,
+            next_review: cx.now + REVIEW,
+            has_changed: true,
         }
     }
 
@@ -142,8 +145,8 @@ impl Keeper {
     }
 
     /// For a tier that has come up.
-    pub(crate) fn review_soon(&mut self, now: Instant) {
-        self.next_review = now;
+    pub(crate) fn wake(&mut self) {
+        self.has_changed = true;
     }
 
     pub(crate) fn advance(&mut self, cx: &mut Context, fetcher: &mut Fetcher, writer: &mut Writer) {
@@ -152,12 +155,12 @@ impl Keeper {
             record.book.tidy(cx.store.ages.now());
             self.follow(cx, record);
         }
-        if cx.now < self.next_review {
-            return;
+        if cx.now >= self.next_review {
+            self.next_review = cx.now + REVIEW;
+            cx.store.hold_kept();
+            self.has_changed = true;
         }
-        self.next_review = cx.now + REVIEW;
-        cx.store.hold_kept();
-        if cx.tiers.is_empty() {
+        if !std::mem::take(&mut self.has_changed) || cx.tiers.is_empty() {
             return;
         }
         let mut runs = Vec::new();
@@ -236,9 +239,9 @@ impl Keeper {
     /// For a change that happens anyway. The next sidecar would learn of it again.
     fn follow(&mut self, cx: &mut Context, mut record: KeptRecord) {
         for (id, (label, until)) in record.book.labels() {
-            let scope = label.scope();
-            let is_read = cx.engines().any(|engine| is_same_model(&engine.name, &scope));
-            if is_read && (until == NEVER || self.inherited.contains(&id)) {
+            let is_eligible =
+                !record.adopted.contains(&id) && (until == NEVER || self.inherited.contains(&id));
+            if is_eligible && cx.engines().any(|engine| is_same_model(&engine.name, &label.scope())) {
                 record.adopted.insert(id);
             }
         }
@@ -259,7 +262,9 @@ impl Keeper {
         adopted.retain(|id| labels.contains_key(id));
         self.inherited.retain(|id| labels.contains_key(id));
         drop(labels);
-        (self.adopted, self.next_expiry, self.next_review) = (adopted, next_expiry(&book), cx.now);
+        self.adopted = adopted;
+        self.next_expiry = next_expiry(&book);
+        self.has_changed = true;
         if book != *self.book {
             self.book = Arc::new(book);
         }

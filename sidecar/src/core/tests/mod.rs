@@ -3,6 +3,7 @@ mod engine;
 mod fixture;
 mod fleet;
 mod groups;
+mod kept;
 mod learning;
 mod lifetime;
 mod network;
