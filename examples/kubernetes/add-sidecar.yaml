@@ -5,18 +5,20 @@ spec:
     metadata:
       labels: {kvsidecar: sidecar}
     spec:
-      # This adds the sidecar's group to the engine, which opens the socket and the pool through it.
-      securityContext: {fsGroup: 65532}
+      # The engine opens the socket and the pool through the sidecar's group. An fsGroup would also change the weights' files.
+      securityContext: {supplementalGroups: [65532]}
+      # With limits and no requests, the requests equal the limits. So a Guaranteed pod stays Guaranteed.
       initContainers:
         - name: kvsidecar-shim
           image: kvsidecar
           imagePullPolicy: IfNotPresent
           command: [cp, -R, --remove-destination, /opt/kvsidecar/., /shim]
+          resources: {limits: {cpu: 500m, memory: 128Mi}}
           securityContext: &restricted
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             runAsNonRoot: true
-            runAsUser: 65532
+            runAsUser: 65532 # Delete this line on OpenShift.
             runAsGroup: 65532
             seccompProfile: {type: RuntimeDefault}
           volumeMounts: [{name: kvsidecar-shim, mountPath: /shim}]
@@ -25,7 +27,10 @@ spec:
           imagePullPolicy: IfNotPresent
           restartPolicy: Always
           env: [{name: KVSIDECAR_SIZE, value: 16Gi}]
-          resources: {limits: {memory: 17Gi}}
+          ports: [{name: kvsidecar, containerPort: 9470}]
+          startupProbe: {httpGet: {path: /healthz, port: kvsidecar}, periodSeconds: 1, timeoutSeconds: 5, failureThreshold: 300}
+          livenessProbe: {httpGet: {path: /healthz, port: kvsidecar}, periodSeconds: 10, timeoutSeconds: 5}
+          resources: {limits: {cpu: "2", memory: 17Gi}}
           securityContext: *restricted
           volumeMounts: [{name: kvsidecar-memory, mountPath: /dev/shm}]
       containers:

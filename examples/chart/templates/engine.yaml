@@ -3,12 +3,20 @@
 {{- if and (eq $engine.kind "sglang") (hasPrefix "vllm/" $engine.image) -}}
 {{- fail "engine.kind is sglang, but engine.image is vLLM's: set it too" -}}
 {{- end -}}
+{{- $context := deepCopy (.Values.podSecurityContext | default dict) -}}
+{{- if .Values.perNode.enabled -}}
+{{- /* The node's sidecar lets engines in through its group. */ -}}
+{{- $_ := set $context "supplementalGroups" (append ($context.supplementalGroups | default list) 65532) -}}
+{{- end -}}
+{{- $inPlace := dict "type" "RollingUpdate" "rollingUpdate" (dict "maxSurge" 0 "maxUnavailable" 1) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ .Release.Name }}
+  annotations: {{ toJson .Values.annotations }}
 spec:
   replicas: {{ $engine.replicas }}
+  strategy: {{ .Values.strategy | default $inPlace | toJson }}
   selector:
     matchLabels:
       app.kubernetes.io/instance: {{ quote .Release.Name }}
@@ -21,36 +29,34 @@ spec:
         {{- if not .Values.perNode.enabled }}
         kvsidecar: sidecar
         {{- end }}
-        {{- with $engine.labels }}
+        {{- with merge dict ($engine.labels | default dict) (.Values.podLabels | default dict) }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
-      annotations:
-        kubectl.kubernetes.io/default-container: engine
+      annotations: {{ merge dict (.Values.podAnnotations | default dict) (dict "kubectl.kubernetes.io/default-container" "engine") | toJson }}
     spec:
       {{- include "kvsidecar.pod" . | nindent 6 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+      {{- range $name := list "runtimeClassName" "schedulerName" "affinity" "topologySpreadConstraints" }}
+      {{- with get $.Values $name }}
+      {{ $name }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      securityContext: {{ toJson $context }}
       initContainers:
         # It gives the engine's unchanged image the Python package.
         - name: shim
           image: {{ quote .Values.image }}
           imagePullPolicy: {{ .Values.imagePullPolicy }}
           command: [cp, -R, --remove-destination, /opt/kvsidecar/., /shim]
-          securityContext:
-            {{- include "kvsidecar.confined" . | nindent 12 }}
-            readOnlyRootFilesystem: true
+          resources:
+            requests: {cpu: 500m, memory: 128Mi}
+            limits: {cpu: 500m, memory: 128Mi}
+          securityContext: {{ toJson .Values.securityContext }}
           volumeMounts:
             - {name: shim, mountPath: /shim}
         {{- if not .Values.perNode.enabled }}
         # A native sidecar: it starts before the engine, stops after it, and restarts alone.
         - restartPolicy: Always
           {{- include "kvsidecar.container" . | nindent 10 }}
-          volumeMounts:
-            - {name: memory, mountPath: /dev/shm}
         {{- end }}
       containers:
         - name: engine
@@ -71,7 +77,8 @@ spec:
             - --enable-prompt-tokens-details
             - >-
               --kv-transfer-config={"kv_connector": "KVSidecarConnector",
-              "kv_connector_module_path": "kvsidecar.engines.vllm", "kv_role": "kv_both"}
+              "kv_connector_module_path": "kvsidecar.engines.vllm", "kv_role": "{{ $engine.role }}",
+              "kv_connector_extra_config": {{ $engine.connector | default dict | toJson }}}
             {{- else if eq $engine.kind "sglang" }}
             - --model-path=$(MODEL)
             - "--host={{ $host }}"
@@ -79,9 +86,9 @@ spec:
             - --page-size=64
             - --enable-unified-cache-external-linker
             - --unified-cache-external-linker-backend=dynamic
+            {{- $linker := dict "linker" "KVSidecarLinker" "linker_module_path" "kvsidecar.engines.sglang" }}
             - >-
-              --unified-cache-external-linker-config={"linker": "KVSidecarLinker",
-              "linker_module_path": "kvsidecar.engines.sglang"}
+              --unified-cache-external-linker-config={{ set $linker "linker_extra_config" ($engine.connector | default dict) | toJson }}
             {{- end }}
             {{- range $engine.args }}
             - {{ toJson . }}
@@ -111,8 +118,7 @@ spec:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
           resources: {{ toJson $engine.resources }}
-          securityContext:
-            {{- include "kvsidecar.confined" . | nindent 12 }}
+          securityContext: {{ toJson $engine.securityContext }}
           volumeMounts:
             - {name: memory, mountPath: /dev/shm}
             - {name: shim, mountPath: /opt/kvsidecar, readOnly: true}
@@ -127,22 +133,13 @@ spec:
         - name: memory
           emptyDir: {medium: Memory, sizeLimit: {{ include "kvsidecar.volumeSize" . }}}
         - {name: shim, emptyDir: {}}
-        - {name: home, emptyDir: {}}
+        - {{ include "kvsidecar.volume" (list "home" $engine.home) }}
         {{- if .Values.perNode.enabled }}
         - name: node
           hostPath: {path: {{ quote .Values.perNode.hostPath }}, type: DirectoryOrCreate}
+        {{- else }}
+        {{- include "kvsidecar.volumes" . | nindent 8 }}
         {{- end }}
         {{- range $engine.volumes }}
         - {{ toJson . }}
         {{- end }}
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: {{ .Release.Name }}
-spec:
-  selector:
-    app.kubernetes.io/instance: {{ quote .Release.Name }}
-    app.kubernetes.io/name: engine
-  ports:
-    - {name: http, port: 8000, targetPort: http}

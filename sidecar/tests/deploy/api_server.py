@@ -6,6 +6,7 @@ import os
 import secrets
 import subprocess
 import time
+import uuid
 from pathlib import Path
 
 from rigs.harness import eventually, free_port, running
@@ -28,6 +29,20 @@ class Cluster:
         result = self.attempt(*arguments, objects=objects)
         assert result.returncode == 0, result.stderr
         return result.stdout
+
+    def namespace(self, level="restricted"):
+        """The name of a new one, which enforces that Pod Security level."""
+        name, labels = uuid.uuid4().hex, {"pod-security.kubernetes.io/enforce": level}
+        objects = [
+            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}},
+            {
+                "apiVersion": "v1",
+                "kind": "ServiceAccount",
+                "metadata": {"name": "default", "namespace": name},
+            },
+        ]
+        self("apply", "--server-side", "--filename=-", objects=objects)
+        return name
 
     def kubeconfig(self, host="127.0.0.1"):
         server = {"server": f"https://{host}:{self.port}", "insecure-skip-tls-verify": True}

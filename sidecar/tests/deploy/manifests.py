@@ -1,5 +1,6 @@
 """Reads the chart and examples/kubernetes as a cluster would."""
 
+import base64
 import copy
 import json
 import re
@@ -18,25 +19,40 @@ def read(name):
     return list(yaml.safe_load_all((EXAMPLES / name).read_text()))
 
 
-def template(values):
-    command = [TOOLS / "helm", "template", "engine", CHART, "--values=-"]
+def template(values, chart=CHART):
+    command = [TOOLS / "helm", "template", "engine", chart, "--values=-"]
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
 
 
-def render(values):
-    result = template(values)
+def render(values, chart=CHART):
+    result = template(values, chart)
     assert result.returncode == 0, result.stderr
     return list(filter(None, yaml.safe_load_all(result.stdout)))
 
 
+def only(objects, kind):
+    (found,) = [item for item in objects if item["kind"] == kind]
+    return found
+
+
+def config_of(objects):
+    """The text of the sidecar's config file."""
+    (holder,) = [item for item in objects if item["kind"] in ("ConfigMap", "Secret")]
+    text = holder["data"]["config.toml"]
+    return base64.b64decode(text).decode() if holder["kind"] == "Secret" else text
+
+
+def pod_from(template, name):
+    metadata = template.get("metadata", {}) | {"name": name}
+    return copy.deepcopy({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]})
+
+
 def pods(objects):
     """What a controller would make of each Deployment and DaemonSet. Admission refuses only pods."""
-    made = {}
-    for deployment in (item for item in objects if item["kind"] in ("Deployment", "DaemonSet")):
-        name, template = deployment["metadata"]["name"], copy.deepcopy(deployment["spec"]["template"])
-        template["metadata"]["name"] = name
-        made[name] = {"apiVersion": "v1", "kind": "Pod"} | template
-    return made
+    owners = {
+        item["metadata"]["name"]: item for item in objects if item["kind"] in ("Deployment", "DaemonSet")
+    }
+    return {name: pod_from(owner["spec"]["template"], name) for name, owner in owners.items()}
 
 
 def command_of(container, pod_ip="127.0.0.1"):

@@ -7,9 +7,10 @@ import uuid
 from pathlib import Path
 
 import pytest
+import tomllib
 
 from deploy.images import DOCKERFILE, Images, inspect, run
-from deploy.manifests import command_of, pods, read, render, sidecar_of
+from deploy.manifests import command_of, config_of, pods, read, render, sidecar_of
 from rigs.harness import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -90,14 +91,16 @@ def test_the_engines_image_reaches_the_default_images_sidecar(built, network):
 
 
 def test_two_sidecars_share_through_the_mooncake_examples_containers(built, network):
-    made = pods(read("mooncake.yaml") + render({"tiers": ["mooncake://mooncake-master:50051"]}))
+    chart = render({"size": "16Mi", "tiers": ["mooncake://mooncake-master:50051"]})
+    made = pods(read("mooncake.yaml") + chart)
     for name in ("mooncake-master", "mooncake-memory"):
         command, variables = command_of(made[name]["spec"]["containers"][0], pod_ip=name)
         network.start(name, built["mooncake"], [word.replace("32GB", "256MB") for word in command], variables)
 
     def start(name):
         arguments, variables = command_of(sidecar_of(made["engine"]), pod_ip=name)
-        variables["KVSIDECAR_SIZE"] = "16Mi"
+        # No kubelet mounts the config file here.
+        variables |= {"KVSIDECAR_CONFIG": "", "KVSIDECAR_TIER": tomllib.loads(config_of(chart))["tier"][0]}
         sidecar = network.start(name, built["mooncake"], ["kvsidecar", *arguments], variables)
         eventually(lambda: inspect(sidecar)["State"]["Health"]["Status"] == "healthy", 60)
         stats = ["docker", "exec", sidecar, "kvsidecar", "stats", "--json"]

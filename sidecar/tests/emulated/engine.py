@@ -5,7 +5,9 @@
 
 import hashlib
 import json
+import signal
 import socket
+import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import kvsidecar
@@ -41,4 +43,6 @@ class Server(HTTPServer):
 
 
 if __name__ == "__main__":
+    # The first process of a container ignores a signal that it does not handle.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     Server(("::", 8000), Handler).serve_forever()

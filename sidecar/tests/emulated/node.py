@@ -1,9 +1,13 @@
-"""A cluster whose one node is the guest, with containerd and a kubelet. Its pods have only IPv6 addresses."""
+"""A cluster whose one node is the guest, with containerd and a kubelet.
+
+Its pods have only IPv6 addresses. The node claims one GPU, which the scheduler gives to one pod at a time.
+"""
 
 import contextlib
 import json
 import subprocess
 import time
+import uuid
 
 from deploy.api_server import TOOLS, cluster
 from emulated.guest import HOST, boot
@@ -33,6 +37,7 @@ KUBELET = {
     "makeIPTablesUtilChains": False,
     "resolvConf": "",
     "runtimeRequestTimeout": "10m",
+    "syncFrequency": "10s",
 }
 
 
@@ -62,6 +67,22 @@ class Node:
                     return pod
 
         return wait_for(find)
+
+    def claim(self, namespace):
+        """A new local volume that belongs to root: its source for a pod, and its folder in the guest."""
+        name = uuid.uuid4().hex
+        self.guest(f"mkdir -p /disks/{name}")
+        here = {
+            "matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["guest"]}]
+        }
+        volume = {"local": {"path": f"/disks/{name}"}, "capacity": {"storage": "1Gi"}}
+        volume["nodeAffinity"] = {"required": {"nodeSelectorTerms": [here]}}
+        claim = {"volumeName": name, "resources": {"requests": {"storage": "1Gi"}}}
+        for kind, spec in [("PersistentVolume", volume), ("PersistentVolumeClaim", claim)]:
+            item = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}}
+            item["spec"] = spec | {"accessModes": ["ReadWriteOnce"]}
+            self.kubectl("create", "--namespace", namespace, "--filename=-", objects=[item])
+        return {"persistentVolumeClaim": {"claimName": name}}, f"/disks/{name}"
 
     def report(self):
         logs = self.guest.attempt("tail -n 20 /var/log/*.log /var/log/pods/*/*/*.log")[1]
@@ -96,6 +117,8 @@ def node(directory, archive, pause):
         made = Node(guest, kubectl, kubeconfig)
         try:
             wait_for(lambda: " Ready" in kubectl.attempt("get", "nodes").stdout)
+            gpu = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "1"}}})
+            kubectl("patch", "node", "guest", "--subresource=status", "--patch", gpu)
             yield made
         finally:
             print(made.report())
