@@ -1,4 +1,4 @@
-"""The metrics and the dashboard, through promtool and a real Prometheus."""
+"""The metrics, the dashboard and the alerts' series, through promtool and a real Prometheus."""
 
 import contextlib
 import ctypes
@@ -21,11 +21,12 @@ from rigs.tiered import start_with
 @pytest.fixture
 def busy(make_sidecar, tmp_path):
     """A sidecar that has something to say in every metric, and a function that makes more traffic."""
-    sidecar = make_sidecar(page_size="4KiB", http=f"127.0.0.1:{free_port()}")
+    sidecar = make_sidecar(page_size="4KiB", http=f"127.0.0.1:{free_port()}", quota="a=1MiB")
     start_with(sidecar, f"file://{tmp_path}/tier?size=64MiB")
     with engine(sidecar, model=AWKWARD) as client, engine(sidecar, model=AWKWARD, extra={AWKWARD: 1}):
 
         def request():
+            client.lookup(chain("b", 1), tenant="a")
             client.lookup(chain("a", 4))
             store(client, chain("a", 3), KIB)
             verified(client, chain("a", 3), KIB)
@@ -42,6 +43,11 @@ def test_promtool_accepts_the_metrics_and_the_manual_lists_them(busy):
     assert (checked.returncode, checked.stdout, checked.stderr) == (0, b"", b"")
     manual = (ROOT / "docs/observing.md").read_text()
     assert [name for name in re.findall(r"# TYPE kvsidecar_(\w+)", text) if f"`{name}`" not in manual] == []
+
+
+def test_the_alerts_watch_metrics_that_the_sidecar_has(busy):
+    watched = set(re.findall(r"kvsidecar_\w+", (ROOT / "examples/chart/alerts.yaml").read_text()))
+    assert watched and watched - set(re.findall(r"# TYPE (\w+)", scrape(busy[0]))) == set()
 
 
 def scraped(sidecar):
@@ -107,7 +113,7 @@ def test_every_query_of_the_dashboard_has_an_answer(busy, tmp_path):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def query(expression):
-        expression = expression.replace("$instance", ".*").replace("$__rate_interval", "1m")
+        expression = re.sub(r"\$__(rate_interval|range)", "1m", expression.replace("$instance", ".*"))
         with direct.open(
             f"http://{address}/api/v1/query?query={urllib.parse.quote(expression)}", timeout=30
         ) as reply:
