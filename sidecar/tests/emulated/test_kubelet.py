@@ -205,6 +205,8 @@ def test_a_replaced_pod_of_any_user_hits_from_its_disk_under_a_quota(cluster, na
         "size": "128Mi",
         "disk": {"size": "256Mi", "volume": volume},
     }
+    # An emulated machine reads only a few chunks in the default second.
+    values["settings"] = {"tier-deadline": "30s"}
     # OpenShift's admission adds these two. The user is in no image, so its group is 0.
     values["podSecurityContext"] |= {"runAsUser": 1000680000, "fsGroup": 1000680000}
     values["engine"]["resources"]["limits"] = {"cpu": 1, "memory": "512Mi"}
