@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import json
+import math
 import random
 import subprocess
 from xml.etree import ElementTree
@@ -92,6 +93,31 @@ def test_a_block_after_another_prefix_is_another_chunk_but_a_request_may_begin_w
     assert rates(tmp_path, lines([[1, 2, 3], [4, 5, 6], [1, 5, 3], [2, 3, 7]]), 100)["lru"] == 3 / 12
 
 
+def test_nan_and_whole_floats_are_read_as_python_and_pandas_write_them(trace, tmp_path):
+    gaps = dict.fromkeys(["chunk_bytes", "delay", "session_id", "stop", "timestamp", "ttft"], math.nan)
+    mixed = ([float(number) for number in ids] if row % 2 else ids for row, ids in enumerate(chats()))
+    (other := tmp_path / "other.jsonl").write_text("\n".join(lines(mixed, **gaps, rates=[-math.inf])))
+    assert report(other, "--sizes", 300) == report(trace, "--sizes", 300)
+
+
+def turn(session, ids, **time):
+    return json.dumps({"session_id": session, "hash_ids": ids, **time})
+
+
+@pytest.mark.parametrize("later_turns", [([8], [9, 10]), ([5, 6, 7, 8], [5, 6, 7, 8, 9, 10])], ids=str)
+def test_a_turn_with_a_delay_goes_on_from_its_sessions_last(tmp_path, later_turns):
+    text = [turn(1, [5, 6, 7], timestamp=0), *(turn(1.0, ids, delay=40.5) for ids in later_turns)]
+    text.append(turn(2, [5, 6, 7], timestamp=900))
+    assert rates(tmp_path, text, 100)["lru"] == (3 + 4 + 3) / (3 + 4 + 6 + 3)
+
+
+@pytest.mark.parametrize(("second_start", "hits"), [(5, 0), (15, 2)])
+def test_sessions_with_delays_run_side_by_side_as_their_times_say(tmp_path, second_start, hits):
+    text = [turn("a", [1], timestamp=0), turn("a", [], delay=10)]
+    text += [turn("b", [2], timestamp=second_start), turn("b", [], delay=10)]
+    assert rates(tmp_path, text, 1)["lru"] == hits / 4
+
+
 def test_the_optimum_keeps_what_returns_soonest_and_bounds_both_policies(trace, tmp_path):
     in_turn = rates(tmp_path, lines([[1, 2], [3, 4]] * 3), 2)
     assert (in_turn["lru"], in_turn["optimal"]) == (0, 4 / 12)
@@ -117,10 +143,14 @@ def test_the_reason_for_a_stop_is_learned_from_unless_hints_are_off(tmp_path):
         ('{"ids": [1]}', "hash_ids"),
         ('{"hash_ids": [1, 2.5]}', "item 2"),
         ('{"hash_ids": [1], "chunk_bytes": 0.5}', "chunk_bytes"),
+        ('{"hash_ids": [1, NaN]}', "item 2"),
+        ('{"hash_ids": [9007199254740993.0]}', "lost its last digits"),
+        ('{"hash_ids": [1], "session_id": "a", "delay": "4 s"}', "delay is no number"),
+        ('{"hash_ids": [1]} {"hash_ids": [2]}', "trailing characters at column 19"),
         ("[[1, 2], 3]", "one JSON object"),
         (json.dumps({"hash_ids": [0] * 65537}), "limit"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_a_broken_line_is_named(tmp_path, line, cause):
     path = tmp_path / "broken.jsonl"

@@ -12,7 +12,7 @@ use crate::replay::trace::Trace;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// JSONL files, gzipped or not, in Mooncake's format or as the sidecar records them, or directories of them
+    /// JSONL files, gzipped or not, in Mooncake's or AIPerf's format or as the sidecar records them, or directories of them
     #[arg(required = true, value_name = "TRACE")]
     traces: Vec<PathBuf>,
     /// Pool sizes, each a number of chunks or a size with a unit [default: seven, up to half the trace's chunks]

@@ -2,9 +2,11 @@
 //! of live traffic.
 
 mod curve;
+pub(crate) mod json;
 mod optimum;
 pub(crate) mod plot;
 pub(crate) mod report;
+mod row;
 mod simulator;
 pub(crate) mod trace;
 

@@ -1,19 +1,17 @@
-//! Reads traces: one JSON object a line, whose `hash_ids` are a request's chain. Ours and Mooncake's differ only
-//! in that their ids are text and numbers, and that ours give each request's `chunk_bytes`. A trace of
-//! agents may add `stop` and `session_id`.
+//! Reads traces, and numbers their chunks.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytes;
 use flate2::bufread::MultiGzDecoder;
 use hashbrown::HashMap;
 use kvsidecar_protocol::messages::{Hint, Outlook};
 use kvsidecar_protocol::{Key, limits};
-use serde::Deserialize;
-use serde_json::Value;
+
+use super::row::Row;
 
 const LINE_BYTES: u64 = 16 << 20;
 
@@ -23,6 +21,7 @@ pub(crate) struct Request {
     pub chunk_bytes: Option<u64>,
     outlook: Option<Outlook>,
     session: Option<u64>,
+    time: f64,
 }
 
 impl Request {
@@ -48,25 +47,24 @@ pub(crate) struct Trace {
     /// By the chunk before, and the first chunk with the same id. A block after another prefix is another chunk.
     numbers: HashMap<(Option<u32>, u32), u32>,
     sessions: HashMap<String, u64>,
-}
-
-#[derive(Deserialize)]
-struct Line {
-    hash_ids: Vec<Value>,
-    chunk_bytes: Option<Value>,
-    stop: Option<Value>,
-    session_id: Option<Value>,
+    /// While reading, the place of each session's latest request.
+    last_turns: HashMap<u64, usize>,
+    has_turns: bool,
 }
 
 impl Trace {
     /// A directory stands for its `.jsonl` and `.jsonl.gz` files, in the order of their names.
     pub(crate) fn load(paths: &[PathBuf]) -> Result<Self> {
-        let mut trace = Self::default();
+        let (mut trace, mut file_ends) = (Self::default(), Vec::new());
         for path in paths {
             for file in files(path).with_context(|| format!("cannot read {path:?}"))? {
                 let opened = open(&file).with_context(|| format!("cannot read {file:?}"))?;
                 trace.read(opened).with_context(|| format!("bad trace {file:?}"))?;
+                file_ends.push(trace.requests.len());
             }
+        }
+        if trace.has_turns {
+            trace.put_in_time_order(&file_ends);
         }
         ensure!(trace.distinct_chunks() > 0, "there is no request with a chunk in {paths:?}");
         Ok(trace)
@@ -100,46 +98,54 @@ impl Trace {
                 // Files that were joined with cat have a BOM on any line.
                 let line = line.trim_start_matches('\u{feff}');
                 if !line.trim().is_empty() {
-                    self.add(line).with_context(|| format!("line {number}"))?;
+                    Row::parse(line)
+                        .and_then(|row| self.add(row))
+                        .with_context(|| format!("line {number}"))?;
                 }
             }
         }
     }
 
-    fn add(&mut self, line: &str) -> Result<()> {
+    fn add(&mut self, row: Row) -> Result<()> {
+        let Row { ids, chunk_bytes, outlook, session, timestamp, delay } = row;
+        let sessions = self.sessions.len() as u64;
+        let session = session.map(|id| *self.sessions.entry(id).or_insert(sessions));
+        let place = self.requests.len();
+        let earlier = session.and_then(|session| self.last_turns.insert(session, place));
+        let (mut chunks, mut time) = (Vec::new(), self.requests.last().map_or(0.0, |last| last.time));
+        if let (Some(earlier), Some(delay)) = (earlier.map(|place| &self.requests[place]), delay) {
+            (time, self.has_turns) = (earlier.time + delay, true);
+            // AIPerf gives only the turn's new blocks, and its client sends the conversation before them.
+            let is_whole = ids.first().and_then(|id| self.firsts.get(id)) == earlier.chunks.first();
+            if !is_whole {
+                chunks.clone_from(&earlier.chunks);
+            }
+        }
         ensure!(
-            line.trim_start().starts_with('{'),
-            "a request is one JSON object, such as {{\"hash_ids\": [0, 1]}}"
+            chunks.len() + ids.len() <= limits::BATCH,
+            "the request is past the limit of {} hash_ids",
+            limits::BATCH
         );
-        let Line { hash_ids, chunk_bytes, stop, session_id } = serde_json::from_str(line.trim_end())
-            .map_err(|error| {
-                let (message, column) = (error.to_string(), error.column());
-                anyhow!(
-                    "{} at column {column}",
-                    message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause)
-                )
-            })?;
-        ensure!(hash_ids.len() <= limits::BATCH, "hash_ids is past the limit of {} items", limits::BATCH);
-        let mut chunks = Vec::with_capacity(hash_ids.len());
-        for (index, id) in hash_ids.into_iter().enumerate() {
-            let id = match id {
-                Value::String(text) => text,
-                Value::Number(number) if !number.is_f64() => number.to_string(),
-                _ => bail!("item {} of hash_ids is neither a 64-bit integer nor a string", index + 1),
-            };
+        for id in ids {
             chunks.push(self.number(chunks.last().copied(), id));
         }
-        let chunk_bytes =
-            chunk_bytes.map(|value| whole_number(&value).context("chunk_bytes is no whole number"));
-        let chunk_bytes = chunk_bytes.transpose()?.filter(|&bytes| bytes > 0);
-        let outlook =
-            stop.as_ref().and_then(Value::as_str).filter(|name| !name.is_empty()).map(Outlook::named);
-        let sessions = self.sessions.len() as u64;
-        let session = session_id
-            .filter(|id| id != "")
-            .map(|id| *self.sessions.entry(id.to_string()).or_insert(sessions));
-        self.requests.push(Request { chunks, chunk_bytes, outlook, session });
+        self.requests.push(Request {
+            chunks,
+            chunk_bytes,
+            outlook,
+            session,
+            time: timestamp.unwrap_or(time),
+        });
         Ok(())
+    }
+
+    /// AIPerf writes one session after another, and runs them side by side.
+    fn put_in_time_order(&mut self, file_ends: &[usize]) {
+        let mut start = 0;
+        for &end in file_ends {
+            self.requests[start..end].sort_by(|a, b| a.time.total_cmp(&b.time));
+            start = end;
+        }
     }
 
     fn number(&mut self, parent: Option<u32>, id: String) -> u32 {
@@ -151,12 +157,6 @@ impl Trace {
         }
         *self.numbers.entry((parent, first)).or_insert(next)
     }
-}
-
-/// pandas writes a column that has gaps as floats.
-fn whole_number(value: &Value) -> Option<u64> {
-    let float = value.as_f64().filter(|float| *float >= 0.0 && float.fract() == 0.0);
-    value.as_u64().or(float.map(|float| float as u64))
 }
 
 fn open(path: &Path) -> std::io::Result<Box<dyn Read>> {
