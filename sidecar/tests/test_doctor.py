@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -16,9 +17,14 @@ def line(report, name):
     return found
 
 
+def doctor(*flags):
+    ended = subprocess.run([BINARY, "doctor", *flags], capture_output=True, text=True, timeout=60)
+    return ended.returncode, ended.stdout + ended.stderr
+
+
 def test_a_sound_set_up_passes_every_check(make_sidecar, tmp_path):
     report = accepted(make_sidecar(http=f"127.0.0.1:{free_port()}", tier=f"file://{tmp_path}?size=1MiB"))
-    names = "socket,http,pool,permissions,format,volume,memory,reuse,numa,huge pages,memlock,tier"
+    names = "socket,http,pool,medium,permissions,format,volume,memory,reuse,numa,huge pages,memlock,tier"
     assert all(line(report, name).startswith("ok") for name in names.split(",")), report
 
 
@@ -65,10 +71,43 @@ def test_paths_and_addresses_that_are_taken_are_refused(make_sidecar, tmp_path):
 
 def test_every_problem_is_listed_and_a_running_sidecar_is_not_disturbed(sidecar, client):
     store(client, chain("a", 4), MIB)
-    command = [BINARY, "doctor", *sidecar.command(size="4TiB")[2:]]
-    doctor = subprocess.run(command, capture_output=True, text=True)
-    assert doctor.returncode == 1 and "see socket, pool, volume, memory" in doctor.stderr
+    status, report = doctor(*sidecar.command(size="4TiB")[2:])
+    assert status == 1 and "see volume, memory" in report
     assert (verified(client, chain("a", 4), MIB), client.stats()["epoch"]) == (4, 1)
+
+
+def test_beside_a_running_sidecar_it_checks_that_one_with_or_without_its_flags(make_sidecar, tmp_path):
+    down = f"valkey://127.0.0.1:{free_port()}"
+    sidecar = make_sidecar(
+        http=f"127.0.0.1:{free_port()}", tier=f"file://{tmp_path}?size=64MiB {down}"
+    ).start()
+    with sidecar.client() as client:
+        store(client, chain("a", 4), MIB)
+    eventually(lambda: sidecar.stats()["tiers"][0]["up"] and sidecar.stats()["tiers"][1]["last_error"])
+    for flags in sidecar.command()[2:], ["--socket", sidecar.socket, "--http", "off"]:
+        status, report = doctor(*flags)
+        assert status == 0 and report.endswith("the sidecar is running, and would start again\n"), report
+        assert "has 4 chunks" in line(report, "pool") and line(report, "format").startswith("ok")
+        assert line(report, f"tier         file://{tmp_path}").startswith("ok")
+        assert f"{down} is down for the running sidecar" in report
+        assert all(down in text for text in report.splitlines() if text.startswith("warn"))
+
+
+def test_a_running_sidecar_excuses_only_its_own_socket_pool_and_address(sidecar):
+    def failed(**change):
+        return doctor(*sidecar.command(**change)[2:])[1].splitlines()[-1].partition("see ")[2]
+
+    assert failed(pool=sidecar.directory / "another") == "socket"
+    assert failed(socket=sidecar.directory / "another") == "pool"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert failed(http=f"127.0.0.1:{taken.getsockname()[1]}") == "http"
+
+
+def test_a_sidecar_that_does_not_answer_is_a_failure(sidecar):
+    sidecar.process.send_signal(signal.SIGSTOP)
+    status, report = doctor(*sidecar.command()[2:])
+    sidecar.process.send_signal(signal.SIGCONT)
+    assert status == 1 and "did not answer" in line(report, "socket")
 
 
 def test_a_resize_is_a_warning_and_a_newer_format_a_failure(sidecar):
@@ -95,40 +134,72 @@ def test_a_reader_that_has_left_does_not_hide_a_failure(make_sidecar):
     os.close(writer)
 
 
-LLAMA_70B = {
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "hidden_size": 8192,
-}
-DEEPSEEK_V3 = {
-    "num_hidden_layers": 61,
-    "num_attention_heads": 128,
-    "kv_lora_rank": 512,
-    "qk_rope_head_dim": 64,
-}
-HYBRID = {
-    "text_config": LLAMA_70B | {"head_dim": 64, "layer_types": ["sliding_attention", "full_attention"] * 40}
-}
+def model(model_type, layers, **fields):
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 8192}
+    return {"model_type": model_type, "num_hidden_layers": layers, **heads, **fields}
+
+
+LLAMA_70B = model("llama", 80)
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+COMPRESSED = {"head_dim": 512, "index_head_dim": 128, "compress_rates": {"sparse": 4}}
+
+
+def sized(make_sidecar, folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return doctor("--model", folder, *make_sidecar(size="200GiB").command()[2:])[1]
 
 
 @pytest.mark.parametrize(
     ("config", "answer"),
     [
         (LLAMA_70B, "320.0 KiB at 16 bits, so 200.0 GiB hold 655360 tokens, or 1310720 at 8 bits\n"),
-        (DEEPSEEK_V3, "a token takes 68.6 KiB"),
+        (model("deepseek_v3", 61, **LATENT), "a token takes 68.6 KiB"),
         (
-            HYBRID,
+            model("gpt_oss", 80, head_dim=64, layer_types=["sliding_attention", "full_attention"] * 40),
             "hold 2621440 tokens, or 5242880 at 8 bits; that leaves out the windows or states of 40 layers",
         ),
-        (LLAMA_70B | {"time_step_limit": [0, float("inf")], "attn_layer_indices": [9]}, "which some are not"),
-        (LLAMA_70B | {"multi_query": True}, "a token takes 40.0 KiB"),
+        (model("falcon", 80, multi_query=True), "a token takes 40.0 KiB"),
+        (model("qwen2", 8, sliding_window=4096, use_sliding_window=False), "a token takes 32.0 KiB"),
         (LLAMA_70B | {"num_key_value_heads": 0}, "num_key_value_heads is not a whole number"),
-        ([], "it has no num_hidden_layers"),
+        ([], "it is no JSON object"),
     ],
 )
 def test_a_models_config_gives_the_tokens_that_the_pool_holds(make_sidecar, tmp_path, config, answer):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    command = [BINARY, "doctor", "--model", tmp_path, *make_sidecar(size="200GiB").command()[2:]]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert answer in result.stdout + result.stderr
+    assert answer in sized(make_sidecar, tmp_path, config)
+
+
+@pytest.mark.parametrize(
+    ("config", "token_bytes"),
+    [
+        ({"text_config": model("gemma3_text", 26, head_dim=256, sliding_window=512)}, 4 * 8192),
+        ({"text_config": model("llama4_text", 8, head_dim=128, attention_chunk_size=8192)}, 2 * 4096),
+        (model("qwen3_next", 12, head_dim=256), 3 * 8192),
+        (model("nemotron_h", 6, head_dim=128, hybrid_override_pattern="M-M*E*"), 2 * 4096),
+        (model("nemotron_h", None, head_dim=128, layers_block_type=["mamba", "moe", "attention"]), 4096),
+        (model("bamba", 32, attn_layer_indices=[9], time_step_limit=[0, float("inf")]), 4096),
+        (model("kimi_linear", 8, **LATENT, linear_attn_config={"full_attn_layers": [4, 8]}), 2 * 1152),
+        (model("deepseek_v32", 20, **LATENT, index_head_dim=128), 20 * (1152 + 132)),
+        (model("deepseek_v4", 4, head_dim=512, index_head_dim=128, compress_ratios=[0, 4, 128, 4, 4]), 648),
+        (model("deepseek_v4", 2, **COMPRESSED, layer_types=["sliding_attention", "sparse"]), 320),
+    ],
+)
+def test_a_token_takes_only_what_its_architecture_keeps_of_it(make_sidecar, tmp_path, config, token_bytes):
+    figure = f"{token_bytes / 1024:.1f} KiB" if token_bytes > 1024 else f"{token_bytes} B"
+    assert f"a token takes {figure} " in sized(make_sidecar, tmp_path, config)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (model("next_years", 80), 'the architecture "next_years" is not known'),
+        (model(None, 80), "the config has no model_type"),
+        (model("gemma3_text", 26), "the config has no head_dim"),
+        (model("mistral", 32, sliding_window=4096), "its layers have a sliding window"),
+        (model("llama", 1, layer_types=["novel"]), 'a layer of the kind "novel" is not known'),
+        (model("llama", 1, layer_types=["mamba"]), "no layer keeps every token"),
+        (model("llama", 80, num_kv_shared_layers=40), "the config has num_kv_shared_layers"),
+    ],
+)
+def test_a_config_that_does_not_give_the_figure_gets_none(make_sidecar, tmp_path, config, reason):
+    answer = line(sized(make_sidecar, tmp_path, config), "model")
+    assert answer.startswith("warn") and f"cannot tell what a token takes, since {reason}" in answer

@@ -1,16 +1,17 @@
 //! Runs the checks that `serve` starts with, all of them and without changing anything, and asks each tier how it
-//! is. A sidecar that is running is asked what its engines do not share. It fails if `serve` would, or if `--model`
-//! cannot be read.
+//! is. Beside a running sidecar it checks that one, which is in nobody's way. It fails if `serve` would, or if
+//! `--model` cannot be read.
 
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use bytesize::ByteSize;
 use futures_util::future::join_all;
-use kvsidecar_protocol::messages::{Mismatch, Stats, Unshared};
+use kvsidecar_protocol::messages::{Mismatch, TierStatistics, Unshared};
 
-use super::remote::Remote;
+use super::running::{self, Running};
 use super::settings::Settings;
 use super::{show, sizing};
 use crate::config::{Config, TierUrl};
@@ -21,7 +22,8 @@ use crate::tiers::{Keyring, Notebook, Plan};
 use crate::{observe, tiers};
 
 const TIER_PATIENCE: Duration = Duration::from_secs(5);
-const SIDECAR_PATIENCE: Duration = Duration::from_secs(2);
+/// How a disk tier's advice begins if a sidecar has its directory.
+const DIRECTORY_IS_TAKEN: &str = "a sidecar is using it now";
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -33,28 +35,67 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let config = options.settings.resolve()?;
+    let mut config = options.settings.resolve()?;
+    let found = Running::find(&config);
+    if let Ok(Some(running)) = &found {
+        running.fill_in(&mut config)?;
+    }
     let mut report = Report::default();
     if let Some(model) = &options.model {
         report.add("model", Ok(sizing::capacity(model, config.geometry)?));
     }
-    report.add("socket", socket(&config));
-    if let Ok(running) = Remote::at(&config.socket).call(&Stats {}, SIDECAR_PATIENCE) {
-        for Unshared { model, reason } in running.stats.unshared {
-            report.add("sharing", Ok(Verdict::Warning(format!("for {model:?}, {reason}"))));
+    let files = Files::of(&config);
+    let running = match found {
+        Ok(running) => {
+            // One that serves another pool is in the way of these settings.
+            let running = running.filter(|running| files.as_ref().is_ok_and(|files| running.serves(files)));
+            report.add("socket", socket(&config, running.as_ref()));
+            running
         }
+        Err(error) => {
+            report.add("socket", Err(error));
+            None
+        }
+    };
+    for Unshared { model, reason } in running.iter().flat_map(|running| &running.stats.unshared) {
+        report.add("sharing", Ok(Verdict::Warning(format!("for {model:?}, {reason}"))));
     }
-    report.add("http", http(&config));
+    report.add("http", http(&config, running.is_some()));
     if let Some(directory) = &config.reuse.directory {
         let fine = |()| Verdict::Fine(format!("files can be made in {directory:?}"));
         report.add("reuse-dir", observe::check_directory(directory).map(fine));
     }
-    match Files::of(&config) {
-        Ok(files) => CHECKS.iter().for_each(|(name, check)| report.add(name, check(&config, &files))),
+    match files {
+        Ok(files) => check_pool(&mut report, &config, &files, running.as_ref()),
         Err(error) => report.add("pool", Err(error)),
     }
+    check_tiers(&mut report, &config, running.as_ref())?;
 
-    let keys = tiers::load_keys(&config);
+    ensure!(report.failed.is_empty(), "serve would not start: see {}", report.failed.join(", "));
+    let conclusion =
+        if running.is_some() { "the sidecar is running, and would start again" } else { "serve would start" };
+    let _ = writeln!(std::io::stdout(), "{conclusion}");
+    Ok(())
+}
+
+fn check_pool(report: &mut Report, config: &Config, files: &Files, running: Option<&Running>) {
+    for (name, check) in CHECKS {
+        let outcome = match running {
+            Some(Running { stats, .. }) if name == "pool" => Ok(Verdict::Fine(format!(
+                "the running sidecar has {} chunks in {} of its {}, for {} clients",
+                stats.chunks,
+                ByteSize(stats.used_bytes),
+                ByteSize(stats.size_bytes),
+                stats.clients
+            ))),
+            _ => check(config, files),
+        };
+        report.add(name, outcome);
+    }
+}
+
+fn check_tiers(report: &mut Report, config: &Config, running: Option<&Running>) -> Result<()> {
+    let keys = tiers::load_keys(config);
     let usable_keys = keys.as_ref().cloned().unwrap_or_default();
     if config.tier_key_file.is_some() {
         let fine =
@@ -65,14 +106,26 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     // A thread for each, in case one is stuck on a disk.
     let workers = config.tiers.len() + 1;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-    let checks = config.tiers.iter().map(|url| tier(url, config.warm.clone(), usable_keys.clone()));
+    let in_use = running.map_or(&[][..], |running| &running.stats.tiers);
+    let checks = config.tiers.iter().map(|url| {
+        let is_in_use = in_use.iter().any(|tier| tier.name == url.name());
+        tier(url, config.warm.clone(), usable_keys.clone(), is_in_use)
+    });
     for outcome in runtime.block_on(join_all(checks)) {
         report.add("tier", outcome);
     }
     runtime.shutdown_background();
-
-    ensure!(report.failed.is_empty(), "serve would not start: see {}", report.failed.join(", "));
-    let _ = writeln!(std::io::stdout(), "serve would start");
+    for TierStatistics { name, up, last_error, .. } in in_use {
+        if !up {
+            let cause = last_error.as_deref().unwrap_or("it has not answered yet");
+            report.add(
+                "tier",
+                Ok(Verdict::Warning(format!("{name} is down for the running sidecar: {cause}"))),
+            );
+        } else if config.tiers.iter().all(|url| url.name() != *name) {
+            report.add("tier", Ok(Verdict::Fine(format!("{name} is up for the running sidecar"))));
+        }
+    }
     Ok(())
 }
 
@@ -96,15 +149,21 @@ impl Report {
     }
 }
 
-fn socket(config: &Config) -> Result<Verdict> {
+fn socket(config: &Config, running: Option<&Running>) -> Result<Verdict> {
+    if let Some(Running { stats, .. }) = running {
+        return Ok(Verdict::Fine(format!("kvsidecar {} answers on {:?}", stats.version, config.socket)));
+    }
     let path = Listener::check_path(&config.socket)?;
     Ok(Verdict::Fine(format!("{path:?} is free")))
 }
 
-fn http(config: &Config) -> Result<Verdict> {
+fn http(config: &Config, is_running: bool) -> Result<Verdict> {
     let Some(address) = config.http else { return Ok(Verdict::Fine("--http is off".into())) };
     match observe::listen(address) {
         Ok(_) => Ok(Verdict::Fine(format!("{address} is free"))),
+        Err(_) if is_running && running::answers_http(address) => {
+            Ok(Verdict::Fine(format!("a sidecar answers on {address}")))
+        }
         Err(error) if config.http_is_default => Ok(Verdict::Warning(format!(
             "there would be no HTTP until {address} is free: set another --http, or off ({error})"
         ))),
@@ -115,11 +174,13 @@ fn http(config: &Config) -> Result<Verdict> {
 }
 
 /// Only a bad URL fails, since `serve` starts without a tier that is down.
-async fn tier(url: &TierUrl, group: Option<String>, keys: Keyring) -> Result<Verdict> {
+async fn tier(url: &TierUrl, group: Option<String>, keys: Keyring, is_in_use: bool) -> Result<Verdict> {
     let tiers::Planned { name, plan, .. } = tiers::plan(url)?;
     let diagnosis = tokio::spawn(async move {
         let (advice, differences) = tokio::join!(plan.diagnose(), differences(&*plan, group, &keys));
-        anyhow::Ok([advice?, differences.unwrap_or_default()].concat())
+        let mut advice = advice?;
+        advice.retain(|text| !(is_in_use && text.starts_with(DIRECTORY_IS_TAKEN)));
+        anyhow::Ok([advice, differences.unwrap_or_default()].concat())
     });
     let advice = match tokio::time::timeout(TIER_PATIENCE, diagnosis).await {
         Ok(ended) => ended.unwrap_or_else(|panic| Err(panic.into())),

@@ -1,7 +1,8 @@
 //! All that can be known of a pool before it is opened. `serve` stops at the first check that fails, and `doctor`
-//! reports every one. No check changes anything.
+//! reports every one. No check changes anything. All but `pool` also hold for a pool that is being served, even by
+//! this process.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 
 use super::control_file::Found;
@@ -11,15 +12,16 @@ use super::mapping::{HUGE_PAGE, Mapping};
 use super::medium::Medium;
 use super::permissions::{check_may_replace, check_may_share};
 use super::placement::{self, Node};
-use super::sysfs::{Sysfs, value};
+use super::sysfs::{Sysfs, meminfo, value};
 use super::verdict::Verdict;
 use super::{locks, ranges, room, topology};
 use crate::config::Config;
 
 type Check = fn(&Config, &Files) -> Result<Verdict>;
 
-pub(crate) const CHECKS: [(&str, Check); 9] = [
+pub(crate) const CHECKS: [(&str, Check); 10] = [
     ("pool", pool),
+    ("medium", medium),
     ("permissions", permissions),
     ("format", format),
     ("volume", volume),
@@ -37,22 +39,28 @@ fn pool(config: &Config, files: &Files) -> Result<Verdict> {
         locks::check_is_unclaimed(path)?;
     }
     files.check_is_ours()?;
+    if let Medium::Device(_) = medium {
+        ranges::check(files, bytes)?;
+        return Ok(Verdict::Fine(format!("no other sidecar is using that range of {path:?}")));
+    }
+    Ok(Verdict::Fine(format!("no other sidecar is serving {path:?}")))
+}
+
+fn medium(config: &Config, files: &Files) -> Result<Verdict> {
+    let (path, medium, bytes) = (&files.data, files.medium, config.geometry.data_bytes());
     Ok(match medium {
         Medium::Tmpfs | Medium::Hugetlbfs { .. } => Verdict::Fine(format!("{path:?} is on {medium}")),
         Medium::Disk => Verdict::Warning(format!(
             "{path:?} is on a disk, so every chunk is also written there: put --pool on a tmpfs (an emptyDir needs \
              `medium: Memory`)"
         )),
-        Medium::Device(device) => {
-            ranges::check(files, bytes)?;
-            Verdict::Fine(format!(
-                "{} at offset {} of {path:?}, which has {} in units of {}, and no other sidecar is using that range",
-                ByteSize(bytes),
-                ByteSize(files.offset),
-                ByteSize(device.size_bytes),
-                ByteSize(device.alignment)
-            ))
-        }
+        Medium::Device(device) => Verdict::Fine(format!(
+            "{} at offset {} of {path:?}, which has {} in units of {}",
+            ByteSize(bytes),
+            ByteSize(files.offset),
+            ByteSize(device.size_bytes),
+            ByteSize(device.alignment)
+        )),
     })
 }
 
@@ -154,7 +162,18 @@ fn memlock(config: &Config, files: &Files) -> Result<Verdict> {
     Ok(Verdict::Fine(if !config.lock {
         "--lock is off".into()
     } else if files.medium.is_plain_file() {
-        placement::lock(&Mapping::placeholder(bytes).context("cannot map that much")?)?;
+        // A process that is serving has locked its pool already, and the limit is charged for that.
+        let locked = meminfo("/proc/self/status", "VmLck").unwrap_or(0);
+        if bytes > locked {
+            let more = Mapping::placeholder(bytes - locked).context("cannot map that much")?;
+            let outcome = placement::lock(&more);
+            ensure!(
+                locked == 0 || outcome.is_ok(),
+                "--lock needs a memlock limit of {}: restart the sidecar with that, or lower --size",
+                ByteSize(bytes)
+            );
+            outcome?;
+        }
         format!("{} may be locked", ByteSize(bytes))
     } else {
         format!("{} is never swapped out, so there is nothing to lock", files.medium)

@@ -116,7 +116,7 @@ pub(crate) fn check_filters(files: &Files, geometry: Geometry, bytes: u64) -> Re
     let advice = "lower --reuse-chunks, or raise --reuse-error";
     let mapped = geometry.data_bytes() + geometry.control_bytes();
     ensure!(
-        Mapping::placeholder(mapped + bytes + HEADROOM).is_ok(),
+        Mapping::placeholder(mapped.saturating_sub(mapped_here(files)) + bytes + HEADROOM).is_ok(),
         "{needs} beside the pool's {}, which is past this process's address space (ulimit -v): {advice}",
         ByteSize(mapped)
     );
@@ -129,6 +129,17 @@ pub(crate) fn check_filters(files: &Files, geometry: Geometry, bytes: u64) -> Re
         ByteSize(spare)
     );
     Ok(Verdict::Fine(needs))
+}
+
+/// How much of the pool's files this process has mapped, which is nothing unless it serves them.
+fn mapped_here(files: &Files) -> u64 {
+    let length = |line: &str| {
+        let path = Path::new(&line[line.find('/')?..]);
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        let bytes = u64::from_str_radix(end, 16).ok()? - u64::from_str_radix(start, 16).ok()?;
+        (path == files.data || path == files.control).then_some(bytes)
+    };
+    fs::read_to_string("/proc/self/maps").unwrap_or_default().lines().filter_map(length).sum()
 }
 
 /// For a pool on a tmpfs.
