@@ -1,20 +1,17 @@
-"""The parts of an engine's identity that need no torch: options, code, keys, tenants and the older files."""
+"""The parts of an engine's identity that need no torch: options, code, keys and tenants."""
 
 import dataclasses
 import hashlib
 import importlib
-import os
-import shutil
 import struct
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import background, code, digests, files, options
+from kvsidecar.engines._layer import code, options
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace, TokenChain, chunk_keys
 from kvsidecar.engines._layer.settings import Settings
@@ -24,120 +21,6 @@ from kvsidecar.engines._older import by_content, of_versions
 from rigs.harness import eventually
 
 IDENTITY = keys.Identity("model", "abc", "float16", [[8, 16, 128]], 16)
-WEIGHTS = bytes(range(256)) * 100
-
-
-@pytest.fixture
-def model(tmp_path):
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model/config.json").write_text("{}")
-    (tmp_path / "model/model.safetensors").write_bytes(WEIGHTS)
-    return tmp_path / "model"
-
-
-@pytest.fixture
-def reads(monkeypatch):
-    """The names of the files of weights that are read."""
-    names, read = [], digests.read
-
-    def noting(file):
-        names.extend([file.name] if file.suffix != ".json" else [])
-        return read(file)
-
-    monkeypatch.setattr(digests, "read", noting)
-    return names
-
-
-def content(model):
-    return files.of_model(str(model), None, Settings(str(model.parent / "socket"))).content
-
-
-def test_a_copy_has_the_same_fingerprint_until_one_byte_of_it_differs(model, tmp_path):
-    copy = shutil.copytree(model, tmp_path / "elsewhere", copy_function=shutil.copyfile)
-    os.utime(copy / "model.safetensors", (1, 1))
-    assert content(copy) == content(model) is not None
-    (copy / "model.safetensors").write_bytes(WEIGHTS[:9000] + b"\0" + WEIGHTS[9001:])
-    assert content(copy) != content(model)
-
-
-def test_the_hubs_hash_is_taken_unread_from_its_cache_and_from_a_download_until_that_is_replaced(
-    model, tmp_path, reads
-):
-    expected, digest = content(model), hashlib.sha256(WEIGHTS).hexdigest()
-    snapshot = shutil.copytree(model, tmp_path / "snapshot")
-    (tmp_path / "blobs").mkdir()
-    (snapshot / "model.safetensors").rename(tmp_path / "blobs" / digest)
-    (snapshot / "model.safetensors").symlink_to(f"../blobs/{digest}")
-    note = model / ".cache/huggingface/download/model.safetensors.metadata"
-    note.parent.mkdir(parents=True)
-    note.write_text(f"{'c' * 40}\n{digest}\n{time.time()}\n")
-    reads.clear()
-    assert (content(snapshot), content(model), reads) == (expected, expected, [])
-
-    def replace():
-        (model / "model.safetensors").write_bytes(WEIGHTS[::-1])
-        os.utime(model / "model.safetensors", (1, 1))
-        return (model / "model.safetensors").stat().st_ctime > float(note.read_text().split()[2])
-
-    eventually(replace)
-    assert content(model) != expected
-
-
-def test_a_hash_is_remembered_beside_the_socket_for_as_long_as_its_file_is_unchanged(
-    model, reads, monkeypatch
-):
-    monkeypatch.setattr(digests, "_REMEMBERED_BYTES", 1000)
-    monkeypatch.setattr(digests, "_TICK_SECONDS", 0)
-    first = content(model)
-    assert (content(model), reads) == (first, ["model.safetensors"])
-    (model / "model.safetensors").write_bytes(WEIGHTS * 2)
-    assert content(model) != first
-    shutil.rmtree(model.parent / "socket.weights")
-    (model.parent / "socket.weights").write_text("no folder can be made here")
-    assert content(model) not in (first, None)
-
-
-def test_files_that_change_while_they_are_read_identify_nothing(model, monkeypatch):
-    reading, may_read, read = threading.Event(), threading.Event(), digests.read
-    monkeypatch.setattr(digests, "read", lambda file: (reading.set() or may_read.wait(60)) and read(file))
-    fingerprints = background.start(lambda: content(model))
-    assert reading.wait(60)
-    (model / "model.safetensors").write_bytes(WEIGHTS * 2)
-    may_read.set()
-    with pytest.raises(RuntimeError, match="changed while they were read"):
-        fingerprints.result()
-
-
-def move_the_link(folder):
-    (folder / "current").unlink()
-    (folder / "current").symlink_to("other")
-
-
-def swap_the_folder(folder):
-    (folder / "model").rename(folder / "before")
-    (folder / "other").rename(folder / "model")
-
-
-@pytest.mark.parametrize(
-    ("change", "is_loaded"),
-    [
-        (lambda folder: (folder / "model/notes.txt").write_text("no weights"), True),
-        (lambda folder: (folder / "model/model.safetensors").write_bytes(WEIGHTS), False),
-        (move_the_link, False),
-        (swap_the_folder, False),
-    ],
-)
-def test_files_stand_for_what_is_in_memory_only_if_nothing_has_touched_them_since_the_load(
-    model, tmp_path, change, is_loaded
-):
-    shutil.copytree(model, tmp_path / "other")
-    (tmp_path / "current").symlink_to("model")
-    loaded_after = time.time()
-    # A file's times lag behind the clock by a tick.
-    eventually(lambda: (tmp_path / "tick").touch() or (tmp_path / "tick").stat().st_ctime > loaded_after)
-    change(tmp_path)
-    found = files.of_loaded_model(str(tmp_path / "current"), None, loaded_after, Settings())
-    assert (found is not None) == is_loaded
 
 
 @pytest.fixture

@@ -7,8 +7,10 @@ import weakref
 import pytest
 import torch
 
-from kvsidecar.engines._layer import checksum, files, watch
+from kvsidecar.engines._layer import checksum, watch
 from kvsidecar.engines._layer.audit import Audits, compared_chunks
+from kvsidecar.engines._layer.checkpoint import Load
+from kvsidecar.engines._layer.files import LoadedFiles
 from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines._layer.unseen import Unseen
 
@@ -100,21 +102,31 @@ def test_an_audit_compares_a_hits_first_and_last_chunks_and_few_between():
     assert [compared_chunks(chunks) for chunks in (1, 2, 1000)] == [[0], [0, 1], [0, 333, 666, 999]]
 
 
-def test_a_hub_models_files_are_known_unless_its_branch_may_have_moved_since_the_load(tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    repository, settings = tmp_path / "models--org--model", Settings(str(tmp_path / "socket"))
-    (repository / "refs").mkdir(parents=True)
+@pytest.mark.parametrize("weights_cache", ["hub", "download_dir"])
+def test_a_hub_models_files_are_known_unless_its_branch_may_have_moved_since_the_load(
+    tmp_path, monkeypatch, weights_cache
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    download_dir = None if weights_cache == "hub" else str(tmp_path / weights_cache)
+
+    def loaded(revision, began, source="org/model"):
+        load = Load(source, revision, began, download_dir=download_dir)
+        found = LoadedFiles(load, Settings(str(tmp_path / "socket")), lambda content: False)()
+        return found and found.content
 
     def download(commit):
-        (folder := repository / "snapshots" / commit).mkdir(parents=True)
-        for name in ("config.json", "model.safetensors"):
-            (folder / name).write_text(commit)
-        (repository / "refs/main").write_text(commit)
-        return files.of_model(str(folder), None, settings).content
-
-    def loaded(revision, began):
-        found = files.of_loaded_model("org/model", revision, began, settings)
-        return found and found.content
+        """It gives the fingerprint of a plain folder with the same files."""
+        for cache, name in [("hub", "config.json"), (weights_cache, "model.safetensors")]:
+            repository = tmp_path / cache / "models--org--model"
+            files = [
+                repository / "snapshots" / commit / name,
+                repository / "refs/main",
+                tmp_path / commit / name,
+            ]
+            for file in files:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(commit)
+        return loaded(None, after, str(tmp_path / commit))
 
     before, after = time.time() - 60, time.time() + 60
     assert loaded(None, after) is None

@@ -11,7 +11,8 @@ import logging
 import threading
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from kvsidecar import keys
@@ -62,6 +63,7 @@ class Family:
 
     `describe` raises `Unseen` if the engine can have no family. The other two may take long. They give the
     namespace that it started with, and the fingerprints of the files that it has loaded, if that is sure.
+    Until it is, they are asked again.
     """
 
     def __init__(
@@ -88,7 +90,9 @@ class Family:
             member = describe()
         except Exception as error:
             member = error
-        self._joined = background.start(lambda: self._join(member, find_namespace, find_files))
+        self._lacks_files = False
+        self._try_to_join = partial(self._join, member, find_namespace, find_files)
+        self._joined = background.start(self._try_to_join)
         threading.Thread(target=self._follow, name="kvsidecar-family", daemon=True).start()
 
     def wait(self) -> None:
@@ -100,7 +104,7 @@ class Family:
         with self._lock:
             if self._own is None or time.monotonic() < self._refreshed_at + _LEAST_PAUSE:
                 return
-            listed = self._read()
+            listed = _read(self._client, self._slots)
             for other in sorted(filter(None, listed.values()), key=lambda one: one.published_at):
                 self._learn(self._own, other)
             taken = [slot for slot, other in listed.items() if other and other.writer == self._own.writer]
@@ -123,21 +127,24 @@ class Family:
         find_files: Callable[[], Fingerprints | None],
     ) -> None:
         with contextlib.suppress(Unseen, ValueError):
-            namespace = self._namespace = find_namespace()
+            namespace = self._namespace = self._namespace or find_namespace()
+            self._lacks_files = False
             try:
                 files, _ = find_files() or (None, None)
+                self._lacks_files = files is None
                 # A model is erased by its files, so an engine with no family names them too.
                 if files:
                     _add_field(namespace, "files", files)
                 if isinstance(member, Exception):
                     raise member
                 self._enter(member, namespace, files)
+                self._obstacle = None
             except Exception as error:
                 reason = error if isinstance(error, Unseen) else f"it cannot be described: {error!r}"
-                self._obstacle = (
-                    f"{namespace.identity.extra['engine']!s} shares only with its equals, since {reason}"
-                )
-                logger.info("%s", self._obstacle)
+                text = f"{namespace.identity.extra['engine']!s} shares only with its equals, since {reason}"
+                if text != self._obstacle:
+                    logger.info("%s", text)
+                self._obstacle, self._refreshed_at = text, time.monotonic()
             self.refresh()
 
     def _enter(self, member: Member, namespace: Namespace, files: str | None) -> None:
@@ -145,9 +152,9 @@ class Family:
             raise Unseen("its identity is private to its launch")
         if files is None:
             raise Unseen("its weights are not sure to be those of files that it can read")
-        root, tenants = namespace.identity.root().hex(), self._client.tenants(None)
+        root = namespace.identity.root().hex()
         traits = {name: keys.derive(b"", value).hex()[:16] for name, value in member.traits.items()}
-        self._slots = [keys.derive(files.encode(), "writers", 1, tenants, slot) for slot in range(_SLOTS)]
+        self._slots = _slots(self._client, files)
         name = f"{member.name} [{keys.derive(b'', root, member.layout.labels).hex()[:8]}]"
         self._own = _Description(name, root, traits, member.layout, 0.0)
         _add_field(namespace, "family", files)
@@ -161,21 +168,12 @@ class Family:
                 if not self._client.is_connected():
                     pause = _TICK_SECONDS
                 elif time.monotonic() >= self._refreshed_at + pause:
-                    self.refresh()
+                    if self._lacks_files:
+                        self._try_to_join()
+                    else:
+                        self.refresh()
                     pause = min(2 * pause, _LONGEST_PAUSE)
             time.sleep(_TICK_SECONDS)
-
-    def _read(self) -> dict[int, _Description | None]:
-        """By their slots. None stands for one that this release cannot read."""
-        listed: dict[int, _Description | None] = {}
-        for first in range(0, _SLOTS, _SLOTS_AT_ONCE):
-            chains = [([key], ()) for key in self._slots[first : first + _SLOTS_AT_ONCE]]
-            for slot, match in enumerate(self._client.find(chains, peek=True), first):
-                for span in self._client.view([self._slots[slot]]) if match.chunks else ():
-                    data = bytearray(span.nbytes)
-                    self._client.read([span], [data])
-                    listed[slot] = _decode(data)
-        return listed
 
     def _learn(self, own: _Description, other: _Description) -> None:
         if other.writer == own.writer or other.writer in self._known:
@@ -205,6 +203,32 @@ def check_setting(settings: Settings, is_deterministic: bool) -> None:
         raise Unseen("it is in its deterministic mode")
     if settings.share == "exact":
         raise Unseen("its setting share is exact")
+
+
+def has_equal(client: EngineClient, find_namespace: Callable[[], Namespace], files: str) -> bool:
+    """Whether an engine with this one's exact identity has joined the family of these files."""
+    # The engine may end, or close its client, at any time.
+    with contextlib.suppress(Unseen, ValueError):
+        root = find_namespace().identity.root().hex()
+        return any(one and one.identity == root for one in _read(client, _slots(client, files)).values())
+    return False
+
+
+def _slots(client: EngineClient, files: str) -> list[bytes]:
+    return [keys.derive(files.encode(), "writers", 1, client.tenants(None), slot) for slot in range(_SLOTS)]
+
+
+def _read(client: EngineClient, slots: Sequence[bytes]) -> dict[int, _Description | None]:
+    """By their slots. None stands for one that this release cannot read."""
+    listed: dict[int, _Description | None] = {}
+    for first in range(0, _SLOTS, _SLOTS_AT_ONCE):
+        chains = [([key], ()) for key in slots[first : first + _SLOTS_AT_ONCE]]
+        for slot, match in enumerate(client.find(chains, peek=True), first):
+            for span in client.view([slots[slot]]) if match.chunks else ():
+                data = bytearray(span.nbytes)
+                client.read([span], [data])
+                listed[slot] = _decode(data)
+    return listed
 
 
 def _add_field(namespace: Namespace, name: str, text: str) -> None:

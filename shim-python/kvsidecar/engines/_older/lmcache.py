@@ -12,11 +12,11 @@ from concurrent.futures import wait
 from typing import NamedTuple
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import background, files
+from kvsidecar.engines._layer import background
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.namespace import Namespace
 from kvsidecar.engines._layer.settings import Settings
-from kvsidecar.engines._older import OlderWriter, by_content
+from kvsidecar.engines._older import OlderWriter, by_content, files
 
 logger = logging.getLogger("kvsidecar")
 

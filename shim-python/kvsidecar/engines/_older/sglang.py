@@ -8,10 +8,10 @@ from sglang.srt import runtime_context
 from sglang.srt.server_args import ServerArgs
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import files
+from kvsidecar.engines._layer.files import Fingerprints
 from kvsidecar.engines._layer.release import has
 from kvsidecar.engines._layer.settings import Settings
-from kvsidecar.engines._older import OlderWriter, by_content, of_versions
+from kvsidecar.engines._older import OlderWriter, by_content, files, of_versions
 
 _OPTIONS = (
     "context_length",
@@ -58,9 +58,7 @@ def page_keys(root: bytes, pool_format: bytes, hashes: Sequence[str]) -> list[by
     return keys.derive_for_each(root, list(map(str.encode, hashes)), as_text=True)
 
 
-def finder(
-    settings: Settings, loaded: Callable[[], files.Fingerprints | None]
-) -> Callable[[], list[OlderWriter]]:
+def finder(settings: Settings, loaded: Callable[[], Fingerprints | None]) -> Callable[[], list[OlderWriter]]:
     """Call it while the engine starts, since an update of the weights changes its options."""
     later = [name for name in _LATER_OPTIONS if has(ServerArgs, name)]
     extra: dict[str, keys.Value] = {name: _option(name) for name in _OPTIONS}
@@ -77,7 +75,7 @@ def finder(
     draft_revision = _option("speculative_draft_model_revision")
 
     def identify() -> dict[int, keys.Identity]:
-        own = loaded()
+        own = files.of_loaded_model(loaded(), settings)
         if own is None or own.content is None:
             return {}
         extra["adapters"] = {name: files.of_addition(source) for name, source in adapters.items()}

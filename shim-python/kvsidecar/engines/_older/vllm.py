@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from vllm.config import VllmConfig
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import files
 from kvsidecar.engines._layer.client import Track
+from kvsidecar.engines._layer.files import Fingerprints
 from kvsidecar.engines._layer.settings import Settings
-from kvsidecar.engines._older import OlderWriter, by_content, of_versions, without_paths
+from kvsidecar.engines._older import OlderWriter, by_content, files, of_versions, without_paths
 from kvsidecar.engines.vllm._formats import Format, first_format
 from kvsidecar.engines.vllm._messages import RankLayout
 from kvsidecar.engines.vllm._nodes import Node
@@ -52,7 +52,7 @@ def finder(
     paging: Paging,
     ranks: Sequence[RankLayout],
     nodes: Sequence[Node],
-    loaded: Callable[[], files.Fingerprints | None],
+    loaded: Callable[[], Fingerprints | None],
 ) -> Callable[[], list[OlderWriter]]:
     """It reads the engine now, and the files when its result is called."""
     unweighted = _without_weights(config, paging, ranks, nodes)
@@ -61,7 +61,7 @@ def finder(
     has_own_draft = draft and draft.model and draft.draft_model_config is not config.model_config
 
     def identify() -> dict[int, keys.Identity]:
-        own = loaded()
+        own = files.of_loaded_model(loaded(), settings)
         if own is None or own.content is None:
             return {}
         drafts = has_own_draft and (
