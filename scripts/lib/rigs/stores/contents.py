@@ -29,12 +29,12 @@ def real_kv(prompts: int, chunk_tokens: int) -> list[bytes]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
     tokens = tokenizer((ROOT / "LICENSE").read_text(), return_tensors="pt").input_ids
-    chunks = []
+    payloads = []
     for prompt in range(prompts):
         start = prompt * (tokens.shape[1] - _PROMPT_TOKENS) // prompts
         with torch.no_grad():
             cache = model.model(tokens[:, start : start + _PROMPT_TOKENS], use_cache=True).past_key_values
         halves = [half[0].transpose(0, 1) for layer in cache.layers for half in (layer.keys, layer.values)]
         for chunk in torch.stack(halves).split(chunk_tokens, dim=1):
-            chunks.append(chunk.contiguous().view(torch.uint8).numpy().tobytes())
-    return chunks
+            payloads.append(chunk.contiguous().view(torch.uint8).numpy().tobytes())
+    return payloads
