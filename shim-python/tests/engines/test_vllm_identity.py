@@ -1,7 +1,10 @@
 """Engines share when they compute with the same things, whatever their names and their sources."""
 
+import hashlib
 import json
+import os
 import shutil
+import time
 
 import boto3
 import pytest
@@ -11,6 +14,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from engines import tiny
 from engines.vllm_engine import cold, engine
+from kvsidecar.engines._layer import digests
 from rigs import stores
 from rigs.stores import s3
 
@@ -197,3 +201,31 @@ def test_a_request_cannot_leave_its_engines_tenant(make_sidecar, base):
     assert hits(None, "team", "ann") == [256, 0]
     chunks = {row["name"]: row["chunks"] for row in sidecar.stats()["tenants"] if row["chunks"]}
     assert chunks == {"team": 4, "ann": 2}
+
+
+def test_a_remounted_download_is_not_read_and_its_engine_has_the_family_of_the_first(
+    sidecar, base, monkeypatch
+):
+    digest = hashlib.sha256((base / "model.safetensors").read_bytes()).hexdigest()
+    note = base / ".cache/huggingface/download/model.safetensors.metadata"
+    note.parent.mkdir(parents=True)
+    note.write_text(f"{'c' * 40}\n{digest}\n{time.time()}\n")
+    reads, read, load = [], digests.read, CPUWorker.load_model
+    monkeypatch.setattr(digests, "_REMEMBERED_BYTES", 1 << 16)
+    monkeypatch.setattr(digests, "read", lambda file: reads.append(file.name) or read(file))
+
+    def family():
+        with engine(base, sidecar, {"share": None, "older_keys": False}) as vllm:
+            half = vllm.scheduler.connector._scheduler
+            half.family.wait()
+            return half.family._slots
+
+    def load_and_remount(*arguments, **more):
+        load(*arguments, **more)
+        for path in base, *base.rglob("*"):
+            os.lchown(path, -1, path.stat().st_gid)
+
+    first = family()
+    (base / "training_args.bin").write_text("no weights")
+    monkeypatch.setattr(CPUWorker, "load_model", load_and_remount)
+    assert family() == first != [] and set(reads) == {"config.json"}

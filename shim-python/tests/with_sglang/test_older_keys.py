@@ -7,11 +7,12 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 from kvsidecar import keys
 from kvsidecar.engines._layer import background
 from kvsidecar.engines._layer.client import EngineClient
+from kvsidecar.engines._layer.files import LoadedFiles
 from kvsidecar.engines._layer.settings import Settings
 from kvsidecar.engines._layer.writers import Writers
 from kvsidecar.engines._older import sglang as older_keys
 from kvsidecar.engines.sglang._keys import Keys
-from kvsidecar.engines.sglang._others import loaded_files
+from kvsidecar.engines.sglang._others import _load
 from kvsidecar.engines.sglang._release import RELEASE
 from with_sglang.launches import assert_same, only
 from with_sglang.models import PAGE, PAGE_BYTES, prompt, save_model
@@ -48,7 +49,7 @@ def test_the_keys_are_those_that_earlier_releases_made(
     write_fixed_model(tmp_path / "fixed")
     configure(model_path="fixed")
     settings = Settings.read({"tenant": tenant})
-    find = older_keys.finder(settings, loaded_files(settings))
+    find = older_keys.finder(settings, LoadedFiles(_load(), settings, lambda content: False))
     writers = Writers(closing(EngineClient("fixed", settings)), find)
     pool_format = keys.encode([str(PoolName.KV), "layout", "split"])
     found = {

@@ -69,10 +69,3 @@ class LoadedFiles:
 
 def of_digests(by_name: Mapping[str, bytes]) -> str:
     return hashlib.sha256(keys.encode(dict(by_name))).hexdigest()
-
-
-def of_loaded_model(
-    source: str, revision: str | None, loaded_after: float, settings: Settings
-) -> Fingerprints | None:
-    """For an engine that asks no other."""
-    return LoadedFiles(Load(source, revision, loaded_after), settings, lambda content: False)()

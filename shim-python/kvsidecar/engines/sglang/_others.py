@@ -9,10 +9,12 @@ from typing import NamedTuple, TypeAlias
 import psutil  # type: ignore[import-untyped]
 from sglang.srt.mem_cache.hicache_storage import PoolName
 
-from kvsidecar.engines._layer import background, family, files
+from kvsidecar.engines._layer import family
+from kvsidecar.engines._layer.checkpoint import Load
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.conversion import Placement, RankCache, Read
 from kvsidecar.engines._layer.family import Family, Member
+from kvsidecar.engines._layer.files import LoadedFiles
 from kvsidecar.engines._layer.foreign import ForeignChain, ForeignWriter
 from kvsidecar.engines._layer.layouts import Layout
 from kvsidecar.engines._layer.namespace import Namespace
@@ -61,7 +63,8 @@ class Others:
         self._settings = settings
         self._engine = engine
         self._keys = keys
-        self._loaded = background.lazy(loaded_files(settings))
+        has_equal = partial(family.has_equal, client, self._first_namespace)
+        self._loaded = LoadedFiles(_load(), settings, has_equal)
         reads_older = settings.older_keys and engine and not engine.was_running
         self._writers = Writers(client, older_keys.finder(settings, self._loaded) if reads_older else list)
         self.cache = RankCache([], 0)
@@ -190,14 +193,11 @@ def runs(places: Sequence[Place]) -> Iterator[tuple[range, list[bytes] | Foreign
             yield pages, [place for place in places[pages.start : pages.stop] if isinstance(place, bytes)]
 
 
-def loaded_files(settings: Settings) -> Callable[[], files.Fingerprints | None]:
+def _load() -> Load | None:
     """Call it while the engine starts, since an update of the weights changes its options."""
     if option("load_format") not in _STOCK_LOADERS:
-        return lambda: None
-    return partial(
-        files.of_loaded_model,
-        option("model_path"),
-        option("revision"),
-        psutil.Process().create_time(),
-        settings,
-    )
+        return None
+    # Unlike vLLM's, its default does not look for Mistral's files.
+    format = "hf" if option("load_format") == "auto" else option("load_format")
+    began = psutil.Process().create_time()
+    return Load(option("model_path"), option("revision"), began, format, option("download_dir"))

@@ -18,7 +18,7 @@ NEEDS: Needs = {
     "vllm.config:KVTransferConfig": (
         "is_kv_consumer is_kv_producer kv_connector_extra_config kv_load_failure_policy"
     ),
-    "vllm.config:LoadConfig": "load_format",
+    "vllm.config:LoadConfig": "download_dir load_format",
     "vllm.config:LoRAConfig": "enable_tower_connector_lora",
     "vllm.config:ModelConfig": (
         "disable_sliding_window dtype get_total_num_hidden_layers get_total_num_kv_heads hf_config "

@@ -7,9 +7,11 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from kvsidecar import keys
-from kvsidecar.engines._layer import background, family, files, options
+from kvsidecar.engines._layer import family, options
+from kvsidecar.engines._layer.checkpoint import Load
 from kvsidecar.engines._layer.client import EngineClient
 from kvsidecar.engines._layer.family import Family, Member
+from kvsidecar.engines._layer.files import LoadedFiles
 from kvsidecar.engines._layer.layouts import Layout
 from kvsidecar.engines._layer.namespace import LINK_TOKENS, Namespace
 from kvsidecar.engines._layer.settings import Settings
@@ -35,7 +37,7 @@ def find(
     sidecars: Sidecars,
 ) -> tuple[Writers, Family]:
     """Call it as the engine starts. Nothing waits for the model's files to be read."""
-    loaded = background.lazy(partial(_loaded_files, config, settings))
+    loaded = LoadedFiles(_load(config), settings, partial(family.has_equal, client, lambda: namespace))
     # A writer must be proved, which is a comparison like an audit's.
     if settings.older_keys and can_compare(format, ranks):
         older = older_keys.finder(config, settings, format.paging, ranks, sidecars.nodes, loaded)
@@ -89,12 +91,11 @@ def traits(
     return options.traits(found, _harmless.LAYOUT)
 
 
-def _loaded_files(config: VllmConfig, settings: Settings) -> files.Fingerprints | None:
-    model = config.model_config
-    if config.load_config.load_format not in _STOCK_LOADERS:
+def _load(config: VllmConfig) -> Load | None:
+    model, loader = config.model_config, config.load_config
+    if loader.load_format not in _STOCK_LOADERS:
         return None
     revision = getattr(model.revision, "resolved", None) or model.revision
     # An engine's id is the time at which its configuration was made, in nanoseconds.
-    return files.of_loaded_model(
-        model.model_weights or model.model, revision, int(config.instance_id) / 1e9, settings
-    )
+    began = int(config.instance_id) / 1e9
+    return Load(model.model_weights or model.model, revision, began, loader.load_format, loader.download_dir)
