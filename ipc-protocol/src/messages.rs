@@ -76,6 +76,9 @@ messages! {
     Describe -> Done {
         /// The client that asks.
         pub client: ClientId,
+        /// A description is ignored if it arrives after one of the same client with a higher number.
+        #[serde(default)]
+        pub number: u64,
         /// Equal for clients that can use each other's chunks.
         pub identity: Key,
         /// What went into `identity`, for people to read.

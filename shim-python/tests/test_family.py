@@ -23,7 +23,17 @@ from rigs.tiered import start_with
 def start():
     """Starts the layer as an engine of this name would, with its model in a folder of its own."""
 
-    def start(sidecar, name, files="the files", scale=1.0, tenant=None, is_exact=False, path=None, **traits):
+    def start(
+        sidecar,
+        name,
+        files="the files",
+        scale=1.0,
+        tenant=None,
+        is_exact=False,
+        path=None,
+        find_files=None,
+        **traits,
+    ):
         client = EngineClient(f"/models/{path or name}", Settings(sidecar.socket, timeout=10, tenant=tenant))
         stack.callback(client.close)
         fields = {"engine": name, "weights": f"as {name} holds them", "share": "proved"}
@@ -36,7 +46,7 @@ def start():
             check_setting(Settings(), is_deterministic=is_exact)
             return member
 
-        family = Family(client, lambda: namespace, writers, describe, lambda: loaded)
+        family = Family(client, lambda: namespace, writers, describe, find_files or (lambda: loaded))
         family.wait()
         family.report()
         # The sidecar has heard all that the client has to say by the time it answers this.
@@ -100,6 +110,15 @@ def test_top_the_log_and_doctor_say_who_does_not_share_and_why(sidecar, start, c
         assert reason in " ".join(text.split()) and "/models/second" in text
 
 
+def test_a_reason_not_to_share_ends_with_its_cause(sidecar, start):
+    start(sidecar, "first")
+    found = []
+    second = start(sidecar, "second", find_files=lambda: found and found[0])
+    assert len(sidecar.stats()["unshared"]) == 1
+    found.append(Fingerprints("the files", None))
+    eventually(lambda: readable(second) == ["first"] and sidecar.stats()["unshared"] == [])
+
+
 def test_a_failed_proof_is_final_and_names_both_engines(sidecar, start):
     start(sidecar, "first")
     second = start(sidecar, "second")
@@ -111,6 +130,20 @@ def test_a_failed_proof_is_final_and_names_both_engines(sidecar, start):
     assert unshared["model"] == "/models/second"
     words = [word for word in unshared["reason"].split() if not word.startswith("[")]
     assert " ".join(words) == "second does not read the chunks of first since a head differs"
+
+
+def test_a_chunk_is_filed_under_what_its_engine_has_just_said(sidecar):
+    names = [f"/models/{number}" for number in range(40)]
+    for name in names:
+        with EngineClient(name, Settings(sidecar.socket, timeout=10)) as client:
+            client.stats()
+            namespace = Namespace(
+                client, keys.Identity("", None, "float16", None, 16, extra={"weights": name})
+            )
+            namespace.add_field("files", "the same")
+            assert store(client, chain(name, 1), KIB) == 1
+    sidecar.run("clear", "--model", names[0])
+    assert sidecar.stats()["chunks"] == 0
 
 
 @pytest.mark.parametrize("has_restarted", [False, True])

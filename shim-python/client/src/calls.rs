@@ -79,8 +79,6 @@ impl Session {
     ) -> Result<u64> {
         let deadline = self.deadline();
         let reply = self.attempt(deadline, |attachment| {
-            // The name is filed under the weights.
-            self.send_description(attachment, deadline)?;
             let (name, tenant) = (name.to_owned(), tenant.to_owned());
             let request = Keep { client: attachment.id, name, chain: chain.clone(), seconds, tenant };
             self.link.call(&request, Some(attachment), deadline)
@@ -140,9 +138,12 @@ impl Session {
         self.ask(|_| Departures { after })
     }
 
-    /// Never waits: the keeper tells this sidecar, and each later one, under the client id of the time.
+    /// Never waits: the next call or the keeper tells this sidecar, and each later one, under the client id of the time.
     pub fn describe(&self, description: Arc<Describe>) {
-        self.state().description = Some(description);
+        let mut state = self.state();
+        state.description = Some(description);
+        state.descriptions += 1;
+        drop(state);
         self.wake_keeper();
     }
 
@@ -199,8 +200,6 @@ impl Session {
         let deadline = self.deadline();
         let last = deadline + patience.unwrap_or_default();
         let reply = self.attempt(deadline, |attachment| {
-            // The keeper would too, but maybe not before this lookup's tokens have to be counted.
-            self.send_description(attachment, deadline)?;
             let request = request(Some(attachment.id), wait_ms);
             let pending = self.link.send(&request, Some(attachment))?;
             match patience {

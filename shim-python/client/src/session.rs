@@ -75,6 +75,8 @@ pub(crate) struct State {
     pub(crate) losses: Option<u64>,
     /// What to tell each sidecar about this client's keys. Its `client` is filled in then.
     pub(crate) description: Option<Arc<Describe>>,
+    /// How many there have been.
+    pub(crate) descriptions: u64,
     /// What was last told, under which id, and in which epoch.
     described: Option<(Arc<Describe>, ClientId, u64)>,
     /// What the engine has counted since the last `Tally`.
@@ -160,6 +162,7 @@ impl Session {
     }
 
     /// Runs `operation` again if the sidecar restarts or has the pool mapped anew before the deadline.
+    /// The latest description goes first, since what a call stores or counts is filed under it.
     pub(crate) fn attempt<T>(
         &self,
         deadline: Instant,
@@ -167,7 +170,8 @@ impl Session {
     ) -> Result<T> {
         loop {
             let attachment = self.attachment(deadline)?;
-            match operation(&attachment) {
+            let described = self.send_description(&attachment, deadline);
+            match described.and_then(|()| operation(&attachment)) {
                 Err(Fault::Restarted) => {}
                 Err(Fault::Refused(refusal)) if refusal.code == Code::NotAttached => self.detach(&attachment),
                 Err(Fault::Timeout) => return Err(self.lose(&Fault::Timeout)),
@@ -196,8 +200,9 @@ impl Session {
         if state.described.as_ref().is_some_and(is_told) {
             return Ok(());
         }
+        let request =
+            Describe { client: attachment.id, number: state.descriptions, ..Describe::clone(&description) };
         drop(state);
-        let request = Describe { client: attachment.id, ..Describe::clone(&description) };
         self.link.call(&request, Some(attachment), deadline)?;
         self.state().described = Some(told);
         Ok(())

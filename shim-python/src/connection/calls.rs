@@ -437,6 +437,7 @@ impl Connection {
     ) -> PyResult<()> {
         let description = Arc::new(Describe {
             client: ClientId::default(),
+            number: 0,
             identity: key(identity)?,
             fields,
             chunk_tokens,

@@ -23,7 +23,6 @@ use super::output::{Asker, Caller, Observation, Output, ReplyTo, Timed};
 use super::policy;
 use super::question::{Asking, Question};
 use super::reception::Reception;
-use super::scopes::Selector;
 use super::store::{Cached, Change, ChunkList, Store, get, put, room};
 use super::tiers::{Event, Removal, Tiers, Traits};
 use super::upkeep::Upkeep;
@@ -309,10 +308,11 @@ impl Core {
                 cx.reply(to, &Attached {});
                 keeper.meet_engine(cx);
             }
+            Request::Describe(late) if cx.store.clients.is_outdated(late.client, late.number) => {
+                cx.reply(to, &Done {});
+            }
             Request::Describe(request) => {
-                let weights = request.fields.get("weights").map(|checksum| Selector::of_weights(checksum));
-                let files = request.fields.get("files").map(|hash| Selector::of_files(hash));
-                cx.store.describe(request.client, weights, files)?;
+                cx.store.describe(&request)?;
                 cx.reply(to, &Done {});
                 keeper.meet_engine(cx);
                 let name = cx.name_of(&Asker::Client(request.client));

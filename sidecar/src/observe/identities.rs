@@ -103,6 +103,8 @@ struct Client {
     /// `None` if there was no room for its identity.
     root: Option<Key>,
     model: String,
+    /// As it last gave them. Each rank of an engine may know only a part of the engine's reasons.
+    unshared: Vec<String>,
 }
 
 #[derive(Default)]
@@ -134,7 +136,7 @@ impl Identities {
             self.known.remove(own);
         }
         let root = self.join(model, root, request.fields.clone()).then_some(root);
-        self.clients.insert(client, Client { scale, root, model: model.to_owned() });
+        self.clients.insert(client, Client { scale, root, model: model.to_owned(), unshared: Vec::new() });
         self.update(model, request);
     }
 
@@ -195,18 +197,25 @@ impl Identities {
         self.elsewhere.insert(tier.to_owned(), found);
     }
 
-    /// Adds what an engine has learned since it started. Each of its ranks may know only a part of that.
-    fn update(&mut self, model: &str, Describe { identity, mut fields, unshared, .. }: Describe) {
+    /// Takes what an engine has learned since it started.
+    fn update(&mut self, model: &str, Describe { client, identity, mut fields, unshared, .. }: Describe) {
         let Some(index) = self.position(model, identity) else { return };
         let known = &mut self.known[index].description;
         known.fields.extend(LATER_FIELDS.into_iter().filter_map(|name| fields.remove_entry(name)));
-        for reason in unshared {
-            if !known.unshared.contains(&reason) {
-                info!(?model, ?reason, "an engine does not share");
-                known.unshared.push(reason);
-            }
+        for reason in unshared.iter().filter(|reason| !known.unshared.contains(reason)) {
+            info!(?model, ?reason, "an engine does not share");
         }
-        known.unshared.drain(..known.unshared.len().saturating_sub(limits::REASONS));
+        self.clients.entry(client).and_modify(|client| client.unshared = unshared);
+        self.gather_reasons(index);
+    }
+
+    /// An identity's reasons are those that its attached clients give now.
+    fn gather_reasons(&mut self, index: usize) {
+        let known = &mut self.known[index].description;
+        let is_its = |client: &&Client| client.root == Some(known.root) && client.model == known.model;
+        let clients = self.clients.values().filter(is_its);
+        let reasons: BTreeSet<_> = clients.flat_map(|client| &client.unshared).collect();
+        known.unshared = reasons.into_iter().take(limits::REASONS).cloned().collect();
     }
 
     /// False if there is no room.
@@ -246,6 +255,7 @@ impl Identities {
         let Client { root, model, .. } = self.clients.remove(&client)?;
         let index = self.position(&model, root?)?;
         self.known[index].clients -= 1;
+        self.gather_reasons(index);
         Some(index)
     }
 

@@ -27,7 +27,8 @@ pub(crate) struct Client {
     /// A scope that is kept open for it, so that the next sidecar finds its weights there.
     pub weights_scope: Option<ScopeId>,
     slot: ClientSlot,
-    has_described: bool,
+    /// The number of its latest description.
+    described: Option<u64>,
     holds: HashMap<HoldId, Hold>,
     /// Numbers below this can no longer become holds, except those in `awaited`: their requests were given up.
     floor: HoldId,
@@ -93,7 +94,8 @@ impl Clients {
 
     /// For a client that the control segment has already. It takes the weights of others with its model's name.
     pub(crate) fn add(&mut self, slot: ClientSlot, entry: ClientEntry, name: Arc<ScopeName>) {
-        let sibling = self.iter().find(|other| other.has_described && other.name.model() == name.model());
+        let sibling =
+            self.iter().find(|other| other.described.is_some() && other.name.model() == name.model());
         let name = sibling.map_or(name, |sibling| sibling.name.clone());
         let (holds, awaited) = Default::default();
         let client = Client {
@@ -101,7 +103,7 @@ impl Clients {
             name,
             weights_scope: None,
             slot,
-            has_described: false,
+            described: None,
             holds,
             floor: HoldId(0),
             awaited,
@@ -109,19 +111,25 @@ impl Clients {
         self.by_id.insert(entry.id, client);
     }
 
+    /// Whether the client has given a later description than the one of this number.
+    pub(crate) fn is_outdated(&self, id: ClientId, number: u64) -> bool {
+        self.by_id.get(&id).is_some_and(|client| client.described > Some(number))
+    }
+
     /// An engine's scheduler describes the weights, but its workers store the chunks. So the weights also hold for
     /// the clients of the same model name that describe nothing.
     pub(crate) fn set_weights(
         &mut self,
         id: ClientId,
+        number: u64,
         weights: Option<Selector>,
         files: Option<Selector>,
     ) -> Result<(), Refusal> {
         let client = self.by_id.get_mut(&id).ok_or_else(|| not_attached(id))?;
         let name = Arc::new(ScopeName::new(client.name.model(), weights, "").with_files(files));
-        client.has_described = true;
+        client.described = Some(number);
         client.name = name.clone();
-        let silent = self.by_id.values_mut().filter(|other| !other.has_described);
+        let silent = self.by_id.values_mut().filter(|other| other.described.is_none());
         silent.filter(|other| other.name.model() == name.model()).for_each(|other| other.name = name.clone());
         Ok(())
     }

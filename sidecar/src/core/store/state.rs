@@ -1,7 +1,7 @@
 //! A chunk's life, from its first part to its removal, with each part of the core told at each step.
 
 use kvsidecar_protocol::control::{ClientEntry, Geometry, Header, HoldKind, Name, ParentLink, ScopeId};
-use kvsidecar_protocol::messages::{Attach, Code, Refusal, Statistics};
+use kvsidecar_protocol::messages::{Attach, Code, Describe, Refusal, Statistics};
 use kvsidecar_protocol::{ClientId, HoldId, Key, Timestamp};
 use smallvec::SmallVec;
 
@@ -202,13 +202,11 @@ impl Store {
         Ok(())
     }
 
-    pub(crate) fn describe(
-        &mut self,
-        client: ClientId,
-        weights: Option<Selector>,
-        files: Option<Selector>,
-    ) -> Result<(), Refusal> {
-        self.clients.set_weights(client, weights, files)?;
+    pub(crate) fn describe(&mut self, request: &Describe) -> Result<(), Refusal> {
+        let client = request.client;
+        let weights = request.fields.get("weights").map(|checksum| Selector::of_weights(checksum));
+        let files = request.fields.get("files").map(|hash| Selector::of_files(hash));
+        self.clients.set_weights(client, request.number, weights, files)?;
         let scope = self.scope_for(client, "")?;
         self.scopes.count_client(scope, 1);
         self.clients.keep_open(client, scope).inspect(|&old| self.scopes.count_client(old, -1));

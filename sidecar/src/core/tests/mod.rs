@@ -1,4 +1,5 @@
 mod behaviour;
+mod descriptions;
 mod engine;
 mod fixture;
 mod fleet;

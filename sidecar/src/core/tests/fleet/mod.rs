@@ -12,6 +12,8 @@ mod program;
 mod wire;
 mod world;
 
+pub(super) use process::description;
+
 use self::world::{Tally, World};
 use super::seeds;
 

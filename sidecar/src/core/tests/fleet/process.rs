@@ -76,6 +76,7 @@ pub(crate) fn description(client: ClientId, node: usize, model: u8) -> Describe 
     Describe {
         unshared: Vec::new(),
         client,
+        number: 0,
         identity: Key([model; 32]),
         fields: fields.into_iter().map(|(name, text)| (name.to_owned(), text)).collect(),
         chunk_tokens: 0,

@@ -75,8 +75,6 @@ impl Program {
     }
 
     pub(crate) fn run(&mut self) -> Result<(), Fault> {
-        // An engine looks a prompt up before it stores any, which tells the sidecar of its weights.
-        let mut has_described = false;
         loop {
             pause()?;
             // A call would wait for the keeper, which cannot run during this turn.
@@ -90,12 +88,12 @@ impl Program {
             let chain =
                 Chain { keys, parent: None, anchors: Vec::new(), part, parts, optional: part == 0, tenant };
             let terms = Terms { pin: Some("pin".into()), tenant: chain.tenant.clone(), ..Terms::default() };
-            let outcome = match if has_described { self.rng.u32(..34) } else { 17 } {
+            let outcome = match self.rng.u32(..34) {
                 0..7 => self.put(&chain),
                 7..10 => self.fill_in_place(&chain),
                 10..14 => self.get(&chain.keys, part),
                 14..17 => self.view(&chain),
-                17..19 => self.session.lookup(&chain.keys, &terms).map(|_| has_described = true),
+                17..19 => self.session.lookup(&chain.keys, &terms).map(drop),
                 19..25 => self.put_with_groups(&chain),
                 25..32 => self.get_match(&chain, Terms { pin: Some(GROUPED.into()), ..terms }),
                 32 => self.session.reserve(&[self.rng.u64(4..12) * PAGE], &chain.tenant).map(drop),
