@@ -5,6 +5,7 @@ import random
 import signal
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -169,6 +170,23 @@ def test_a_view_keeps_the_pool_from_shrinking_and_no_client_is_disturbed(live):
         views.clear()
         live.reload()
         assert other.stats()["size_bytes"] == 8 * MIB
+
+
+def test_a_paused_client_delays_a_smaller_pool_while_the_sidecar_stays_healthy(live):
+    program = (
+        "import kvsidecar, sys; c = kvsidecar.Client(sys.argv[1], strict=True); print(flush=True); input()"
+    )
+    command = [sys.executable, "-c", program, live.sidecar.socket]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as paused:
+        paused.stdout.readline()
+        paused.send_signal(signal.SIGSTOP)
+        try:
+            live.write(size="8MiB")
+            eventually(lambda: live.sidecar.run("health") == "" and live.sidecar.stats()["bad_requests"])
+            assert live.sidecar.stats()["size_bytes"] == 32 * MIB
+        finally:
+            paused.kill()
+    eventually(lambda: "resized the pool" in live.sidecar.log())
 
 
 def test_settings_from_a_pipe_are_not_read_twice(make_sidecar, tmp_path):

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kvsidecar_protocol::PROTOCOL_VERSION;
-use kvsidecar_protocol::messages::Hello;
+use kvsidecar_protocol::messages::{Code, Hello, Refusal};
 
 use super::remote::Remote;
 
@@ -16,6 +16,9 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    options.remote.call(&Hello { version: PROTOCOL_VERSION }, Duration::from_secs(2))?;
-    Ok(())
+    match options.remote.call(&Hello { version: PROTOCOL_VERSION }, Duration::from_secs(2)) {
+        // It turns clients away while its pool is about to shrink.
+        Err(error) if error.downcast_ref().is_some_and(|it: &Refusal| it.code == Code::NotAttached) => Ok(()),
+        outcome => outcome.map(drop),
+    }
 }

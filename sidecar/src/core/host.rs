@@ -8,8 +8,6 @@ use std::time::{Duration, Instant};
 use kvsidecar_protocol::control::{self, Memory};
 use kvsidecar_protocol::{ClientId, Extent, Timestamp};
 
-use super::keeps::KeptRecord;
-
 pub(crate) type Control = control::Control<Arc<dyn Memory + Send + Sync>>;
 
 /// A birth that is further ahead than this comes from a clock that cannot be compared with ours.
@@ -53,6 +51,6 @@ pub(crate) trait Host {
     /// For a range that ends with a page, and that nobody else is using.
     fn zero(&self, extent: Extent);
 
-    /// It takes the place of the last, in one step.
-    fn record_kept(&self, record: &KeptRecord) -> io::Result<()>;
+    /// The record of what is kept takes the place of the last, in one step.
+    fn record_kept(&self, record: &[u8]) -> io::Result<()>;
 }

@@ -22,10 +22,10 @@ pub(super) fn read(files: &Files) -> KeptRecord {
 }
 
 /// A crash leaves the old record or the new one.
-pub(super) fn write(files: &Files, record: &KeptRecord) -> io::Result<()> {
+pub(super) fn write(files: &Files, record: &[u8]) -> io::Result<()> {
     let draft = files.control.with_extension("kept-draft");
     remove_file(&draft)?;
-    open_shared(&draft).map_err(io::Error::other)?.write_all(&record.encode())?;
+    open_shared(&draft).map_err(io::Error::other)?.write_all(record)?;
     fs::rename(draft, path(files))
 }
 

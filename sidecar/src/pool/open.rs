@@ -111,7 +111,7 @@ impl Host for Pool {
         self.growth.zero(extent);
     }
 
-    fn record_kept(&self, record: &KeptRecord) -> std::io::Result<()> {
+    fn record_kept(&self, record: &[u8]) -> std::io::Result<()> {
         kept_file::write(&self.files, record)
     }
 }

@@ -80,8 +80,9 @@ struct Ending {
     erased: Vec<Key>,
 }
 
-/// A label's entries follow each other in time, even if the clocks that made them disagree.
-type EntryId = (Timestamp, LabelId);
+/// A label's entries follow each other in time, even if the clocks that made them disagree. The last number is a
+/// digest of the entry, since two sidecars may give theirs the same time.
+type EntryId = (Timestamp, LabelId, u64);
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Book {
@@ -109,7 +110,7 @@ impl Book {
             new.iter().filter(|(id, ending)| !ending.erased.is_empty() && self.endings.contains_key(id));
         let mut kept_at = None;
         let mut erased = Vec::new();
-        for ((time, _), ending) in erasures {
+        for ((time, ..), ending) in erasures {
             let kept_at = kept_at.get_or_insert_with(|| self.latest_times());
             erased.extend(ending.erased.iter().filter(|key| kept_at.get(*key).is_none_or(|at| at <= time)));
         }
@@ -118,7 +119,7 @@ impl Book {
 
     /// The oldest first.
     pub(super) fn additions(&self) -> impl Iterator<Item = (LabelId, &Addition)> {
-        self.additions.iter().map(|(&(_, label), addition)| (label, addition))
+        self.additions.iter().map(|(&(_, label, _), addition)| (label, addition))
     }
 
     pub(super) fn additions_to(&self, label: LabelId) -> impl Iterator<Item = &Addition> {
@@ -141,7 +142,7 @@ impl Book {
     }
 
     pub(super) fn add(&mut self, addition: Addition, now: Timestamp) {
-        self.additions.insert(self.next_id(addition.label.id(), now), addition);
+        self.additions.insert(self.next_id(addition.label.id(), &addition, now), addition);
     }
 
     pub(super) fn lengthen(&mut self, label: LabelId, until: Timestamp) {
@@ -152,8 +153,8 @@ impl Book {
 
     /// Every sidecar removes the `erased` keys.
     pub(super) fn end(&mut self, label: LabelId, name: &str, erased: Vec<Key>, now: Timestamp) {
-        self.endings
-            .insert(self.next_id(label, now), Ending { name: digest("kept", name.as_bytes()), erased });
+        let ending = Ending { name: digest("kept", name.as_bytes()), erased };
+        self.endings.insert(self.next_id(label, &ending, now), ending);
         self.tidy(now);
     }
 
@@ -168,11 +169,11 @@ impl Book {
     /// Drops what has ended, and the oldest endings.
     pub(super) fn tidy(&mut self, now: Timestamp) {
         let ended_at: HashMap<LabelId, Timestamp> =
-            self.endings.keys().map(|&(time, label)| (label, time)).collect();
-        self.additions.retain(|(time, label), _| ended_at.get(label).is_none_or(|ended| time > ended));
+            self.endings.keys().map(|&(time, label, _)| (label, time)).collect();
+        self.additions.retain(|(time, label, _), _| ended_at.get(label).is_none_or(|ended| time > ended));
         let is_over = |(id, (_, until)): (LabelId, (&Label, Timestamp))| (until <= now).then_some(id);
         let over: HashSet<LabelId> = self.labels().into_iter().filter_map(is_over).collect();
-        self.additions.retain(|(_, label), _| !over.contains(label));
+        self.additions.retain(|(_, label, _), _| !over.contains(label));
 
         let mut keys: usize = self.endings.values().map(|ending| ending.erased.len()).sum();
         while self.endings.len() > ENDINGS || keys > limits::KEPT_CHUNKS && self.endings.len() > 1 {
@@ -180,15 +181,16 @@ impl Book {
         }
     }
 
-    fn next_id(&self, label: LabelId, now: Timestamp) -> EntryId {
+    fn next_id(&self, label: LabelId, entry: &impl Serialize, now: Timestamp) -> EntryId {
         let ids = self.additions.keys().chain(self.endings.keys()).filter(|id| id.1 == label);
-        (ids.map(|id| Timestamp(id.0.0.saturating_add(1))).fold(now, Timestamp::max), label)
+        let time = ids.map(|(time, ..)| Timestamp(time.0.saturating_add(1))).fold(now, Timestamp::max);
+        (time, label, digest("entry", &encode(entry)))
     }
 
     /// When each key was last added.
     fn latest_times(&self) -> HashMap<Key, Timestamp> {
         let mut times = HashMap::new();
-        for ((time, _), addition) in &self.additions {
+        for ((time, ..), addition) in &self.additions {
             times.extend(addition.chunks.iter().map(|chunk| (chunk.key, *time)));
         }
         times

@@ -283,7 +283,7 @@ impl Keeper {
 fn save(cx: &Context, record: &KeptRecord) -> Result<(), Refusal> {
     let refusal =
         |error| Code::Exhausted.because(format!("cannot record what is kept beside the pool: {error}"));
-    cx.host.record_kept(record).map_err(refusal)
+    cx.host.record_kept(&record.encode()).map_err(refusal)
 }
 
 fn keys_of(addition: &Addition) -> impl Iterator<Item = Key> {

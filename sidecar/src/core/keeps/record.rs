@@ -19,7 +19,7 @@ pub(crate) struct KeptRecord {
 }
 
 impl KeptRecord {
-    pub(crate) fn encode(&self) -> Vec<u8> {
+    pub(super) fn encode(&self) -> Vec<u8> {
         let body = rmp_serde::to_vec(self).expect("a record is plain data");
         [MAGIC, &crc32_iscsi(&body).to_le_bytes(), &body].concat()
     }

@@ -91,9 +91,9 @@ impl Host for Pool {
 
     fn hurry_to(&self, _: u64) {}
 
-    fn record_kept(&self, record: &KeptRecord) -> std::io::Result<()> {
+    fn record_kept(&self, record: &[u8]) -> std::io::Result<()> {
         if !self.heap.has_crashed() {
-            self.kept.lock().unwrap().clone_from(record);
+            *self.kept.lock().unwrap() = KeptRecord::decode(record).unwrap();
         }
         Ok(())
     }
