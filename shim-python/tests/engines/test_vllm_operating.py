@@ -1,7 +1,6 @@
 """`preload` and `explain` with `vllm serve`, as an operator would use them."""
 
 import contextlib
-import math
 import re
 import subprocess
 
@@ -112,7 +111,7 @@ def test_explain_gives_the_true_split_and_so_do_vllms_metrics(new_pod):
 
     def by_source():
         lines = re.findall(
-            r'^vllm:external_prefix_cache_hits\w*{.*source="(\w+)".*} (\S+)', engine.metrics(), re.M
+            r'^vllm:prompt_tokens_cached_by_source_total{.*source="(\w+)".*} (\S+)', engine.metrics(), re.M
         )
         return {source: float(tokens) for source, tokens in lines}
 
@@ -153,15 +152,14 @@ def test_explain_gives_the_true_split_and_so_do_vllms_metrics(new_pod):
     assert f"256  came from {valkey}" in sidecar.run("explain", "valkey")
 
     # The first load through a slow link is cut short, and shows how slow it is.
+    link.bandwidth = MIB
     for attempt in range(5):
         leave_only_in_valkey()
-        link.bandwidth = 200_000
         outcome = split(f"slow-{attempt}")
-        link.bandwidth = math.inf
         assert outcome[:4] == [0, 0, [], 300]
         if outcome[4] != "tier_slow":
             break
-    assert outcome[4] == "declined"
+    assert outcome[4] == "declined", tier(sidecar)
     assert [line.split()[0] for line in sidecar.run("explain", "--last", "1").splitlines()] == [
         "REQUEST",
         f"slow-{attempt}",
