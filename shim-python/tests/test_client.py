@@ -272,7 +272,7 @@ def test_stats_are_what_the_command_prints(sidecar, client):
     stats = client.stats()
     assert stats == json.loads(sidecar.run("stats", "--json"))
     assert (stats["capacity_bytes"], stats["used_bytes"], stats["chunks"]) == (64 * MIB, 24 * KIB, 3)
-    assert "used_bytes       24.0 KiB" in sidecar.run("stats")
+    assert ["used_bytes", "24.0", "KiB"] in [line.split() for line in sidecar.run("stats").splitlines()]
 
 
 def test_the_manuals_first_example_runs(sidecar, monkeypatch):

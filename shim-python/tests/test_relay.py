@@ -87,7 +87,7 @@ def test_a_relay_passes_over_a_gap_in_what_the_caller_holds_and_says_where_that_
         store(client, OWN[:1], KIB)
         store(client, SMALL[8:12], KIB)
         tracks = [Track(OWN, (), 0, 128), Track(SMALL, (), 0, 64)]
-        assert client.relay(tracks) == ([Leg(0, range(128))], 1)
+        assert client.relay(tracks) == ([Leg(0, range(128))], 1, [])
         course = client.relay(tracks, held=4)
-        assert course == ([Leg(0, range(128)), Leg(1, range(512, 768))], 1)
+        assert course == ([Leg(0, range(128)), Leg(1, range(512, 768))], 1, [])
         assert cover(course.legs, range(0, 1024, 128), held=4) == [0, 0, 0, 0, 1, 1]

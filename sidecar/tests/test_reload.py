@@ -12,11 +12,14 @@ from pathlib import Path
 from threading import Event
 
 import pytest
+import zmq
 
+from kvsidecar import Client
 from rigs.chunks import KIB, MIB, chain, store, verified
 from rigs.harness import BINARY, eventually, free_port
 from rigs.reloading import Configured
 from rigs.tiered import key_file, tier
+from wire import connect
 
 
 @pytest.fixture
@@ -200,6 +203,30 @@ def test_settings_from_a_pipe_are_not_read_twice(make_sidecar, tmp_path):
         sidecar.send(signal.SIGHUP)
         eventually(lambda: client.stats().get("epoch") == 2)
         assert client.stats()["size_bytes"] == 8 * MIB
+
+
+def test_a_client_whose_welcome_is_overtaken_by_a_resize_fails_no_call(live):
+    path = live.sidecar.socket + "-relayed"
+
+    def first_call():
+        with Client(path, strict=True, timeout=60) as client:
+            return client.stats()["size_bytes"]
+
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as relay, ThreadPoolExecutor() as threads:
+        relay.bind(f"ipc://{path}")
+        size, has_resized = threads.submit(first_call), False
+        while not size.done():
+            if not relay.poll(10):
+                continue
+            sender, request = relay.recv_multipart()
+            with connect(live.sidecar) as onward:
+                onward.send(request)
+                reply = onward.recv()
+            if not has_resized:
+                live.reload(size="16MiB")
+                has_resized = True
+            relay.send_multipart([sender, reply])
+    assert size.result() == 16 * MIB
 
 
 def test_100_reloads_that_change_the_size_under_load_give_no_wrong_byte_and_fail_no_request(

@@ -114,7 +114,7 @@ OF_FLEETS: dict[str, list[Edit]] = {
             """,
         )
     ],
-    "death-frees-nothing": [core("handler", "cx.store.detach(client)", "")],
+    "death-frees-nothing": [core("reception", "cx.store.detach(client)", "")],
     "lost-replies-are-not-declared": [core("handler", "cx.store.release(request.client, &lost)", "")],
     "holds-are-not-recorded": [
         core(

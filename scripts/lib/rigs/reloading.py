@@ -18,7 +18,10 @@ class Configured:
         self.write(**settings)
 
     def start(self) -> "Configured":
+        starts = self._count_starts()
         self.sidecar.start(config=self.path)
+        # It listens before it says so, and `reload` must not take that line for its own.
+        eventually(lambda: self._count_starts() > starts, 60)
         return self
 
     def write(self, **changes: object) -> None:

@@ -4,7 +4,7 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use kvsidecar_protocol::messages::{Attach, Call, Code, Hello, Release, Unpin};
+use kvsidecar_protocol::messages::{Attach, Call, Code, Hello, Release, Unpin, Welcome};
 use kvsidecar_protocol::{PROTOCOL_VERSION, limits};
 
 use crate::attachment::{Attachment, Populator};
@@ -79,10 +79,9 @@ fn turn(session: &Session, attachments: &mut Vec<Weak<Attachment>>) -> Result<()
     session.send_tally(&current, session.deadline())
 }
 
-fn attach(session: &Session) -> Result<Arc<Attachment>> {
-    let options = &session.options;
+fn greet(session: &Session) -> Result<Welcome> {
     // With no pool mapped, nothing shows that a restart has lost the request. So it is sent again before callers give up.
-    let deadline = Instant::now() + options.timeout / 4;
+    let deadline = Instant::now() + session.options.timeout / 4;
     let welcome = session.link.call(&Hello { version: PROTOCOL_VERSION }, None, deadline)?;
     if welcome.version != PROTOCOL_VERSION {
         return Err(Fault::Refused(Code::Version.because(format!(
@@ -92,7 +91,19 @@ fn attach(session: &Session) -> Result<Arc<Attachment>> {
             env!("CARGO_PKG_VERSION")
         ))));
     }
-    let attachment = Arc::new(Attachment::new(session.link.transport.map(&welcome)?, welcome.layout));
+    Ok(welcome)
+}
+
+fn attach(session: &Session) -> Result<Arc<Attachment>> {
+    let options = &session.options;
+    let welcome = greet(session)?;
+    let pool = match session.link.transport.map(&welcome) {
+        Ok(pool) => pool,
+        // The pool has been resized since the welcome.
+        Err(_) if greet(session)? != welcome => return Err(Fault::Restarted),
+        Err(fault) => return Err(fault),
+    };
+    let attachment = Arc::new(Attachment::new(pool, welcome.layout));
     let request = Attach {
         version: PROTOCOL_VERSION,
         client: attachment.id,
