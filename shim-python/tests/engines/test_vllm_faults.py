@@ -5,6 +5,7 @@ import os
 import time
 
 import pytest
+from vllm.v1.metrics.stats import PrefixCacheStats
 
 from engines import tiny, vllm_engine
 from engines.vllm_engine import Staged, after, greedy
@@ -98,6 +99,8 @@ def test_every_request_is_answered_rightly_and_all_that_was_stored_is_right(
     vllm.run(*prompts[1::2], tokens=1)
     vllm.settle()
     errors = vllm.stats()["engine_errors"]
+    # vLLM asks for a hit's sources only if it keeps statistics, as its server does.
+    monkeypatch.setattr(vllm.scheduler, "connector_prefix_cache_stats", PrefixCacheStats())
     # A block that is given away under a save would then be stored with its new owner's bytes.
     if hook != "a save":
         monkeypatch.setattr(Worker, "_save", after(lambda: time.sleep(0.03), Worker._save))

@@ -31,9 +31,10 @@ def test_a_new_pod_fetches_it_unasked_and_clear_kept_erases_it_from_the_tier(rig
     second = pod(options, **settings)
     eventually(lambda: second.kept() == {name: (8, 8)})
     with second.client() as client:
-        turn_over(client, name, 128 * MIB)
-        assert verified(client, keys, SIZE) == 8
+        turn_over(client, name, 8 * MIB)
         assert client.flush()
+        evict_all_others(second)
+        assert (client.stats()["chunks"], verified(client, keys, SIZE)) == (8, 8)
     assert tier(second)["read_chunks"] == 8
 
     assert second.run("clear", "--kept", name) == "removed 8 chunks\n"
