@@ -77,13 +77,14 @@ impl Session {
         seconds: Option<f64>,
         tenant: &str,
     ) -> Result<u64> {
-        let deadline = self.deadline();
-        let reply = self.attempt(deadline, |attachment| {
-            let (name, tenant) = (name.to_owned(), tenant.to_owned());
-            let request = Keep { client: attachment.id, name, chain: chain.clone(), seconds, tenant };
-            self.link.call(&request, Some(attachment), deadline)
-        });
-        Ok(reply?.count)
+        let request = |attachment: &Attachment| Keep {
+            client: attachment.id,
+            name: name.to_owned(),
+            chain: chain.clone(),
+            seconds,
+            tenant: tenant.to_owned(),
+        };
+        Ok(self.ask(request)?.count)
     }
 
     /// Ends a name of this model and tenant, and returns whether there was one.

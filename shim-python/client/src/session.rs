@@ -78,7 +78,7 @@ pub(crate) struct State {
     /// How many there have been.
     pub(crate) descriptions: u64,
     /// What was last told, under which id, and in which epoch.
-    described: Option<(Arc<Describe>, ClientId, u64)>,
+    described: Option<(u64, ClientId, u64)>,
     /// What the engine has counted since the last `Tally`.
     pub(crate) counts: Counts,
     notices: Vec<Notice>,
@@ -192,16 +192,13 @@ impl Session {
     /// Sends the description, unless this sidecar has it already.
     pub(crate) fn send_description(&self, attachment: &Attachment, deadline: Instant) -> Result<()> {
         let state = self.state();
-        let Some(description) = state.description.clone() else { return Ok(()) };
-        let told = (description.clone(), attachment.id, attachment.epoch());
-        let is_told = |(last, client, epoch): &(Arc<Describe>, ClientId, u64)| {
-            Arc::ptr_eq(last, &description) && (*client, *epoch) == (told.1, told.2)
-        };
-        if state.described.as_ref().is_some_and(is_told) {
+        let Some(description) = &state.description else { return Ok(()) };
+        let told = (state.descriptions, attachment.id, attachment.epoch());
+        if state.described == Some(told) {
             return Ok(());
         }
         let request =
-            Describe { client: attachment.id, number: state.descriptions, ..Describe::clone(&description) };
+            Describe { client: attachment.id, number: state.descriptions, ..Describe::clone(description) };
         drop(state);
         self.link.call(&request, Some(attachment), deadline)?;
         self.state().described = Some(told);
